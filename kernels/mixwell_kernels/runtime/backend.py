@@ -1,0 +1,56 @@
+"""What a device offers to the kernel families."""
+
+import functools
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from mixwell_kernels.runtime.program import Program
+from mixwell_kernels.runtime.signature import Signature
+
+_LOADED_KERNELS = 512
+
+
+class Kernel(ABC):
+    """A loaded entry point. On CUDA it runs on torch's current stream."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+
+    def __call__(self, blocks: int, threads: int = 1, shared: int = 0, /, **arguments: Any) -> None:
+        """Run `blocks` blocks with `shared` bytes each. A CPU block is one thread."""
+        if blocks > 0:
+            self._launch(blocks, threads, shared, self._signature.pack(arguments))
+
+    @abstractmethod
+    def _launch(self, blocks: int, threads: int, shared: int, packed: bytes) -> None: ...
+
+    def resident_blocks(self, threads: int, shared: int = 0) -> int:
+        """How many blocks one processor holds at once."""
+        return 1
+
+
+class Backend(ABC):
+    """One device. Choose a code path by `gpu`, not by the tensor: tests emulate a GPU on the CPU."""
+
+    device: torch.device
+    name: str  # the device's model
+    gpu: bool
+    processors: int  # multiprocessors, or cores
+    shared_limit: int  # bytes of shared memory that one block may ask for
+
+    def __init__(self) -> None:
+        self.kernel = functools.lru_cache(_LOADED_KERNELS)(self._load)
+
+    @abstractmethod
+    def _load(self, program: Program, name: str) -> Kernel:
+        """Compile `program`, or find it in the cache, and return its entry point `name`."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the kernels that this thread has launched."""
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Bytes that new tensors can take, and the device's total."""

@@ -1,0 +1,106 @@
+"""Loads and launches kernels through the CUDA driver, in torch's context and on its stream."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from mixwell_kernels.errors import DeviceError, ToolchainError
+from mixwell_kernels.runtime import nvrtc
+from mixwell_kernels.runtime.backend import Backend, Kernel
+from mixwell_kernels.runtime.program import Program
+from mixwell_kernels.runtime.signature import Signature
+
+_FUNCTION = driver.CUfunction_attribute
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise DeviceError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]
+
+
+class _Context:
+    """Makes a device's primary context current, and puts another device's back afterwards."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        _checked(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+def _unload(context: _Context, module: Any) -> None:
+    with context:
+        driver.cuCtxSynchronize()
+        driver.cuModuleUnload(module)
+
+
+class CudaKernel(Kernel):
+    def __init__(self, backend: "CudaBackend", program: Program, name: str) -> None:
+        super().__init__(Signature(program, name, backend.device))
+        cubin = nvrtc.compile_cubin(program, backend.architecture)
+        self._context, self._index = backend.context, backend.device.index
+        with self._context:
+            module = _checked(driver.cuModuleLoadData(cubin))
+            weakref.finalize(self, _unload, self._context, module).atexit = False
+            self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+            static = _checked(
+                driver.cuFuncGetAttribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function)
+            )
+            dynamic = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self._function, dynamic, backend.shared_limit - static))
+
+    def _launch(self, blocks: int, threads: int, shared: int, packed: bytes) -> None:
+        parameters = ctypes.c_char_p(packed)  # an array of one pointer, to the struct
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        with self._context:
+            _checked(
+                driver.cuLaunchKernel(
+                    self._function, blocks, 1, 1, threads, 1, 1, shared, stream,
+                    ctypes.addressof(parameters), 0,
+                )
+            )  # fmt: skip
+
+    def resident_blocks(self, threads: int, shared: int = 0) -> int:
+        with self._context:
+            count = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, threads, shared)
+        return max(1, int(_checked(count)))
+
+
+class CudaBackend(Backend):
+    gpu = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        properties = torch.cuda.get_device_properties(device)
+        if properties.major < 8:
+            raise ToolchainError(
+                f"{properties.name} has compute capability {properties.major}.{properties.minor}; "
+                "Mixwell needs 8.0 or later. Use a newer card, or the CPU"
+            )
+        nvrtc.version()
+        self.device, self.name = device, properties.name
+        self.architecture = f"sm_{properties.major}{properties.minor}"
+        self.processors = properties.multi_processor_count
+        self.shared_limit = properties.shared_memory_per_block_optin
+        _checked(driver.cuInit(0))
+        handle = _checked(driver.cuDeviceGet(device.index))
+        self.context = _Context(_checked(driver.cuDevicePrimaryCtxRetain(handle)))
+
+    def _load(self, program: Program, name: str) -> Kernel:
+        return CudaKernel(self, program, name)
+
+    def synchronize(self) -> None:
+        with self.context:
+            _checked(driver.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self.device.index)))
+
+    def memory(self) -> tuple[int, int]:
+        free, total = torch.cuda.mem_get_info(self.device)
+        reusable = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return free + reusable, total
