@@ -1,11 +1,24 @@
 """Mixwell's kernels: tensors in, tensors out, on CUDA or the CPU."""
 
 from mixwell_kernels.errors import CompileError, InputError, KernelError, LimitError, ToolchainError
+from mixwell_kernels.importance.estimate import ImportanceEstimate, importance
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.variational.bound import Elbo, elbo
+from mixwell_kernels.variational.draws import LatentDraws, reparameterize
+from mixwell_kernels.variational.weights import VaeWeights
 
 __all__ = [
     "CompileError",
+    "Elbo",
+    "ImportanceEstimate",
     "InputError",
     "KernelError",
+    "LatentDraws",
     "LimitError",
+    "Mixture",
     "ToolchainError",
+    "VaeWeights",
+    "elbo",
+    "importance",
+    "reparameterize",
 ]

@@ -1,0 +1,95 @@
+"""Importance sampling against eager PyTorch, and against the time to read the samples."""
+
+import argparse
+import math
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks.timing import Row, bandwidth, wall_seconds
+from mixwell_kernels import Mixture, importance
+from mixwell_kernels.runtime import backend_for, select_device
+
+
+def problem(dim: int, count: int, kind: str) -> tuple[Mixture, Mixture]:
+    """A mixture target, and one wide Gaussian as its proposal."""
+    generator = torch.Generator().manual_seed(0)
+    means = 2 * torch.randn(count, dim, generator=generator)
+    factors = torch.eye(dim) + 0.3 * torch.randn(count, dim, dim, generator=generator) / dim**0.5
+    full = factors @ factors.mT
+    covariances = full if kind == "full" else full.diagonal(dim1=1, dim2=2)
+    target = Mixture.of(torch.full((count,), 1 / count), means, covariances, kind)
+    return target, Mixture.gaussian(torch.zeros(dim), torch.full((dim,), 9.0))
+
+
+class Eager:
+    """The same estimates from torch operations, for diagonal covariances."""
+
+    def __init__(self, target: Mixture, proposal: Mixture, device: torch.device) -> None:
+        self._densities = [
+            [
+                tensor.to(device, torch.float32)
+                for tensor in (density.means, density.whiteners, density.log_peaks)
+            ]
+            for density in (target, proposal)
+        ]
+
+    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        log_p, log_q = (
+            (peaks - 0.5 * ((x[:, None] - means) * whiteners).square().sum(2)).logsumexp(1)
+            for means, whiteners, peaks in self._densities
+        )
+        log_weights = log_p - log_q
+        log_total = log_weights.logsumexp(0)
+        weights = (log_weights - log_total).exp()
+        return weights @ x, 1 / (weights @ weights), log_total - math.log(len(x))
+
+
+def measure(
+    device: torch.device, n: int, dim: int, count: int, kind: str, rate: float, bar: float | None
+) -> Iterator[Row]:
+    target, proposal = problem(dim, count, kind)
+    samples = 3 * torch.randn(n, dim, device=device)
+    name = f"importance N {n:,} D {dim} K {count} {kind}"
+    seconds = wall_seconds(lambda: importance(target, proposal, samples), device)
+    if samples.nbytes > 1 << 20:
+        yield Row(name, seconds, "moving its bytes", samples.nbytes / rate, bar)
+    if kind == "diag":
+        eager = Eager(target, proposal, device)
+        expected = float(eager(samples)[2])
+        assert math.isclose(
+            importance(target, proposal, samples).log_evidence, expected, rel_tol=1e-4, abs_tol=1e-3
+        )
+        yield Row(name, seconds, "eager PyTorch", wall_seconds(lambda: eager(samples), device, 0.1))
+
+
+def measure_drawn(device: torch.device, n: int) -> Row:
+    target, proposal = problem(16, 3, "diag")
+    eager = Eager(target, proposal, device)
+    ours = wall_seconds(lambda: importance(target, proposal, n=n, device=device), device)
+    theirs = wall_seconds(lambda: eager(3 * torch.randn(n, 16, device=device)), device, 0.1)
+    return Row(f"importance, {n:,} drawn, D 16 K 3", ours, "eager PyTorch", theirs)
+
+
+def rows(device: torch.device) -> Iterator[Row]:
+    on_gpu, rate = device.type == "cuda", bandwidth(device)
+    n = 1 << (24 if on_gpu else 17)
+    yield from measure(device, 4096, 16, 3, "diag", rate, None)
+    yield from measure(device, n, 16, 3, "diag", rate, 0.5 if on_gpu else None)
+    yield from measure(device, n, 16, 3, "full", rate, None)
+    yield from measure(device, n + 1, 7, 5, "diag", rate, None)
+    yield from measure(device, n // 8, 101, 3, "diag", rate, None)
+    yield measure_drawn(device, n)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    device = select_device(parser.parse_args().device)
+    print(backend_for(device).name)
+    for row in rows(device):
+        print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

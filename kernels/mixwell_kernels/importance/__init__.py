@@ -1,0 +1,1 @@
+"""Self-normalised importance sampling."""

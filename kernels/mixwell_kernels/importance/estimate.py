@@ -1,0 +1,177 @@
+"""Self-normalised importance sampling between two Gaussian mixtures, in one pass."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mixwell_kernels.checks import (
+    FLOAT_TYPES,
+    check_finite,
+    check_float,
+    check_range,
+    check_shape,
+    resolve_seed,
+)
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.importance.layout import Layout, choose_layout
+from mixwell_kernels.importance.tables import suits_float32, table_of
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.runtime import Backend, Kernel, backend_for, select_device
+from mixwell_kernels.runtime.alignment import aligned
+
+MAX_SAMPLES = 10**12
+MAX_DIM = 1024
+MAX_COMPONENTS = 4096
+MAX_MATRIX_ENTRIES = 2**26  # components x dim x dim, for full and tied covariances
+
+# Multiply-adds in one launch: some tens of milliseconds, so that a long call can be stopped.
+GPU_LAUNCH_WORK = 1 << 35
+CPU_LAUNCH_WORK = 1 << 29
+_CPU_BLOCKS = 256  # not the core count, so that a result does not depend on it
+_CPU_BLOCK_WORK = 1 << 19
+_SCALAR_WORK = 16  # a component's exponential and bookkeeping, in multiply-adds
+
+
+@dataclass(frozen=True)
+class ImportanceEstimate:
+    mean: torch.Tensor  # (dim,), float64, on the device that ran
+    ess: float  # (sum of weights)^2 / sum of squared weights
+    log_evidence: float  # the log of the mean weight
+    n: int
+    precision: str  # of the log densities; sums are float64
+    seed: int | None  # None for samples that were given
+
+
+def importance(
+    target: Mixture,
+    proposal: Mixture,
+    samples: torch.Tensor | None = None,
+    n: int | None = None,
+    *,
+    seed: int | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    between_launches: Callable[[], None] | None = None,
+) -> ImportanceEstimate:
+    """Estimate the target's mean from draws of the proposal.
+
+    Give either `samples` (n, dim), which are read where they lie, or `n`: that many draws are made
+    on `device` (by default a GPU, if there is one) and never stored. `dtype` sets the precision of
+    the log densities. By default it is float32, unless the samples are float64 or a mixture needs
+    more. `between_launches` may raise to stop a long call.
+    """
+    _check_mixtures(target, proposal)
+    if samples is not None and n is None:
+        check_float("samples", samples)
+        check_shape("samples", samples, "n", target.dim)
+        if device is not None and backend_for(torch.device(device)) is not backend_for(samples.device):
+            raise InputError(f"device is {device}, but samples is on {samples.device}; leave device out")
+        samples, n, device, seed = aligned(samples), samples.shape[0], samples.device, None
+    elif samples is None and n is not None:
+        device, seed = select_device("auto") if device is None else torch.device(device), resolve_seed(seed)
+    else:
+        raise InputError("give exactly one of samples (draws from the proposal) and n (how many to draw)")
+    check_range("n", n, 1, MAX_SAMPLES)
+    stored = None if samples is None else samples.dtype
+    dtype = _choose_dtype(target, proposal, stored, dtype)
+
+    backend, dim = backend_for(device), target.dim
+    plan = _plan(backend, dim, not target.diagonal, not proposal.diagonal, dtype, stored)
+    layout = plan.layout
+    p, q = (table_of(mixture, backend.device, dtype, layout.padded) for mixture in (target, proposal))
+    work = p.count * _work(target) + (q.count + (samples is None)) * _work(proposal)
+    blocks, launch_rows = _divide(backend, plan, n, work)
+    records = p.cumulative_weights.new_empty((blocks, 3 + dim))
+    for begin in range(0, n, launch_rows):
+        if begin and between_launches:
+            backend.synchronize()
+            between_launches()
+        plan.accumulate(
+            blocks, layout.threads, layout.shared, samples=samples, target=p.values, proposal=q.values,
+            cumulative_weights=q.cumulative_weights, centre=p.centre, records=records,
+            target_count=p.count, proposal_count=q.count,
+            begin=begin, end=min(n, begin + launch_rows), seed=seed or 0,
+        )  # fmt: skip
+    mean, summary = records.new_empty(dim), records.new_empty(2)
+    plan.finish(
+        dim, layout.threads, records=records, centre=p.centre, mean=mean, summary=summary, count=blocks
+    )
+
+    ess, log_total = summary.tolist()
+    precision = str(dtype).removeprefix("torch.")
+    if not math.isfinite(ess + log_total):
+        if samples is not None:
+            check_finite("samples", samples)
+        raise InputError(
+            f"the importance weights overflow {precision}: the samples are too many standard deviations "
+            "from the target or the proposal. Check their scales and locations"
+        )
+    log_evidence = log_total + p.log_peak - q.log_peak - math.log(n)
+    return ImportanceEstimate(mean, ess, log_evidence, n, precision, seed)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    layout: Layout
+    accumulate: Kernel
+    finish: Kernel
+    most_blocks: int
+
+
+@functools.lru_cache(128)
+def _plan(
+    backend: Backend,
+    dim: int,
+    target_dense: bool,
+    proposal_dense: bool,
+    dtype: torch.dtype,
+    stored: torch.dtype | None,
+) -> _Plan:
+    layout = choose_layout(backend.gpu, dim, target_dense, proposal_dense, dtype, stored)
+    accumulate, finish = (backend.kernel(layout.program, name) for name in ("accumulate", "finish"))
+    blocks = backend.processors * accumulate.resident_blocks(layout.threads) if backend.gpu else _CPU_BLOCKS
+    return _Plan(layout, accumulate, finish, blocks)
+
+
+def _work(mixture: Mixture) -> int:
+    """Multiply-adds for one component at one sample."""
+    return _SCALAR_WORK + mixture.dim * (3 if mixture.diagonal else 2 + mixture.dim // 2)
+
+
+def _divide(backend: Backend, plan: _Plan, n: int, work: int) -> tuple[int, int]:
+    """The number of blocks, and the rows of one launch: the same whole number of tiles for each block."""
+    tile = plan.layout.tile
+    blocks = min(plan.most_blocks, -(-n // tile))
+    if not backend.gpu:
+        blocks = min(blocks, -(-n * work // _CPU_BLOCK_WORK))
+    budget = GPU_LAUNCH_WORK if backend.gpu else CPU_LAUNCH_WORK
+    return blocks, blocks * tile * max(1, budget // (work * blocks * tile))
+
+
+def _choose_dtype(
+    target: Mixture, proposal: Mixture, stored: torch.dtype | None, asked: torch.dtype | None
+) -> torch.dtype:
+    if asked is None:
+        enough = stored != torch.float64 and suits_float32(target) and suits_float32(proposal)
+        return torch.float32 if enough else torch.float64
+    if asked not in FLOAT_TYPES:
+        raise InputError(f"dtype is {asked}; use torch.float32, torch.float64 or None")
+    return asked
+
+
+def _check_mixtures(target: Mixture, proposal: Mixture) -> None:
+    for name, mixture in ("target", target), ("proposal", proposal):
+        if not isinstance(mixture, Mixture):
+            raise InputError(f"{name} is a {type(mixture).__name__}; pass a Mixture")
+        count, dim = mixture.means.shape
+        check_range(f"the dimension of {name}", dim, 1, MAX_DIM)
+        check_range(f"the number of components of {name}", count, 1, MAX_COMPONENTS)
+        if not mixture.diagonal:
+            check_range(f"components x dim x dim of {name}", count * dim * dim, 1, MAX_MATRIX_ENTRIES)
+    if target.dim != proposal.dim:
+        raise InputError(
+            f"target has dimension {target.dim} and proposal has dimension {proposal.dim}; they must agree"
+        )

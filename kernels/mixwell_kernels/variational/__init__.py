@@ -1,0 +1,1 @@
+"""Reparameterised draws, and the evidence lower bound of a variational autoencoder."""
