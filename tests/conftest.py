@@ -1,11 +1,14 @@
+import contextlib
 import functools
 import platform
 
 import pytest
 import torch
 
+import mixwell
 from mixwell_kernels.runtime import devices
 from tests.emulator import EmulatedGpu
+from tests.serving import running_server
 
 CPU = torch.device("cpu")
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -43,3 +46,22 @@ def real_device(request):
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Starts each device's server at its first use, and ends them all after the last test."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda device: stack.enter_context(running_server("--device", device)))
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def server(request, servers):
+    """A real `mixwell serve` on loopback, shared between tests."""
+    return servers(request.param)
+
+
+@pytest.fixture
+def mw(server):
+    with mixwell.connect(server.address) as connection:
+        yield connection

@@ -1,0 +1,1 @@
+"""The Mixwell server. Run it with `mixwell serve`."""

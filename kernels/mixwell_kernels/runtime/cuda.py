@@ -88,9 +88,10 @@ class CudaBackend(Backend):
         self.device, self.name = device, properties.name
         self.architecture = f"sm_{properties.major}{properties.minor}"
         self.processors = properties.multi_processor_count
-        self.shared_limit = properties.shared_memory_per_block_optin
         _checked(driver.cuInit(0))
         handle = _checked(driver.cuDeviceGet(device.index))
+        shared = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        self.shared_limit = _checked(driver.cuDeviceGetAttribute(shared, handle))
         self.context = _Context(_checked(driver.cuDevicePrimaryCtxRetain(handle)))
 
     def _load(self, program: Program, name: str) -> Kernel:

@@ -1,0 +1,1 @@
+"""Speed against peers. Run a module with `python -m benchmarks.NAME`."""

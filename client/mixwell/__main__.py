@@ -1,0 +1,3 @@
+from mixwell.cli import main
+
+main()

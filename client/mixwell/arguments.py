@@ -1,0 +1,69 @@
+"""Turns what users pass into values that fit the wire, or says why it cannot."""
+
+import numbers
+import secrets
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.errors import InvalidArgumentError, LimitError
+
+
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """A NumPy array, torch tensor, data frame or list as an array with a dtype that the wire has."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and isinstance(value, torch.Tensor):
+            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        elif np.ma.isMaskedArray(value):
+            value = np.ma.filled(value.astype(np.float64), np.nan)
+        array = np.asarray(value)
+        if array.dtype == object and array.ndim and not any(isinstance(x, str | bytes) for x in array.flat):
+            # Frames of mixed or nullable numeric columns arrive as objects.
+            frame = hasattr(value, "isna")
+            array = value.to_numpy(np.float64, na_value=np.nan) if frame else array.astype(np.float64)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InvalidArgumentError(f"{name} is not a rectangular array of numbers: {error}") from None
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    if kind not in "fiub":
+        found = type(value).__name__ if kind == "O" and not array.ndim else f"values of dtype {array.dtype}"
+        raise InvalidArgumentError(
+            f"{name} must be an array of real numbers, not {found}; convert or drop them"
+        )
+    if kind == "f":
+        return array.astype("<f4" if size <= 4 else "<f8", copy=False)
+    if kind == "b" or array.dtype in (np.uint8, np.int32):
+        return array
+    return array.astype("<f8" if kind == "u" and array.max(initial=0) >= 2**63 else "<i8", copy=False)
+
+
+def as_count(name: str, value: Any, low: int = 1, high: int = 2**63 - 1) -> int:
+    """A whole number. 1e6 counts as one."""
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or value < low:
+        raise InvalidArgumentError(f"{name} is {value!r}; it must be a whole number, at least {low}")
+    if value > high:
+        raise LimitError(f"{name} is {value:,}, past the limit of {high:,}; use at most that")
+    return int(value)
+
+
+def as_number(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, bool | str | bytes):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidArgumentError(f"{name} is {value!r}; it must be a number")
+
+
+def as_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgumentError(f"{name} is {value!r}; it must be a string")
+    return value
+
+
+def as_seed(seed: Any) -> int:
+    """The seed given, or a fresh one."""
+    return secrets.randbits(63) if seed is None else as_count("seed", seed, 0, 2**64 - 1)

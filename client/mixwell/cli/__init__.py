@@ -1,0 +1,38 @@
+"""The `mixwell` command."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from mixwell.errors import MixwellError, MixwellWarning
+from mixwell.private_server import server_command
+
+app = typer.Typer(
+    help="MCMC, Gaussian mixtures and variational inference on a GPU server.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _before_any_command() -> None:
+    warnings.simplefilter("ignore", MixwellWarning)  # commands print a result's warnings themselves
+
+
+@app.command(
+    add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
+def serve(context: typer.Context) -> None:
+    """Run a server."""
+    command = server_command()
+    os.execv(command[0], [*command, *context.args])
+
+
+def main() -> None:
+    try:
+        app(prog_name="mixwell")
+    except MixwellError as error:
+        sys.exit(f"error: {error}")

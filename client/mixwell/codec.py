@@ -1,0 +1,94 @@
+"""Arrays to and from their wire form. The server uses this too."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.errors import InvalidArgumentError
+from mixwell.v1 import tensor_pb2
+
+CHUNK_BYTES = 1 << 20
+# Tensor bytes that one message may carry inline: under gRPC's default limit of 4 MiB, with room
+# for everything else.
+INLINE_BYTES = 3 << 20
+MAX_AXES = 16
+
+_NUMPY_TYPES: dict[int, np.dtype[Any]] = {
+    tensor_pb2.D_TYPE_FLOAT32: np.dtype("<f4"),
+    tensor_pb2.D_TYPE_FLOAT64: np.dtype("<f8"),
+    tensor_pb2.D_TYPE_INT32: np.dtype("<i4"),
+    tensor_pb2.D_TYPE_INT64: np.dtype("<i8"),
+    tensor_pb2.D_TYPE_UINT8: np.dtype("u1"),
+    tensor_pb2.D_TYPE_BOOL: np.dtype("?"),
+}
+WIRE_TYPES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in _NUMPY_TYPES.items()}
+_CHUNK_TAG = 0x12  # field 2, length-delimited
+
+
+def layout(name: str, code: int, lengths: Iterable[int]) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    """The checked dtype, shape and byte count of a wire description."""
+    if code not in _NUMPY_TYPES:
+        raise InvalidArgumentError(f"{name} has no known dtype (code {code}); set one of DType's values")
+    shape = tuple(lengths)
+    if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**59:
+        raise InvalidArgumentError(
+            f"{name} has shape {shape[:MAX_AXES]}; it needs at most {MAX_AXES} axes, none of negative "
+            "length, and a size that can exist"
+        )
+    return _NUMPY_TYPES[code], shape, math.prod(shape) * _NUMPY_TYPES[code].itemsize
+
+
+def encode(array: NDArray[Any], data_id: str = "") -> tensor_pb2.Tensor:
+    """Inline, or as a reference to the data resource that holds `array`."""
+    message = tensor_pb2.Tensor(dtype=WIRE_TYPES[array.dtype], shape=array.shape)
+    if data_id:
+        message.data_id = data_id
+    else:
+        message.content = array.tobytes()
+    return message
+
+
+def decode(name: str, message: tensor_pb2.Tensor) -> NDArray[Any]:
+    """A writable array from an inline tensor."""
+    dtype, shape, size = layout(name, message.dtype, message.shape)
+    content = message.content
+    if len(content) != size:
+        raise InvalidArgumentError(
+            f"{name} has {len(content):,} bytes, but {dtype} of shape {shape} takes {size:,}; "
+            "correct the shape, the dtype or the bytes"
+        )
+    if dtype.kind == "b":
+        return np.frombuffer(content, np.uint8).astype(bool).reshape(shape)
+    return np.frombuffer(content, dtype).reshape(shape).copy()
+
+
+def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The elements as bytes: a view, if `array` is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def frame_chunks(array: NDArray[Any]) -> Iterator[bytes]:
+    """Serialised chunk messages. Framing them by hand copies each byte once, where protobuf copies thrice."""
+    content = bytes_of(array)
+    for start in range(0, len(content), CHUNK_BYTES):
+        chunk = content[start : start + CHUNK_BYTES]
+        yield b"".join((_chunk_prefix(len(chunk)), chunk.data))
+
+
+def unframe_chunk(serialised: bytes) -> NDArray[np.uint8] | None:
+    """A view of the bytes in a message that is one chunk and nothing else; None for any other message."""
+    for offset in range(2, min(len(serialised), 6) + 1):
+        if serialised[:offset] == _chunk_prefix(len(serialised) - offset):
+            return np.frombuffer(serialised, np.uint8, offset=offset)
+    return None
+
+
+def _chunk_prefix(length: int) -> bytes:
+    prefix = bytearray([_CHUNK_TAG])
+    while length > 0x7F:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*prefix, length])

@@ -1,0 +1,32 @@
+"""Arrays that stay on the server."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from mixwell import codec
+from mixwell.arguments import as_array, as_text
+from mixwell.handles import Calls, Handle
+from mixwell.transport import Transport, Uploaded
+from mixwell.v1 import data_pb2
+
+
+class Data(Handle, Uploaded):
+    """An uploaded array. Pass it wherever an array is accepted."""
+
+    def __init__(self, transport: Transport, message: data_pb2.Data) -> None:
+        super().__init__(transport, message.resource.id)
+        self.dtype, self.shape, self.nbytes = codec.layout("data", message.dtype, message.shape)
+
+    def download(self) -> NDArray[Any]:
+        return self._transport.download(self.id, codec.WIRE_TYPES[self.dtype], self.shape)
+
+
+class DataCalls(Calls):
+    def upload(self, X: Any) -> Data:
+        """Send an array once, to use it in many calls. It stays until it is deleted."""
+        return Data(self._transport, self._transport.upload(as_array("X", X), temporary=False))
+
+    def data(self, id: str) -> Data:
+        """An earlier upload, by its id."""
+        return Data(self._transport, self._transport.call(data_pb2.GetDataRequest(id=as_text("id", id))).data)

@@ -1,0 +1,196 @@
+"""Calls over one channel: request ids, error mapping, and tensors of any size."""
+
+import contextlib
+import itertools
+import queue
+import secrets
+import threading
+import weakref
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+from numpy.typing import NDArray
+
+from mixwell import codec
+from mixwell.arguments import as_array
+from mixwell.errors import InvalidArgumentError, UnavailableError, error_for
+from mixwell.v1 import data_pb2, resources_pb2, tensor_pb2
+
+_RELEASE_SECONDS = 10.0
+
+
+class Transport:
+    """Every RPC has a request type of its own, so a request alone says where it goes."""
+
+    def __init__(self, channel: grpc.Channel, address: str, token: str | None = None) -> None:
+        self.address, self.closed = address, False
+        self._channel = channel
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._methods: dict[type, Any] = {}
+        self._upload: Any = channel.stream_unary(
+            "/mixwell.v1.DataService/UploadData", None, data_pb2.UploadDataResponse.FromString
+        )
+        self._download: Any = channel.unary_stream(
+            "/mixwell.v1.DataService/DownloadData", data_pb2.DownloadDataRequest.SerializeToString, None
+        )
+        self._released: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        # The thread holds no reference to the transport, which can then be collected.
+        delete = self._method(resources_pb2.DeleteResourceRequest())
+        self._releaser = threading.Thread(
+            target=_delete_released, args=(self._released, delete, self._metadata), daemon=True
+        )
+        self._releaser.start()
+        weakref.finalize(self, self._released.put, None)
+
+    def call(self, request: Message, timeout: float | None = None) -> Any:
+        """Send a unary request and return its response."""
+        with self._translating():
+            return self._method(request)(request, timeout=timeout, metadata=self._metadata)
+
+    def stream(self, request: Message) -> Generator[Any, None, None]:
+        """Yield a streaming call's responses. Closing the generator cancels the call."""
+        with self._translating():
+            responses = self._method(request)(request, metadata=self._metadata)
+            try:
+                yield from responses
+            finally:
+                responses.cancel()
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator["Sender"]:
+        """Encodes one request's tensors. Make the call inside the block."""
+        sender = Sender(self)
+        try:
+            yield sender
+        finally:
+            for data_id in sender.staged:
+                self.release(data_id)
+
+    def array(self, tensor: tensor_pb2.Tensor) -> NDArray[Any]:
+        """A response's tensor. Read each once: one that did not fit inline is then freed."""
+        if not tensor.data_id:
+            return codec.decode("the response", tensor)
+        try:
+            return self.download(tensor.data_id, tensor.dtype, tuple(tensor.shape))
+        finally:
+            self.release(tensor.data_id)
+
+    def upload(self, array: NDArray[Any], temporary: bool) -> data_pb2.Data:
+        header = data_pb2.UploadHeader(
+            request_id=secrets.token_hex(16),
+            dtype=codec.WIRE_TYPES[array.dtype],
+            shape=array.shape,
+            temporary=temporary,
+        )
+        first = data_pb2.UploadDataRequest(header=header).SerializeToString()
+        with self._translating():
+            upload = self._upload.future(
+                itertools.chain([first], codec.frame_chunks(array)), metadata=self._metadata
+            )
+            try:
+                return upload.result().data
+            finally:
+                upload.cancel()
+
+    def download(self, data_id: str, dtype: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        element, shape, size = codec.layout("the response", dtype, shape)
+        array = np.empty(shape, element)
+        content, filled = codec.bytes_of(array), 0
+        with self._translating():
+            chunks = self._download(data_pb2.DownloadDataRequest(id=data_id), metadata=self._metadata)
+            try:
+                for serialised in chunks:
+                    chunk = codec.unframe_chunk(serialised)
+                    if chunk is None:
+                        chunk = np.frombuffer(
+                            data_pb2.DownloadDataResponse.FromString(serialised).chunk, "u1"
+                        )
+                    content[filled : filled + len(chunk)] = chunk
+                    filled += len(chunk)
+            finally:
+                chunks.cancel()
+        if filled != size:
+            raise UnavailableError(f"the download of {data_id} ended after {filled:,} of {size:,} bytes")
+        return array
+
+    def release(self, resource_id: str) -> None:
+        """Delete a resource soon, without waiting. Safe inside a finalizer."""
+        self._released.put(resource_id)
+
+    def close(self) -> None:
+        self._released.put(None)
+        self._releaser.join(_RELEASE_SECONDS)
+        self.closed = True
+        self._channel.close()
+
+    def _method(self, request: Any) -> Any:
+        if getattr(request, "request_id", None) == "":
+            request.request_id = secrets.token_hex(16)
+        kind = type(request)
+        if kind not in self._methods:
+            services = request.DESCRIPTOR.file.services_by_name.values()
+            method = next(m for s in services for m in s.methods if m.input_type is request.DESCRIPTOR)
+            bind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
+            self._methods[kind] = bind(
+                f"/{method.containing_service.full_name}/{method.name}",
+                kind.SerializeToString,
+                GetMessageClass(method.output_type).FromString,
+            )
+        return self._methods[kind]
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        if self.closed:
+            raise UnavailableError("the connection is closed; open a new one with mixwell.connect()")
+        try:
+            yield
+        except grpc.RpcError as error:
+            code, message = error.code().name, error.details() or ""
+            if code == "UNAVAILABLE":
+                message = (
+                    f"no server answers at {self.address}; check the address and that it runs ({message})"
+                )
+            raise error_for(code, message) from None
+
+
+def _delete_released(released: queue.SimpleQueue[str | None], delete: Any, metadata: Any) -> None:
+    while (resource_id := released.get()) is not None:
+        with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: the channel has closed
+            request = resources_pb2.DeleteResourceRequest(id=resource_id)
+            delete(request, timeout=_RELEASE_SECONDS, metadata=metadata)
+
+
+class Uploaded:
+    """An array that a server already holds."""
+
+    id: str
+
+
+class Sender:
+    """Puts tensors inline while the message has room, and uploads the rest."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.staged: list[str] = []
+        self._transport, self._room = transport, codec.INLINE_BYTES
+
+    def __call__(self, name: str, value: Any) -> tensor_pb2.Tensor:
+        if isinstance(value, Uploaded):
+            return tensor_pb2.Tensor(data_id=value.id)
+        array = as_array(name, value)
+        if array.ndim > codec.MAX_AXES:
+            raise InvalidArgumentError(
+                f"{name} has {array.ndim} axes; reshape it to at most {codec.MAX_AXES}"
+            )
+        # Tiny tensors always go inline: a call of their own would cost more than their bytes.
+        if array.nbytes <= max(min(self._room, codec.CHUNK_BYTES), 256):
+            self._room -= array.nbytes
+            return codec.encode(array)
+        self.staged.append(self._transport.upload(array, temporary=True).resource.id)
+        return codec.encode(array, self.staged[-1])
+
+    def optional(self, name: str, value: Any) -> tensor_pb2.Tensor | None:
+        return None if value is None else self(name, value)

@@ -1,0 +1,1 @@
+"""Protobuf stubs, written by `make stubs`."""

@@ -1,0 +1,1 @@
+"""Messages to plain values and back. Protobuf types stop here."""

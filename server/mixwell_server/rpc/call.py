@@ -1,0 +1,115 @@
+"""One call, as its handler sees it: the caller's resources, tensors in and out, and cancellation."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from mixwell import codec
+from mixwell.errors import CancelledError, InvalidArgumentError, NotFoundError
+from mixwell.v1 import resources_pb2, tensor_pb2
+from mixwell_kernels.checks import check_finite
+from mixwell_kernels.runtime import Backend
+from mixwell_server.memory import HOST, require_memory
+from mixwell_server.resources.data import Data
+from mixwell_server.resources.registry import R, Registry
+from mixwell_server.resources.resource import Resource
+
+_LOCK_POLL_SECONDS = 0.05
+
+
+class Call:
+    def __init__(self, backend: Backend, registry: Registry, owner: str) -> None:
+        self.backend, self.device = backend, backend.device
+        self.registry, self.owner = registry, owner
+        self.cancelled = False
+        # A handler that can fail after changing a resource sets this, so that a retry is not run again.
+        self.changed_state = False
+        # A streaming handler whose earlier messages are more than progress clears this.
+        self.last_message_suffices = True
+        self._held: list[Resource] = []
+        self._room = codec.INLINE_BYTES
+
+    def add(self, resource: R) -> R:
+        return self.registry.add(resource, self.owner)
+
+    def get(self, kind: type[R], resource_id: str) -> R:
+        return self.registry.get(kind, resource_id, self.owner)
+
+    @contextlib.contextmanager
+    def hold(self, kind: type[R], resource_id: str) -> Iterator[R]:
+        """A resource for this call alone. Waits while another call holds it."""
+        resource = self.get(kind, resource_id)
+        while not resource.lock.acquire(timeout=_LOCK_POLL_SECONDS):
+            self.checkpoint()
+        self._held.append(resource)
+        try:
+            self.checkpoint()
+            yield resource
+        finally:
+            self._held.remove(resource)
+            resource.lock.release()
+
+    def checkpoint(self) -> None:
+        """Call between launches. Raises once the caller has gone, or a held resource is deleted."""
+        if self.cancelled:
+            raise CancelledError("the call was cancelled")
+        for resource in self._held:
+            if resource.deleted:
+                raise NotFoundError(f"{resource.id} was deleted while this call ran")
+
+    def host_tensor(self, name: str, message: tensor_pb2.Tensor) -> torch.Tensor:
+        """A request's tensor as it was sent, on the CPU, unchecked. It may be shared: do not write to it."""
+        if message.data_id:
+            return self.get(Data, message.data_id).host
+        if not message.dtype and not message.shape and not message.content:
+            raise InvalidArgumentError(f"{name} is missing; send a tensor for it")
+        return torch.from_numpy(codec.decode(name, message))
+
+    def tensor(self, name: str, message: tensor_pb2.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A request's tensor on the device, checked to be finite. It may be shared: do not write to it.
+
+        Without `dtype`, floats keep their precision and everything else becomes float64.
+        """
+        data = self.get(Data, message.data_id) if message.data_id else Data(self.host_tensor(name, message))
+        host = data.host
+        dtype = dtype or (host.dtype if host.is_floating_point() else torch.float64)
+        resident = data.resident
+        if resident is None or resident.dtype != dtype:
+            if self.device != HOST or dtype != host.dtype:
+                require_memory(self.device, host.numel() * dtype.itemsize, name)
+            resident = host.to(self.device, dtype)
+            # A small tensor is quicker to check where it came from than to wait for the device.
+            check_finite(name, resident if message.data_id else host.to(dtype))
+            data.resident = resident
+        return resident
+
+    def encode(self, tensor: torch.Tensor) -> tensor_pb2.Tensor:
+        """A response's tensor: inline while the message has room, else held for download."""
+        if tensor.nbytes <= max(min(self._room, codec.CHUNK_BYTES), 256):
+            self._room -= tensor.nbytes
+            return codec.encode(tensor.numpy(force=True))
+        require_memory(HOST, tensor.nbytes, "the result")
+        # NumPy asks for huge pages, which makes a large first write several times quicker.
+        host = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
+        held = self.add(Data(host.copy_(tensor.detach()), temporary=True))
+        return codec.encode(host.numpy(), held.id)
+
+    def start_message(self) -> None:
+        """Each message of a stream has its own room for inline tensors."""
+        self._room = codec.INLINE_BYTES
+
+    @property
+    def device_name(self) -> str:
+        return f"{self.device} ({self.backend.name})"
+
+    def execution(self, precision: torch.dtype | str, path: str = "fused") -> tensor_pb2.Execution:
+        name = str(precision).removeprefix("torch.")
+        return tensor_pb2.Execution(device=self.device_name, precision=name, path=path)
+
+
+def describe(resource: Resource) -> resources_pb2.Resource:
+    return resources_pb2.Resource(
+        id=resource.id, kind=resource.kind, owner=resource.owner, create_time=resource.create_time
+    )

@@ -1,0 +1,31 @@
+"""ResourceService."""
+
+from mixwell.errors import InvalidArgumentError
+from mixwell.v1 import resources_pb2 as pb
+from mixwell_server.resources.resource import Resource
+from mixwell_server.rpc.call import Call, describe
+
+_PAGE_SIZE = 1000
+
+
+def list_resources(call: Call, request: pb.ListResourcesRequest) -> pb.ListResourcesResponse:
+    kinds = sorted(kind.kind for kind in Resource.__subclasses__())
+    if request.kind and request.kind not in kinds:
+        raise InvalidArgumentError(f"kind is {request.kind!r}; use one of {kinds}, or none")
+    try:
+        after = float.fromhex(request.page_token or "0")
+    except (ValueError, OverflowError):
+        raise InvalidArgumentError("page_token is not one that this server gave; start with none") from None
+    found = [
+        resource
+        for resource in call.registry.owned_by(call.owner)
+        if request.kind in ("", resource.kind) and resource.create_time > after
+    ]
+    page = found[: min(request.page_size or _PAGE_SIZE, _PAGE_SIZE)]
+    token = page[-1].create_time.hex() if len(page) < len(found) else ""
+    return pb.ListResourcesResponse(resources=map(describe, page), next_page_token=token)
+
+
+def delete_resource(call: Call, request: pb.DeleteResourceRequest) -> pb.DeleteResourceResponse:
+    call.registry.delete(request.id, call.owner)
+    return pb.DeleteResourceResponse()
