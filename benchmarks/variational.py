@@ -75,9 +75,9 @@ def torch_tf32(allowed: bool) -> Iterator[None]:
 def measure_elbo(device: torch.device, count: int, tf32: bool, large: bool) -> Iterator[Row]:
     weights = VaeWeights.initial(*VAE_SIZES, seed=0, device=device)
     state = {key: value.clone() for key, value in weights.state_dict().items()}
-    x = torch.rand(count, weights.input_dim, device=device)
+    x = torch.rand(count, VAE_SIZES[0], device=device)
     result = elbo(weights, x, tf32=tf32)
-    name = "ELBO B {:,} {}-{}-{} {}".format(count, *VAE_SIZES, result.precision)
+    name = "ELBO B {:,} {}-{}-{} {} {}".format(count, *VAE_SIZES, result.precision, result.path)
     seconds = wall_seconds(lambda: elbo(weights, x, tf32=tf32), device)
     with torch_tf32(tf32):
         torch.testing.assert_close(result.kl, eager_elbo(state, x)[2], rtol=2e-3, atol=0)
@@ -95,7 +95,8 @@ def rows(device: torch.device) -> Iterator[Row]:
     yield from measure_draws(device, (256, 4, 64), rate, None)
     yield from measure_draws(device, (count, 4, 64), rate, 0.5 if on_gpu else None)
     yield from measure_draws(device, (count + 1, 19, 13), rate, None)
-    yield from measure_elbo(device, 128, tf32=False, large=False)
+    for small in 128, 512, 2048:
+        yield from measure_elbo(device, small, tf32=False, large=False)
     for tf32 in (False, True) if on_gpu else (False,):
         yield from measure_elbo(device, count // 4, tf32, large=on_gpu)
 

@@ -1,11 +1,25 @@
 """Every CUDA source compiles for each supported architecture. No GPU is needed."""
 
 import pytest
+import torch
 
+from mixwell_kernels.importance.layout import choose_layout as choose_importance_layout
 from mixwell_kernels.runtime import nvrtc
 from mixwell_kernels.runtime.program import SOURCE_ROOT
+from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
+from mixwell_kernels.variational import batched as batched_elbo
+from mixwell_kernels.variational import draws as latent_draws
+from mixwell_kernels.variational import fused as fused_elbo
 
-PROGRAMS = []
+PROGRAMS = [
+    *MIXTURE_PROGRAMS,
+    choose_importance_layout(True, 16, False, False, torch.float32, torch.float32).program,
+    choose_importance_layout(True, 37, True, True, torch.float64, None).program,
+    latent_draws.design("forward", True, torch.float32, 4, 64)[1],
+    latent_draws.design("backward", True, torch.float64, 19, 13)[1],
+    batched_elbo.program(True, torch.float32, 784),
+    fused_elbo.program(torch.float32, (784, 256, 32)),
+]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])

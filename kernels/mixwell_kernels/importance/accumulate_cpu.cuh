@@ -28,7 +28,8 @@ struct Tile {
         for (int i = 0; i < 4; ++i) words[i][r] = bits.word[i];
       }
       for (int i = 0; i < 4 && column + i < DIM; i += 2) {
-        FOR_EACH_SAMPLE() mw::to_normals(words[i][r], words[i + 1][r], noise[column + i][r], noise[column + i + 1][r]);
+        real *even = noise[column + i], *odd = noise[column + i + 1];
+        FOR_EACH_SAMPLE() mw::to_normals(words[i][r], words[i + 1][r], even[r], odd[r]);
       }
     }
     for (int r = 0; r < ROWS; ++r) {

@@ -29,7 +29,8 @@ MW_INLINE void add_product(const real* matrix, const real (&in)[N][SLOTS], real 
       for (int owner = 0; owner < TEAM; ++owner) {
         real value[N];
         MW_UNROLL
-        for (int r = 0; r < N; ++r) value[r] = TEAM > 1 ? __shfl_sync(~0u, in[r][slot], owner, TEAM) : in[r][slot];
+        for (int r = 0; r < N; ++r)
+          value[r] = TEAM > 1 ? __shfl_sync(~0u, in[r][slot], owner, TEAM) : in[r][slot];
         MW_UNROLL
         for (int quad = slot / 4; quad < QUADS; ++quad) {
           const Quad entries = own_quad(matrix + column_of(slot, owner) * PADDED, quad);
@@ -64,7 +65,8 @@ struct Points {
 
   MW_INLINE void draw(int r, const AccumulateArgs& a, i64 row) {
     const ProposalRandom random{a.seed, row};
-    const Component<PROPOSAL_DENSE> from(a.proposal, random.component(a.cumulative_weights, int(a.proposal_count)));
+    const int k = random.component(a.cumulative_weights, int(a.proposal_count));
+    const Component<PROPOSAL_DENSE> from(a.proposal, k);
     real noise[1][SLOTS], moved[1][SLOTS];
     MW_UNROLL
     for (int quad = 0; quad < QUADS; ++quad) {
@@ -111,7 +113,8 @@ MW_INLINE void log_density(const real* table, int count, const Points& points, r
     }
     mw::sum_in_step<TEAM>(distance);
     MW_UNROLL
-    for (int r = 0; r < ROWS; ++r) mw::add_log_term(component.log_peak() - real(0.5) * distance[r], peak[r], total[r]);
+    for (int r = 0; r < ROWS; ++r)
+      mw::add_log_term(component.log_peak() - real(0.5) * distance[r], peak[r], total[r]);
   }
   MW_UNROLL
   for (int r = 0; r < ROWS; ++r) out[r] = peak[r] + mw::fast_log(total[r]);
@@ -163,7 +166,8 @@ struct Sums {
       MW_UNROLL
       for (int distance = 16; distance >= TEAM; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
       const int writers = entry < MOMENTS ? 1 : TEAM;
-      if (mw::thread_index() % 32 < writers && entry < RECORD) by_warp[mw::thread_index() / 32][entry] = value;
+      if (mw::thread_index() % 32 < writers && entry < RECORD)
+        by_warp[mw::thread_index() / 32][entry] = value;
     };
     post(WEIGHTS, weights);
     post(SQUARES, squares);
@@ -197,8 +201,10 @@ MW_INLINE void accumulate_block(const AccumulateArgs& a, double* record) {
     log_density<TARGET_DENSE>(a.target, int(a.target_count), points, log_weights);
     log_density<PROPOSAL_DENSE>(a.proposal, int(a.proposal_count), points, log_q);
     MW_UNROLL
-    for (int r = 0; r < ROWS; ++r)
-      log_weights[r] = r * TEAMS + Team::index_in_block() <= last ? log_weights[r] - log_q[r] : -mw::infinity<real>();
+    for (int r = 0; r < ROWS; ++r) {
+      const bool live = r * TEAMS + Team::index_in_block() <= last;
+      log_weights[r] = live ? log_weights[r] - log_q[r] : -mw::infinity<real>();
+    }
     sums.add(points, log_weights, a.centre);
   }
   sums.write(record, a.begin > 0);

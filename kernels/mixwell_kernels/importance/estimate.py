@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from mixwell_kernels.importance.tables import suits_float32, table_of
 from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import Backend, Kernel, backend_for, select_device
 from mixwell_kernels.runtime.alignment import aligned
+from mixwell_kernels.runtime.mailbox import mailbox_for
 
 MAX_SAMPLES = 10**12
 MAX_DIM = 1024
@@ -34,6 +36,9 @@ _CPU_BLOCKS = 256  # not the core count, so that a result does not depend on it
 _CPU_BLOCK_WORK = 1 << 19
 _SCALAR_WORK = 16  # a component's exponential and bookkeeping, in multiply-adds
 
+_LEAST_ESS = 100
+_ROUNDING = 1e-3
+
 
 @dataclass(frozen=True)
 class ImportanceEstimate:
@@ -43,6 +48,24 @@ class ImportanceEstimate:
     n: int
     precision: str  # of the log densities; sums are float64
     seed: int | None  # None for samples that were given
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons not to trust the estimates."""
+        if self.ess < _LEAST_ESS:
+            return [
+                f"the effective sample size is {self.ess:.3g} of {self.n:,}, too small to trust the "
+                "estimates; use more samples, or a proposal closer to the target"
+            ]
+        # Both densities are normalised, so the weights' mean should be 1, up to its standard error.
+        error = math.sqrt(max(0, 1 / self.ess - 1 / self.n))
+        if abs(self.log_evidence) > 5 * error + _ROUNDING:
+            return [
+                f"log_evidence is {self.log_evidence:.3g} +/- {error:.2g}, but must be 0 for a "
+                "normalised target: the proposal misses part of the target, or the samples are not from "
+                "the proposal. Widen the proposal, or check the samples"
+            ]
+        return []
 
 
 def importance(
@@ -71,6 +94,8 @@ def importance(
             raise InputError(f"device is {device}, but samples is on {samples.device}; leave device out")
         samples, n, device, seed = aligned(samples), samples.shape[0], samples.device, None
     elif samples is None and n is not None:
+        if not isinstance(n, numbers.Integral):
+            raise InputError(f"n is {n!r}; it must be an integer")
         device, seed = select_device("auto") if device is None else torch.device(device), resolve_seed(seed)
     else:
         raise InputError("give exactly one of samples (draws from the proposal) and n (how many to draw)")
@@ -95,12 +120,18 @@ def importance(
             target_count=p.count, proposal_count=q.count,
             begin=begin, end=min(n, begin + launch_rows), seed=seed or 0,
         )  # fmt: skip
-    mean, summary = records.new_empty(dim), records.new_empty(2)
+    mean, mailbox = records.new_empty(dim), mailbox_for(backend)
     plan.finish(
-        dim, layout.threads, records=records, centre=p.centre, mean=mean, summary=summary, count=blocks
+        dim,
+        layout.threads,
+        records=records,
+        centre=p.centre,
+        mean=mean,
+        mailbox=mailbox.address,
+        count=blocks,
     )
 
-    ess, log_total = summary.tolist()
+    ess, log_total, *_ = mailbox.collect()
     precision = str(dtype).removeprefix("torch.")
     if not math.isfinite(ess + log_total):
         if samples is not None:

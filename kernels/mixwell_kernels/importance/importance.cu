@@ -32,13 +32,15 @@ MW_INLINE double rescaling(int entry, double ratio) { return entry == SQUARES ? 
 #include "importance/accumulate_cpu.cuh"
 #endif
 
-MW_KERNEL(accumulate, AccumulateArgs, THREADS) { accumulate_block(a, a.records + mw::block_index() * RECORD); }
+MW_KERNEL(accumulate, AccumulateArgs, THREADS) {
+  accumulate_block(a, a.records + mw::block_index() * RECORD);
+}
 
 struct FinishArgs {
   const double* records;
   const real* centre;
   double* mean;
-  double* summary;  // the effective sample size, and the log of the sum of the weights
+  u64 mailbox;  // takes the effective sample size, and the log of the sum of the weights
   i64 count;
 };
 
@@ -61,6 +63,7 @@ MW_KERNEL(finish, FinishArgs, THREADS) {
   if (Block::lane() != 0) return;
   a.mean[column] = a.centre[column] + sums[2] / sums[0];
   if (column != 0) return;
-  a.summary[0] = sums[0] * sums[0] / sums[1];
-  a.summary[1] = peak + mw::log(sums[0]);
+  double* summary = reinterpret_cast<double*>(a.mailbox);
+  summary[0] = sums[0] * sums[0] / sums[1];
+  summary[1] = peak + mw::log(sums[0]);
 }

@@ -42,7 +42,7 @@ def choose_layout(
         team = min(32, 1 << (-(-quads // 4) - 1).bit_length())
         slots = 4 * -(-quads // team)
         # More rows make each parameter load go further, until their copies crowd the registers.
-        copies = 1 + (target_dense or proposal_dense) + (stored is None)
+        copies = 1 + (team > 1 and (target_dense or proposal_dense)) + (stored is None)
         registers = slots * copies * dtype.itemsize // 4
         threads, rows, padded, shared = _GPU_THREADS, min(8, max(1, 64 // registers)), slots * team, 0
     else:

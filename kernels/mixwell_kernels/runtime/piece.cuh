@@ -16,7 +16,8 @@ template <class T, int N> struct alignas(16) Piece {
 
 // Values past the row's end read as zero. ALIGNED promises that the row starts on a 16-byte
 // boundary and that its length is a multiple of N.
-template <int N, bool ALIGNED, class T> MW_INLINE Piece<T, N> load_piece(const T* row, int first, int length) {
+template <int N, bool ALIGNED, class T>
+MW_INLINE Piece<T, N> load_piece(const T* row, int first, int length) {
   Piece<T, N> piece = {};
   if constexpr (ALIGNED) {
     if (first < length) piece = *reinterpret_cast<const Piece<T, N>*>(row + first);

@@ -1,8 +1,8 @@
 """Reparameterised draws from a diagonal Gaussian or a mixture of them."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
@@ -11,7 +11,8 @@ from mixwell_kernels.checks import check_finite, check_float, check_range, check
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.runtime import Backend, Program, backend_for
 from mixwell_kernels.runtime.alignment import aligned
-from mixwell_kernels.variational.rows import RowKernel, RowLayout, faults
+from mixwell_kernels.runtime.mailbox import mailbox_for
+from mixwell_kernels.variational.rows import RowKernel, RowLayout, next_power_of_two
 
 MAX_ROWS = 2**31 - 1
 MAX_COMPONENTS = 1024
@@ -52,7 +53,7 @@ def reparameterize(
     """
     _check_arguments(mu, log_var, logits, noise, components)
     seed = resolve_seed(seed)
-    device = mu.device
+    mailbox = mailbox_for(backend_for(mu.device))
     arguments = (
         aligned(mu),
         aligned(log_var),
@@ -60,28 +61,36 @@ def reparameterize(
         None if noise is None else aligned(noise),
         None if components is None else components.contiguous(),
         seed,
-        faults.word(device) if validate else None,
+        mailbox.address if validate else 0,
     )
     wanted = mu.requires_grad or log_var.requires_grad or (logits is not None and logits.requires_grad)
     if wanted and torch.is_grad_enabled():
         z, log_q, chosen = _Differentiable.apply(*arguments)
     else:
         z, log_q, chosen = _forward(*arguments, scores=None)
-    if validate and faults.raised(device, log_q):
-        _explain_fault(mu, log_var, logits, noise, components, log_q)
+    if validate and mailbox.collect()[0]:
+        _raise_if_not_finite(log_q, mu, log_var, logits, noise, components)
     return LatentDraws(z, log_q, chosen, seed)
 
 
-def program(gpu: bool, dtype: torch.dtype, count: int, dim: int) -> Program:
-    # Each group of components makes the noise again: cheap on the GPU, where registers are not.
-    group = min(count - 1, 4) if gpu else 16 * (count > 1)
-    return RowLayout.choose(gpu, dim).program("variational/reparameterize.cu", dtype, GROUP=group)
+def design(name: str, gpu: bool, dtype: torch.dtype, count: int, dim: int) -> tuple[RowLayout, Program]:
+    """The layout and the program of the kernel "forward" or "backward"."""
+    layout = RowLayout.choose(gpu, dim)
+    if name == "forward":
+        # Each group of components makes the noise again: cheap on the GPU, where registers are not.
+        group = min(count - 1, 4) if gpu else 16 * (count > 1)
+        return layout, layout.program("variational/reparameterize.cu", dtype, GROUP=group)
+    split = 1
+    if gpu and dim <= 32:
+        pieces = next_power_of_two(-(-dim // 4))
+        split = min(32 // pieces, next_power_of_two(count - 1))
+        layout = replace(layout, team=pieces * split)
+    return layout, layout.program("variational/reparameterize_backward.cu", dtype, SPLIT=split)
 
 
 @functools.lru_cache(256)
 def _kernel(backend: Backend, name: str, dtype: torch.dtype, count: int, dim: int) -> RowKernel:
-    layout = RowLayout.choose(backend.gpu, dim)
-    return RowKernel.load(backend, layout, program(backend.gpu, dtype, count, dim), name, count * dim)
+    return RowKernel.load(backend, *design(name, backend.gpu, dtype, count, dim), name, count * dim)
 
 
 def _sizes(mu: Tensor) -> tuple[int, int, int]:
@@ -100,7 +109,7 @@ def _forward(
     noise: Tensor | None,
     components: Tensor | None,
     seed: int,
-    fault: Tensor | None,
+    mailbox: int,
     scores: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     rows, count, dim = _sizes(mu)
@@ -108,7 +117,7 @@ def _forward(
     chosen = mu.new_empty(rows, dtype=torch.int64) if mu.ndim == 3 else None
     _kernel(backend_for(mu.device), "forward", mu.dtype, count, dim)(
         rows, mu=mu, log_var=log_var, logits=logits, noise=noise, given=components,
-        z=z, log_q=log_q, chosen=chosen, scores=scores, fault=fault,
+        z=z, log_q=log_q, chosen=chosen, scores=scores, mailbox=mailbox,
         count=count, dim=dim, logits_stride=_logits_stride(logits), seed=seed,
     )  # fmt: skip
     return z, log_q, chosen
@@ -126,11 +135,11 @@ class _Differentiable(torch.autograd.Function):
         noise: Tensor | None,
         components: Tensor | None,
         seed: int,
-        fault: Tensor | None,
+        mailbox: int,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         rows, count, _ = _sizes(mu)
         scores = mu.new_empty((rows, count)) if count > 1 else None
-        z, log_q, chosen = _forward(mu, log_var, logits, noise, components, seed, fault, scores)
+        z, log_q, chosen = _forward(mu, log_var, logits, noise, components, seed, mailbox, scores)
         ctx.save_for_backward(mu, log_var, logits, noise, chosen, scores)
         ctx.set_materialize_grads(False)
         ctx.seed = seed
@@ -193,14 +202,16 @@ def _check_arguments(
             )
 
 
-def _explain_fault(
+def _raise_if_not_finite(
+    log_q: Tensor,
     mu: Tensor,
     log_var: Tensor,
     logits: Tensor | None,
     noise: Tensor | None,
     components: Tensor | None,
-    log_q: Tensor,
-) -> NoReturn:
+) -> None:
+    if log_q.isfinite().all():
+        return
     check_finite("mu", mu)
     check_finite("log_var", log_var)
     if noise is not None:

@@ -34,6 +34,12 @@ template <class Body> MW_INLINE void for_each_row(i64 rows, Body body) {
 #endif
 }
 
+// Passes a result through, and flags one that is not finite in the mailbox, if there is one.
+MW_INLINE real checked(real result, u64 mailbox) {
+  if (mailbox && !mw::is_finite(result)) *reinterpret_cast<double*>(mailbox) = 1;
+  return result;
+}
+
 // A row's standard normal noise: read from `given` if there is one, else made by Philox.
 struct Noise {
   const real* given;
@@ -56,7 +62,8 @@ struct Noise {
     }
     Piece noise;
     MW_EACH()
-    for (int i = 0; i < WIDTH / 2; ++i) mw::to_normals(words[2 * i], words[2 * i + 1], noise[2 * i], noise[2 * i + 1]);
+    for (int i = 0; i < WIDTH / 2; ++i)
+      mw::to_normals(words[2 * i], words[2 * i + 1], noise[2 * i], noise[2 * i + 1]);
     if constexpr (!WHOLE) {
       MW_EACH()
       for (int i = 0; i < WIDTH; ++i) noise[i] = first + i < length ? noise[i] : 0;

@@ -1,5 +1,6 @@
 """The weights of a variational autoencoder, checked once."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -106,17 +107,15 @@ class VaeWeights:
             )
         return cls.of(state_dict, device, dtype)
 
-    @property
-    def input_dim(self) -> int:
-        return self.encoder.weight.shape[1]
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int, int]:
+        """(input_dim, hidden_dim, latent_dim)."""
+        hidden_dim, input_dim = self.encoder.weight.shape
+        return input_dim, hidden_dim, self.decoder.weight.shape[1]
 
     @property
-    def hidden_dim(self) -> int:
-        return self.encoder.weight.shape[0]
-
-    @property
-    def latent_dim(self) -> int:
-        return self.decoder.weight.shape[1]
+    def dtype(self) -> torch.dtype:
+        return self.encoder.weight.dtype
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Views of the weights, under the keys that `of` takes."""

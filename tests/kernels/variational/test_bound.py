@@ -7,11 +7,21 @@ from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.nn.functional import linear
 
 from mixwell_kernels import InputError, LimitError, VaeWeights, elbo
-from mixwell_kernels.variational import bound
+from mixwell_kernels.runtime import backend_for
+from mixwell_kernels.variational import batched, fused
 from tests import philox
 
 TOLERANCE = {"tf32": 1e-3, "float32": 1e-4, "float64": 1e-10}
 LONG = pytest.mark.long
+
+
+@pytest.fixture(params=["fused", "batched"])
+def path(request, device, monkeypatch):
+    if request.param == "batched":
+        monkeypatch.setattr(fused, "MAX_ROWS", 0)
+    elif not backend_for(device).gpu:
+        pytest.skip("the CPU has only the batched path")
+    return request.param
 
 
 def problem(rows, sizes, dtype, device, gain=3):
@@ -49,26 +59,34 @@ def assert_matches(result, expected):
         (60, 24, 64),  # a latent wider than a warp
         pytest.param((784, 256, 32), marks=LONG),
         pytest.param((1, 1, 1), marks=LONG),
-        pytest.param((4099, 5, 301), marks=LONG),
+        pytest.param((3001, 5, 301), marks=LONG),
     ],
     ids=str,
 )
-def test_terms_match_float64_torch(device, dtype, sizes):
+def test_terms_match_float64_torch(device, path, dtype, sizes):
     weights, x, noise = problem(37, sizes, dtype, device)
     result = elbo(weights, x, noise=noise)
     assert f"torch.{result.precision}" == str(dtype)
+    assert result.path == path
     assert_matches(result, reference(weights, x, noise))
 
 
-def test_a_seed_gives_each_row_its_noise_however_rows_are_batched(device, monkeypatch):
-    monkeypatch.setattr(bound, "GPU_BATCH_BYTES", 1)
-    monkeypatch.setattr(bound, "CPU_BATCH_BYTES", 1)
+def test_a_network_too_wide_for_one_block_is_batched(device):
+    weights, x, noise = problem(3, (9001, 9, 11), torch.float32, device)
+    result = elbo(weights, x, noise=noise)
+    assert result.path == "batched"
+    assert_matches(result, reference(weights, x, noise))
+
+
+def test_a_seed_gives_each_row_its_noise_however_rows_are_batched(device, path, monkeypatch):
+    monkeypatch.setattr(batched, "GPU_BATCH_BYTES", 1)
+    monkeypatch.setattr(batched, "CPU_BATCH_BYTES", 1)
     weights, x, _ = problem(37, (13, 9, 11), torch.float32, device)
     noise, pauses = philox.normals(7, philox.LATENT_NOISE, 37, 11), []
     expected = reference(weights, x, noise)
     assert_matches(elbo(weights, x, seed=7, between_batches=lambda: pauses.append(1)), expected)
     assert_matches(elbo(weights, x, noise=noise.to(x)), expected)
-    assert len(pauses) == 2
+    assert len(pauses) == (2 if path == "batched" else 0)
 
 
 def test_confident_outputs_and_a_collapsed_posterior_keep_their_digits(device):
@@ -85,7 +103,7 @@ def test_confident_outputs_and_a_collapsed_posterior_keep_their_digits(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(784, 256, 32), (301, 77, 13)], ids=str)
 def test_precision_is_per_call_whatever_torchs_flag_and_other_threads_say(monkeypatch, sizes):
-    weights, x, noise = problem(1000, sizes, torch.float32, torch.device("cuda", 0), gain=1)
+    weights, x, noise = problem(3001, sizes, torch.float32, torch.device("cuda", 0), gain=1)
     alone = {tf32: elbo(weights, x, noise=noise, tf32=tf32) for tf32 in (False, True)}
     assert [result.precision for result in alone.values()] == ["float32", "tf32"]
     for result in alone.values():
@@ -109,7 +127,7 @@ def test_the_cpu_says_that_it_used_no_tf32():
     ("value", "message"),
     [(255, r"x\[36, 12\] is 255.*scale x"), (-1e-3, r"x\[36, 12\] is -0.001"), (math.nan, "is NaN")],
 )
-def test_values_outside_the_unit_interval_are_named(device, value, message):
+def test_values_outside_the_unit_interval_are_named(device, path, value, message):
     weights, x, _ = problem(37, (13, 9, 11), torch.float32, device)
     x[36, 12] = value
     with pytest.raises(InputError, match=message):
@@ -118,7 +136,7 @@ def test_values_outside_the_unit_interval_are_named(device, value, message):
     assert elbo(weights, x[:36]).elbo.isfinite().all()
 
 
-def test_bad_noise_and_diverged_weights_are_errors(device):
+def test_bad_noise_and_diverged_weights_are_errors(device, path):
     weights, x, noise = problem(3, (13, 9, 11), torch.float32, device)
     noise[1, 2] = math.nan
     with pytest.raises(InputError, match=r"noise\[1, 2\] is NaN"):

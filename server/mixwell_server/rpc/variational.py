@@ -1,0 +1,29 @@
+"""VariationalService."""
+
+import torch
+
+import mixwell_kernels
+from mixwell.v1 import variational_pb2 as pb
+from mixwell_server.memory import require_memory
+from mixwell_server.rpc.call import Call
+
+
+def reparameterize(call: Call, request: pb.ReparameterizeRequest) -> pb.ReparameterizeResponse:
+    mu = call.tensor("mu", request.mu)
+    log_var = call.tensor("log_var", request.log_var, torch.float64 if mu.dtype == torch.float64 else None)
+    if log_var.dtype != mu.dtype:
+        mu = call.tensor("mu", request.mu, torch.float64)
+    logits = None
+    if request.HasField("logits"):  # not through call.tensor: -inf is a weight of zero
+        logits = call.host_tensor("logits", request.logits).to(mu)
+    if mu.ndim > 1:
+        require_memory(
+            call.device, len(mu) * (mu.shape[-1] + 3) * mu.itemsize, "the draws", "send fewer rows"
+        )
+    draws = mixwell_kernels.reparameterize(mu, log_var, logits, seed=request.seed)
+    return pb.ReparameterizeResponse(
+        z=call.encode(draws.z),
+        log_q=call.encode(draws.log_q),
+        components=None if draws.components is None else call.encode(draws.components),
+        execution=call.execution(mu.dtype),
+    )
