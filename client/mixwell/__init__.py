@@ -12,15 +12,26 @@ from mixwell.errors import (
     PreconditionError,
     UnavailableError,
 )
+from mixwell.gmm import GMM
+from mixwell.importance import ImportanceEstimate
+from mixwell.jobs import Job, JobStatus
 from mixwell.targets import Gaussian, Mixture, Regression
+from mixwell.vae import Elbo, Vae
+from mixwell.variational import LatentDraws
 from mixwell.version import __version__
 
 __all__ = [
+    "GMM",
     "CancelledError",
     "Connection",
     "Data",
+    "Elbo",
     "Gaussian",
+    "ImportanceEstimate",
     "InvalidArgumentError",
+    "Job",
+    "JobStatus",
+    "LatentDraws",
     "LimitError",
     "Mixture",
     "MixwellError",
@@ -29,6 +40,7 @@ __all__ = [
     "PreconditionError",
     "Regression",
     "UnavailableError",
+    "Vae",
     "__version__",
     "connect",
 ]

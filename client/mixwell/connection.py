@@ -11,9 +11,14 @@ import grpc
 from mixwell.arguments import as_text
 from mixwell.data import DataCalls
 from mixwell.errors import InvalidArgumentError
+from mixwell.gmm import GmmCalls
+from mixwell.importance import ImportanceCalls
+from mixwell.jobs import JobCalls
 from mixwell.private_server import PrivateServer
 from mixwell.transport import Transport
 from mixwell.v1 import info_pb2, resources_pb2
+from mixwell.vae import VaeCalls
+from mixwell.variational import VariationalCalls
 
 _CONNECT_SECONDS = 20.0
 _LOCAL = ("unix:", "localhost", "127.", "[::1]")
@@ -40,6 +45,11 @@ class ResourceInfo:
 
 class Connection(
     DataCalls,
+    GmmCalls,
+    JobCalls,
+    ImportanceCalls,
+    VaeCalls,
+    VariationalCalls,
 ):
     """An open connection. Make one with `connect`. Threads may share it."""
 

@@ -3,6 +3,7 @@
 from mixwell_kernels.errors import CompileError, InputError, KernelError, LimitError, ToolchainError
 from mixwell_kernels.importance.estimate import ImportanceEstimate, importance
 from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.mixture.step import EmStep, em_step
 from mixwell_kernels.variational.bound import Elbo, elbo
 from mixwell_kernels.variational.draws import LatentDraws, reparameterize
 from mixwell_kernels.variational.weights import VaeWeights
@@ -10,6 +11,7 @@ from mixwell_kernels.variational.weights import VaeWeights
 __all__ = [
     "CompileError",
     "Elbo",
+    "EmStep",
     "ImportanceEstimate",
     "InputError",
     "KernelError",
@@ -19,6 +21,7 @@ __all__ = [
     "ToolchainError",
     "VaeWeights",
     "elbo",
+    "em_step",
     "importance",
     "reparameterize",
 ]

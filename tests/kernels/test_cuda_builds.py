@@ -6,10 +6,10 @@ import torch
 from mixwell_kernels.importance.layout import choose_layout as choose_importance_layout
 from mixwell_kernels.runtime import nvrtc
 from mixwell_kernels.runtime.program import SOURCE_ROOT
-from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
 from mixwell_kernels.variational import batched as batched_elbo
 from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import fused as fused_elbo
+from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
 
 PROGRAMS = [
     *MIXTURE_PROGRAMS,

@@ -1,10 +1,24 @@
 """Every service: its stubs, and the module that holds its handlers."""
 
-from mixwell.v1 import data_pb2, info_pb2, resources_pb2
-from mixwell_server.rpc import data, info, resources
+from mixwell.v1 import (
+    data_pb2,
+    gmm_pb2,
+    importance_pb2,
+    info_pb2,
+    jobs_pb2,
+    resources_pb2,
+    vae_pb2,
+    variational_pb2,
+)
+from mixwell_server.rpc import data, gmm, importance, info, jobs, resources, vae, variational
 
 SERVICES = (
     (data_pb2, data),
+    (importance_pb2, importance),
+    (gmm_pb2, gmm),
     (info_pb2, info),
+    (jobs_pb2, jobs),
     (resources_pb2, resources),
+    (vae_pb2, vae),
+    (variational_pb2, variational),
 )

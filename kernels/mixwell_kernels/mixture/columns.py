@@ -1,0 +1,108 @@
+"""The scales of a data set's columns, from which the defaults take their units."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixwell_kernels.mixture.rows import Rows, Stack
+from mixwell_kernels.runtime import Program, backend_for
+
+FLOOR_SHARE = 1e-6  # of a column's local variance
+_GAP_ROWS = 512
+_SCAN_ROWS = 1 << 22
+
+Table = NDArray[np.float64]
+
+
+@functools.cache
+def starts_program(stored: torch.dtype) -> Program:
+    return Program.of("mixture/starts.cu", stored=stored)
+
+
+def extents_of(stack: Stack) -> torch.Tensor:
+    return torch.from_numpy(np.stack([stack.firsts, stack.lengths], 1)).to(stack.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """Each field is (data sets, columns). A constant column has scales of 1."""
+
+    means: Table  # NaN where no cell is observed
+    constant: NDArray[np.bool_]
+    deviations: Table
+    gaps: Table  # the median distance between neighbouring distinct values
+    local_scales: Table  # about the width of a cluster, however far apart the clusters lie
+
+    @classmethod
+    def of(cls, sample: Stack, sets: Sequence[Rows]) -> "Columns":
+        """`sample` holds each of `sets`, or rows that stand for it."""
+        means, deviations = _moments(sample)
+        for index, column in zip(*np.nonzero(~(deviations > 0)), strict=True):
+            if len(sets[index]) > sample.lengths[index]:  # the sample may have missed its only other values
+                least, most = _observed_range(sets[index].values[:, column])
+                deviations[index, column] = (most - least) / math.sqrt(len(sets[index]))
+                means[index, column] = least if np.isnan(means[index, column]) else means[index, column]
+        constant = ~(deviations > 0)
+        deviations[constant] = 1
+        gaps, counts = _median_gaps(sample)
+        # For one normal cluster, the gap times the count is about 2.5 deviations. The space between
+        # clusters is only a few of the gaps, so it does not move their median.
+        local_scales = np.fmin(deviations, gaps * counts / 2.5)
+        return cls(means, constant, deviations, np.nan_to_num(gaps), local_scales)
+
+    def seeding_scales(self, covariance_type: str) -> Table:
+        return self._common(self.deviations) if covariance_type == "spherical" else self.deviations
+
+    def floors(self, covariance_type: str) -> Table:
+        scales = self._common(self.local_scales) if covariance_type == "spherical" else self.local_scales
+        return FLOOR_SHARE * scales**2
+
+    def _common(self, scales: Table) -> Table:
+        """The root mean square over the columns that vary."""
+        varying = ~self.constant | self.constant.all(1, keepdims=True)
+        common = np.sqrt((scales**2 * varying).sum(1, keepdims=True) / varying.sum(1, keepdims=True))
+        return np.repeat(common, scales.shape[1], 1)
+
+
+def _moments(stack: Stack) -> tuple[Table, Table]:
+    backend, dim = backend_for(stack.device), stack.values.shape[1]
+    moments = torch.empty(2, len(stack.lengths), dim, dtype=torch.float64, device=stack.device)
+    backend.kernel(starts_program(stack.values.dtype), "describe_columns")(
+        moments[0].numel(),
+        128 if backend.gpu else 1,
+        x=stack.values,
+        row_weights=stack.weights,
+        extents=extents_of(stack),
+        means=moments[0],
+        deviations=moments[1],
+        dim=dim,
+    )
+    means, deviations = moments.cpu().numpy()
+    return means, deviations
+
+
+def _observed_range(column: torch.Tensor) -> tuple[float, float]:
+    ranges = [
+        [float(bound) for bound in torch.aminmax(observed)]
+        for piece in column.split(_SCAN_ROWS)
+        if len(observed := piece[~piece.isnan()])
+    ]
+    return (min(map(min, ranges)), max(map(max, ranges))) if ranges else (math.nan, math.nan)
+
+
+def _median_gaps(stack: Stack) -> tuple[Table, Table]:
+    """The median gap, or NaN, and the number of gaps, over evenly spaced rows. Every step is exact."""
+    rows = min(_GAP_ROWS, max(2, int(stack.lengths.max())))
+    picked = stack.firsts[:, None] + np.arange(rows) * stack.lengths[:, None] // rows
+    ordered = stack.values[torch.from_numpy(picked).to(stack.device)].mT.contiguous().sort().values
+    gaps = ordered.double().diff()
+    counts = (gaps > 0).sum(2)
+    middles = (
+        gaps.where(gaps > 0, math.nan).sort().values.gather(2, (counts[..., None] - 1).clamp(min=0) // 2)
+    )
+    return middles[..., 0].cpu().numpy(), counts.double().cpu().numpy()

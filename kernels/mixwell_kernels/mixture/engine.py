@@ -1,0 +1,230 @@
+"""Runs many EM fits of one shape side by side. The device decides when each one ends."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.mixture.layout import Control, Records, Status
+from mixwell_kernels.mixture.parameters import COVARIANCE_TYPES
+from mixwell_kernels.mixture.rows import Indices, Stack
+from mixwell_kernels.mixture.sweeps import Sweep, plan_sweeps
+from mixwell_kernels.mixture.tiling import ceil_div, tiling_for
+from mixwell_kernels.runtime import Program, backend_for
+
+# Called between launches with the rows read since the last call. It may raise, to stop the work.
+Watch = Callable[[int], None]
+
+_LONGEST_BURST = 16  # iterations launched before the host looks at their progress
+_BURST_WORK = 2e11  # instructions
+_CPU_MERGE_WIDTH = 4096
+_OPTIONAL_TENSORS: dict[str, torch.Tensor | None] = dict.fromkeys(
+    ("row_weights", "partials", "log_densities", "labels", "probabilities")
+)
+_WORK_MATRIX_BYTES = 40 << 10
+
+
+def unwatched(rows: int) -> None:
+    """The `Watch` of a caller who only waits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """How parameters are updated, and when that stops."""
+
+    max_iter: int = 1
+    tol: float = 0.0
+    reg_covar: float = 0.0
+    floors: torch.Tensor | None = None  # (fits, dim): the least variance that a column may have left
+    step: float = 1.0  # the share of the new statistics in the update
+
+
+@functools.cache
+def update_program(real: torch.dtype, team: int, merge_width: int) -> Program:
+    return Program.of("mixture/update.cu", real=real, TEAM=team, MERGE_WIDTH=merge_width)
+
+
+def failure(status: float, rule: Rule) -> InputError | None:
+    """The error that a fit's status stands for."""
+    if status == Status.SINGULAR:
+        return InputError(
+            f"a covariance is not positive definite with reg_covar={rule.reg_covar:g}: a component has too "
+            "few distinct rows, or columns depend on each other. Raise reg_covar, leave it at its default, "
+            "or use fewer components"
+        )
+    if status == Status.ASYMMETRIC:
+        return InputError("a covariance is not symmetric; pass covariance matrices, not factors of them")
+    if status == Status.OVERFLOWED:
+        return InputError("X has values whose squared distances overflow float64; rescale its columns")
+    return None
+
+
+class Engine:
+    """Updates `records` in place. Fit i reads data set `sets[i]` of the stack.
+
+    Float32 rows get float32 terms for as long as those are accurate. A fit for which they are not
+    goes on in float64 once the others have ended, and `wide` records that.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        stack: Stack,
+        sets: Indices,
+        rule: Rule,
+        *,
+        sharers: Indices | int = 1,
+        iterations: NDArray[np.float64] | int = 0,
+        watch: Watch = unwatched,
+    ) -> None:
+        self.records, self.stack, self.rule, self.shape = records, stack, rule, records.shape
+        self._sets, self._sharers, self._watch = sets, sharers, watch
+        self._backend = backend_for(stack.device)
+        self.progress = np.zeros((len(sets), len(Control)))  # the controls, as the host last saw them
+        self.progress[:, Control.ITERATION] = iterations
+        self.progress[:, Control.LOG_LIKELIHOOD] = -np.inf
+        self.statistics = self._empty(len(sets), self.shape.statistics)
+        self._proposals = torch.empty_like(records.values)
+        self._snapshots, self._previous = self._empty(len(sets), len(Control)), self._empty(len(sets))
+        self.wide = np.full(len(sets), stack.values.dtype == torch.float64 or stack.most_missing > 0)
+        self._load(torch.float64 if self.wide[0] else torch.float32)
+
+    @property
+    def path(self) -> str:
+        parts = (
+            ["fused"] + ["marginalized"] * bool(self.stack.most_missing) + ["streamed"] * self.stack.streamed
+        )
+        return "+".join(parts)
+
+    def run(self, close: bool = True) -> None:
+        """Iterate until every fit ends. With `close`, measure the final parameters' likelihood too."""
+        last = Status.CLOSING if close else Status.RUNNING
+        while True:
+            active = self.progress[:, Control.STATUS] <= last
+            if not active.any():
+                if not self.widen():
+                    return
+                continue
+            work = float(self.stack.lengths[self._sets[active]].sum()) * self.shape.row_cost
+            left = self.rule.max_iter - self.progress[active, Control.ITERATION].min() + close
+            burst = min(_LONGEST_BURST, left, _BURST_WORK // work)
+            for _ in range(max(1, int(burst)) if self._backend.gpu and not self.stack.streamed else 1):
+                self.accumulate()
+                self.update(self.statistics)
+            self.look()
+
+    def accumulate(self) -> None:
+        """Sum the statistics of all rows under the present parameters."""
+        fits, size = self.statistics.shape
+        width, threads = (32, 128) if self._backend.gpu else (_CPU_MERGE_WIDTH, 1)
+        add = False
+        for piece, sweeps in self.sweeps:
+            x, row_weights = self.stack.piece(*piece)
+            for sweep in sweeps:
+                self.launch(sweep, x, row_weights=row_weights, partials=self._partials)
+                self._merge(
+                    fits * ceil_div(size, width),
+                    threads,
+                    8 * max(width, threads),
+                    partials=self._partials,
+                    first_chunks=sweep.first_chunks,
+                    controls=self._controls,
+                    statistics=self.statistics,
+                    size=size,
+                    add=add,
+                )
+                add = True
+            if self.stack.streamed:
+                self._watch(0)
+
+    def launch(self, sweep: Sweep, x: torch.Tensor, **tensors: torch.Tensor | None) -> None:
+        sweep.kernel(
+            sweep.blocks,
+            sweep.threads,
+            sweep.shared,
+            x=x,
+            chunks=sweep.chunks,
+            controls=self._controls,
+            records=self.records.values,
+            panels=self._panels,
+            components=self.shape.components,
+            dim=self.shape.dim,
+            panel_stride=self._panels.shape[1],
+            **(_OPTIONAL_TENSORS | tensors),
+        )
+
+    def update(self, statistics: torch.Tensor | None) -> None:
+        """The M-step and the test of convergence. Without statistics, take the records as they stand."""
+        for kernel in self._updates:
+            kernel(*self._update_grid, statistics=statistics, **self._update_arguments)
+
+    def look(self) -> None:
+        """Wait for the device, and refresh `progress`."""
+        before, self.progress = self.progress, self._controls.to("cpu", copy=True).numpy()
+        steps = self.progress[:, Control.ITERATION] - before[:, Control.ITERATION]
+        self._watch(int((steps * self.stack.lengths[self._sets]).sum()))
+
+    def widen(self) -> bool:
+        """Restart in float64 the fits that wait for it, if there are any."""
+        waiting = self.progress[:, Control.STATUS] == Status.IMPRECISE
+        if waiting.any():
+            self.wide |= waiting
+            self.progress[waiting, Control.STATUS] = Status.RUNNING
+            self.progress[waiting, Control.RECENTRED] = 0
+            self._load(torch.float64)
+        return bool(waiting.any())
+
+    def _empty(self, *size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.float64, device=self.stack.device)
+
+    def _load(self, real: torch.dtype) -> None:
+        """Lay out the work for one precision, and pack the parameters for the first sweep."""
+        backend, shape, fits = self._backend, self.shape, len(self._sets)
+        tiling = tiling_for(backend, shape, self.stack.values.dtype, real)
+        self._controls = torch.from_numpy(self.progress).to(backend.device, copy=True)
+        self._panels = torch.zeros(fits, tiling.panel_stride, dtype=real, device=backend.device)
+        self.sweeps = [
+            (piece, plan_sweeps(backend, shape, tiling, self.stack, self._sets, self._sharers, piece))
+            for piece in self.stack.pieces()
+        ]
+        blocks = max(sweep.blocks for _, sweeps in self.sweeps for sweep in sweeps)
+        self._partials = self._empty(blocks, shape.statistics)
+
+        team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
+        program = update_program(real, team, 32 if backend.gpu else _CPU_MERGE_WIDTH)
+        self._merge = backend.kernel(program, "merge")
+        self._updates = backend.kernel(program, "propose"), backend.kernel(program, "advance")
+        work_bytes = 8 * shape.matrix * (threads // team)
+        shared_work = not shape.diagonal and work_bytes <= _WORK_MATRIX_BYTES
+        self._update_grid = (
+            ceil_div(fits * shape.components * team, threads),
+            threads,
+            work_bytes * shared_work,
+        )
+        self._update_arguments = {
+            "records": self.records.values,
+            "proposals": self._proposals,
+            "controls": self._controls,
+            "snapshots": self._snapshots,
+            "previous": self._previous,
+            "floors": self.rule.floors,
+            "panels": self._panels,
+            "fits": fits,
+            "components": shape.components,
+            "dim": shape.dim,
+            "type": COVARIANCE_TYPES.index(shape.covariance_type),
+            "block": tiling.block,
+            "group": tiling.group,
+            "panel_size": tiling.panel_size,
+            "panel_stride": tiling.panel_stride,
+            "shared_work": shared_work,
+            "max_iter": self.rule.max_iter,
+            "tol": self.rule.tol,
+            "reg_covar": self.rule.reg_covar,
+            "step": self.rule.step,
+        }
+        self.update(None)

@@ -1,0 +1,149 @@
+"""A model's shape, its limits, and the layouts of layout.cuh."""
+
+import enum
+from dataclasses import dataclass
+
+import torch
+
+from mixwell_kernels.checks import check_range
+from mixwell_kernels.errors import InputError, LimitError
+from mixwell_kernels.mixture.limits import (
+    MAX_COMPONENTS,
+    MAX_COVARIANCE_ENTRIES,
+    MAX_DENSE_DIM,
+    MAX_DIAGONAL_DIM,
+    MAX_DIM_PLUS_COMPONENTS,
+)
+from mixwell_kernels.mixture.parameters import COVARIANCE_TYPES, Mixture
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    CLOSING = 1
+    DONE = 2
+    IMPRECISE = 3
+    SINGULAR = 4
+    ASYMMETRIC = 5
+    OVERFLOWED = 6
+
+
+class Control(enum.IntEnum):
+    """The columns of a tensor of controls."""
+
+    STATUS = 0
+    ITERATION = 1
+    CONVERGED = 2
+    RECENTRED = 3
+    LOG_LIKELIHOOD = 4
+    PEAK_OFFSET = 5
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Refuses a model that is past a limit."""
+
+    components: int
+    dim: int
+    covariance_type: str
+
+    def __post_init__(self) -> None:
+        if self.covariance_type not in COVARIANCE_TYPES:
+            raise InputError(f"covariance_type is {self.covariance_type!r}; use one of {COVARIANCE_TYPES}")
+        check_range("n_components", self.components, 1, MAX_COMPONENTS)
+        limit = MAX_DIAGONAL_DIM if self.diagonal else MAX_DENSE_DIM
+        check_range(f"the number of columns (for {self.covariance_type} covariances)", self.dim, 1, limit)
+        for name, size, limit in (
+            ("n_components + columns", self.components + self.dim, MAX_DIM_PLUS_COMPONENTS),
+            ("n_components * columns**2", self.components * self.matrix, MAX_COVARIANCE_ENTRIES),
+        ):
+            if size > limit:
+                raise LimitError(
+                    f"{name} is {size:,}, past the limit of {limit:,}; use fewer components or columns"
+                )
+
+    @classmethod
+    def of(cls, mixture: Mixture) -> "Shape":
+        return cls(mixture.components, mixture.dim, mixture.covariance_type)
+
+    @property
+    def diagonal(self) -> bool:
+        return self.covariance_type in ("diag", "spherical")
+
+    @property
+    def matrix(self) -> int:
+        """The entries of one stored covariance."""
+        return self.dim if self.diagonal else self.dim**2
+
+    @property
+    def record(self) -> int:
+        return 3 + 3 * self.dim + 2 * self.matrix
+
+    @property
+    def statistics(self) -> int:
+        """The length of one fit's sufficient statistics."""
+        seconds = self.dim if self.diagonal else self.dim * (self.dim + 1) // 2
+        return self.components * (1 + self.dim + seconds) + 1
+
+    @property
+    def row_cost(self) -> int:
+        """Roughly, the arithmetic instructions that an iteration spends on one row."""
+        return self.components * (20 + self.dim * (7 if self.diagonal else self.dim + 6))
+
+    @property
+    def free_parameters(self) -> int:
+        count, dim = self.components, self.dim
+        triangle = dim * (dim + 1) // 2
+        covariances = {"full": count * triangle, "tied": triangle, "diag": count * dim, "spherical": count}
+        return count - 1 + count * dim + covariances[self.covariance_type]
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Float64 component records, (fits, components, record), with views of their fields."""
+
+    shape: Shape
+    values: torch.Tensor
+
+    @classmethod
+    def zeros(cls, shape: Shape, fits: int, device: torch.device) -> "Records":
+        return cls(
+            shape, torch.zeros(fits, shape.components, shape.record, dtype=torch.float64, device=device)
+        )
+
+    @classmethod
+    def of(cls, mixture: Mixture, fits: int, device: torch.device) -> "Records":
+        shape = Shape.of(mixture)
+        one = cls.zeros(shape, 1, torch.device("cpu"))
+        one.weights[0], one.means[0] = mixture.weights, mixture.means
+        spherical = mixture.covariance_type == "spherical"
+        one.covariances[0] = mixture.covariances[:, None] if spherical else mixture.covariances
+        return cls(shape, one.values.to(device).repeat(fits, 1, 1))
+
+    @property
+    def weights(self) -> torch.Tensor:
+        return self.values.select(2, 0)
+
+    @property
+    def means(self) -> torch.Tensor:
+        return self.values.narrow(2, 3, self.shape.dim)
+
+    @property
+    def floored(self) -> torch.Tensor:
+        return self.values.narrow(2, 3 + 2 * self.shape.dim, self.shape.dim)
+
+    @property
+    def covariances(self) -> torch.Tensor:
+        """One for each component, whatever the type: (fits, components, dim), and dim again if dense."""
+        flat = self.values.narrow(2, 3 + 3 * self.shape.dim, self.shape.matrix)
+        return flat if self.shape.diagonal else flat.unflatten(2, (self.shape.dim, self.shape.dim))
+
+    def mixtures(self) -> list[Mixture]:
+        """The kernels have checked these parameters already."""
+        host, kind = Records(self.shape, self.values.cpu()), self.shape.covariance_type
+        covariances = host.covariances
+        if kind == "tied":
+            covariances = covariances[:, 0]
+        elif kind == "spherical":
+            covariances = covariances[:, :, 0]
+        fields = (field.contiguous().unbind() for field in (host.weights, host.means, covariances))
+        return [Mixture(weights, means, cov, kind) for weights, means, cov in zip(*fields, strict=True)]

@@ -1,0 +1,77 @@
+"""What a caller may choose about a fit, and the defaults."""
+
+import math
+from dataclasses import dataclass
+
+from mixwell_kernels.checks import check_range, resolve_seed
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.mixture.layout import Shape
+from mixwell_kernels.mixture.limits import MAX_CANDIDATES, MAX_ITERATIONS, MAX_STARTS
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.mixture.step import check_reg_covar
+
+_DEFAULT_STARTS = (4, 32)
+_STARTS_WORK = 2e9  # instructions in one iteration of all the default starts
+_LEAST_SAMPLE = 1 << 15
+
+
+@dataclass(frozen=True, eq=False)
+class FitOptions:
+    """Every pairing of `n_components` and `covariance_types` is fitted, and the least BIC wins."""
+
+    n_components: tuple[int, ...]
+    covariance_types: tuple[str, ...] = ("full",)
+    n_init: int | None = None
+    max_iter: int = 1000
+    tol: float = 1e-7  # on the change in the mean log-likelihood of a row
+    reg_covar: float | None = None  # None: a floor in each column's own units
+    seed: int = 0
+    init: Mixture | None = None
+    column_names: tuple[str, ...] = ()  # for messages
+
+    def __post_init__(self) -> None:
+        for name, choices in ("n_components", self.n_components), ("covariance_type", self.covariance_types):
+            if not choices:
+                raise InputError(f"{name} is empty; give at least one value")
+        check_range(
+            "the number of models to compare",
+            len(self.n_components) * len(self.covariance_types),
+            1,
+            MAX_CANDIDATES,
+        )
+        self.shapes(1)
+        if self.n_init is not None:
+            check_range("n_init", self.n_init, 1, MAX_STARTS)
+        check_range("max_iter", self.max_iter, 0, MAX_ITERATIONS)
+        if not 0 <= self.tol < math.inf:
+            raise InputError(f"tol is {self.tol}; it must be finite and not negative")
+        check_reg_covar(self.reg_covar or 0.0)
+        resolve_seed(self.seed)
+        if self.init is None:
+            return
+        if (self.n_components, self.covariance_types) != (
+            (self.init.components,),
+            (self.init.covariance_type,),
+        ):
+            raise InputError(
+                f"init has {self.init.components} components with {self.init.covariance_type} covariances; "
+                "n_components and covariance_type must match it, or be left out"
+            )
+        if self.n_init not in (None, 1):
+            raise InputError(f"n_init is {self.n_init}, but init is a single start; leave one of them out")
+
+    def shapes(self, dim: int) -> list[Shape]:
+        kinds, counts = dict.fromkeys(self.covariance_types), sorted(set(self.n_components))
+        return [Shape(count, dim, kind) for kind in kinds for count in counts]
+
+    def starts(self, shape: Shape, rows: int) -> int:
+        """By default, many where they are cheap. The device has no say, so all give the same answer."""
+        if shape.components == 1:
+            return 1
+        least, most = _DEFAULT_STARTS
+        return self.n_init or max(least, min(most, int(_STARTS_WORK / (rows * shape.row_cost))))
+
+    def sample_rows(self, dim: int) -> int:
+        """How many rows the starts compete on."""
+        needs = (s.components * (256 if s.diagonal else max(256, 16 * dim)) for s in self.shapes(dim))
+        return max(_LEAST_SAMPLE, *needs)

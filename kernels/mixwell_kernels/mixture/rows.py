@@ -1,0 +1,185 @@
+"""Checked data sets, and stacks of them that one launch can sweep."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixwell_kernels.checks import check_finite, check_float, check_shape
+from mixwell_kernels.errors import InputError, LimitError
+from mixwell_kernels.mixture.limits import MAX_MISSING_PER_ROW
+from mixwell_kernels.runtime import backend_for
+
+PIECE_BYTES = 1 << 28  # of rows that stay on the host, sent to the device at a time
+_SCAN_CELLS = 1 << 24
+_ALWAYS_FITS = 1 << 24
+
+Indices = NDArray[np.int64]
+
+
+def fits_on(device: torch.device, size: int) -> bool:
+    """Whether data of this many bytes can stay on the device, and leave room to work."""
+    return device.type == "cpu" or size <= _ALWAYS_FITS or size <= 0.8 * backend_for(device).memory()[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """One data set, on the host or a device. Build it with `of`.
+
+    Complete rows come first, and rows of weight zero are gone.
+    """
+
+    values: torch.Tensor
+    weights: torch.Tensor | None  # float64 on the host, with a mean of 1
+    total_weight: float
+    complete: int
+    most_missing: int = 0  # in one row
+    order: torch.Tensor | None = None  # where each row came from, if missing cells moved them
+
+    @classmethod
+    def of(cls, x: torch.Tensor, sample_weight: torch.Tensor | None = None, missing: str = "error") -> "Rows":
+        """`missing` is "error" or "marginalize", and says what a NaN means."""
+        check_missing(missing)
+        if x.ndim == 1:
+            raise InputError(
+                f"X has shape {tuple(x.shape)}; it must have shape (rows, columns). For one column, "
+                "pass X.reshape(-1, 1)"
+            )
+        check_shape("X", x, "rows", "columns")
+        check_float("X", x)
+        x = x.detach().contiguous()
+        gaps = _count_gaps(x, missing)
+        weights, total = None, float(len(x))
+        if sample_weight is not None:
+            weights = _checked_weights(sample_weight, len(x))
+            if not weights.all():
+                kept = weights > 0
+                x, weights, gaps = x[kept.to(x.device)], weights[kept], None if gaps is None else gaps[kept]
+            total = float(weights.numpy().sum())
+            weights = weights / (total / len(x))
+        if gaps is None or not gaps.any():
+            return cls(x, weights, total, len(x))
+        order = (gaps > 0).argsort(stable=True)
+        weights = None if weights is None else weights[order]
+        return cls(x[order.to(x.device)], weights, total, int((gaps == 0).sum()), int(gaps.max()), order)
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def dim(self) -> int:
+        return self.values.shape[1]
+
+    def sample(self, size: int, seed: int) -> "Rows":
+        """At most `size` rows that stand for all: one from each equal stretch of the total weight."""
+        if len(self) <= size:
+            return self
+        places = (np.arange(size) + np.random.default_rng(seed).random(size)) * (len(self) / size)
+        indices = places.astype(np.int64)
+        if self.weights is not None:
+            indices = np.searchsorted(self.weights.numpy().cumsum(), places, side="right")
+        chosen = torch.from_numpy(indices).clamp_(max=len(self) - 1)
+        values, complete = self.values[chosen.to(self.values.device)], int((chosen < self.complete).sum())
+        return Rows(values, None, self.total_weight, complete, self.most_missing)
+
+
+def as_floats(x: torch.Tensor) -> torch.Tensor:
+    """Floats keep their precision, and everything else becomes float64."""
+    return x if x.is_floating_point() else x.double()
+
+
+def check_missing(missing: str) -> None:
+    if missing not in ("error", "marginalize"):
+        raise InputError(f"missing is {missing!r}; use 'error' or 'marginalize'")
+
+
+def _checked_weights(sample_weight: torch.Tensor, rows: int) -> torch.Tensor:
+    weights = sample_weight.detach().to("cpu", torch.float64).contiguous()
+    check_shape("sample_weight", weights, rows)
+    check_finite("sample_weight", weights)
+    if weights.min() < 0:
+        row = int((weights < 0).nonzero()[0])
+        raise InputError(f"sample_weight[{row}] is {weights[row]:g}; weights must not be negative")
+    if not 1e-300 < weights.sum() < 1e300:
+        raise InputError(
+            f"sample_weight sums to {weights.sum():g}; weights must not be all zero, and need a finite sum"
+        )
+    return weights
+
+
+def _count_gaps(x: torch.Tensor, missing: str) -> torch.Tensor | None:
+    """Each row's missing cells, on the host, or None if every cell is finite."""
+    least, most = torch.aminmax(x)
+    if -np.inf < least.item() <= most.item() < np.inf:
+        return None
+    step, counts = max(1, _SCAN_CELLS // x.shape[1]), []
+    for first in range(0, len(x), step):
+        piece = x[first : first + step]
+        refused = ~piece.isfinite() if missing == "error" else piece.isinf()
+        if refused.any():
+            row, column = divmod(int(refused.flatten().to(torch.uint8).argmax()), x.shape[1])
+            place = f"row {first + row}, column {column}"
+            if piece[row, column].isinf():
+                raise InputError(f"X has {piece[row, column].item()} at {place}; remove or replace it")
+            raise InputError(
+                f"X has a missing value (NaN) at {place}; drop or fill such rows, or pass "
+                "missing='marginalize' to use the cells that they have"
+            )
+        counts.append(piece.isnan().sum(1, dtype=torch.int32).cpu())
+    gaps = torch.cat(counts)
+    if gaps.max() > MAX_MISSING_PER_ROW:
+        raise LimitError(
+            f"X has {int(gaps.max())} missing cells in row {int(gaps.argmax())}, past the limit of "
+            f"{MAX_MISSING_PER_ROW} in one row; drop such rows, or the emptiest columns"
+        )
+    return gaps
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Data sets of one width and dtype, end to end. A lone one that is too large stays on the host."""
+
+    values: torch.Tensor
+    weights: torch.Tensor | None
+    firsts: Indices
+    lengths: Indices
+    complete: Indices
+    most_missing: int
+    device: torch.device
+    streamed: bool
+
+    @classmethod
+    def of(cls, sets: Sequence[Rows], device: torch.device, resident: bool = False) -> "Stack":
+        lengths = np.array([len(rows) for rows in sets])
+        weights = None
+        if any(rows.weights is not None for rows in sets):
+            weights = torch.cat(
+                [torch.ones(len(r), dtype=torch.float64) if r.weights is None else r.weights for r in sets]
+            )
+        values, streamed = sets[0].values, False
+        if len(sets) > 1:
+            together = all(rows.values.device == values.device for rows in sets)
+            values = torch.cat([rows.values if together else rows.values.to(device) for rows in sets])
+        elif not resident:
+            arriving = 0 if values.device.type == "cuda" else values.nbytes
+            streamed = not fits_on(device, arriving + (0 if weights is None else weights.nbytes))
+        if not streamed:
+            values, weights = values.to(device), None if weights is None else weights.to(device)
+        complete, most_missing = np.array([r.complete for r in sets]), max(r.most_missing for r in sets)
+        return cls(
+            values, weights, lengths.cumsum() - lengths, lengths, complete, most_missing, device, streamed
+        )
+
+    def pieces(self) -> Iterator[tuple[int, int]]:
+        """The stretches of rows that are on the device at one time."""
+        rows = len(self.values)
+        step = max(1, PIECE_BYTES // self.values[0].nbytes) if self.streamed else rows
+        return ((first, min(first + step, rows)) for first in range(0, rows, step))
+
+    def piece(self, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if not self.streamed:
+            return self.values, self.weights
+        weights = None if self.weights is None else self.weights[first:end].to(self.device)
+        return self.values[first:end].to(self.device), weights

@@ -1,0 +1,112 @@
+"""Uses a mixture: densities, labels and responsibilities of rows, and new draws."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mixwell_kernels.checks import check_range, resolve_seed
+from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
+from mixwell_kernels.mixture.layout import Control, Records, Status
+from mixwell_kernels.mixture.limits import MAX_DRAWS
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.mixture.rows import Rows, Stack
+from mixwell_kernels.mixture.step import check_columns
+from mixwell_kernels.mixture.tiling import ceil_div
+from mixwell_kernels.runtime import Program, backend_for
+
+DRAW_PROGRAM = Program.of("mixture/draws.cu")
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """In the order of the rows as given. The tensors are on the host if the rows were streamed."""
+
+    log_densities: torch.Tensor
+    labels: torch.Tensor | None
+    probabilities: torch.Tensor | None
+    precision: torch.dtype
+    path: str
+
+
+def score(
+    mixture: Mixture,
+    rows: Rows,
+    device: torch.device,
+    labels: bool = False,
+    probabilities: bool = False,
+    watch: Watch = unwatched,
+) -> Scores:
+    """Each row's log density, and if asked its likeliest component and all its responsibilities."""
+    check_columns(mixture, rows)
+    stack = Stack.of([rows], device)
+    engine = Engine(Records.of(mixture, 1, device), stack, np.zeros(1, np.int64), Rule(), watch=watch)
+    layouts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"log_densities": ((), torch.float64)}
+    if labels:
+        layouts["labels"] = (), torch.int64
+    if probabilities:
+        layouts["probabilities"] = (mixture.components,), rows.values.dtype
+
+    def outputs(length: int, place: torch.device) -> dict[str, torch.Tensor]:
+        return {
+            name: torch.empty(length, *row, dtype=kind, device=place) for name, (row, kind) in layouts.items()
+        }
+
+    found = outputs(len(rows), torch.device("cpu") if stack.streamed else device)
+    while True:
+        engine.look()
+        if engine.widen():
+            continue
+        if error := failure(engine.progress[0, Control.STATUS], engine.rule):
+            raise error
+        for (first, end), sweeps in engine.sweeps:
+            x, part = stack.piece(first, end)[0], outputs(end - first, device) if stack.streamed else found
+            for sweep in sweeps:
+                engine.launch(sweep, x, **part)
+            if stack.streamed:
+                for name, tensor in part.items():
+                    found[name][first:end] = tensor
+                watch(0)
+        if found["log_densities"].sum().isfinite():
+            break
+        # A row is so far from every component that its distances overflowed.
+        engine.progress[0, Control.STATUS] = Status.IMPRECISE
+        if engine.wide[0] and (error := failure(Status.OVERFLOWED, engine.rule)):
+            raise error
+        engine.widen()
+
+    if rows.order is not None:
+        back = rows.order.argsort()
+        found = {name: tensor[back.to(tensor.device)] for name, tensor in found.items()}
+    precision = torch.float64 if engine.wide[0] else torch.float32
+    return Scores(
+        found["log_densities"], found.get("labels"), found.get("probabilities"), precision, engine.path
+    )
+
+
+def draw(
+    mixture: Mixture, n: int, device: torch.device, seed: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`n` independent float64 draws, and the component that made each."""
+    check_range("n", n, 1, MAX_DRAWS)
+    backend = backend_for(device)
+    cumulative = mixture.weights.cumsum(0)
+    draws = torch.empty(n, mixture.dim, dtype=torch.float64, device=device)
+    labels = torch.empty(n, dtype=torch.int64, device=device)
+    threads, block_rows = (128, 128) if backend.gpu else (1, 4096)
+    backend.kernel(DRAW_PROGRAM, "draw")(
+        ceil_div(n, block_rows),
+        threads,
+        cumulative=(cumulative / cumulative[-1]).to(device),
+        means=mixture.means.contiguous().to(device),
+        scales=mixture.scales.to(device),
+        draws=draws,
+        labels=labels,
+        rows=n,
+        block_rows=block_rows,
+        components=mixture.components,
+        dim=mixture.dim,
+        diagonal=mixture.diagonal,
+        seed=resolve_seed(seed),
+    )
+    return draws, labels

@@ -1,0 +1,156 @@
+"""Seeds starts with k-means++, runs them side by side, and keeps each data set's best."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixwell_kernels.mixture.columns import Columns, Table, extents_of, starts_program
+from mixwell_kernels.mixture.engine import Engine, Rule, Watch
+from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
+from mixwell_kernels.mixture.options import FitOptions
+from mixwell_kernels.mixture.rows import Indices, Stack
+from mixwell_kernels.runtime import backend_for
+
+BRIEF_TOL, BRIEF_ITERATIONS = 1e-5, 200
+# Starts take these in turn. k-means makes a start good; fewer steps of it make starts differ.
+_K_MEANS_STEPS = np.array([20, 1, 5, 1])
+_GREEDY = np.array([True, True, False, False])
+_WORKING_BYTES = {True: 1 << 30, False: 1 << 27}  # by whether the device is a GPU
+
+
+@dataclass(frozen=True, eq=False)
+class Standing:
+    """One fit for each data set, and how far it has come."""
+
+    records: Records
+    progress: Table
+    wide: NDArray[np.bool_]
+    path: str
+
+
+def rule_for(
+    options: FitOptions,
+    shape: Shape,
+    columns: Columns,
+    sets: Indices,
+    device: torch.device,
+    brief: bool = False,
+) -> Rule:
+    """A `brief` run goes just far enough to tell which start is best."""
+    max_iter = min(options.max_iter, BRIEF_ITERATIONS) if brief else options.max_iter
+    tol = max(options.tol, BRIEF_TOL) if brief else options.tol
+    if options.reg_covar is not None:
+        return Rule(max_iter, tol, options.reg_covar)
+    floors = torch.from_numpy(columns.floors(shape.covariance_type)[sets])
+    return Rule(max_iter, tol, floors=floors.to(device))
+
+
+def collapse_bonus(
+    records: Records, stack: Stack, columns: Columns, sets: Indices, options: FitOptions
+) -> Table:
+    """The part of each fit's log-likelihood per row that it owes to the variance floor.
+
+    A collapsed component has whatever density the floor allows. Fits are compared as if it were as
+    wide as the gap between the column's values, or, if it holds a mere handful of rows, as a cluster.
+    """
+    shape, bonus = records.shape, np.zeros(len(sets))
+    collapsed = records.floored.amax((1, 2)).nonzero()[:, 0]
+    if not len(collapsed):
+        return bonus
+    weights, floored = (field[collapsed].cpu().numpy() for field in (records.weights, records.floored))
+    fits = collapsed.cpu().numpy()
+    own = sets[fits]
+    floors = options.reg_covar or columns.floors(shape.covariance_type)[own, None]
+    handful = weights * stack.lengths[own, None] < 2 * (1 + (1 if shape.diagonal else shape.dim))
+    bins = columns.gaps[own, None] ** 2 / (2 * math.pi)
+    fair = np.where(handful[..., None], columns.local_scales[own, None] ** 2, bins)
+    gains = 0.5 * np.log(np.maximum(1, fair / floors)) * ~columns.constant[own, None]
+    bonus[fits] = (weights * (floored * gains).sum(2)).sum(1)
+    return bonus
+
+
+def best_starts(
+    shape: Shape,
+    sample: Stack,
+    columns: Columns,
+    options: FitOptions,
+    briefs: NDArray[np.bool_],
+    watch: Watch,
+) -> Standing:
+    """Run every start: briefly for the data sets marked in `briefs`, else to the end."""
+    device, count = sample.device, len(sample.lengths)
+    starts = np.array([options.starts(shape, rows) for rows in sample.lengths.tolist()])
+    best = Records.zeros(shape, count, device)
+    progress, wide, merits = np.zeros((count, len(Control))), np.zeros(count, bool), np.full(count, np.nan)
+    fit_bytes = 8 * (3 * shape.components * shape.record + 2 * shape.statistics) + 4 * int(
+        sample.lengths.max()
+    )
+    together = max(1, _WORKING_BYTES[backend_for(device).gpu] // fit_bytes)
+
+    for brief in np.unique(briefs):
+        members = np.flatnonzero(briefs == brief)
+        all_sets = np.repeat(members, starts[members])
+        all_numbers = np.arange(len(all_sets)) - np.repeat(
+            starts[members].cumsum() - starts[members], starts[members]
+        )
+        for first in range(0, len(all_sets), together):
+            sets, numbers = all_sets[first : first + together], all_numbers[first : first + together]
+            engine = Engine(
+                _seeded(shape, sample, columns, sets, numbers, options.seed),
+                sample,
+                sets,
+                rule_for(options, shape, columns, sets, device, brief),
+                sharers=starts[sets],
+                iterations=-_K_MEANS_STEPS[numbers % len(_K_MEANS_STEPS)],
+                watch=watch,
+            )
+            engine.run()
+            merit = engine.progress[:, Control.LOG_LIKELIHOOD]
+            merit = merit - collapse_bonus(engine.records, sample, columns, sets, options)
+            merit[engine.progress[:, Control.STATUS] != Status.DONE] = -np.inf
+            ranking = np.lexsort((-merit, sets))
+            winners = ranking[np.unique(sets[ranking], return_index=True)[1]]
+            winners = winners[~(merit[winners] <= merits[sets[winners]])]
+            won = sets[winners]
+            merits[won], progress[won], wide[won] = (
+                merit[winners],
+                engine.progress[winners],
+                engine.wide[winners],
+            )
+            best.values[won] = engine.records.values[winners]
+    return Standing(best, progress, wide, engine.path)
+
+
+def _seeded(
+    shape: Shape, sample: Stack, columns: Columns, sets: Indices, numbers: Indices, seed: int
+) -> Records:
+    device, backend = sample.device, backend_for(sample.device)
+    records = Records.zeros(shape, len(sets), device)
+    scales = columns.seeding_scales(shape.covariance_type)
+    variances = records.covariances if shape.diagonal else records.covariances.diagonal(dim1=2, dim2=3)
+    variances.copy_(torch.from_numpy(scales[sets, None]).to(device).square())
+    trials = np.where(_GREEDY[numbers % len(_GREEDY)], 2 + int(math.log(shape.components)), 1)
+    nearest = torch.empty(len(sets), int(sample.lengths[sets].max()), dtype=torch.float32, device=device)
+    threads = 128 if backend.gpu else 1
+    backend.kernel(starts_program(sample.values.dtype), "seed_centres")(
+        len(sets),
+        threads,
+        8 * threads + 64,
+        x=sample.values,
+        row_weights=sample.weights,
+        extents=extents_of(sample),
+        means=torch.from_numpy(np.nan_to_num(columns.means)).to(device),
+        inverse_scales=torch.from_numpy(1 / scales).to(device),
+        starts=torch.from_numpy(np.stack([sets, numbers, trials], 1)).to(device),
+        nearest=nearest,
+        records=records.values,
+        nearest_stride=nearest.shape[1],
+        components=shape.components,
+        dim=shape.dim,
+        diagonal=shape.diagonal,
+        seed=seed,
+    )
+    return records

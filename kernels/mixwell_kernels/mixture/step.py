@@ -1,0 +1,115 @@
+"""Single updates of a mixture: one EM iteration, or one step of stepwise EM."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mixwell_kernels.checks import check_finite, check_float, check_shape
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
+from mixwell_kernels.mixture.layout import Control, Records, Shape
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.mixture.rows import Rows, Stack
+
+_ONLY_SET = np.zeros(1, np.int64)
+
+
+class EmStep(NamedTuple):
+    means: torch.Tensor
+    covariances: torch.Tensor
+    log_weights: torch.Tensor
+    log_likelihood: torch.Tensor  # the total, of the parameters before the step
+
+
+def em_step(
+    x: torch.Tensor,
+    means: torch.Tensor,
+    covariances: torch.Tensor,
+    log_weights: torch.Tensor,
+    reg_covar: float = 1e-4,
+) -> EmStep:
+    """One EM iteration of a full-covariance mixture, on the device and in the dtype of `x`.
+
+    `x` is (rows, dim), `means` (components, dim) and `covariances` (components, dim, dim).
+    `log_weights` need not be normalised. `reg_covar` is added to each new diagonal. A component that
+    takes no rows keeps its mean and covariance, and gets a log weight of -inf. The call waits for the
+    device, so that bad input raises.
+    """
+    check_float("x", x)
+    check_shape("x", x, "rows", "dim")
+    check_shape("means", means, "components", x.shape[1])
+    shape = Shape(len(means), x.shape[1], "full")
+    check_shape("covariances", covariances, shape.components, shape.dim, shape.dim)
+    check_shape("log_weights", log_weights, shape.components)
+    for name, tensor in ("means", means), ("covariances", covariances), ("log_weights", log_weights):
+        check_float(name, tensor, x)
+    check_reg_covar(reg_covar)
+
+    records, rule = Records.zeros(shape, 1, x.device), Rule(reg_covar=reg_covar)
+    records.weights.copy_(log_weights.detach().softmax(0, dtype=torch.float64))
+    records.means.copy_(means.detach())
+    records.covariances.copy_(covariances.detach())
+    # The kernels notice every fault, so the inputs are searched only after one.
+    rows = Rows(x.detach().contiguous(), None, len(x), len(x))
+    engine = Engine(records, Stack.of([rows], x.device), _ONLY_SET, rule)
+    engine.run(close=False)
+    if error := failure(engine.progress[0, Control.STATUS], rule):
+        check_finite("x", x)
+        if not log_weights.softmax(0).isfinite().all():
+            check_finite("log_weights", log_weights)
+        Mixture.of(log_weights.softmax(0), means, covariances)
+        raise error
+    return EmStep(
+        records.means[0].to(x.dtype).contiguous(),
+        records.covariances[0].to(x.dtype).contiguous(),
+        records.weights[0].log().to(x.dtype),
+        x.new_full((), engine.progress[0, Control.LOG_LIKELIHOOD] * len(x)),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    mixture: Mixture
+    log_likelihood: float  # the total, of the parameters before the update
+    floored: torch.Tensor  # (components, dim)
+    precision: torch.dtype
+    path: str
+
+
+def update(
+    mixture: Mixture,
+    rows: Rows,
+    device: torch.device,
+    reg_covar: float = 0.0,
+    floors: torch.Tensor | None = None,
+    step: float = 1.0,
+    watch: Watch = unwatched,
+) -> Update:
+    """One EM iteration. With `step` < 1, the rows' statistics have only that share in the result."""
+    check_reg_covar(reg_covar)
+    check_columns(mixture, rows)
+    rule = Rule(reg_covar=reg_covar, floors=None if floors is None else floors.to(device), step=step)
+    records = Records.of(mixture, 1, device)
+    engine = Engine(records, Stack.of([rows], device), _ONLY_SET, rule, watch=watch)
+    engine.run(close=False)
+    if error := failure(engine.progress[0, Control.STATUS], rule):
+        raise error
+    host = Records(records.shape, records.values.cpu())
+    log_likelihood = float(engine.progress[0, Control.LOG_LIKELIHOOD]) * rows.total_weight
+    precision = torch.float64 if engine.wide[0] else torch.float32
+    return Update(host.mixtures()[0], log_likelihood, host.floored[0] > 0, precision, engine.path)
+
+
+def check_reg_covar(reg_covar: float) -> None:
+    if not 0 <= reg_covar < math.inf:
+        raise InputError(f"reg_covar is {reg_covar}; it must be finite and not negative")
+
+
+def check_columns(mixture: Mixture, rows: Rows) -> None:
+    if rows.dim != mixture.dim:
+        raise InputError(
+            f"X has {rows.dim} columns, and the mixture has {mixture.dim}; pass the same columns"
+        )

@@ -1,0 +1,141 @@
+"""Chooses the compile-time shape of a sweep. tile_shape.cuh says what each constant means."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from mixwell_kernels.mixture.layout import Shape
+from mixwell_kernels.runtime import Backend, Program
+
+_CPU_TILE = 256
+_CPU_SLOTS = 64  # not the number of cores, which would then change the order of sums
+_FLUSH_WIDTH = 8
+_REGISTER_FILE = 65536
+_TILES = (512, 256, 128, 64, 32, 16, 8, 4)
+
+
+def ceil_div(n: int, d: int) -> int:
+    return -(-n // d)
+
+
+def round_up(n: int, step: int) -> int:
+    return ceil_div(n, step) * step
+
+
+@dataclass(frozen=True)
+class Tiling:
+    program: Program
+    threads: int
+    shared: int
+    slots: int  # blocks that fill the device
+    block: int
+    group: int
+    panel_size: int
+    panel_stride: int
+
+
+@functools.lru_cache(256)
+def tiling_for(backend: Backend, shape: Shape, stored: torch.dtype, real: torch.dtype) -> Tiling:
+    if backend.gpu:
+        return gpu_tiling(shape, stored, real, backend.shared_limit, backend.processors)
+    block = 2 if shape.diagonal or shape.dim <= 2 else 4
+    columns = round_up(shape.dim, block)
+    shared = (3 * columns + shape.components) * (_CPU_TILE * real.itemsize + 64)
+    program = Program.of(
+        "mixture/vectors.cpp", stored=stored, real=real, DIAGONAL=shape.diagonal, TILE=_CPU_TILE, BLOCK=block
+    )
+    return Tiling(program, 1, shared, _CPU_SLOTS, columns, 1, *_panels(shape, real, columns, 1))
+
+
+def gpu_tiling(
+    shape: Shape,
+    stored: torch.dtype,
+    real: torch.dtype,
+    shared_limit: int,
+    processors: int,
+    *,
+    block: int = 0,
+    tile: int = 0,
+    threads: int = 0,
+    registers: int = 0,
+) -> Tiling:
+    """The keyword arguments override the choices, for tuning."""
+    vector, dim, components = 16 // real.itemsize, shape.dim, shape.components
+    span, usual_block = _column_cuts(shape, vector)
+    block = block or usual_block
+    group = (8 if components > 4 else 4) if shape.diagonal else 1
+    panel_size, panel_stride = _panels(shape, real, block, group)
+    columns, spans = round_up(dim, block), ceil_div(dim, span)
+    patches = components * (spans if shape.diagonal else spans * (spans + 1) // 2)
+
+    def shared_bytes(tile: int, threads: int) -> int:
+        scratch = max(threads // 32 * panel_size, _FLUSH_WIDTH * threads)
+        return real.itemsize * (scratch + (columns + components) * (tile + vector) + columns // span * vector)
+
+    # A tile as tall as leaves room for several blocks, then for two, then for one.
+    tile = tile or next(
+        height
+        for room, least in (
+            (shared_limit // 5, 256),
+            (shared_limit // 2 - 1024, 32 * vector),
+            (shared_limit, 1),
+        )
+        for height in _TILES
+        if height >= least and shared_bytes(height, 256) <= room
+    )
+
+    def thread_time(threads: int) -> float:
+        """Threads held, idle or not, for the E-step and the M-step of a tile, over the threads needed."""
+        tasks, runs = ceil_div(components, group) * ceil_div(tile, 32 * vector), tile // vector
+        rounds = (
+            ceil_div(runs, threads // patches) if patches <= threads else runs * ceil_div(patches, threads)
+        )
+        return round_up(tasks, threads // 32) / tasks + 1.5 * rounds * threads / (runs * patches)
+
+    crowded = shared_bytes(tile, 256) > shared_limit // 4
+    threads = threads or min((256, 192) if crowded else (128, 192, 256), key=thread_time)
+    shared = shared_bytes(tile, threads)
+    registers = registers or (128 if shape.diagonal or spans == 1 else 168)
+    blocks = max(1, min(shared_limit // (shared + 1024), _REGISTER_FILE // (threads * registers)))
+    program = Program.of(
+        "mixture/tiles.cu",
+        stored=stored,
+        real=real,
+        DIM=dim,
+        DIAGONAL=shape.diagonal,
+        THREADS=threads,
+        BLOCKS_PER_PROCESSOR=blocks,
+        TILE=tile,
+        BLOCK=block,
+        GROUP=group,
+        SPAN=span,
+        RESIDENT=patches <= threads,
+    )
+    return Tiling(program, threads, shared, blocks * processors, block, group, panel_size, panel_stride)
+
+
+def _column_cuts(shape: Shape, vector: int) -> tuple[int, int]:
+    """The span and the block that waste least on padding, within the registers that a thread has."""
+    dim = shape.dim
+    if shape.diagonal:
+        width = ceil_div(dim, ceil_div(dim, 4 * vector))
+        return width, width
+    if dim <= 4 + vector:
+        return dim, dim
+
+    def triangle(width: int) -> int:
+        return ceil_div(dim, width) * (ceil_div(dim, width) + 1) // 2
+
+    span = min((8, 4) if vector == 4 else (4,), key=lambda width: triangle(width) * width * (width + 4))
+    blocks = [width for width in (16, 12, 8) if width % span == 0]
+    return span, min(blocks, key=lambda width: round_up(dim, width) ** 2 / 2 + 3 * width * triangle(width))
+
+
+def _panels(shape: Shape, real: torch.dtype, block: int, group: int) -> tuple[int, int]:
+    """The length of one panel, and of all of a fit's."""
+    blocks = ceil_div(shape.dim, block)
+    size = (3 * block + 1) * group if shape.diagonal else block * block + 2 * block + 1
+    size = round_up(size, 16 // real.itemsize)
+    count = ceil_div(shape.components, group) * (blocks if shape.diagonal else blocks * (blocks + 1) // 2)
+    return size, size * count

@@ -1,0 +1,184 @@
+"""A Gaussian mixture that can be updated in place."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from mixwell_kernels import InputError
+from mixwell_kernels.mixture.columns import FLOOR_SHARE
+from mixwell_kernels.mixture.engine import Watch
+from mixwell_kernels.mixture.findings import degeneracies
+from mixwell_kernels.mixture.fitting import Candidate, Fit
+from mixwell_kernels.mixture.options import FitOptions
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.mixture.rows import Rows, check_missing
+from mixwell_kernels.mixture.step import check_reg_covar, update
+from mixwell_server.resources.resource import Resource, Snapshot
+
+DEFAULT_DECAY = 0.6
+
+
+@dataclass(frozen=True)
+class Settings:
+    reg_covar: float | None = None
+    missing: str = "error"
+    column_names: tuple[str, ...] = ()
+    rows_seen: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_reg_covar(self.reg_covar or 0.0)
+        check_missing(self.missing)
+        if not 0 <= self.rows_seen < math.inf:
+            raise InputError(f"rows_seen is {self.rows_seen}; it must be finite and not negative")
+
+
+@dataclass(frozen=True)
+class Report:
+    log_likelihood: float
+    bic: float
+    converged: bool
+    iterations: int
+    starts: int
+    seed: int
+    candidates: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GmmState:
+    """Never changes, so a reader needs no lock and a failed update leaves nothing behind."""
+
+    mixture: Mixture
+    floors: torch.Tensor
+    settings: Settings
+    report: Report | None = None
+    warnings: tuple[str, ...] = ()
+    precision: str = ""  # empty if the parameters were given
+    path: str = ""
+
+    @classmethod
+    def given(cls, mixture: Mixture, settings: Settings) -> "GmmState":
+        """With no data to go by, the floors take their units from the components."""
+        scales = mixture.scales**2
+        variances = mixture.weights @ (scales if mixture.diagonal else scales.sum(2))
+        return cls(mixture, FLOOR_SHARE * variances, settings)
+
+    @classmethod
+    def fitted(cls, fit: Fit, options: FitOptions, missing: str) -> "GmmState":
+        names = options.column_names if len(options.column_names) == fit.mixture.dim else ()
+        settings = Settings(options.reg_covar, missing, names, fit.total_weight)
+        report = Report(
+            fit.log_likelihood,
+            fit.bic,
+            fit.converged,
+            fit.iterations,
+            fit.starts,
+            options.seed,
+            fit.candidates,
+        )
+        return cls(fit.mixture, fit.floors, settings, report, fit.warnings, _name(fit.precision), fit.path)
+
+    def snapshot(self) -> Snapshot:
+        mixture = self.mixture
+        fields = {
+            "covariance_type": mixture.covariance_type,
+            "settings": dataclasses.asdict(self.settings),
+            "report": self.report and dataclasses.asdict(self.report),
+            "warnings": self.warnings,
+            "precision": self.precision,
+            "path": self.path,
+        }
+        return Snapshot(fields, mixture_tensors(mixture) | {"floors": self.floors})
+
+    @classmethod
+    def restore(cls, fields: dict[str, Any], tensors: dict[str, torch.Tensor]) -> "GmmState":
+        settings, report = fields["settings"], fields["report"]
+        if report:
+            report = Report(
+                **report | {"candidates": tuple(Candidate(**row) for row in report["candidates"])}
+            )
+        return cls(
+            restore_mixture(tensors, fields["covariance_type"]),
+            tensors["floors"],
+            Settings(**settings | {"column_names": tuple(settings["column_names"])}),
+            report,
+            tuple(fields["warnings"]),
+            fields["precision"],
+            fields["path"],
+        )
+
+
+def mixture_tensors(mixture: Mixture) -> dict[str, torch.Tensor]:
+    return {"weights": mixture.weights, "means": mixture.means, "covariances": mixture.covariances}
+
+
+def restore_mixture(tensors: dict[str, torch.Tensor], covariance_type: str) -> Mixture:
+    return Mixture(tensors["weights"], tensors["means"], tensors["covariances"], covariance_type)
+
+
+def _name(precision: torch.dtype) -> str:
+    return str(precision).removeprefix("torch.")
+
+
+class Gmm(Resource):
+    kind = "gmm"
+
+    def __init__(self, state: GmmState) -> None:
+        super().__init__()
+        self.state = state
+
+    def step(self, rows: Rows, reg_covar: float | None, device: torch.device, watch: Watch) -> float:
+        """One EM iteration. Returns the rows' log-likelihood before it."""
+        return self._update(rows, reg_covar, 1.0, rows.total_weight, device, watch)
+
+    def partial_fit(self, rows: Rows, decay: float, device: torch.device, watch: Watch) -> float:
+        """One step of stepwise EM. For t equal pieces, the step is t ** -decay."""
+        if not 0.5 <= decay <= 1:
+            raise InputError(
+                f"decay is {decay}; it must be from 0.5 (quick to forget) to 1 (a plain average)"
+            )
+        seen = self.state.settings.rows_seen + rows.total_weight
+        step = (rows.total_weight / seen) ** decay
+        return self._update(rows, self.state.settings.reg_covar, step, seen, device, watch)
+
+    def _update(
+        self,
+        rows: Rows,
+        reg_covar: float | None,
+        step: float,
+        seen: float,
+        device: torch.device,
+        watch: Watch,
+    ) -> float:
+        state = self.state
+        floors = state.floors if reg_covar is None else None
+        result = update(state.mixture, rows, device, reg_covar or 0.0, floors, step, watch)
+        warnings = degeneracies(
+            result.mixture,
+            result.floored.numpy(),
+            np.zeros(rows.dim, bool),
+            state.floors.numpy() if reg_covar is None else reg_covar,
+            len(rows) * seen / rows.total_weight,
+            state.settings.column_names,
+        )
+        settings = dataclasses.replace(state.settings, rows_seen=seen)
+        self.state = GmmState(
+            result.mixture,
+            state.floors,
+            settings,
+            None,
+            tuple(warnings),
+            _name(result.precision),
+            result.path,
+        )
+        return result.log_likelihood
+
+    def snapshot(self) -> Snapshot:
+        return self.state.snapshot()
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
+        return cls(GmmState.restore(snapshot.fields, snapshot.tensors))

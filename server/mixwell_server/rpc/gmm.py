@@ -1,0 +1,164 @@
+"""GmmService."""
+
+from typing import Any
+
+import torch
+
+from mixwell.v1 import gmm_pb2 as pb
+from mixwell.v1 import target_pb2
+from mixwell_kernels.checks import check_range
+from mixwell_kernels.mixture import fitting, scoring
+from mixwell_kernels.mixture.engine import Watch
+from mixwell_kernels.mixture.layout import Shape
+from mixwell_kernels.mixture.limits import MAX_DRAWS
+from mixwell_kernels.mixture.options import FitOptions
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
+from mixwell_server import metrics
+from mixwell_server.memory import HOST, require_memory
+from mixwell_server.resources.data import Data
+from mixwell_server.resources.gmm import DEFAULT_DECAY, Gmm, GmmState, Settings, mixture_tensors
+from mixwell_server.rpc.call import Call, describe
+from mixwell_server.rpc.targets import decode_mixture
+
+
+def create_gmm(call: Call, request: pb.CreateGmmRequest) -> pb.CreateGmmResponse:
+    mixture, sent = decode_mixture(call, "parameters", request.parameters), request.settings
+    Shape.of(mixture)
+    settings = Settings(
+        _optional(sent, "reg_covar"), sent.missing or "error", tuple(sent.column_names), sent.rows_seen
+    )
+    return pb.CreateGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(GmmState.given(mixture, settings)))))
+
+
+def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:
+    options, missing = decode_options(call, request.options), request.options.missing or "error"
+    fit = fitting.fit(_rows(call, request, missing), options, call.device, _watch(call))
+    return pb.FitGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(GmmState.fitted(fit, options, missing)))))
+
+
+def get_gmm(call: Call, request: pb.GetGmmRequest) -> pb.GetGmmResponse:
+    return pb.GetGmmResponse(gmm=_encode_gmm(call, call.get(Gmm, request.id)))
+
+
+def step_gmm(call: Call, request: pb.StepGmmRequest) -> pb.StepGmmResponse:
+    with call.hold(Gmm, request.id) as gmm:
+        rows = _rows(call, request, request.missing or gmm.state.settings.missing)
+        before = gmm.step(rows, _optional(request, "reg_covar"), call.device, _watch(call))
+        call.changed_state = True
+        return pb.StepGmmResponse(gmm=_encode_gmm(call, gmm), log_likelihood=before)
+
+
+def partial_fit_gmm(call: Call, request: pb.PartialFitGmmRequest) -> pb.PartialFitGmmResponse:
+    with call.hold(Gmm, request.id) as gmm:
+        rows = _rows(call, request, request.missing or gmm.state.settings.missing)
+        decay = request.decay if request.HasField("decay") else DEFAULT_DECAY
+        before = gmm.partial_fit(rows, decay, call.device, _watch(call))
+        call.changed_state = True
+        return pb.PartialFitGmmResponse(gmm=_encode_gmm(call, gmm), log_likelihood=before)
+
+
+def score_gmm(call: Call, request: pb.ScoreGmmRequest) -> pb.ScoreGmmResponse:
+    mixture, missing = _source(call, request.gmm)
+    rows = _rows(call, request, request.missing or missing)
+    size = len(rows) * (16 + request.probabilities * mixture.components * rows.values.element_size())
+    for place in {HOST, rows.values.device}:
+        require_memory(place, size, "the scores", "score fewer rows at a time")
+    scores = scoring.score(mixture, rows, call.device, request.labels, request.probabilities, _watch(call))
+    wanted = [name for name in ("log_densities", "labels", "probabilities") if getattr(request, name)]
+    return pb.ScoreGmmResponse(
+        execution=call.execution(scores.precision, scores.path),
+        **{name: call.encode(getattr(scores, name)) for name in wanted},
+    )
+
+
+def sample_gmm(call: Call, request: pb.SampleGmmRequest) -> pb.SampleGmmResponse:
+    mixture, _ = _source(call, request.gmm)
+    check_range("n", request.n, 1, MAX_DRAWS)
+    for place in {HOST, call.device}:
+        require_memory(place, 8 * request.n * (mixture.dim + 1), "the draws", "draw fewer at a time")
+    draws, labels = scoring.draw(mixture, request.n, call.device, request.seed)
+    return pb.SampleGmmResponse(draws=call.encode(draws), labels=call.encode(labels))
+
+
+def decode_options(call: Call, message: pb.GmmOptions) -> FitOptions:
+    init = decode_mixture(call, "init", message.init) if message.HasField("init") else None
+    chosen = {
+        name: getattr(message, name)
+        for name in ("n_init", "max_iter", "tol", "reg_covar")
+        if message.HasField(name)
+    }
+    return FitOptions(
+        n_components=tuple(message.n_components) or ((init.components,) if init else ()),
+        covariance_types=tuple(message.covariance_types) or (init.covariance_type if init else "full",),
+        seed=message.seed,
+        init=init,
+        column_names=tuple(message.column_names),
+        **chosen,
+    )
+
+
+def encode_state(call: Call, state: GmmState) -> pb.Gmm:
+    tensors = {name: call.encode(tensor) for name, tensor in mixture_tensors(state.mixture).items()}
+    report = None
+    if state.report:
+        candidates = [pb.GmmCandidate(**vars(row)) for row in state.report.candidates]
+        fields: dict[str, Any] = {**vars(state.report), "candidates": candidates}
+        report = pb.GmmReport(**fields)
+    return pb.Gmm(
+        parameters=target_pb2.MixtureTarget(covariance_type=state.mixture.covariance_type, **tensors),
+        settings=pb.GmmSettings(**vars(state.settings)),
+        report=report,
+        warnings=state.warnings,
+        execution=call.execution(state.precision, state.path) if state.precision else None,
+    )
+
+
+def _encode_gmm(call: Call, gmm: Gmm) -> pb.Gmm:
+    message = encode_state(call, gmm.state)
+    message.resource.CopyFrom(describe(gmm))
+    return message
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def _source(call: Call, source: pb.GmmSource) -> tuple[Mixture, str]:
+    """The mixture, and what it does about missing cells."""
+    if source.HasField("id"):
+        state = call.get(Gmm, source.id).state
+        return state.mixture, state.settings.missing
+    return decode_mixture(call, "gmm", source.target), "error"
+
+
+def _watch(call: Call) -> Watch:
+    def watch(rows: int) -> None:
+        metrics.EM_ROWS.inc(rows)
+        call.checkpoint()
+
+    return watch
+
+
+def _rows(call: Call, request: Any, missing: str) -> Rows:
+    """The request's `x`: on the device if it fits there, else on the host, to be streamed."""
+    weighted = "sample_weight" in request.DESCRIPTOR.fields_by_name and request.HasField("sample_weight")
+    weights = call.host_tensor("sample_weight", request.sample_weight) if weighted else None
+    x, data = call.host_tensor("X", request.x), None
+    dtype = x.dtype if x.is_floating_point() else torch.float64
+    if request.x.data_id:
+        data = call.get(Data, request.x.data_id)
+        if (resident := data.resident) is not None and resident.dtype == dtype:
+            return Rows.of(resident, weights, missing)
+    if dtype != x.dtype:
+        require_memory(HOST, 8 * x.numel(), "X as float64", "send it as float32")
+    x = as_floats(x)
+    # Rows are copied when some are incomplete or have no weight.
+    copies = 2 if missing != "error" or weighted else 1
+    if data is None or not fits_on(call.device, copies * x.nbytes):
+        return Rows.of(x, weights, missing)
+    x = x.to(call.device)
+    rows = Rows.of(x, weights, missing)
+    if missing == "error":
+        data.resident = x
+    return rows
