@@ -22,7 +22,7 @@ def test_a_single_gaussian_keeps_float32(mw):
     mu, log_var = np.full((2000, 13), 3, "f4"), np.full((2000, 13), np.log(4), "f4")
     draws = mw.reparameterize(mu, log_var, seed=1)
     assert (draws.z.dtype, draws.precision, draws.components) == (np.float32, "float32", None)
-    assert stats.kstest(draws.z.ravel(), "norm", (3, 2)).pvalue > 1e-3
+    assert stats.kstest(draws.z.ravel(), stats.norm(3, 2).cdf).pvalue > 1e-3
     assert draws.log_q == pytest.approx(stats.norm(3, 2).logpdf(draws.z).sum(1), rel=1e-4)
 
 
