@@ -60,7 +60,8 @@ class Columns:
 
     def floors(self, covariance_type: str) -> Table:
         scales = self._common(self.local_scales) if covariance_type == "spherical" else self.local_scales
-        return FLOOR_SHARE * scales**2
+        with np.errstate(over="ignore"):  # the kernels report it
+            return FLOOR_SHARE * scales**2
 
     def _common(self, scales: Table) -> Table:
         """The root mean square over the columns that vary."""

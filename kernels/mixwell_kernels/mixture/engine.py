@@ -21,7 +21,7 @@ Watch = Callable[[int], None]
 
 _LONGEST_BURST = 16  # iterations launched before the host looks at their progress
 _BURST_WORK = 2e11  # instructions
-_CPU_MERGE_WIDTH = 4096
+_CPU_BLOCK_WORK = 1 << 16  # numbers that make it worth waking another core
 _OPTIONAL_TENSORS: dict[str, torch.Tensor | None] = dict.fromkeys(
     ("row_weights", "partials", "log_densities", "labels", "probabilities")
 )
@@ -44,8 +44,8 @@ class Rule:
 
 
 @functools.cache
-def update_program(real: torch.dtype, team: int, merge_width: int) -> Program:
-    return Program.of("mixture/update.cu", real=real, TEAM=team, MERGE_WIDTH=merge_width)
+def update_program(real: torch.dtype, team: int) -> Program:
+    return Program.of("mixture/update.cu", real=real, TEAM=team)
 
 
 def failure(status: float, rule: Rule) -> InputError | None:
@@ -120,21 +120,22 @@ class Engine:
     def accumulate(self) -> None:
         """Sum the statistics of all rows under the present parameters."""
         fits, size = self.statistics.shape
-        width, threads = (32, 128) if self._backend.gpu else (_CPU_MERGE_WIDTH, 1)
         add = False
         for piece, sweeps in self.sweeps:
             x, row_weights = self.stack.piece(*piece)
             for sweep in sweeps:
                 self.launch(sweep, x, row_weights=row_weights, partials=self._partials)
+                width = 32 if self._backend.gpu else ceil_div(_CPU_BLOCK_WORK * fits, sweep.blocks)
                 self._merge(
-                    fits * ceil_div(size, width),
-                    threads,
-                    8 * max(width, threads),
+                    ceil_div(fits * size, width),
+                    128 if self._backend.gpu else 1,
                     partials=self._partials,
                     first_chunks=sweep.first_chunks,
                     controls=self._controls,
                     statistics=self.statistics,
+                    fits=fits,
                     size=size,
+                    width=width,
                     add=add,
                 )
                 add = True
@@ -195,16 +196,15 @@ class Engine:
         self._partials = self._empty(blocks, shape.statistics)
 
         team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
-        program = update_program(real, team, 32 if backend.gpu else _CPU_MERGE_WIDTH)
+        program = update_program(real, team)
         self._merge = backend.kernel(program, "merge")
         self._updates = backend.kernel(program, "propose"), backend.kernel(program, "advance")
         work_bytes = 8 * shape.matrix * (threads // team)
         shared_work = not shape.diagonal and work_bytes <= _WORK_MATRIX_BYTES
-        self._update_grid = (
-            ceil_div(fits * shape.components * team, threads),
-            threads,
-            work_bytes * shared_work,
-        )
+        teams = fits * shape.components
+        if not backend.gpu:
+            teams = min(teams, ceil_div(8 * teams * shape.record, _CPU_BLOCK_WORK))
+        self._update_grid = ceil_div(teams * team, threads), threads, work_bytes * shared_work
         self._update_arguments = {
             "records": self.records.values,
             "proposals": self._proposals,

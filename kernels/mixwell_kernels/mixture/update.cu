@@ -7,35 +7,35 @@ struct MergeArgs {
   const i64* first_chunks;  // of each fit, and one past the last
   const double* controls;
   double* statistics;
+  i64 fits;
   i64 size;
+  i64 width;
   i64 add;  // to what is there, from other rows
 };
 
-// A block takes MERGE_WIDTH statistics of one fit. Its rows of threads each add a share of the chunks.
-MW_KERNEL(merge, MergeArgs, 256) {
-  using namespace mixture;
-  constexpr int WIDTH = MERGE_WIDTH, LANES = MW_GPU ? WIDTH : 1;
-  const i64 strips = (a.size + WIDTH - 1) / WIDTH, fit = mw::block_index() / strips;
-  if (!reinterpret_cast<const Control*>(a.controls)[fit].active()) return;
-  const int shares = mw::block_threads() / LANES, share = mw::thread_index() / LANES;
-  const i64 first = mw::block_index() % strips * WIDTH;
-  const int width = int(mw::min<i64>(WIDTH, a.size - first));
-  double* sums = mw::shared_memory<double>();
-  for (int i = mw::thread_index() % LANES; i < width; i += LANES) {
+// A block takes `width` neighbouring statistics, of one fit or several. On the GPU each of its warps
+// adds a fixed share of the chunks.
+MW_KERNEL(merge, MergeArgs, 128) {
+  constexpr int LANES = MW_GPU ? 32 : 1, SHARES = MW_GPU ? 4 : 1;
+  const int lane = mw::thread_index() % LANES, share = mw::thread_index() / LANES;
+  for (i64 i = lane; i < a.width; i += LANES) {
+    const i64 entry = mw::block_index() * a.width + i, fit = entry / a.size;
+    const bool active = fit < a.fits && reinterpret_cast<const mixture::Control*>(a.controls)[fit].active();
     double sum = 0;
-    MW_UNROLL_BY(8)
-    for (i64 chunk = a.first_chunks[fit] + share; chunk < a.first_chunks[fit + 1]; chunk += shares)
-      sum += a.partials[chunk * a.size + first + i];
-    sums[share * WIDTH + i] = sum;
-  }
+    if (active) {
+      MW_UNROLL_BY(8)
+      for (i64 chunk = a.first_chunks[fit] + share; chunk < a.first_chunks[fit + 1]; chunk += SHARES)
+        sum += a.partials[chunk * a.size + entry % a.size];
+    }
 #if MW_GPU
-  __syncthreads();
+    __shared__ double sums[SHARES][LANES];
+    sums[share][lane] = sum;
+    __syncthreads();
+    if (share == 0)
+      for (int other = 1; other < SHARES; ++other) sum += sums[other][lane];
+    __syncthreads();
 #endif
-  for (int i = mw::thread_index(); i < width; i += mw::block_threads()) {
-    double& total = a.statistics[fit * a.size + first + i];
-    double sum = a.add ? total : 0.0;
-    for (int other = 0; other < shares; ++other) sum += sums[other * WIDTH + i];
-    total = sum;
+    if (active && share == 0) a.statistics[entry] = a.add ? a.statistics[entry] + sum : sum;
   }
 }
 
@@ -88,7 +88,9 @@ MW_INLINE int check_given(const Component<double>& given, bool diagonal) {
   FOR_TEAM(entry, dim * dim) {
     int i = entry / dim, j = entry % dim;
     double skew = covariance[entry] - covariance[j * dim + i];
-    if (!(skew * skew <= 1e-10 * mw::abs(covariance[i * dim + i] * covariance[j * dim + j]))) faults |= NOT_SYMMETRIC;
+    double scale = mw::sqrt(mw::abs(covariance[i * dim + i])) * mw::sqrt(mw::abs(covariance[j * dim + j]));
+    if (!mw::is_finite(skew)) faults |= NOT_FINITE;
+    else if (mw::abs(skew) > 1e-5 * scale) faults |= NOT_SYMMETRIC;
   }
   return faults;
 }
@@ -144,19 +146,15 @@ MW_INLINE Status failure(int faults) {
   return faults & NOT_FINITE ? OVERFLOWED : SINGULAR;
 }
 
-}  // namespace mixture
-
-MW_KERNEL(propose, UpdateArgs, 256) {
-  using namespace mixture;
-  const int components = int(a.components), dim = int(a.dim), k = int(Team::index() % components);
-  const i64 fit = Team::index() / components;
-  if (fit >= a.fits) return;
+MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
+  const int components = int(a.components), dim = int(a.dim), k = int(index % components);
+  const i64 fit = index / components;
   const bool diagonal = a.type >= DIAG, given = !a.statistics, reporter = k == 0 && Team::lane() == 0;
   Control control = control_at(a.controls, fit);
   if (reporter) control_at(a.snapshots, fit) = control, a.previous[fit] = control.log_likelihood;
   if (!control.active()) return;
 
-  const Component<double> now(a.records, Team::index(), dim, diagonal), next(a.proposals, Team::index(), dim, diagonal);
+  const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
   const bool k_means = control.iteration < (given ? 0 : -1);
   Statistics statistics{nullptr, now.record - k * now.size(), {dim, diagonal}, components, 0, a.step, a.reg_covar};
   bool moved = false, reshaped = false;
@@ -212,11 +210,9 @@ MW_KERNEL(propose, UpdateArgs, 256) {
 }
 
 // Every team of a fit reaches the same decision from the snapshot; the first one records it.
-MW_KERNEL(advance, UpdateArgs, 256) {
-  using namespace mixture;
-  const int components = int(a.components), dim = int(a.dim), k = int(Team::index() % components);
-  const i64 fit = Team::index() / components;
-  if (fit >= a.fits) return;
+MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
+  const int components = int(a.components), dim = int(a.dim), k = int(index % components);
+  const i64 fit = index / components;
   const bool diagonal = a.type >= DIAG, given = !a.statistics, reporter = k == 0 && Team::lane() == 0;
   Control control = control_at(a.snapshots, fit);
   if (!control.active()) return;
@@ -239,7 +235,7 @@ MW_KERNEL(advance, UpdateArgs, 256) {
   faults = team_union(faults);
   highest = Team::maximum(highest);
 
-  const Component<double> now(a.records, Team::index(), dim, diagonal), next(a.proposals, Team::index(), dim, diagonal);
+  const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
   if ((faults & OFF_CENTRE) && !(faults & NOT_FINITE) && !control.recentred) {
     if (int(next.faults()) & OFF_CENTRE) FOR_TEAM(i, dim) now.centre()[i] = real(next.mean()[i]);
     if (reporter) result.recentred = 1;
@@ -262,4 +258,20 @@ MW_KERNEL(advance, UpdateArgs, 256) {
   }
   Team::sync();
   pack(a, fit, k, now, control.peak_offset);
+}
+
+// A GPU team has one component. A CPU block has a stretch of them, so small fits stay on one core.
+template <class Visit> MW_INLINE void own_components(const UpdateArgs& a, Visit visit) {
+  const i64 total = a.fits * a.components, each = MW_GPU ? 1 : (total + Team::count() - 1) / Team::count();
+  for (i64 i = 0; i < each && Team::index() * each + i < total; ++i) visit(Team::index() * each + i);
+}
+
+}  // namespace mixture
+
+MW_KERNEL(propose, UpdateArgs, 128) {
+  mixture::own_components(a, [&](i64 index) { mixture::propose_component(a, index); });
+}
+
+MW_KERNEL(advance, UpdateArgs, 128) {
+  mixture::own_components(a, [&](i64 index) { mixture::advance_component(a, index); });
 }
