@@ -2,6 +2,7 @@
 
 from mixwell_kernels.errors import CompileError, InputError, KernelError, LimitError, ToolchainError
 from mixwell_kernels.importance.estimate import ImportanceEstimate, importance
+from mixwell_kernels.mcmc.hmc import HmcStep, hmc_step
 from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.step import EmStep, em_step
 from mixwell_kernels.variational.bound import Elbo, elbo
@@ -12,6 +13,7 @@ __all__ = [
     "CompileError",
     "Elbo",
     "EmStep",
+    "HmcStep",
     "ImportanceEstimate",
     "InputError",
     "KernelError",
@@ -22,6 +24,7 @@ __all__ = [
     "VaeWeights",
     "elbo",
     "em_step",
+    "hmc_step",
     "importance",
     "reparameterize",
 ]

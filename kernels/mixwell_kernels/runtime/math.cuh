@@ -34,7 +34,7 @@ template <class T> MW_INLINE T not_a_number() { return T(__builtin_nan("")); }
   MW_INLINE float name(float x) { return MW_LIBM(libm##f)(x); } \
   MW_INLINE double name(double x) { return MW_LIBM(libm)(x); }
 MW_UNARY(exp, exp) MW_UNARY(log, log) MW_UNARY(log1p, log1p) MW_UNARY(expm1, expm1)
-MW_UNARY(sqrt, sqrt) MW_UNARY(sin, sin) MW_UNARY(cos, cos) MW_UNARY(tanh, tanh)
+MW_UNARY(sqrt, sqrt) MW_UNARY(sin, sin) MW_UNARY(cos, cos) MW_UNARY(tanh, tanh) MW_UNARY(atan, atan)
 MW_UNARY(abs, fabs) MW_UNARY(floor, floor) MW_UNARY(lgamma, lgamma) MW_UNARY(erf, erf) MW_UNARY(erfc, erfc)
 #undef MW_UNARY
 

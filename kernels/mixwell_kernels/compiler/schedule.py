@@ -1,0 +1,112 @@
+"""Orders scalar expressions into nested loops, fusing all that can share one."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler.scalars import Expr
+
+
+@dataclass(frozen=True)
+class Loop:
+    variable: Expr
+    results: list[Expr]  # what binds the variable: totals, reductions, stores and group sums
+    body: list["Expr | Loop"]
+
+    @property
+    def shared(self) -> bool:
+        return self.variable.detail[1] == 0
+
+
+Statement = Expr | Loop
+
+
+def schedule(
+    roots: Iterable[Expr], variables: frozenset[Expr] = frozenset(), known: frozenset[Expr] = frozenset()
+) -> list[Statement]:
+    """Statements that compute `roots` inside loops over `variables`, each in the outermost place it can."""
+    needed = _reachable(roots, known)
+    missing = {expr: len({arg for arg in expr.args if arg not in known}) for expr in needed}
+    users: dict[Expr, list[Expr]] = defaultdict(list)
+    unfinished: dict[Expr, int] = defaultdict(int)  # results still to come, by loop variable
+    for expr in needed:
+        for arg in dict.fromkeys(expr.args):
+            users[arg].append(expr)
+        if expr.loop and expr.free <= variables:
+            unfinished[expr.loop] += 1
+
+    statements: list[Statement] = []
+    done = set(known)
+    ready = [expr for expr in needed if not missing[expr]]
+    waiting: dict[Expr, list[Expr]] = defaultdict(list)
+
+    def release(expr: Expr) -> None:
+        for user in users[expr]:
+            missing[user] -= 1
+            if not missing[user]:
+                heapq.heappush(ready, user)
+
+    while ready or waiting:
+        while ready:
+            expr = heapq.heappop(ready)
+            if not expr.free <= variables:
+                release(expr)  # belongs to an inner loop, and has all that it needs from this one
+            elif expr.loop:
+                waiting[expr.loop].append(expr)
+            else:
+                statements.append(expr)
+                done.add(expr)
+                release(expr)
+        if waiting:
+            # A long loop waits for as much of its work as it can, so that the data are read once.
+            variable = min(waiting, key=lambda v: (len(waiting[v]) < unfinished[v], v.extent, v.number))
+            results = _take_one_pass(waiting, variable)
+            inner = [arg for result in results for arg in result.args]
+            statements.append(
+                Loop(variable, results, schedule(inner, variables | {variable}, frozenset(done)))
+            )
+            unfinished[variable] -= len(results)
+            done.update(results)
+            for result in results:
+                release(result)
+    return statements
+
+
+def _take_one_pass(waiting: dict[Expr, list[Expr]], variable: Expr) -> list[Expr]:
+    """A pass has one order of rows, so it takes the group sums of one index only."""
+    candidates = waiting.pop(variable)
+    grouping = next((expr.detail[1:] for expr in candidates if expr.op == "group_sums"), None)
+    later = [expr for expr in candidates if expr.op == "group_sums" and expr.detail[1:] != grouping]
+    if later:
+        waiting[variable] = later
+    return [expr for expr in candidates if expr not in later]
+
+
+def _reachable(roots: Iterable[Expr], known: frozenset[Expr]) -> list[Expr]:
+    found = set(roots) - known
+    pending = list(found)
+    while pending:
+        for arg in pending.pop().args:
+            if arg not in found and arg not in known:
+                found.add(arg)
+                pending.append(arg)
+    return sorted(found)
+
+
+def instructions(statements: list[Statement], team: int) -> float:
+    """Roughly what one member of a team executes."""
+    count = 0.0
+    for statement in statements:
+        if isinstance(statement, Expr):
+            count += (
+                OPERATIONS[statement.op].cost if statement.op in OPERATIONS else statement.op != "literal"
+            )
+            if statement.op == "running_sums":
+                count += 8 * statement.detail[0].size / team + min(team, statement.detail[1])
+            continue
+        turns = -(-statement.variable.extent // team) if statement.shared else statement.variable.extent
+        count += turns * (instructions(statement.body, team) + len(statement.results) + 1)
+        count += 2 * (team.bit_length() - 1) * sum(result.op == "total" for result in statement.results)
+    return count

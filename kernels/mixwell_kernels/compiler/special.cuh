@@ -1,0 +1,52 @@
+// Elementwise functions that generated code calls, beyond those of the C library.
+#pragma once
+#include "runtime/math.cuh"
+
+namespace mw {
+
+// sigmoid and softplus of one argument share their exponential.
+template <class T> MW_INLINE T sigmoid(T x) {
+  T small = fast_exp(-abs(x)), large = fast_reciprocal(1 + small);
+  return x >= 0 ? large : small * large;
+}
+
+template <class T> MW_INLINE T softplus(T x) {
+  T small = fast_exp(-abs(x));
+#ifdef __CUDACC__
+  // The series keeps the relative accuracy that the quick logarithm loses near 1.
+  if constexpr (sizeof(T) == 4)
+    return max(x, 0.f) + (small < 0.003f ? small * (1 - 0.5f * small) : fast_log(1 + small));
+#endif
+  return max(x, T(0)) + log1p(small);
+}
+
+template <class T> MW_INLINE T larger(T x, T y) { return x > y || x != x ? x : y; }
+template <class T> MW_INLINE T indicator(bool condition) { return condition ? T(1) : T(0); }
+
+// Recurrence up to 10, then the asymptotic series (Abramowitz and Stegun 6.3.18 and 6.4.12).
+template <class T> MW_INLINE T digamma(T x) {
+  T sum = 0;
+  if (x <= 0) {
+    if (x == floor(x)) return x == 0 ? -infinity<T>() : not_a_number<T>();
+    T angle = T(PI) * (x - floor(x));
+    sum = -T(PI) * cos(angle) / sin(angle), x = 1 - x;
+  }
+  for (; x < 10; x += 1) sum -= fast_reciprocal(x);
+  T r = fast_reciprocal(x), s = r * r;
+  T series = T(1. / 12) - s * (T(1. / 120) - s * (T(1. / 252) - s * (T(1. / 240) - s * (T(1. / 132) - s * T(691. / 32760)))));
+  return sum + log(x) - r / 2 - s * series;
+}
+
+template <class T> MW_INLINE T trigamma(T x) {
+  T reflected = 0, sign = 1, sum = 0;
+  if (x <= 0) {
+    T sine = sin(T(PI) * (x - floor(x)));
+    reflected = T(PI * PI) / (sine * sine), sign = -1, x = 1 - x;
+  }
+  for (; x < 10; x += 1) sum += fast_reciprocal(x * x);
+  T r = fast_reciprocal(x), s = r * r;
+  T series = T(1. / 6) - s * (T(1. / 30) - s * (T(1. / 42) - s * (T(1. / 30) - s * T(5. / 66))));
+  return reflected + sign * (sum + r + s / 2 + r * s * series);
+}
+
+}  // namespace mw

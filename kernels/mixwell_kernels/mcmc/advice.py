@@ -1,0 +1,96 @@
+"""Plain-language warnings about a set of draws."""
+
+from collections.abc import Callable
+
+import torch
+
+from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, energy_fraction
+
+MIN_EFFECTIVE_SIZE = 400
+_MIN_ENERGY_FRACTION = 0.3
+_NAMED = 5
+
+
+def r_hat_limit(draws: int) -> float:
+    """Short chains have a larger R-hat even when they are stationary: about 1.05 at 100 draws."""
+    return min(max(1 + 15 / draws, 1.01), 1.1)
+
+
+def sampler_warnings(transitions: int, divergences: int, cut_short: int, max_depth: int) -> list[str]:
+    warnings = []
+    if divergences:
+        warnings.append(
+            f"{divergences:,} of {transitions:,} transitions ({100 * divergences / transitions:.2g}%) "
+            "diverged, "
+            "so the draws may miss a narrow part of the posterior. Raise target_accept, or reparameterise "
+            "(for a hierarchical model, use the non-centred form)."
+        )
+    if cut_short > 0.01 * transitions:
+        warnings.append(
+            f"{cut_short / transitions:.0%} of transitions stopped at max_depth={max_depth}. That is "
+            "slow, not "
+            "wrong: warm up for longer, raise max_depth, or look for parameters that the data do not pin "
+            "down."
+        )
+    return warnings
+
+
+def chain_warnings(log_densities: torch.Tensor, energies: torch.Tensor) -> list[str]:
+    """From statistics shaped (chains, n)."""
+    chains, draws = energies.shape
+    if draws < 20:
+        return []
+    warnings = []
+    if stuck := int((log_densities == log_densities[:, :1]).all(1).sum()):
+        warnings.append(
+            f"{stuck} of {chains} chains never moved, or the density is flat where they are. Run a warm-up, "
+            "or use a smaller step size."
+        )
+    # Among many chains a few fall below by chance.
+    low = int((energy_fraction(energies) < _MIN_ENERGY_FRACTION).sum())
+    if low > 0.2 * chains:
+        warnings.append(
+            f"E-BFMI is below {_MIN_ENERGY_FRACTION} in {low} of {chains} chains: they move between energy "
+            "levels slowly and may miss heavy tails. Reparameterise the model."
+        )
+    return warnings
+
+
+def summary_warnings(
+    table: torch.Tensor, varies: torch.Tensor, name: Callable[[int], str], draws: int
+) -> list[str]:
+    """`varies` marks the rows of the summary that are not fixed by the model's own structure."""
+    if draws < MIN_DRAWS:
+        return [f"{draws} draws in each chain are too few to judge convergence; take more."]
+    column = dict(zip(COLUMNS, table.T, strict=True))
+    r_hat, size = column["r_hat"], torch.fmin(column["ess_bulk"], column["ess_tail"])
+
+    def listed(rows: torch.Tensor, badness: torch.Tensor) -> str:
+        worst = sorted(rows.nonzero()[:, 0].tolist(), key=lambda row: -float(badness[row]))
+        more = f" and {len(worst) - _NAMED:,} more" if len(worst) > _NAMED else ""
+        return ", ".join(map(name, worst[:_NAMED])) + more
+
+    warnings = []
+    finite = column["mean"].isfinite()
+    if not finite.all():
+        warnings.append(
+            f"Some draws of {listed(~finite, ~finite)} are NaN or infinite. Check how they are computed."
+        )
+    if (constant := finite & varies & r_hat.isnan()).any():
+        warnings.append(
+            f"The draws of {listed(constant, constant)} are constant, so R-hat and ESS are undefined. Unless "
+            "that is meant, the chains are not moving: run a warm-up, or use a smaller step size."
+        )
+    if (apart := r_hat > r_hat_limit(draws)).any():
+        warnings.append(
+            f"R-hat reaches {r_hat[apart].max():.3f} for {listed(apart, r_hat)}: the chains disagree, so "
+            "do not "
+            "trust these draws. Warm up and sample for longer; if it stays high, the posterior may have "
+            "several modes."
+        )
+    if (few := size < MIN_EFFECTIVE_SIZE).any():
+        warnings.append(
+            f"The effective sample size is as low as {size[few].min():.0f} for {listed(few, -size)}; "
+            f"estimates need about {MIN_EFFECTIVE_SIZE}. Take more draws, or pass until_ess."
+        )
+    return warnings

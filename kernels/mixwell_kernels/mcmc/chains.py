@@ -1,0 +1,241 @@
+"""Many chains on one density: their state, and the launches that move it."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from mixwell_kernels.checks import check_finite, check_range
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.mcmc.density import Density
+from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.metric import Metric
+from mixwell_kernels.mcmc.precision import SAMPLING_TOLERANCE, float32_error
+from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.teams import choose_team
+from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_kernels.runtime import Backend
+
+MAX_CHAINS = 1 << 24
+MAX_ITERATIONS = (1 << 31) - 1  # over the chains' whole life
+PRECISIONS = {"auto": None, "float32": torch.float32, "float64": torch.float64}
+TRACE_BYTES = 256 << 20
+_LAUNCH_SECONDS = {True: 0.03, False: 0.1}  # on a GPU, and on the CPU
+_START_ATTEMPTS = 40
+# Warm-up makes the target look like a standard normal, on which a trajectory of fixed length can
+# return to its start every time.
+_HMC_JITTER = 0.4
+
+
+def likely_dtype(precision: str, backend: Backend) -> torch.dtype:
+    if precision not in PRECISIONS:
+        raise InputError(f"precision is {precision!r}; use one of {tuple(PRECISIONS)}")
+    return PRECISIONS[precision] or (torch.float32 if backend.gpu else torch.float64)
+
+
+@dataclass
+class ChainState:
+    """Everything that decides the next draws, besides the density."""
+
+    sampler: Sampler
+    seed: int
+    team: int
+    precision: str  # as it was asked for; the positions have the dtype in use
+    positions: torch.Tensor
+    metric: Metric  # float64
+    step_sizes: torch.Tensor  # float64, (chains)
+    iteration: int = 0
+    warmed_up: bool = False
+    chosen_start: bool = False  # the user gave the initial points
+    warnings: list[str] = field(default_factory=list)
+
+
+class Chains:
+    """A seed gives the same bits however the iterations are split into calls and launches."""
+
+    def __init__(self, density: Density, backend: Backend, state: ChainState) -> None:
+        self.density, self.backend, self.state = density, backend, state
+        self.count = len(state.positions)
+        self.accepted = torch.zeros(self.count, dtype=torch.bool, device=backend.device)
+        self._compiled: dict[torch.dtype, CompiledDensity] = {}
+        self._totals = torch.zeros(3, dtype=torch.int64, device=backend.device)
+        self._counted = [0, 0, 0]
+        self._launch_iterations = 1
+
+    @classmethod
+    def create(
+        cls,
+        density: Density,
+        backend: Backend,
+        count: int,
+        sampler: Sampler,
+        seed: int,
+        init: torch.Tensor | None = None,
+        precision: str = "auto",
+        team: int | None = None,
+    ) -> "Chains":
+        """`init` is unconstrained, (dim) or (count, dim). Without it, chains start at random."""
+        check_range("chains", count, 1, MAX_CHAINS)
+        likely = likely_dtype(precision, backend)
+        if init is not None:
+            if init.shape not in ((density.dim,), (count, density.dim)):
+                raise InputError(
+                    f"init has shape {tuple(init.shape)}; it must have shape ({count}, {density.dim}), one "
+                    f"unconstrained point for each chain, or ({density.dim},) for all"
+                )
+            check_finite("init", init)
+        ones = torch.ones(count, density.dim, dtype=torch.float64, device=backend.device)
+        team = team or choose_team(density, count, backend, sampler.nuts)
+        steps = ones[:, 0] * sampler.step_size
+        chains = cls(
+            density,
+            backend,
+            ChainState(sampler, seed, team, precision, ones, Metric.diagonal(ones[0].clone()), steps),
+        )
+        chains.compiled(likely).prepare(sampler.kind)
+        chains.compiled(likely).prepare("evaluate")
+        chains._start(init)
+        chains.choose_precision(SAMPLING_TOLERANCE)
+        return chains
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.state.positions.dtype
+
+    def compiled(self, dtype: torch.dtype) -> CompiledDensity:
+        if dtype not in self._compiled:
+            self._compiled[dtype] = CompiledDensity(self.density, self.backend, self.state.team, dtype)
+        return self._compiled[dtype]
+
+    def float32_error(self) -> float:
+        state = self.state
+        single, double = self.compiled(torch.float32), self.compiled(torch.float64)
+        return float32_error(single, double, state.positions, state.metric, state.seed)
+
+    def choose_precision(self, tolerance: float) -> None:
+        dtype = PRECISIONS[self.state.precision]
+        if dtype is None:
+            dtype = torch.float32 if self.backend.gpu and self.float32_error() <= tolerance else torch.float64
+        self.state.positions = self.state.positions.to(dtype)
+
+    def precision_warnings(self) -> list[str]:
+        """Chains can reach places that the check at their start never saw."""
+        if self.dtype == torch.float64 or (error := self.float32_error()) <= 10 * SAMPLING_TOLERANCE:
+            return []
+        return [
+            f"float32 misjudges the log density by {error:.2g} where the chains now are, so the draws may be "
+            "biased. Run a warm-up with precision='auto', or use precision='float64'."
+        ]
+
+    def check_iterations(self, name: str, iterations: int) -> None:
+        check_range(name, iterations, 0, MAX_ITERATIONS - self.state.iteration)
+
+    def advance(
+        self,
+        iterations: int,
+        thin: int = 0,
+        tuning: torch.Tensor | None = None,
+        max_length: int | None = None,
+    ) -> Iterator[Trace]:
+        """Move all chains, in launches of bounded length. At each yield they are at one iteration.
+
+        Keeps every `thin`-th draw, or none. With `tuning`, adapts step sizes and keeps gradients too.
+        """
+        state, dtype, device = self.state, self.dtype, self.backend.device
+        sampler, compiled, metric = state.sampler, self.compiled(dtype), state.metric.to(dtype)
+        compiled.prepare(sampler.kind).result()
+        length = min(sampler.length, max_length or sampler.length)
+        draw_bytes = self.count * (self.density.dim * dtype.itemsize + 8 * len(STATISTICS))
+        most = max(1, TRACE_BYTES // draw_bytes) * thin or iterations
+        done = 0
+        while done < iterations:
+            batch = min(self._launch_iterations, iterations - done, most)
+            kept = (done + batch) // thin - done // thin if thin else 0
+            draws = statistics = gradients = None
+            if kept:
+                draws = torch.empty(self.count, kept, self.density.dim, dtype=dtype, device=device)
+                statistics = torch.empty(
+                    self.count, kept, len(STATISTICS), dtype=torch.float64, device=device
+                )
+                gradients = None if tuning is None else torch.empty_like(draws)
+            arguments: dict[str, Any] = {
+                "start": state.positions, "end": state.positions,
+                "accepted": self.accepted, "totals": self._totals,
+                "seed": state.seed, "first_iteration": state.iteration, "iterations": batch, "length": length,
+                "scales": metric.scales, "scale_stride": self.density.dim * (metric.scales.ndim - 1),
+                "directions": metric.directions, "stretches": metric.stretches, "rank": len(metric.stretches),
+                "step_sizes": state.step_sizes, "tuning": tuning, "target_accept": sampler.target_accept,
+                "jitter": _HMC_JITTER * (not sampler.nuts and (state.warmed_up or tuning is not None)),
+                "first_kept": (-done - 1) % (thin or 1), "thin": thin, "kept": kept,
+                "draws": draws, "statistics": statistics, "gradients": gradients,
+            }  # fmt: skip
+            began = time.perf_counter()
+            compiled.sample(sampler.kind, self.count, **arguments)
+            state.iteration += batch
+            done += batch
+            totals = self._totals.tolist()  # waits for the launch
+            self._pace(batch, time.perf_counter() - began)
+            steps, divergences, cut_short = (
+                now - before for now, before in zip(totals, self._counted, strict=True)
+            )
+            self._counted = totals
+            steps = steps if sampler.nuts else self.count * batch * length
+            yield Trace(batch, steps, divergences, cut_short, draws, statistics, gradients)
+
+    def _pace(self, iterations: int, seconds: float) -> None:
+        fitting = int(iterations * _LAUNCH_SECONDS[self.backend.gpu] / max(seconds, 1e-6))
+        self._launch_iterations = max(1, min(fitting, max(16 * iterations, self._launch_iterations)))
+
+    def _start(self, init: torch.Tensor | None) -> None:
+        state, density = self.state, self.density
+        positions, exact = state.positions, self.compiled(torch.float64)
+        random = np.random.Generator(np.random.Philox(state.seed))
+        state.chosen_start = init is not None
+        pending = torch.arange(self.count, device=positions.device)
+        flat = torch.ones(density.dim, dtype=torch.bool, device=positions.device)
+        for attempt in range(1 if init is not None else _START_ATTEMPTS):
+            # Later attempts search a narrower box and a wider one in turn.
+            radius = math.pow(2, (attempt // 8) * (-1) ** attempt)
+            points = (
+                torch.from_numpy(density.initial_points(len(pending), random) * radius)
+                if init is None
+                else init
+            )
+            positions[pending] = points.to(positions)
+            values, gradients = exact.evaluate(positions[pending])
+            finite = values.isfinite() & gradients.isfinite().all(1)
+            flat &= (gradients[finite] == 0).all(0)
+            pending = pending[~finite]
+            if not len(pending):
+                break
+        if len(pending) == self.count or (len(pending) and init is not None):
+            chain = int(pending[0])
+            cause = density.model.explain(positions[chain])
+            raise InputError(
+                f"init for chain {chain} has no finite density: {cause}. Start it inside the support"
+                if init is not None
+                else f"the density is not finite at any of {_START_ATTEMPTS * self.count:,} random starting "
+                f"points: {cause}. Correct the model or its data, or pass init"
+            )
+        if len(pending):
+            found = torch.ones(self.count, dtype=torch.bool, device=positions.device).index_fill_(
+                0, pending, False
+            )
+            donors = found.nonzero()[:, 0]
+            positions[pending] = positions[donors[pending % len(donors)]]
+        self._warn_of_ignored(flat.nonzero()[:, 0].tolist() if init is None else [])
+
+    def _warn_of_ignored(self, flat: list[int]) -> None:
+        model = self.density.model
+        names = model.ignored_parameters()
+        names += [name for name in map(model.coordinate_name, flat) if name.partition("[")[0] not in names]
+        if names:
+            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+            self.state.warnings.append(
+                f"The density ignores {listed}. Unless its support is bounded, such a parameter has no "
+                "proper posterior and its draws mean nothing: give it a prior, or remove it."
+            )

@@ -1,0 +1,116 @@
+"""Convergence diagnostics (Vehtari, Gelman, Simpson, Carpenter and Bürkner 2021), on the draws' device."""
+
+import math
+
+import torch
+
+COLUMNS = ("mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat")
+MIN_DRAWS = 4
+_PASS_ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 21}
+_WORKING_BYTES = 120  # for each element of a pass
+
+
+def working_bytes(chains: int, draws: int, device: torch.device) -> int:
+    return _WORKING_BYTES * max(chains * draws, _PASS_ELEMENTS[device.type])
+
+
+def summarize(draws: torch.Tensor) -> torch.Tensor:
+    """From draws (chains, n, values), a float64 table (values, COLUMNS) on the CPU.
+
+    The last five columns are NaN for values that are constant or not finite, and for very short chains.
+    """
+    chains, length, values = draws.shape
+    if not length or not values:
+        return torch.full((values, len(COLUMNS)), math.nan, dtype=torch.float64)
+    width = max(1, _PASS_ELEMENTS[draws.device.type] // (chains * length))
+    return torch.cat([_summarize(part.permute(2, 0, 1).contiguous()) for part in draws.split(width, 2)]).cpu()
+
+
+def _summarize(draws: torch.Tensor) -> torch.Tensor:
+    """Here and below, draws are (values, chains, n)."""
+    flat = draws.flatten(1)
+    ordered = flat.sort(1).values
+    low, median, high = (_quantile(ordered, share) for share in (0.05, 0.5, 0.95))
+    mean = flat.mean(1, dtype=torch.float64)
+    centred = draws - mean[:, None, None]
+    squares = centred.square()
+    variance = squares.mean((1, 2))
+    sd = (variance * flat.shape[1] / (flat.shape[1] - 1)).sqrt()
+    moments = torch.stack([mean, sd, low, median, high], 1)
+    if draws.shape[2] < MIN_DRAWS:
+        return torch.cat([moments, torch.full_like(moments, math.nan)], 1)
+
+    halves = _split(draws)
+    scores = _normal_scores(halves)
+    middle = median if halves.numel() == draws.numel() else _quantile(halves.flatten(1).sort(1).values, 0.5)
+    folded = _normal_scores((halves - middle[:, None, None]).abs())
+    tails = [_effective_size((halves <= edge[:, None, None]).double()) for edge in (low, high)]
+    spread = squares.square().mean((1, 2)) - variance.square()
+    judged = torch.stack(
+        [
+            sd / _effective_size(_split(centred)).sqrt(),
+            (spread / _effective_size(_split(squares)) / variance / 4).sqrt(),
+            _effective_size(scores),
+            torch.fmin(*tails),
+            torch.fmax(_r_hat(scores), _r_hat(folded)),
+        ],
+        1,
+    )
+    meaningful = mean.isfinite() & (ordered[:, 0] < ordered[:, -1])
+    return torch.cat([moments, torch.where(meaningful[:, None], judged, math.nan)], 1)
+
+
+def _quantile(ordered: torch.Tensor, share: float) -> torch.Tensor:
+    place = share * (ordered.shape[1] - 1)
+    return torch.lerp(
+        ordered[:, math.floor(place)].double(), ordered[:, math.ceil(place)].double(), place % 1
+    )
+
+
+def _split(draws: torch.Tensor) -> torch.Tensor:
+    half = draws.shape[2] // 2
+    return torch.cat([draws[..., :half], draws[..., -half:]], 1)
+
+
+def _normal_scores(draws: torch.Tensor) -> torch.Tensor:
+    """Ranks over all chains, with ties averaged, as normal quantiles."""
+    ordered, order = draws.flatten(1).sort(1)
+    ranks = (
+        torch.searchsorted(ordered, ordered) + torch.searchsorted(ordered, ordered, right=True) + 1
+    ).double() / 2
+    scores = torch.special.ndtri((ranks - 0.375) / (ordered.shape[1] + 0.25))
+    return torch.empty_like(scores).scatter_(1, order, scores).view(draws.shape)
+
+
+def _r_hat(draws: torch.Tensor) -> torch.Tensor:
+    length = draws.shape[2]
+    return (draws.mean(2).var(1) / draws.var(2).mean(1) + (length - 1) / length).sqrt()
+
+
+def _effective_size(draws: torch.Tensor) -> torch.Tensor:
+    """With Geyer's initial monotone sequence, over pairs of lags."""
+    _, chains, length = draws.shape
+    means = draws.mean(2, keepdim=True)
+    padded = 1 << (2 * length - 1).bit_length()  # few distinct sizes, so that transform plans are reused
+    power = torch.view_as_real(torch.fft.rfft(draws - means, padded)).square_().mean(1).sum(-1)
+    covariances = torch.fft.irfft(power, padded)[:, :length] / length
+    within = covariances[:, :1] * length / (length - 1)
+    correlations = 1 - (within - covariances) / (covariances[:, :1] + means.var(1))
+    correlations[:, 0] = 1
+
+    last = max(0, (length - 3) // 2)
+    pairs = correlations[:, : 2 * last + 2].unflatten(1, (-1, 2)).sum(2)
+    counted = (pairs > 0).cummin(1).values
+    counted[:, last] = False
+    stop = counted.sum(1, keepdim=True)
+    even = correlations.gather(1, 2 * stop)
+    leftover = torch.where((even > 0) | (pairs.gather(1, stop) >= 0), even, 0.0)[:, 0]
+    time = 2 * (pairs.cummin(1).values * counted).sum(1) - 1 + leftover
+    time = time.clamp(min=1 / math.log10(chains * length))
+    # A tail indicator of tied draws can be constant, and then it is known without error.
+    return chains * length / torch.where(correlations[:, 1].isnan(), 1.0, time)
+
+
+def energy_fraction(energies: torch.Tensor) -> torch.Tensor:
+    """E-BFMI of each chain (Betancourt 2016), from energies (chains, n)."""
+    return energies.diff(dim=1).square().mean(1) / energies.var(1)

@@ -1,0 +1,115 @@
+"""A density compiled for one device, team and precision, and the launches of its two kernels."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from mixwell_kernels.errors import LimitError
+from mixwell_kernels.mcmc.density import Density
+from mixwell_kernels.mcmc.samplers import MAX_DEPTH
+from mixwell_kernels.runtime import Backend, Kernel, Program
+
+_SMALL_TEAM_BLOCK = 64
+_WORKSPACE_BYTES = 2 << 30
+_EVALUATE_INSTRUCTIONS = 1 << 33  # in one launch, over all points
+
+# The sample kernel's optional arguments, switched off.
+_PLAIN = dict.fromkeys(
+    [
+        "directions",
+        "stretches",
+        "step_sizes",
+        "tuning",
+        "momenta",
+        "uniforms",
+        "totals",
+        "draws",
+        "gradients",
+        "statistics",
+    ]
+) | dict.fromkeys(
+    ["scale_stride", "rank", "step_size", "jitter", "target_accept", "first_kept", "thin", "kept"], 0
+)
+
+
+class CompiledDensity:
+    def __init__(self, density: Density, backend: Backend, team: int, dtype: torch.dtype) -> None:
+        self.density, self.backend, self.team, self.dtype = density, backend, team, dtype
+        self._code = density.code(team, backend.gpu)
+        self._block = max(team, _SMALL_TEAM_BLOCK) if backend.gpu else 1
+        self._teams = self._block // team
+        # Teams in one warp start on different banks of shared memory.
+        self._scratch = self._code.scratch and self._code.scratch + (team - self._code.scratch) % 32
+        self._shared = self._teams * self._scratch * dtype.itemsize
+        self._scratch_is_shared = self._shared <= backend.shared_limit // 2 or not backend.gpu
+        self._kernels: dict[str, Future[Kernel]] = {}
+
+    def program(self, kind: str) -> Program:
+        """`kind` is "evaluate", "hmc" or "nuts"."""
+        return Program.of(
+            "mcmc/evaluate.cu" if kind == "evaluate" else "mcmc/sample.cu",
+            self._code.text,
+            real=self.dtype,
+            DIM=self.density.dim,
+            TEAM=self.team,
+            BLOCK=self._block,
+            SCRATCH=self._scratch,
+            SCRATCH_IS_SHARED=self._scratch_is_shared,
+            USE_NUTS=kind == "nuts",
+            MAX_DEPTH=MAX_DEPTH,
+        )
+
+    def prepare(self, kind: str) -> Future[Kernel]:
+        """Start compiling, so that several programs can compile side by side."""
+        if kind not in self._kernels:
+            thread = ThreadPoolExecutor(1, "mixwell-compile")
+            name = "evaluate" if kind == "evaluate" else "sample"
+            self._kernels[kind] = thread.submit(self.backend.kernel, self.program(kind), name)
+            thread.shutdown(wait=False)
+        return self._kernels[kind]
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, torch.Tensor]:
+        needed = self._code.table_bytes
+        if needed > 1 << 24 and needed > (free := self.backend.memory()[0]) // 2:
+            raise LimitError(
+                f"the model's data would take {needed / 2**30:.2f} GiB, and {free / 2**30:.2f} GiB is free; "
+                "use less data"
+            )
+        constants, indices = self._code.pack()
+        device = self.backend.device
+        return {"constants": constants.to(self.dtype).to(device), "indices": indices.to(device)}
+
+    def evaluate(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Float64 log densities, and gradients, at each row."""
+        positions = positions.to(self.backend.device, self.dtype).contiguous()
+        values, gradients = (
+            positions.new_empty(len(positions), dtype=torch.float64),
+            torch.empty_like(positions),
+        )
+        rows = max(self.backend.processors, int(_EVALUATE_INSTRUCTIONS / (1 + self.density.instructions(1))))
+        for at, value, gradient in zip(*(x.split(rows) for x in (positions, values, gradients)), strict=True):
+            self._launch("evaluate", len(at), positions=at, values=value, gradients=gradient, points=len(at))
+        return values, gradients
+
+    def sample(self, kind: str, chains: int, **arguments: Any) -> None:
+        """The arguments are those of SampleArgs in sample.cu."""
+        self._launch(kind, chains, **(_PLAIN | arguments), chains=chains)
+
+    def _launch(self, kind: str, items: int, /, **arguments: Any) -> None:
+        backend = self.backend
+        blocks = min(-(-items // self._teams), backend.processors * (128 if backend.gpu else 16))
+        shared, workspace = self._shared, None
+        if not self._scratch_is_shared:
+            blocks = min(blocks, backend.processors * 4, max(1, _WORKSPACE_BYTES // shared))
+            workspace = torch.empty(
+                blocks * self._teams, self._scratch, dtype=self.dtype, device=backend.device
+            )
+            shared = 0
+        elif kind == "nuts" and not backend.gpu:
+            shared += MAX_DEPTH * 3 * self.density.dim * self.dtype.itemsize
+        self.prepare(kind).result()(
+            blocks, self._block, shared, **self._tables, workspace=workspace, **arguments
+        )

@@ -1,0 +1,134 @@
+// Runs whole transitions of many chains, one team to a chain, each at its own pace.
+//
+// A chain's only state is its position. The loop has one place where the density is evaluated, so
+// the gradient that a launch starts from has the bits that the last launch ended with.
+#include "mcmc/hmc.cuh"
+#include "mcmc/metric.cuh"
+#include "mcmc/nuts.cuh"
+#include "mcmc/step_size.cuh"
+
+struct SampleArgs {
+  const real* constants;
+  const int* indices;
+  real* workspace;
+  const real* start;  // (chains, DIM)
+  real* end;          // (chains, DIM); may be `start`
+  bool* accepted;     // (chains), of the last transition
+  i64 chains;
+  u64 seed;
+  i64 first_iteration;
+  i64 iterations;
+  i64 length;  // HMC's leapfrog steps, or NUTS's greatest depth
+
+  const real* scales;  // (DIM), or (chains, DIM) if scale_stride is DIM
+  i64 scale_stride;
+  const real* directions;
+  const real* stretches;
+  i64 rank;
+
+  double step_size;          // unless step_sizes or tuning is given
+  const double* step_sizes;  // (chains)
+  double jitter;
+  float* tuning;  // (chains) of StepSizeTuner; adapts the step size
+  double target_accept;
+
+  const real* momenta;   // (iterations, chains, DIM), in place of drawing them
+  const real* uniforms;  // (iterations, chains), in place of HMC's acceptance draw
+
+  i64* totals;  // leapfrog steps (NUTS only), divergences, trees cut short; added to
+
+  // Every thin-th transition is kept, from first_kept on. Each array is (chains, kept, ...) or null.
+  i64 first_kept;
+  i64 thin;
+  i64 kept;
+  real* draws;
+  real* gradients;     // whitened
+  double* statistics;  // in the order of STATISTICS in trace.py
+};
+
+MW_INLINE void add_count(i64* total, i64 count) {
+  if (count == 0) return;
+#if MW_GPU
+  atomicAdd(reinterpret_cast<u64*>(total), u64(count));
+#else
+  __atomic_fetch_add(total, count, __ATOMIC_RELAXED);
+#endif
+}
+
+MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Outcome& outcome, real step) {
+  point.position.store(a.draws + row * DIM);
+  if (a.gradients) point.gradient.store(a.gradients + row * DIM);
+  if (Team::lane() == 0) {
+    double* to = a.statistics + row * 7;
+    to[0] = point.log_density, to[1] = outcome.energy, to[2] = outcome.acceptance, to[3] = mw::abs(step);
+    to[4] = outcome.steps, to[5] = outcome.depth, to[6] = outcome.divergent;
+  }
+}
+
+template <class Sampler>
+MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampler& sampler) {
+  Metric metric{{}, a.directions, a.stretches, int(a.rank)};
+  metric.scale.load(a.scales + chain * a.scale_stride);
+  StepSizeTuner tuner{};
+  if (a.tuning) tuner = reinterpret_cast<const StepSizeTuner*>(a.tuning)[chain];
+  const real fixed_step = real(a.step_sizes ? a.step_sizes[chain] : a.step_size);
+  Phase z;
+  z.point.position.load(a.start + chain * DIM);
+  Uniforms uniforms{};
+  i64 steps = 0;
+  int done = -1, kept = 0, next_kept = int(a.first_kept), divergences = 0, cut_short = 0;
+
+  for (;;) {
+    z.point.log_density = density.evaluate(z.point.position, z.point.gradient, done < 0 || sampler.wants_value());
+    metric.whiten(z.point.gradient);
+    if (done < 0 || sampler.absorb(z, uniforms)) {
+      if (done >= 0) {
+        const Outcome& outcome = sampler.outcome;
+        steps += outcome.steps, divergences += outcome.divergent, cut_short += outcome.cut_short;
+        if (a.tuning) tuner.update(float(outcome.acceptance), float(a.target_accept));
+        if (a.draws && done == next_kept) {
+          keep(a, chain * a.kept + kept++, z.point, outcome, sampler.step);
+          next_kept += int(a.thin);
+        }
+      }
+      if (++done == a.iterations) break;
+
+      const u32 iteration = u32(a.first_iteration + done);
+      if (a.momenta) z.momentum.load(a.momenta + (done * a.chains + chain) * DIM);
+      else draw_momentum(z.momentum, {a.seed, mw::Purpose::momentum, u64(chain), iteration});
+      uniforms = {{a.seed, mw::Purpose::transition, u64(chain), iteration}, {}, 0};
+      real step = a.tuning ? real(mw::fast_exp(tuner.log_step)) : fixed_step;
+      if (a.jitter != 0) step *= 1 + real(a.jitter) * (2 * uniforms.next() - 1);
+      sampler.begin(z, step, uniforms);
+#if !USE_NUTS
+      if (a.uniforms) sampler.threshold = a.uniforms[done * a.chains + chain];
+#endif
+    }
+    metric.drift(z.point.position, sampler.step, z.momentum);
+  }
+
+  z.point.position.store(a.end + chain * DIM);
+  Team::sync();  // every member has read its tuner
+  if (Team::lane() != 0) return;
+  a.accepted[chain] = sampler.outcome.moved;
+  if (a.tuning) reinterpret_cast<StepSizeTuner*>(a.tuning)[chain] = tuner;
+  if (a.totals) {
+    if (USE_NUTS) add_count(a.totals, steps);
+    add_count(a.totals + 1, divergences);
+    add_count(a.totals + 2, cut_short);
+  }
+}
+
+MW_KERNEL(sample, SampleArgs, BLOCK) {
+  Density density(a.constants, a.indices, team_scratch(a.workspace));
+#if !USE_NUTS
+  Hmc sampler(int(a.length));
+#elif MW_GPU
+  Span waiting[MAX_DEPTH];
+  Nuts sampler(int(a.length), waiting);
+#else
+  // Too large for a thread's stack when DIM is large.
+  Nuts sampler(int(a.length), reinterpret_cast<Span*>(mw::shared_memory<real>() + SCRATCH));
+#endif
+  for (i64 chain = Team::index(); chain < a.chains; chain += Team::count()) run_chain(a, chain, density, sampler);
+}
