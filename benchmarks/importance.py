@@ -1,14 +1,12 @@
 """Importance sampling against eager PyTorch, and against the time to read the samples."""
 
-import argparse
 import math
 from collections.abc import Iterator
 
 import torch
 
-from benchmarks.timing import Row, bandwidth, wall_seconds
+from benchmarks.timing import Row, bandwidth, run_rows, wall_seconds
 from mixwell_kernels import Mixture, importance
-from mixwell_kernels.runtime import backend_for, select_device
 
 
 def problem(dim: int, count: int, kind: str) -> tuple[Mixture, Mixture]:
@@ -82,14 +80,5 @@ def rows(device: torch.device) -> Iterator[Row]:
     yield measure_drawn(device, n)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    device = select_device(parser.parse_args().device)
-    print(backend_for(device).name)
-    for row in rows(device):
-        print(row, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_rows(__doc__, rows)

@@ -1,11 +1,14 @@
 """Clocks, the card's bandwidth, and the rows of a report."""
 
+import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
+
+from mixwell_kernels.runtime import backend_for, select_device
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,14 @@ def bandwidth(device: torch.device) -> float:
     source = torch.randn(1 << (28 if device.type == "cuda" else 25), device=device)
     destination = torch.empty_like(source)
     return 2 * source.nbytes / wall_seconds(lambda: destination.copy_(source), device)
+
+
+def run_rows(description: str | None, *families: Callable[[torch.device], Iterable[object]]) -> None:
+    """A benchmark's command line: prints the device, then each row as it is measured."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="auto")
+    device = select_device(parser.parse_args().device)
+    print(backend_for(device).name)
+    for rows in families:
+        for row in rows(device):
+            print(row, flush=True)

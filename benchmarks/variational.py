@@ -1,6 +1,5 @@
 """Reparameterised draws and the VAE ELBO against PyTorch, and against the time to move their bytes."""
 
-import argparse
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -9,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.timing import Row, bandwidth, wall_seconds
+from benchmarks.timing import Row, bandwidth, run_rows, wall_seconds
 from mixwell_kernels import VaeWeights, elbo, reparameterize
-from mixwell_kernels.runtime import backend_for, select_device
 
 VAE_SIZES = 784, 256, 32
 
@@ -101,14 +99,5 @@ def rows(device: torch.device) -> Iterator[Row]:
         yield from measure_elbo(device, count // 4, tf32, large=on_gpu)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    device = select_device(parser.parse_args().device)
-    print(backend_for(device).name)
-    for row in rows(device):
-        print(row, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_rows(__doc__, rows)

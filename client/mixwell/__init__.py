@@ -1,5 +1,8 @@
 """Mixwell's client: MCMC, Gaussian mixtures and variational inference on a GPU server."""
 
+from typing import TYPE_CHECKING
+
+from mixwell.chains import HMC, NUTS, Chains, Step
 from mixwell.connection import Connection, connect
 from mixwell.data import Data
 from mixwell.errors import (
@@ -8,25 +11,39 @@ from mixwell.errors import (
     LimitError,
     MixwellError,
     MixwellWarning,
+    ModelError,
     NotFoundError,
     PreconditionError,
     UnavailableError,
 )
 from mixwell.gmm import GMM
+from mixwell.graph import Graph
 from mixwell.importance import ImportanceEstimate
 from mixwell.jobs import Job, JobStatus
+from mixwell.model import Model
+from mixwell.posterior import Draws, Posterior
+from mixwell.supports import corr_cholesky, interval, ordered, positive, positive_ordered, real, simplex
 from mixwell.targets import Gaussian, Mixture, Regression
 from mixwell.vae import Elbo, Vae
 from mixwell.variational import LatentDraws
 from mixwell.version import __version__
 
+if TYPE_CHECKING:
+    from mixwell.estimator import GaussianMixture
+
 __all__ = [
     "GMM",
+    "HMC",
+    "NUTS",
     "CancelledError",
+    "Chains",
     "Connection",
     "Data",
+    "Draws",
     "Elbo",
     "Gaussian",
+    "GaussianMixture",
+    "Graph",
     "ImportanceEstimate",
     "InvalidArgumentError",
     "Job",
@@ -36,11 +53,38 @@ __all__ = [
     "Mixture",
     "MixwellError",
     "MixwellWarning",
+    "Model",
+    "ModelError",
     "NotFoundError",
+    "Posterior",
     "PreconditionError",
     "Regression",
+    "Step",
     "UnavailableError",
     "Vae",
     "__version__",
     "connect",
+    "corr_cholesky",
+    "interval",
+    "ordered",
+    "positive",
+    "positive_ordered",
+    "real",
+    "simplex",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """scikit-learn is optional and slow to import, so the estimator loads at its first use."""
+    if name != "GaussianMixture":
+        raise AttributeError(f"module 'mixwell' has no attribute {name!r}")
+    try:
+        from mixwell.estimator import GaussianMixture
+    except ImportError as error:
+        message = f"GaussianMixture needs scikit-learn 1.6 or later; run `pip install -U scikit-learn` ({error})"
+
+        def unavailable(*arguments: object, **options: object) -> None:
+            raise PreconditionError(message)
+
+        return unavailable
+    return GaussianMixture

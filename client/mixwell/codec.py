@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError
@@ -25,7 +26,7 @@ _NUMPY_TYPES: dict[int, np.dtype[Any]] = {
     tensor_pb2.D_TYPE_BOOL: np.dtype("?"),
 }
 WIRE_TYPES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in _NUMPY_TYPES.items()}
-_CHUNK_TAG = 0x12  # field 2, length-delimited
+_CHUNK_FIELD = 2
 
 
 def layout(name: str, code: int, lengths: Iterable[int]) -> tuple[np.dtype[Any], tuple[int, ...], int]:
@@ -39,6 +40,11 @@ def layout(name: str, code: int, lengths: Iterable[int]) -> tuple[np.dtype[Any],
             "length, and a size that can exist"
         )
     return _NUMPY_TYPES[code], shape, math.prod(shape) * _NUMPY_TYPES[code].itemsize
+
+
+def fits_inline(size: int, room: int) -> bool:
+    """Tiny tensors always do: a call of their own would cost more than their bytes."""
+    return size <= max(min(room, CHUNK_BYTES), 256)
 
 
 def encode(array: NDArray[Any], data_id: str = "") -> tensor_pb2.Tensor:
@@ -75,19 +81,28 @@ def frame_chunks(array: NDArray[Any]) -> Iterator[bytes]:
     content = bytes_of(array)
     for start in range(0, len(content), CHUNK_BYTES):
         chunk = content[start : start + CHUNK_BYTES]
-        yield b"".join((_chunk_prefix(len(chunk)), chunk.data))
+        yield b"".join((_prefix(_CHUNK_FIELD, len(chunk)), chunk.data))
 
 
 def unframe_chunk(serialised: bytes) -> NDArray[np.uint8] | None:
     """A view of the bytes in a message that is one chunk and nothing else; None for any other message."""
     for offset in range(2, min(len(serialised), 6) + 1):
-        if serialised[:offset] == _chunk_prefix(len(serialised) - offset):
+        if serialised[:offset] == _prefix(_CHUNK_FIELD, len(serialised) - offset):
             return np.frombuffer(serialised, np.uint8, offset=offset)
     return None
 
 
-def _chunk_prefix(length: int) -> bytes:
-    prefix = bytearray([_CHUNK_TAG])
+def serialise_with(message: Message, field: str, array: NDArray[Any]) -> bytes:
+    """`message` with `array` inline in one of its tensor fields, framed by hand like a chunk."""
+    head = tensor_pb2.Tensor(dtype=WIRE_TYPES[array.dtype], shape=array.shape).SerializeToString()
+    head += _prefix(tensor_pb2.Tensor.CONTENT_FIELD_NUMBER, array.nbytes)
+    outer = _prefix(message.DESCRIPTOR.fields_by_name[field].number, len(head) + array.nbytes)
+    return b"".join((message.SerializeToString(), outer, head, bytes_of(array).data))
+
+
+def _prefix(field: int, length: int) -> bytes:
+    """The tag and length of a length-delimited field whose number is below 16."""
+    prefix = bytearray([field << 3 | 2])
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)
         length >>= 7

@@ -9,6 +9,7 @@ from typing import Any, Self
 import grpc
 
 from mixwell.arguments import as_text
+from mixwell.chains import ChainCalls
 from mixwell.data import DataCalls
 from mixwell.errors import InvalidArgumentError
 from mixwell.gmm import GmmCalls
@@ -44,6 +45,7 @@ class ResourceInfo:
 
 
 class Connection(
+    ChainCalls,
     DataCalls,
     GmmCalls,
     JobCalls,
@@ -85,12 +87,14 @@ class Connection(
         self._transport.call(resources_pb2.DeleteResourceRequest(id=as_text("id", id)))
 
     def close(self) -> None:
-        """Close the connection, and end a private server."""
+        """Close the connection. A private server ends, once live results have loaded their draws."""
         if self._transport.closed:
             return
         try:
-            self._transport.close()
+            for result in list(self._transport.dependents.values()):
+                result._before_close(server_ends=self._server is not None)
         finally:
+            self._transport.close()
             if self._server:
                 self._stop_server()
 

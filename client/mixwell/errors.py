@@ -19,6 +19,10 @@ class InvalidArgumentError(MixwellError, ValueError):
     code = "INVALID_ARGUMENT"
 
 
+class ModelError(InvalidArgumentError):
+    """A model's function cannot be turned into a graph. The message has the line and a remedy."""
+
+
 class NotFoundError(MixwellError, LookupError):
     """No resource or variable has that name."""
 

@@ -1,6 +1,7 @@
 """Built-in densities. They need no torch on the client."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,11 @@ class Target(ABC):
 
     @abstractmethod
     def _target_message(self, send: Sender) -> target_pb2.Target: ...
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        raise InvalidArgumentError(
+            "init by name needs a Model or a Graph; pass an array of unconstrained points"
+        )
 
 
 def encode_target(name: str, target: Any, send: Sender) -> target_pb2.Target:

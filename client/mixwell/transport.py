@@ -44,7 +44,9 @@ class Transport:
             target=_delete_released, args=(self._released, delete, self._metadata), daemon=True
         )
         self._releaser.start()
-        weakref.finalize(self, self._released.put, None)
+        self._finish_releasing = weakref.finalize(self, _finish_releasing, self._released, self._releaser)
+        # Results that must fetch or free something before the connection ends.
+        self.dependents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def call(self, request: Message, timeout: float | None = None) -> Any:
         """Send a unary request and return its response."""
@@ -122,8 +124,7 @@ class Transport:
         self._released.put(resource_id)
 
     def close(self) -> None:
-        self._released.put(None)
-        self._releaser.join(_RELEASE_SECONDS)
+        self._finish_releasing()
         self.closed = True
         self._channel.close()
 
@@ -157,6 +158,12 @@ class Transport:
             raise error_for(code, message) from None
 
 
+def _finish_releasing(released: queue.SimpleQueue[str | None], releaser: threading.Thread) -> None:
+    released.put(None)
+    if releaser is not threading.current_thread():
+        releaser.join(_RELEASE_SECONDS)
+
+
 def _delete_released(released: queue.SimpleQueue[str | None], delete: Any, metadata: Any) -> None:
     while (resource_id := released.get()) is not None:
         with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: the channel has closed
@@ -185,8 +192,7 @@ class Sender:
             raise InvalidArgumentError(
                 f"{name} has {array.ndim} axes; reshape it to at most {codec.MAX_AXES}"
             )
-        # Tiny tensors always go inline: a call of their own would cost more than their bytes.
-        if array.nbytes <= max(min(self._room, codec.CHUNK_BYTES), 256):
+        if codec.fits_inline(array.nbytes, self._room):
             self._room -= array.nbytes
             return codec.encode(array)
         self.staged.append(self._transport.upload(array, temporary=True).resource.id)

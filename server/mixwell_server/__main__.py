@@ -88,10 +88,11 @@ def _start_metrics(address: str) -> str:
 
 async def _run(listen: str, metrics_listen: str, choice: str, private: bool) -> None:
     from mixwell_kernels.runtime import backend_for, select_device
-    from mixwell_server import metrics, server
+    from mixwell_server import metrics, preload, server
 
     backend = backend_for(select_device(choice))
     metrics.watch_runtime(backend)
+    preload.start_preloading(backend.device)
     watching = "" if metrics_listen == "off" else f", metrics at {_start_metrics(metrics_listen)}"
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in signal.SIGTERM, signal.SIGINT:

@@ -1,8 +1,11 @@
 """Every stated limit, by the name under which clients see it."""
 
 from mixwell.codec import MAX_AXES
+from mixwell_kernels.compiler import model, scalars
 from mixwell_kernels.importance import estimate
+from mixwell_kernels.mcmc import chains, samplers
 from mixwell_kernels.mixture.limits import LIMITS as GMM_LIMITS
+from mixwell_kernels.runtime.child import COMPILE_SECONDS
 from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import weights as vae_weights
 
@@ -17,6 +20,18 @@ LIMITS = {
     "tensor_axes": MAX_AXES,
     "resources": MAX_RESOURCES,
     "job_entries": MAX_JOB_ENTRIES,
+    "chains": chains.MAX_CHAINS,
+    "chain_iterations": chains.MAX_ITERATIONS,
+    "hmc_num_steps": samplers.MAX_STEPS,
+    "nuts_max_depth": samplers.MAX_DEPTH,
+    "model_dim": model.MAX_DIM,
+    "graph_nodes": model.MAX_NODES,
+    "graph_node_axes": model.MAX_AXES,
+    "graph_node_elements": model.MAX_NODE_ELEMENTS,
+    "graph_work_elements": model.MAX_WORK,
+    "graph_folded_elements": model.MAX_FOLDED_ELEMENTS,
+    "graph_scalar_operations": scalars.MAX_EXPRESSIONS,
+    "compile_seconds": int(COMPILE_SECONDS),
     **GMM_LIMITS,
     "importance_samples": estimate.MAX_SAMPLES,
     "importance_dim": estimate.MAX_DIM,

@@ -9,10 +9,12 @@ from mixwell_kernels.runtime.program import SOURCE_ROOT
 from mixwell_kernels.variational import batched as batched_elbo
 from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import fused as fused_elbo
+from tests.kernels.mcmc.programs import MCMC_PROGRAMS
 from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
 
 PROGRAMS = [
     *MIXTURE_PROGRAMS,
+    *MCMC_PROGRAMS,
     choose_importance_layout(True, 16, False, False, torch.float32, torch.float32).program,
     choose_importance_layout(True, 37, True, True, torch.float64, None).program,
     latent_draws.design("forward", True, torch.float32, 4, 64)[1],

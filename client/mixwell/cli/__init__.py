@@ -6,6 +6,9 @@ import warnings
 
 import typer
 
+from mixwell.cli.demo import demo
+from mixwell.cli.fit_gmm import fit_gmm
+from mixwell.cli.sample import sample
 from mixwell.errors import MixwellError, MixwellWarning
 from mixwell.private_server import server_command
 
@@ -20,6 +23,11 @@ app = typer.Typer(
 @app.callback()
 def _before_any_command() -> None:
     warnings.simplefilter("ignore", MixwellWarning)  # commands print a result's warnings themselves
+
+
+app.command()(demo)
+app.command()(fit_gmm)
+app.command()(sample)
 
 
 @app.command(

@@ -22,22 +22,23 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from mixwell.v1 import graph_pb2 as mixwell_dot_v1_dot_graph__pb2
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mixwell/v1/target.proto\x12\nmixwell.v1\x1a\x17mixwell/v1/tensor.proto\"\xa2\x01\n\x06Target\x12.\n\x08gaussian\x18\x01 \x01(\x0b\x32\x1a.mixwell.v1.GaussianTargetH\x00\x12,\n\x07mixture\x18\x02 \x01(\x0b\x32\x19.mixwell.v1.MixtureTargetH\x00\x12\x32\n\nregression\x18\x03 \x01(\x0b\x32\x1c.mixwell.v1.RegressionTargetH\x00\x42\x06\n\x04kind\"S\n\x0eGaussianTarget\x12 \n\x04mean\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x1f\n\x03\x63ov\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\"\x99\x01\n\rMixtureTarget\x12#\n\x07weights\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12!\n\x05means\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\'\n\x0b\x63ovariances\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x17\n\x0f\x63ovariance_type\x18\x04 \x01(\t\"\xb4\x01\n\x10RegressionTarget\x12\x1d\n\x01x\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x1d\n\x01y\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x18\n\x0bprior_scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bsigma_scale\x18\x05 \x01(\x01H\x01\x88\x01\x01\x42\x0e\n\x0c_prior_scaleB\x0e\n\x0c_sigma_scaleb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mixwell/v1/target.proto\x12\nmixwell.v1\x1a\x16mixwell/v1/graph.proto\x1a\x17mixwell/v1/tensor.proto\"\xc6\x01\n\x06Target\x12.\n\x08gaussian\x18\x01 \x01(\x0b\x32\x1a.mixwell.v1.GaussianTargetH\x00\x12,\n\x07mixture\x18\x02 \x01(\x0b\x32\x19.mixwell.v1.MixtureTargetH\x00\x12\x32\n\nregression\x18\x03 \x01(\x0b\x32\x1c.mixwell.v1.RegressionTargetH\x00\x12\"\n\x05graph\x18\x04 \x01(\x0b\x32\x11.mixwell.v1.GraphH\x00\x42\x06\n\x04kind\"S\n\x0eGaussianTarget\x12 \n\x04mean\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x1f\n\x03\x63ov\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\"\x99\x01\n\rMixtureTarget\x12#\n\x07weights\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12!\n\x05means\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\'\n\x0b\x63ovariances\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x17\n\x0f\x63ovariance_type\x18\x04 \x01(\t\"\xb4\x01\n\x10RegressionTarget\x12\x1d\n\x01x\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x1d\n\x01y\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x18\n\x0bprior_scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bsigma_scale\x18\x05 \x01(\x01H\x01\x88\x01\x01\x42\x0e\n\x0c_prior_scaleB\x0e\n\x0c_sigma_scaleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mixwell.v1.target_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TARGET']._serialized_start=65
-  _globals['_TARGET']._serialized_end=227
-  _globals['_GAUSSIANTARGET']._serialized_start=229
-  _globals['_GAUSSIANTARGET']._serialized_end=312
-  _globals['_MIXTURETARGET']._serialized_start=315
-  _globals['_MIXTURETARGET']._serialized_end=468
-  _globals['_REGRESSIONTARGET']._serialized_start=471
-  _globals['_REGRESSIONTARGET']._serialized_end=651
+  _globals['_TARGET']._serialized_start=89
+  _globals['_TARGET']._serialized_end=287
+  _globals['_GAUSSIANTARGET']._serialized_start=289
+  _globals['_GAUSSIANTARGET']._serialized_end=372
+  _globals['_MIXTURETARGET']._serialized_start=375
+  _globals['_MIXTURETARGET']._serialized_end=528
+  _globals['_REGRESSIONTARGET']._serialized_start=531
+  _globals['_REGRESSIONTARGET']._serialized_end=711
 # @@protoc_insertion_point(module_scope)

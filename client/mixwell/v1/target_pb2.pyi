@@ -1,3 +1,4 @@
+from mixwell.v1 import graph_pb2 as _graph_pb2
 from mixwell.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -6,14 +7,16 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Target(_message.Message):
-    __slots__ = ("gaussian", "mixture", "regression")
+    __slots__ = ("gaussian", "mixture", "regression", "graph")
     GAUSSIAN_FIELD_NUMBER: _ClassVar[int]
     MIXTURE_FIELD_NUMBER: _ClassVar[int]
     REGRESSION_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
     gaussian: GaussianTarget
     mixture: MixtureTarget
     regression: RegressionTarget
-    def __init__(self, gaussian: _Optional[_Union[GaussianTarget, _Mapping]] = ..., mixture: _Optional[_Union[MixtureTarget, _Mapping]] = ..., regression: _Optional[_Union[RegressionTarget, _Mapping]] = ...) -> None: ...
+    graph: _graph_pb2.Graph
+    def __init__(self, gaussian: _Optional[_Union[GaussianTarget, _Mapping]] = ..., mixture: _Optional[_Union[MixtureTarget, _Mapping]] = ..., regression: _Optional[_Union[RegressionTarget, _Mapping]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ...) -> None: ...
 
 class GaussianTarget(_message.Message):
     __slots__ = ("mean", "cov")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from google.protobuf.message import Message
 
 from mixwell import codec
 from mixwell.errors import CancelledError, InvalidArgumentError, NotFoundError
@@ -28,6 +29,7 @@ class Call:
         self.changed_state = False
         # A streaming handler whose earlier messages are more than progress clears this.
         self.last_message_suffices = True
+        self.parked: list[Data] = []  # response tensors that wait to be downloaded
         self._held: list[Resource] = []
         self._room = codec.INLINE_BYTES
 
@@ -87,14 +89,34 @@ class Call:
 
     def encode(self, tensor: torch.Tensor) -> tensor_pb2.Tensor:
         """A response's tensor: inline while the message has room, else held for download."""
-        if tensor.nbytes <= max(min(self._room, codec.CHUNK_BYTES), 256):
-            self._room -= tensor.nbytes
+        if self._takes_inline(tensor):
             return codec.encode(tensor.numpy(force=True))
         require_memory(HOST, tensor.nbytes, "the result")
         # NumPy asks for huge pages, which makes a large first write several times quicker.
         host = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
         held = self.add(Data(host.copy_(tensor.detach()), temporary=True))
+        self.parked.append(held)
         return codec.encode(host.numpy(), held.id)
+
+    def serialise_with(self, response: Message, field: str, tensor: torch.Tensor) -> bytes:
+        """`response` with one more tensor, whose bytes are copied once and not three times."""
+        if not self._takes_inline(tensor):
+            getattr(response, field).CopyFrom(self.encode(tensor))
+            return response.SerializeToString()
+        if tensor.is_cuda:
+            tensor = torch.empty_like(tensor, device=HOST, pin_memory=True).copy_(tensor)
+        return codec.serialise_with(response, field, tensor.numpy())
+
+    def _takes_inline(self, tensor: torch.Tensor) -> bool:
+        fits = codec.fits_inline(tensor.nbytes, self._room)
+        self._room -= tensor.nbytes * fits
+        return fits
+
+    def drop_parked(self) -> None:
+        """The caller will never learn these ids."""
+        for data in self.parked:
+            with contextlib.suppress(NotFoundError):
+                self.registry.delete(data.id, self.owner)
 
     def start_message(self) -> None:
         """Each message of a stream has its own room for inline tensors."""

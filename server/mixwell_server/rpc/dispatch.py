@@ -28,6 +28,7 @@ from mixwell_server.rpc.status import status_of
 
 ANONYMOUS = "anonymous"
 _WORKERS = 64
+_READER_POLL_SECONDS = 0.002
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -123,6 +124,8 @@ class _Method:
 
     def _settle(self, entry: Entry | None, call: Call, work: asyncio.Future[bytes]) -> None:
         failed = work.cancelled() or work.exception()
+        if failed or (call.cancelled and not entry):
+            call.drop_parked()
         self._close(entry, call, None if failed else work.result())
 
     def _close(self, entry: Entry | None, call: Call, answer: bytes | None) -> None:
@@ -149,12 +152,17 @@ class _Method:
                 if not work.cancelled():
                     work.exception()  # marks it as seen
                 responses.close()
+                call.drop_parked()
                 self._close(entry, call, None)
 
             work, last = self._work(advance), None
             try:
                 while (answer := await asyncio.shield(work)) is not None:
                     await context.write(self._counted(answer))
+                    # Flow control cannot see tensors that travel by id, so wait for the reader here.
+                    while not call.last_message_suffices and any(not data.deleted for data in call.parked):
+                        await asyncio.sleep(_READER_POLL_SECONDS)
+                    call.parked.clear()
                     work, last = self._work(advance), answer
             except BaseException:
                 work.add_done_callback(abandon)

@@ -1,9 +1,59 @@
 """Target messages to the kernels' own types."""
 
 from mixwell.errors import InvalidArgumentError
+from mixwell.v1 import graph_pb2
 from mixwell.v1 import target_pb2 as pb
+from mixwell_kernels.compiler.model import check_graph_size
+from mixwell_kernels.mcmc.probe import Probe
+from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_server.rpc.call import Call
+
+_ROLES = {
+    graph_pb2.TERM_ROLE_LIKELIHOOD: "likelihood",
+    graph_pb2.TERM_ROLE_JACOBIAN: "jacobian",
+    graph_pb2.TERM_ROLE_REQUIREMENT: "requirement",
+}
+
+
+def decode_recipe(call: Call, target: pb.Target) -> Recipe:
+    """Any target. `Recipe.build` checks it."""
+    if target.HasField("regression"):
+        regression = target.regression
+        fields = {
+            name: getattr(regression, name)
+            for name in ("prior_scale", "sigma_scale")
+            if regression.HasField(name)
+        }
+        tensors = {"x": call.host_tensor("X", regression.x), "y": call.host_tensor("y", regression.y)}
+        return Recipe("regression", fields | {"family": regression.family or "bernoulli"}, tensors)
+    if not target.HasField("graph"):
+        return Recipe.of_mixture(decode_mixture(call, "target", target))
+    graph = target.graph
+    check_graph_size(max(len(graph.nodes), len(graph.data), len(graph.terms), len(graph.variables)))
+    data = {entry.name: call.host_tensor(entry.name, entry.tensor) for entry in graph.data}
+    if len(data) < len(graph.data):
+        raise InvalidArgumentError("two of the graph's data tensors have the same name; rename one")
+    fields = {
+        "nodes": [
+            [n.op, list(n.inputs), list(n.attributes), list(n.shape), n.value, n.name, n.source]
+            for n in graph.nodes
+        ],
+        "terms": [[term.name, term.node, _ROLES.get(term.role, "prior")] for term in graph.terms],
+        "variables": [[variable.name, variable.node] for variable in graph.variables],
+    }
+    return Recipe("graph", fields, data)
+
+
+def decode_probe(call: Call, target: pb.Target) -> Probe | None:
+    if not target.graph.HasField("probe"):
+        return None
+    probe = target.graph.probe
+    parts = (
+        call.host_tensor(f"the probe's {name}", getattr(probe, name))
+        for name in ("positions", "values", "gradients")
+    )
+    return Probe(next(parts), next(parts), next(parts), probe.tolerance)
 
 
 def decode_mixture(call: Call, name: str, target: pb.Target) -> Mixture:

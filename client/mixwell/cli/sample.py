@@ -1,0 +1,124 @@
+"""`mixwell sample`."""
+
+import contextlib
+import json
+import runpy
+import sys
+import traceback
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+
+from mixwell.chains import NUTS
+from mixwell.cli.report import print_posterior
+from mixwell.connection import connect
+from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
+from mixwell.export import import_extra
+from mixwell.posterior import Posterior
+from mixwell.targets import Target
+
+
+def sample(
+    file: Annotated[Path, typer.Argument(metavar="MODEL.py", help="Defines `model`, or just one target.")],
+    chains: Annotated[int | None, typer.Option(help="By default 64 on a GPU and 4 on the CPU.")] = None,
+    draws: Annotated[int | None, typer.Option(help="For each chain; by default 1,000.")] = None,
+    warmup: Annotated[int | None, typer.Option(help="By default 1,000, or 500 with many chains.")] = None,
+    thin: Annotated[int, typer.Option(help="Keep one draw in this many.")] = 1,
+    variables: Annotated[str | None, typer.Option(help="Keep only these: a,b.")] = None,
+    until_ess: Annotated[float | None, typer.Option(help="Sample until every ESS reaches this.")] = None,
+    target_accept: Annotated[float, typer.Option(help="Raise it to remove divergences.")] = 0.8,
+    seed: Annotated[int | None, typer.Option(help="By default a fresh one.")] = None,
+    precision: Annotated[str, typer.Option(help="auto, float32 or float64.")] = "auto",
+    output: Annotated[Path | None, typer.Option(help="Save the draws: .npz, or .nc for ArviZ.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save densities and traces, as in trace.png.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    address: Annotated[
+        str | None, typer.Option(help="By default MIXWELL_ADDRESS, or a private server.")
+    ] = None,
+) -> None:
+    """Sample the model that a Python file defines, and print its summary."""
+    _check_outputs(output, plot)
+    target = _load(file)
+    with connect(address) as mw:
+        posterior = mw.sample(
+            target, chains, draws, warmup, NUTS(target_accept), seed=seed, precision=precision, thin=thin,
+            variables=variables and [name.strip() for name in variables.split(",")], until_ess=until_ess,
+        )  # fmt: skip
+        if as_json:
+            print(json.dumps(_as_json(posterior), indent=2))
+        else:
+            print_posterior(Console(markup=False, highlight=False), posterior)
+        try:
+            if output and output.suffix == ".nc":
+                posterior.to_arviz().to_netcdf(output)
+            elif output:
+                _save_arrays(output, posterior)
+            if plot:
+                posterior.plot().savefig(plot, dpi=120)
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot write {error.filename or 'the output'}: {error}") from None
+        posterior.delete()  # nothing more to load
+
+
+def _check_outputs(output: Path | None, plot: Path | None) -> None:
+    """Before sampling, so that no work is lost."""
+    for flag, path, suffixes in (
+        ("--output", output, (".npz", ".nc")),
+        ("--plot", plot, (".png", ".svg", ".pdf")),
+    ):
+        if path and (path.suffix not in suffixes or not path.parent.is_dir()):
+            raise InvalidArgumentError(
+                f"{flag} is {path}; name a {' or '.join(suffixes)} file in a folder that exists"
+            )
+    if plot:
+        import_extra("matplotlib", "plot").use("agg")
+    if output and output.suffix == ".nc":
+        import_extra("arviz", "arviz")
+
+
+def _save_arrays(path: Path, posterior: Posterior) -> None:
+    """np.savez would take a variable called "file" for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in posterior.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+
+
+def _load(file: Path) -> Target:
+    if not file.is_file():
+        raise InvalidArgumentError(
+            f"{file} is not a file; give the path of a Python file that defines `model`"
+        )
+    sys.path.insert(0, str(file.resolve().parent))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # keeps --json's output clean
+            names = runpy.run_path(str(file))
+    except MixwellError:
+        raise
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
+        ]
+        place = f"{file}:{lines[-1]}" if lines else file
+        raise ModelError(f"{place} did not run: {type(error).__name__}: {error}") from None
+    targets = {name: value for name, value in names.items() if isinstance(value, Target)}
+    if "model" not in targets and len(targets) != 1:
+        raise ModelError(
+            f"{file} defines {', '.join(targets) or 'no target'}; name the one to sample `model`, as in "
+            "model = mixwell.Model(log_prob, params, data)"
+        )
+    return targets.get("model") or next(iter(targets.values()))
+
+
+def _as_json(posterior: Posterior) -> dict[str, Any]:
+    rows = posterior.summary().to_dict("index")
+    summary = {
+        name: {key: x if np.isfinite(x) else None for key, x in row.items()} for name, row in rows.items()
+    }
+    facts = "divergences", "warnings", "seed", "device", "precision", "path"
+    sizes = {"chains": posterior.num_chains, "draws": posterior.num_draws}
+    return {"summary": summary, **sizes, **{name: getattr(posterior, name) for name in facts}}

@@ -1,0 +1,62 @@
+"""A user's own model, written with torch."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mixwell.errors import InvalidArgumentError, PreconditionError
+from mixwell.graph import unconstrain_all
+from mixwell.supports import Support
+from mixwell.targets import Target
+from mixwell.transport import Sender
+from mixwell.v1 import target_pb2
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Target):
+    """A log density over named parameters.
+
+    `log_prob` is called with each parameter and each entry of `data` by name, as float64 tensors
+    (int64 for integer arrays). It returns a tensor or a dict of named tensors, all of whose elements
+    are summed; Mixwell adds the Jacobians of the supports in `params`. Terms named after data are
+    pointwise log-likelihoods. `derived` takes the same arguments and returns a dict of further
+    values to report. Both are traced anew at each use, so they see changes to their data.
+    """
+
+    log_prob: Callable[..., Any]
+    params: Mapping[str, Support]
+    data: Mapping[str, Any] | None = None
+    derived: Callable[..., Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.log_prob) or not (self.derived is None or callable(self.derived)):
+            raise InvalidArgumentError(
+                "log_prob and derived must be functions of the parameters and the data"
+            )
+        named = isinstance(self.params, Mapping) and all(isinstance(name, str) for name in self.params)
+        if not named or not self.params or not all(isinstance(s, Support) for s in self.params.values()):
+            raise InvalidArgumentError(
+                "params must map each name to a support, as in {'mu': mixwell.real(3)}"
+            )
+        if not (self.data is None or hasattr(self.data, "items")):
+            raise InvalidArgumentError("data must map names to arrays, as a dict or a data frame does")
+        if shared := [name for name in self.params if self.data is not None and name in self.data]:
+            raise InvalidArgumentError(f"{shared[0]!r} names both a parameter and data; rename one")
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        if importlib.util.find_spec("torch") is None:
+            raise PreconditionError(
+                "a Model is traced with torch; run `pip install torch`, or build a mixwell.Graph"
+            )
+        from mixwell.torch_front.trace import trace
+
+        graph, probe = trace(self)
+        target = graph._target_message(send)
+        for name in "positions", "values", "gradients":
+            getattr(target.graph.probe, name).CopyFrom(send(name, getattr(probe, name)))
+        target.graph.probe.tolerance = probe.tolerance
+        return target
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        return unconstrain_all(self.params, values)

@@ -1,0 +1,202 @@
+"""Draws, with their diagnostics."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell import export
+from mixwell.errors import MixwellError, NotFoundError, PreconditionError, UnavailableError, emit
+from mixwell.handles import Handle
+from mixwell.transport import Transport
+from mixwell.v1 import draws_pb2, tensor_pb2
+
+if TYPE_CHECKING:
+    import pandas
+
+    from mixwell.chains import Chains
+
+WHOLE_BYTES = 64 << 20  # draws up to this size arrive with the result
+Arrays = dict[str, NDArray[Any]]
+
+
+class UnknownVariableError(NotFoundError, KeyError):
+    __str__ = Exception.__str__  # KeyError's would quote the message
+
+
+def read_named(transport: Transport, tensors: Iterable[tensor_pb2.NamedTensor]) -> Arrays:
+    return {entry.name: transport.array(entry.tensor) for entry in tensors}
+
+
+class Draws(Mapping[str, NDArray[Any]]):
+    """Constrained values by name, each (chain, draw, ...)."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, values: Arrays, stats: Arrays) -> None:
+        self._values, self._stats = values, stats
+        self.shapes = {name: value.shape[2:] for name, value in values.items()}
+
+    @property
+    def stats(self) -> Arrays:
+        """The sampler's statistics, each (chain, draw)."""
+        return self._stats
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self:
+            raise UnknownVariableError(f"there are no draws of {name!r}; choose from {list(self)}")
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
+class Posterior(Handle, Draws):
+    """The result of sampling. Large sets of draws stay on the server until they are first read."""
+
+    def __init__(self, transport: Transport, draws_id: str, chains: "Chains | None", one_shot: bool) -> None:
+        Handle.__init__(self, transport, draws_id, one_shot)
+        Draws.__init__(self, {}, {})
+        self._chains, self._thin = chains, 1
+        self._likelihoods: Arrays = {}
+        self._lost = "the connection was closed first; call load() before closing it"
+
+    def _describe(self) -> None:
+        reply = self._transport.call(draws_pb2.GetDrawsRequest(id=self.id))
+        self._values, self._stats, self._likelihoods = {}, {}, {}
+        self._summary, self._columns = self._transport.array(reply.summary), list(reply.summary_columns)
+        self._likelihood_shapes = {value.name: tuple(value.shape) for value in reply.likelihoods}
+        self.shapes = {value.name: tuple(value.shape) for value in reply.variables}
+        self.num_chains: int = reply.chains
+        self.num_draws: int = reply.draws
+        self.divergences: int = reply.divergences
+        self.gradient_evaluations: int = reply.gradient_evaluations
+        self.seed: int = reply.seed
+        self.warnings: list[str] = list(reply.warnings)
+        self.device: str = reply.execution.device
+        self.precision: str = reply.execution.precision
+        self.path: str = reply.execution.path
+        self.warmup_seconds: float = reply.warmup_seconds
+        self.sampling_seconds: float = reply.sampling_seconds
+        self._transport.dependents[id(self)] = self
+
+    def _deliver(self, notes: Sequence[str] = ()) -> Self:
+        self.warnings = emit([*notes, *self.warnings])
+        return self.load() if self._bytes(self.shapes) <= WHOLE_BYTES else self
+
+    def _bytes(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        values = sum(map(math.prod, shapes.values()))
+        return self.num_chains * self.num_draws * values * np.dtype(self.precision).itemsize
+
+    def _fetch(
+        self, variables: Iterable[str] = (), likelihoods: Iterable[str] = (), stats: bool = False
+    ) -> None:
+        request = draws_pb2.ReadDrawsRequest(
+            id=self.id,
+            variables=[name for name in variables if name not in self._values],
+            likelihoods=[name for name in likelihoods if name not in self._likelihoods],
+            statistics=stats and not self._stats,
+        )
+        if not (request.variables or request.likelihoods or request.statistics):
+            return
+        if self._transport.closed:
+            raise UnavailableError(f"these draws were left on the server: {self._lost}")
+        reply = self._transport.call(request)
+        self._values |= read_named(self._transport, reply.variables)
+        self._likelihoods |= read_named(self._transport, reply.likelihoods)
+        self._stats |= read_named(self._transport, reply.statistics)
+
+    def load(self) -> Self:
+        """Bring all draws and statistics to the client."""
+        self._fetch(self.shapes, stats=True)
+        return self
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        self._fetch([name] if name in self else [])
+        return super().__getitem__(name)
+
+    @property
+    def stats(self) -> Arrays:
+        """lp, energy, acceptance_rate, step_size, n_steps, tree_depth and diverging, each (chain, draw)."""
+        self._fetch(stats=True)
+        return self._stats
+
+    def log_likelihood(self) -> Arrays:
+        """Each likelihood term's elements at every draw, computed on the server."""
+        self._fetch(likelihoods=self._likelihood_shapes)
+        return self._likelihoods
+
+    def summary(self) -> "pandas.DataFrame":
+        """Mean, sd, quantiles, Monte Carlo errors, bulk and tail ESS and R-hat of every element."""
+        import pandas
+
+        rows = [label for name, shape in self.shapes.items() for label in export.element_labels(name, shape)]
+        return pandas.DataFrame(self._summary, rows, self._columns, copy=True)
+
+    @property
+    def min_ess(self) -> float:
+        """The smallest bulk or tail effective sample size; NaN if there is none."""
+        sizes = self._summary[:, [self._columns.index("ess_bulk"), self._columns.index("ess_tail")]]
+        return float(np.fmin.reduce(sizes, None, initial=np.nan))
+
+    def extend(self, draws: int | None = None, *, until_ess: float | None = None, **options: Any) -> Self:
+        """Add draws from the same chains, with no new warm-up. Takes `max_draws` and `progress` too."""
+        if self._chains is None:
+            raise PreconditionError("these draws were opened by id; call sample() on their chains for more")
+        self._chains._sample(self, draws, self._thin, (), until_ess, **options)
+        return self
+
+    def to_arviz(self, log_likelihood: bool = True) -> Any:
+        """An InferenceData (ArviZ 0.x) or a DataTree (1.x), with the likelihood terms if there are any."""
+        groups = {"posterior": dict(self.load()), "sample_stats": self.stats}
+        try:
+            if log_likelihood and self._likelihood_shapes:
+                groups["log_likelihood"] = self.log_likelihood()
+        except UnavailableError:
+            emit(["The log-likelihood is left out: call log_likelihood() before the connection closes."])
+        return export.to_arviz(
+            groups, {"seed": str(self.seed), "device": self.device, "precision": self.precision}
+        )
+
+    def plot(self, variables: Sequence[str] | None = None, rows: int = 12) -> Any:
+        """A matplotlib figure with the density and the trace of the first `rows` elements."""
+        names = [variables] if isinstance(variables, str) else variables or list(self)
+        return export.plot_traces(self, names, rows)
+
+    def delete(self) -> None:
+        """Delete the draws from the server. What has been loaded stays readable."""
+        super().delete()
+        self._transport.dependents.pop(id(self), None)
+        self._release()
+
+    def _before_close(self, server_ends: bool) -> None:
+        if not server_ends:
+            self._release()
+            return
+        try:
+            self.load()
+            if self._bytes(self._likelihood_shapes) <= WHOLE_BYTES:
+                self.log_likelihood()
+        except (MixwellError, MemoryError) as error:
+            self._lost = f"they could not be loaded before the private server ended ({error!r})"
+            if len(self._values) < len(self):
+                emit([f"The draws of {self.id} are lost: {self._lost}. The summary remains."])
+
+    def _release(self) -> None:
+        for handle in self, self._chains:
+            if handle is not None and handle._finalizer:
+                handle._finalizer()
+
+    def __repr__(self) -> str:
+        return (
+            f"<Posterior of {', '.join(self)}: {self.num_chains:,} chains of {self.num_draws:,} draws, "
+            f"{self.precision} on {self.device}, {len(self.warnings)} warnings>"
+        )

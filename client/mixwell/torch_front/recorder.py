@@ -1,0 +1,217 @@
+"""Watches torch run, and records each operation that depends on a parameter.
+
+Stock tracers freeze a value without a word when Python reads it. Here every such read is refused,
+and the refusal stands even if the user's code catches it.
+"""
+
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+import mixwell
+from mixwell.errors import MixwellError, ModelError
+from mixwell.graph import Graph, Value
+from mixwell.torch_front import arithmetic, rearranging
+from mixwell.torch_front.arithmetic import Unsupported
+from mixwell.torch_front.memory import Memory
+
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, mixwell))
+_SHAPE_ONLY = {
+    "zeros_like",
+    "ones_like",
+    "empty_like",
+    "full_like",
+    "new_zeros",
+    "new_ones",
+    "new_empty",
+    "new_full",
+}
+_BRANCH = "uses a parameter's value to choose a branch; compute both sides and choose with torch.where"
+_NUMBER = (
+    "takes a Python number from a parameter; keep it a tensor, with torch's functions in place of math's"
+)
+_ARRAY = "takes a parameter out of torch; use torch's functions in place of NumPy's"
+_READS = {
+    "__bool__": _BRANCH,
+    **dict.fromkeys(["is_nonzero", "equal", "allclose", "__contains__"], _BRANCH),
+    **dict.fromkeys(["item", "tolist", "__float__", "__int__", "__index__", "__complex__"], _NUMBER),
+    **dict.fromkeys(["numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_"], _ARRAY),
+}
+_BUILDERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+
+def user_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:
+    """The place and the text of the first frame that is neither torch's nor ours."""
+    for frame, number in frames:
+        path = frame.f_code.co_filename
+        if not path.startswith(_LIBRARIES):
+            return f"{os.path.basename(path)}:{number}", linecache.getline(path, number).strip()
+    return "the model", ""
+
+
+def located(place: tuple[str, str], problem: str) -> ModelError:
+    return ModelError(f"{place[0]}: {problem}" + (f"\n    {place[1]}" if place[1] else ""))
+
+
+def _here() -> tuple[str, str]:
+    return user_line(traceback.walk_stack(sys._getframe()))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph, self.memory = graph, Memory(graph)
+        self.refusal: MixwellError | None = None
+        self.requirements: dict[int, tuple[str, Value]] = {}
+        self.rounded = False  # some value passed through less than float64
+        self.detached = False  # autograd will not see every dependence
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first call imports torch._dynamo, which takes seconds
+
+    def refuse(self, problem: str) -> NoReturn:
+        self.refusal = self.refusal or located(_here(), problem)
+        raise self.refusal
+
+    def value(self, operand: Any) -> Value:
+        if not isinstance(operand, torch.Tensor):
+            return self.graph.value(operand)
+        if self.memory.is_unusable(operand):
+            raise Unsupported("it uses positions that depend on a parameter; choose with torch.where instead")
+        if operand.is_complex() or operand.layout != torch.strided:
+            raise Unsupported("use dense, real tensors")
+        return self.memory.read(operand)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        with torch._C.DisableTorchFunction():
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                self.refuse(f"draws random numbers ({name}); a log density must not, so pass them in as data")
+            varies = any(map(self.memory.varies, tree_leaves((args, kwargs))))
+            if (
+                not varies
+                or name in _SHAPE_ONLY
+                or (
+                    torch.Tag.inplace_view in func.tags
+                    and name[-1:] == "_"
+                    and name[:-1] in rearranging.RULES
+                )
+            ):
+                return func(*args, **kwargs)
+            if name == "_local_scalar_dense":
+                self.refuse(_NUMBER)
+            self.graph.source = _here()[0]
+            self.detached |= name == "detach" or not torch.is_grad_enabled()
+            try:
+                return self._record(func, name, args, kwargs)
+            except Unsupported as remedy:
+                self.refuse(f"cannot compile torch's `{name}` here: {remedy}")
+            except MixwellError as error:
+                self.refusal = self.refusal or error
+                raise
+
+    def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "_is_all_true":
+            self._require(self.value(args[0]))
+            return torch.ones((), dtype=torch.bool)
+        in_place = name.endswith("_")
+        written = args[0] if in_place else kwargs.get("out")
+        if func.is_view and not (self.memory.is_known_view(args[0]) and name in rearranging.RULES):
+            result = func(*args, **kwargs)  # read cell by cell, if it is ever used
+            if any(leaf.dtype != args[0].dtype for leaf in tree_leaves(result)):
+                raise Unsupported("convert with .to(dtype)")
+            return result
+        settings = {key: setting for key, setting in kwargs.items() if key != "out"}
+        if in_place:
+            # Run it on a copy first: torch's own errors come first, and the rule sees the old contents.
+            result = func(args[0].clone(), *args[1:], **kwargs)
+        elif func._schema.is_mutable:
+            if not isinstance(written, torch.Tensor):
+                raise Unsupported("use the form that returns its result")
+            result = func(*args, **settings, out=written.clone())
+        else:
+            result = func(*args, **kwargs)
+        results = tree_leaves(result)
+        if not all(isinstance(tensor, torch.Tensor) for tensor in results):
+            self.refuse(_BRANCH)
+        if any(tensor.is_complex() for tensor in results):
+            raise Unsupported("use real tensors")
+        if not any(tensor.numel() for tensor in results) and torch.Tag.dynamic_output_shape not in func.tags:
+            return func(*args, **kwargs)
+        values = self._values(name.removesuffix("_"), args, settings, result)
+        if written is not None:
+            result = func(*args, **kwargs)
+            results = [written]
+        for tensor, value in zip(
+            results, values if isinstance(values, tuple | list) else [values], strict=True
+        ):
+            if value is None:
+                self.memory.mark_unusable(tensor)
+                continue
+            self.rounded |= tensor.is_floating_point() and tensor.dtype != torch.float64
+            value = value.reshape(tensor.shape) if value.size == tensor.numel() else value
+            (self.memory.define if written is None else self.memory.write)(tensor, value)
+        return result
+
+    def _values(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        if name in rearranging.RULES:
+            return rearranging.RULES[name](
+                rearranging.Step(self.graph, self.memory, self.value, result), *args, **kwargs
+            )
+        logical = isinstance(result, torch.Tensor) and result.dtype == torch.bool
+        rule = arithmetic.RULES.get("logical_or" if logical and name == "add" else name)
+        rule = rule or (arithmetic.BITWISE.get(name) if logical else None)
+        if rule is None:
+            raise Unsupported(
+                "it is not among the supported operations; write it with those in docs/models.md"
+            )
+
+        def converted(operand: Any) -> Any:
+            return self.value(operand) if isinstance(operand, torch.Tensor) else operand
+
+        return rule(*map(converted, args), **{key: converted(setting) for key, setting in kwargs.items()})
+
+    def _require(self, condition: Value) -> None:
+        """A distribution's argument check becomes part of the support."""
+        node = self.graph.definition(condition)
+        # x == x only rules out NaN, which the density shows by itself.
+        if not (node.op == "equal" and node.inputs[0] == node.inputs[1]):
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            owners = (frame.f_locals.get("self") for frame in frames)
+            owner = next((o for o in owners if isinstance(o, torch.distributions.Distribution)), None)
+            self.requirements.setdefault(
+                condition.node, (f"the check of {type(owner).__name__}'s arguments", condition)
+            )
+
+
+class ReadGuard(TorchFunctionMode):
+    """Refuses the ways to read a tensor that bypass the dispatcher."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, varies = getattr(func, "__name__", ""), self._recorder.memory.varies
+        if name in ("__repr__", "__format__"):
+            with _disable_current_modes():
+                return func(*args, **(kwargs or {}))
+        if name in _READS and any(map(varies, args)):
+            self._recorder.refuse(_READS[name])
+        if name in _BUILDERS:
+            listed = [
+                operand for operand in (*args, *(kwargs or {}).values()) if isinstance(operand, list | tuple)
+            ]
+            if any(map(varies, tree_leaves(listed))):
+                self._recorder.refuse("makes a tensor from a list of parameters; build it with torch.stack")
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,191 @@
+"""From a Model to its graph, and to figures that the compiled graph must reproduce."""
+
+import contextlib
+import inspect
+import math
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from mixwell.arguments import as_array
+from mixwell.data import Data
+from mixwell.errors import MixwellError, ModelError
+from mixwell.graph import Graph
+from mixwell.model import Model
+from mixwell.torch_front.arithmetic import Unsupported
+from mixwell.torch_front.recorder import ReadGuard, Recorder, located, user_line
+
+_PROBE_SCALES = (0.1, 0.5, 1.0)
+_default_dtype = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Probe:
+    positions: torch.Tensor
+    values: torch.Tensor
+    gradients: torch.Tensor
+    tolerance: float
+
+
+class _TorchOps:
+    """What `Support.constrain` needs, for tensors."""
+
+    def value(self, operand: Any) -> torch.Tensor:
+        return torch.as_tensor(operand)
+
+    def apply(self, op: str, *operands: Any) -> torch.Tensor:
+        assert op == "softplus"
+        return torch.logaddexp(operands[0], torch.zeros(()))
+
+    def concat(self, pieces: list[Any], axis: int) -> torch.Tensor:
+        return torch.cat(pieces, axis)
+
+
+def trace(model: Model) -> tuple[Graph, Probe]:
+    data = {
+        name: _data_tensor(name, value)
+        for name, value in (model.data.items() if model.data is not None else ())
+    }
+    graph = Graph()
+    values = {name: graph.parameter(name, support) for name, support in model.params.items()}
+    dim = sum(math.prod(support.free_shape) for support in model.params.values())
+    points = torch.from_numpy(np.random.default_rng(0).standard_normal((1 + len(_PROBE_SCALES), dim)))
+    recorder = Recorder(graph)
+
+    def record(function: Callable[..., Any]) -> Any:
+        arguments = {name: tensor.clone() for name, tensor in _constrain(model, 0.3 * points[0])[0].items()}
+        for name, tensor in arguments.items():
+            recorder.memory.define(tensor, values[name])
+        for name, tensor in _copies(data).items():
+            arguments[name] = tensor
+            if isinstance(tensor, torch.Tensor):
+                recorder.memory.name(name, tensor)
+        with _explaining(data, recorder), ReadGuard(recorder), recorder:
+            return _call(function, arguments)
+
+    with _float64():
+        terms = _terms(record(model.log_prob))
+        likelihoods = [name for name in terms if name in data] or [
+            name
+            for name, term in terms.items()
+            if name not in model.params and term.ndim and name != "log_prob"
+        ]
+        with _explaining(data, recorder):
+            for name, term in terms.items():
+                graph.term(name, recorder.value(term), name in likelihoods)
+        for name, condition in recorder.requirements.values():
+            graph.require(name, condition)
+        exact_gradients, tolerance = not recorder.detached, 1e-4 if recorder.rounded else 1e-7
+        if model.derived:
+            derived = record(model.derived)
+            if not isinstance(derived, Mapping) or set(derived) & set(model.params):
+                raise ModelError("derived must return a dict of tensors, with names that no parameter has")
+            with _explaining(data, recorder):
+                for name, tensor in derived.items():
+                    graph.derived(name, recorder.value(tensor))
+        positions = points[1:] * torch.tensor(_PROBE_SCALES)[:, None]
+        with _explaining(data, recorder):
+            probed, gradients = zip(*(_evaluate(model, data, point) for point in positions), strict=True)
+    slopes = torch.stack(gradients) if exact_gradients else torch.full_like(positions, math.nan)
+    return graph, Probe(positions, torch.stack(probed), slopes, tolerance)
+
+
+@contextlib.contextmanager
+def _float64() -> Iterator[None]:
+    """Constants that the user's code makes must not round to float32. The default is process-wide."""
+    with _default_dtype, torch.inference_mode(False), torch.enable_grad():
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(previous)
+
+
+@contextlib.contextmanager
+def _explaining(data: dict[str, Any], recorder: Recorder) -> Iterator[None]:
+    """Turns whatever the user's code raises into a refusal with its line."""
+    try:
+        yield
+    except MixwellError:
+        raise
+    except Exception as error:
+        if recorder.refusal:
+            raise recorder.refusal from None
+        place = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        problem = str(error).partition(", but found invalid values")[0][:600]
+        problem = problem if isinstance(error, Unsupported) else f"{type(error).__name__}: {problem}"
+        if "out of bounds" in problem or "out of range" in problem:
+            problem += ". Indices start at 0: subtract 1 from labels that start at 1"
+        for name, tensor in data.items():
+            if isinstance(error, ValueError) and isinstance(tensor, torch.Tensor) and tensor.isnan().any():
+                problem += f". The input {name}{tensor.isnan().nonzero()[0].tolist()} is NaN: drop or fill it"
+        raise located(place, problem) from error
+    if recorder.refusal:
+        raise recorder.refusal
+
+
+def _data_tensor(name: str, value: Any) -> Any:
+    """Python's integers, flags and strings pass through, to serve as sizes and settings."""
+    if value is None or isinstance(value, int | str):
+        return value
+    array = value.download() if isinstance(value, Data) else as_array(f"data[{name!r}]", value)
+    return torch.from_numpy(
+        np.array(array, {"f": np.float64, "b": np.bool_}.get(array.dtype.kind, np.int64), order="C")
+    )
+
+
+def _copies(data: dict[str, Any]) -> dict[str, Any]:
+    """The user's code may write to its arguments."""
+    return {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in data.items()}
+
+
+def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Passes only the names that the function takes."""
+    accepted = inspect.signature(function).parameters
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values()):
+        arguments = {name: value for name, value in arguments.items() if name in accepted}
+    return function(**arguments)
+
+
+def _terms(returned: Any) -> dict[str, torch.Tensor]:
+    terms = dict(returned) if isinstance(returned, Mapping) else {"log_prob": returned}
+    for name, term in terms.items():
+        if not isinstance(term, torch.Tensor | int | float):
+            raise ModelError(
+                f"log_prob returned a {type(term).__name__} for {name!r}; return a tensor, or a dict of them"
+            )
+    return {name: torch.as_tensor(term) for name, term in terms.items()}
+
+
+def _constrain(model: Model, position: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+    sizes = [math.prod(support.free_shape) for support in model.params.values()]
+    values, total = {}, torch.zeros(())
+    for (name, support), free in zip(model.params.items(), position.split(sizes), strict=True):
+        values[name], log_jacobian = support.constrain(free.reshape(support.free_shape), _TorchOps())
+        total = total if log_jacobian is None else total + log_jacobian.sum()
+    return values, total
+
+
+def _evaluate(model: Model, data: dict[str, Any], point: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The user's own value and gradient. A failed argument check is a density of zero."""
+
+    def log_density(position: torch.Tensor) -> torch.Tensor:
+        values, log_jacobian = _constrain(model, position)
+        terms = _terms(_call(model.log_prob, _copies(values | data)))
+        return log_jacobian + sum(term.sum() for term in terms.values())
+
+    unknown = torch.full_like(point, math.nan)
+    try:
+        # Autograd refuses some in-place writes that are sound in the graph.
+        with contextlib.suppress(RuntimeError):
+            total = log_density(position := point.clone().requires_grad_())
+            return total.detach(), torch.autograd.grad(total, position)[0]
+        return log_density(point).detach(), unknown
+    except ValueError:
+        return torch.tensor(-math.inf), unknown

@@ -1,0 +1,76 @@
+from mixwell.v1 import resources_pb2 as _resources_pb2
+from mixwell.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DrawnValue(_message.Message):
+    __slots__ = ("name", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class GetDrawsRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class GetDrawsResponse(_message.Message):
+    __slots__ = ("resource", "chains", "draws", "variables", "likelihoods", "summary", "summary_columns", "divergences", "gradient_evaluations", "warnings", "execution", "seed", "warmup_seconds", "sampling_seconds")
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    CHAINS_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    LIKELIHOODS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    DIVERGENCES_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_EVALUATIONS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    WARMUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    resource: _resources_pb2.Resource
+    chains: int
+    draws: int
+    variables: _containers.RepeatedCompositeFieldContainer[DrawnValue]
+    likelihoods: _containers.RepeatedCompositeFieldContainer[DrawnValue]
+    summary: _tensor_pb2.Tensor
+    summary_columns: _containers.RepeatedScalarFieldContainer[str]
+    divergences: int
+    gradient_evaluations: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    execution: _tensor_pb2.Execution
+    seed: int
+    warmup_seconds: float
+    sampling_seconds: float
+    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., chains: _Optional[int] = ..., draws: _Optional[int] = ..., variables: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., summary: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., summary_columns: _Optional[_Iterable[str]] = ..., divergences: _Optional[int] = ..., gradient_evaluations: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., seed: _Optional[int] = ..., warmup_seconds: _Optional[float] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
+
+class ReadDrawsRequest(_message.Message):
+    __slots__ = ("id", "variables", "likelihoods", "statistics")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    LIKELIHOODS_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    variables: _containers.RepeatedScalarFieldContainer[str]
+    likelihoods: _containers.RepeatedScalarFieldContainer[str]
+    statistics: bool
+    def __init__(self, id: _Optional[str] = ..., variables: _Optional[_Iterable[str]] = ..., likelihoods: _Optional[_Iterable[str]] = ..., statistics: bool = ...) -> None: ...
+
+class ReadDrawsResponse(_message.Message):
+    __slots__ = ("variables", "likelihoods", "statistics")
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    LIKELIHOODS_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    variables: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    likelihoods: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    statistics: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    def __init__(self, variables: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., statistics: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ...) -> None: ...

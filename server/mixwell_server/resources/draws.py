@@ -1,0 +1,220 @@
+"""Draws that stay on the device, with their diagnostics."""
+
+import bisect
+import dataclasses
+import itertools
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+
+from mixwell.errors import InvalidArgumentError, NotFoundError
+from mixwell_kernels.compiler.model import element_name
+from mixwell_kernels.mcmc import advice, diagnostics
+from mixwell_kernels.mcmc.chains import TRACE_BYTES
+from mixwell_kernels.mcmc.density import Density
+from mixwell_kernels.mcmc.recipe import Recipe
+from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_server.memory import require_memory
+from mixwell_server.resources.chains import ChainSet
+from mixwell_server.resources.recipes import load_recipe, save_recipe
+from mixwell_server.resources.resource import Resource, Snapshot
+
+_REMEDY = "take fewer draws, raise thin, choose fewer variables, or stream them"
+
+
+@dataclass
+class Record:
+    """What is known of a set of draws, besides their values."""
+
+    chains_id: str
+    seed: int
+    max_depth: int
+    chosen: list[str]  # the variables kept; if empty, positions are kept and give them all
+    count: int = 0  # in each chain
+    transitions: int = 0
+    steps: int = 0
+    divergences: int = 0
+    cut_short: int = 0
+    warmup_seconds: float = 0.0
+    sampling_seconds: float = 0.0
+    warnings: list[str] = field(default_factory=list)  # the chains' own
+
+
+def choose_variables(density: Density, names: Sequence[str]) -> list[str]:
+    """The names given, once each, or all."""
+    known = density.model.variables
+    for name in names:
+        if name not in known:
+            raise InvalidArgumentError(
+                f"variables has {name!r}, which the model lacks; choose from {list(known)}"
+            )
+    return list(dict.fromkeys(names or known))
+
+
+def require_room(
+    density: Density, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Refuse draws that could not be kept and summarised."""
+    reported = sum(density.model.variables[name].size for name in choose_variables(density, chosen))
+    values = (reported if chosen else density.dim) + 2 * reported
+    needed = chains * draws * (values * dtype.itemsize + 8 * len(STATISTICS))
+    needed += min(needed, TRACE_BYTES) + min(20 * needed, diagnostics.working_bytes(chains, draws, device))
+    require_memory(device, needed, f"{chains:,} chains of {draws:,} draws", _REMEDY)
+
+
+def split_statistics(statistics: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {
+        name: statistics[..., column].to(dtype) for column, (name, dtype) in enumerate(STATISTICS.items())
+    }
+
+
+class Draws(Resource):
+    kind = "draws"
+
+    def __init__(
+        self, recipe: Recipe, density: Density, record: Record, values: torch.Tensor, statistics: torch.Tensor
+    ) -> None:
+        super().__init__()
+        self.recipe, self.density, self.record = recipe, density, record
+        self.variables = {
+            name: density.model.variables[name] for name in choose_variables(density, record.chosen)
+        }
+        # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
+        self._values, self._statistics = values, statistics
+        self._summary: tuple[int, torch.Tensor, list[str]] | None = None
+
+    @classmethod
+    def empty(cls, source: ChainSet, variables: Sequence[str]) -> Self:
+        chains, state = source.chains, source.chains.state
+        chosen = choose_variables(chains.density, variables) if variables else []
+        width = (
+            sum(chains.density.model.variables[name].size for name in chosen)
+            if chosen
+            else chains.density.dim
+        )
+        values = state.positions.new_empty(chains.count, 0, width)
+        statistics = values.new_empty(chains.count, 0, len(STATISTICS), dtype=torch.float64)
+        record = Record(source.id, state.seed, state.sampler.length, chosen)
+        return cls(source.recipe, chains.density, record, values, statistics)
+
+    @property
+    def chains(self) -> int:
+        return len(self._values)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def likelihoods(self) -> dict[str, tuple[int, ...]]:
+        """Their shapes. They need the positions."""
+        terms = [] if self.record.chosen else self.density.model.terms
+        return {term.name: term.node.shape for term in terms if term.role == "likelihood"}
+
+    def make_room(self, source: ChainSet, more: int) -> None:
+        if source.id != self.record.chains_id:
+            raise InvalidArgumentError(f"{self.id} came from other chains; leave draws_id out to start anew")
+        kept, room = self.record.count, self.record.count + more
+        dtype = torch.promote_types(self.dtype, source.chains.dtype)
+        require_room(self.density, self.record.chosen, self.chains, room, dtype, self._values.device)
+        values = self._values.new_empty(self.chains, room, self._values.shape[2], dtype=dtype)
+        statistics = self._statistics.new_empty(self.chains, room, len(STATISTICS))
+        values[:, :kept], statistics[:, :kept] = self._values[:, :kept], self._statistics[:, :kept]
+        self._values, self._statistics = values, statistics
+
+    def fill(self, source: ChainSet, draws: int, thin: int) -> Generator[Trace, None, None]:
+        """Sample into the room that was made. Stopping at any yield keeps the draws so far."""
+        record, began = self.record, time.perf_counter()
+        record.warmup_seconds, record.warnings = source.warmup_seconds, list(source.chains.state.warnings)
+        try:
+            for trace in source.advance(draws * thin, thin):
+                self._append(trace)
+                yield trace
+        finally:
+            record.sampling_seconds += time.perf_counter() - began
+        record.warnings += source.chains.precision_warnings()
+
+    def _append(self, trace: Trace) -> None:
+        record = self.record
+        record.transitions += trace.iterations * self.chains
+        record.steps += trace.steps
+        record.divergences += trace.divergences
+        record.cut_short += trace.cut_short
+        if trace.draws is not None and trace.statistics is not None:
+            place = slice(record.count, record.count + trace.draws.shape[1])
+            chosen = record.chosen and self.density.outputs(record.chosen, trace.draws)
+            self._values[:, place] = _side_by_side(chosen) if chosen else trace.draws
+            self._statistics[:, place] = trace.statistics
+            record.count = place.stop
+
+    def read(self, name: str) -> torch.Tensor:
+        if name not in self.variables:
+            raise NotFoundError(f"the draws have no variable {name!r}; choose from {list(self.variables)}")
+        values, node = self._values[:, : self.record.count], self.variables[name]
+        if not self.record.chosen:
+            return self._computed(name, node.size, terms=False)
+        start = sum(
+            self.variables[earlier].size for earlier in self.record.chosen[: self.record.chosen.index(name)]
+        )
+        return values[..., start : start + node.size].reshape(*values.shape[:2], *node.shape)
+
+    def read_likelihood(self, name: str) -> torch.Tensor:
+        if name not in self.likelihoods:
+            raise NotFoundError(
+                f"the draws have no likelihood {name!r}; choose from {list(self.likelihoods)}"
+            )
+        return self._computed(name, torch.Size(self.likelihoods[name]).numel(), terms=True)
+
+    def _computed(self, name: str, size: int, terms: bool) -> torch.Tensor:
+        positions = self._values[:, : self.record.count]
+        needed = self.chains * self.record.count * size * self.dtype.itemsize
+        require_memory(positions.device, needed, f"the values of {name!r}", "take fewer draws")
+        return self.density.outputs([name], positions, terms)[0]
+
+    def statistics(self) -> dict[str, torch.Tensor]:
+        return split_statistics(self._statistics[:, : self.record.count])
+
+    def summary(self) -> tuple[torch.Tensor, list[str]]:
+        """The table of diagnostics.COLUMNS, and every warning."""
+        record = self.record
+        if self._summary is None or self._summary[0] != record.count:
+            table = diagnostics.summarize(_side_by_side([self.read(name) for name in self.variables]))
+            statistics = self.statistics()
+            warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
+            warnings += advice.summary_warnings(table, self._varying(), self._row_name, record.count)
+            self._summary = record.count, table, warnings
+        sampler = advice.sampler_warnings(
+            record.transitions, record.divergences, record.cut_short, record.max_depth
+        )
+        return self._summary[1], record.warnings + sampler + self._summary[2]
+
+    def _varying(self) -> torch.Tensor:
+        """False for elements that no position changes, like the zeros of a Cholesky factor."""
+        points = torch.randn(
+            1, 4, self.density.dim, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+        )
+        (values,) = _side_by_side(self.density.outputs(list(self.variables), points))
+        return (values != values[0]).any(0)
+
+    def _row_name(self, row: int) -> str:
+        starts = [0, *itertools.accumulate(node.size for node in self.variables.values())]
+        place = bisect.bisect_right(starts, row) - 1
+        name, node = list(self.variables.items())[place]
+        return element_name(name, node.shape, row - starts[place])
+
+    def snapshot(self) -> Snapshot:
+        count = self.record.count
+        tensors = {"values": self._values[:, :count], "statistics": self._statistics[:, :count]}
+        return save_recipe(self.recipe, {"record": dataclasses.asdict(self.record)}, tensors)
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
+        recipe, tensors = load_recipe(snapshot, device)
+        return cls(recipe, recipe.build(), Record(**snapshot.fields["record"]), **tensors)
+
+
+def _side_by_side(variables: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([values.reshape(*values.shape[:2], values.shape[2:].numel()) for values in variables], 2)

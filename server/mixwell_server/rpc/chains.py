@@ -1,0 +1,210 @@
+"""ChainService."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from mixwell import codec
+from mixwell.errors import InvalidArgumentError
+from mixwell.v1 import chains_pb2 as pb
+from mixwell_kernels.checks import check_range
+from mixwell_kernels.mcmc.advice import sampler_warnings
+from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS, PRECISIONS, Chains, likely_dtype
+from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.teams import choose_team
+from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_server.memory import require_memory
+from mixwell_server.resources.chains import ChainSet
+from mixwell_server.resources.draws import Draws, choose_variables, require_room, split_statistics
+from mixwell_server.rpc.call import Call, describe
+from mixwell_server.rpc.draws import encode_named
+from mixwell_server.rpc.targets import decode_probe, decode_recipe
+
+_DEFAULT_CHAINS = {True: 64, False: 4}  # on a GPU, where more cost no time, and on the CPU
+_PROGRESS_SECONDS = 0.1
+_COORDINATE_BYTES = 48  # a float64 position and gradient, with working copies
+
+
+def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChainsResponse:
+    sampler = _decode_sampler(request.sampler)
+    init = call.host_tensor("init", request.init) if request.HasField("init") else None
+    count = request.count or (
+        len(init) if init is not None and init.ndim == 2 else _DEFAULT_CHAINS[call.backend.gpu]
+    )
+    check_range("chains", count, 1, MAX_CHAINS)
+    recipe, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
+    density = recipe.build()
+    require_memory(call.device, count * density.dim * _COORDINATE_BYTES, f"{count:,} chains", "use fewer")
+    if request.HasField("plan"):
+        plan, dtype = request.plan, likely_dtype(request.precision or "auto", call.backend)
+        check_range("draws times thin", plan.draws * (plan.thin or 1), 0, MAX_ITERATIONS)
+        require_room(density, plan.variables, count, plan.draws, dtype, call.device)
+    chains = Chains.create(
+        density, call.backend, count, sampler, request.seed, init, request.precision or "auto"
+    )
+    if probe:
+        probe.verify(chains.compiled(torch.float64))
+    chains.compiled(chains.dtype).prepare(sampler.kind).result()
+    call.checkpoint()
+    return pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(recipe, chains))))
+
+
+def get_chains(call: Call, request: pb.GetChainsRequest) -> pb.GetChainsResponse:
+    with call.hold(ChainSet, request.id) as held:
+        return pb.GetChainsResponse(chains=_describe(call, held))
+
+
+def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
+    with call.hold(ChainSet, request.id) as held:
+        chains = held.chains
+        chains.check_iterations("n", request.iterations)
+        divergences = sum(trace.divergences for trace in _watched(call, held.advance(request.iterations)))
+        response = pb.StepChainsResponse(
+            accepted=call.encode(chains.accepted),
+            iteration=chains.state.iteration,
+            divergences=divergences,
+            execution=call.execution(chains.dtype),
+        )
+        return call.serialise_with(response, "positions", chains.state.positions)
+
+
+def warm_up_chains(call: Call, request: pb.WarmUpChainsRequest) -> Iterator[pb.WarmUpChainsResponse]:
+    with (
+        call.hold(ChainSet, request.id) as held,
+        contextlib.closing(held.warm_up(request.iterations)) as traces,
+    ):
+        for done, _ in _progress(call, traces):
+            yield pb.WarmUpChainsResponse(done=done)
+        last = pb.WarmUpChainsResponse(done=request.iterations, chains=_describe(call, held))
+    yield last
+
+
+def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.SampleChainsResponse]:
+    thin = request.thin or 1
+    with call.hold(ChainSet, request.id) as held:
+        held.chains.check_iterations("draws times thin", request.draws * thin)
+        draws_id = request.draws_id
+        if not draws_id:
+            draws = Draws.empty(held, request.variables)
+            draws.make_room(held, request.draws)
+            draws_id = call.add(draws).id
+        with call.hold(Draws, draws_id) as draws:
+            if request.draws_id:
+                draws.make_room(held, request.draws)
+            call.changed_state, before = True, draws.record.divergences
+            yield pb.SampleChainsResponse(draws_id=draws_id)
+            with contextlib.closing(draws.fill(held, request.draws, thin)) as traces:
+                for done, divergences in _progress(call, traces):
+                    yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
+            divergences = draws.record.divergences - before
+    yield pb.SampleChainsResponse(draws_id=draws_id, done=request.draws * thin, divergences=divergences)
+
+
+def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.StreamChainsResponse]:
+    call.last_message_suffices = False
+    chains, thin = call.get(ChainSet, request.id).chains, request.thin or 1
+    names = choose_variables(chains.density, request.variables)
+    reported = sum(chains.density.model.variables[name].size for name in names)
+    draw_bytes = chains.count * (
+        max(reported, chains.density.dim) * chains.dtype.itemsize + 8 * len(STATISTICS)
+    )
+    block = min(request.block or max(1, codec.CHUNK_BYTES // draw_bytes), max(request.draws, 1))
+    chains.check_iterations("draws times thin", request.draws * thin)
+    require_memory(call.device, 4 * block * draw_bytes, "a block of draws", "use a smaller block")
+    divergences = cut_short = 0
+    for sent in range(0, request.draws, block):
+        # Held for one block at a time, so that a slow reader keeps nobody from the chains.
+        with call.hold(ChainSet, request.id) as held:
+            traces = list(_watched(call, held.advance(min(block, request.draws - sent) * thin, thin)))
+            response = pb.StreamChainsResponse(iteration=chains.state.iteration)
+            divergences += sum(trace.divergences for trace in traces)
+            cut_short += sum(trace.cut_short for trace in traces)
+            if sent + block >= request.draws:
+                transitions, depth = chains.count * request.draws * thin, chains.state.sampler.length
+                response.warnings.extend(sampler_warnings(transitions, divergences, cut_short, depth))
+                response.warnings.extend(chains.precision_warnings())
+        positions = torch.cat([trace.draws for trace in traces if trace.draws is not None], 1)
+        statistics = torch.cat([trace.statistics for trace in traces if trace.statistics is not None], 1)
+        response.variables.extend(
+            encode_named(call, zip(names, chains.density.outputs(names, positions), strict=True))
+        )
+        response.statistics.extend(encode_named(call, split_statistics(statistics).items()))
+        yield response
+
+
+def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.EvaluateDensityResponse:
+    dtype = PRECISIONS.get(request.precision or "float64")
+    if dtype is None:
+        raise InvalidArgumentError(f"precision is {request.precision!r}; use 'float64' or 'float32'")
+    density, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
+    positions = call.tensor("q", request.positions, dtype) if request.HasField("positions") else None
+    if positions is None and request.include_source:
+        positions = torch.zeros(density.dim)
+    if positions is None or positions.ndim not in (1, 2) or positions.shape[-1] != density.dim:
+        found = "is missing" if positions is None else f"has shape {tuple(positions.shape)}"
+        raise InvalidArgumentError(
+            f"q {found}; it must have shape (points, {density.dim}) or ({density.dim},)"
+        )
+    require_memory(call.device, 2 * positions.nbytes, "the gradients")
+    # The team does not depend on the number of points, so that every call shares one program.
+    team = choose_team(density, _DEFAULT_CHAINS[True], call.backend, nuts=True)
+    compiled = CompiledDensity(density, call.backend, team, dtype)
+    if probe:
+        probe.verify(
+            compiled
+            if dtype == torch.float64
+            else CompiledDensity(density, call.backend, team, torch.float64)
+        )
+    values, gradients = compiled.evaluate(positions.reshape(-1, density.dim))
+    return pb.EvaluateDensityResponse(
+        values=call.encode(values.reshape(positions.shape[:-1])),
+        gradients=call.encode(gradients.reshape(positions.shape)),
+        execution=call.execution(dtype),
+        source=compiled.program("evaluate").text() if request.include_source else "",
+    )
+
+
+def _watched(call: Call, traces: Iterable[Trace]) -> Iterator[Trace]:
+    for trace in traces:
+        call.changed_state = True
+        yield trace
+        call.checkpoint()
+
+
+def _progress(call: Call, traces: Iterable[Trace]) -> Iterator[tuple[int, int]]:
+    """Iterations and divergences so far, a few times a second."""
+    done = divergences = 0
+    reported = time.monotonic()
+    for trace in _watched(call, traces):
+        done, divergences = done + trace.iterations, divergences + trace.divergences
+        if time.monotonic() - reported > _PROGRESS_SECONDS:
+            yield done, divergences
+            reported = time.monotonic()
+
+
+def _decode_sampler(message: pb.Sampler) -> Sampler:
+    settings = {
+        name: getattr(message, name) for name in ("step_size", "target_accept") if message.HasField(name)
+    }
+    if message.HasField("hmc_num_steps"):
+        return Sampler("hmc", message.hmc_num_steps, **settings)
+    return Sampler("nuts", message.nuts_max_depth if message.HasField("nuts_max_depth") else 10, **settings)
+
+
+def _describe(call: Call, held: ChainSet) -> pb.Chains:
+    chains, state = held.chains, held.chains.state
+    return pb.Chains(
+        resource=describe(held),
+        count=chains.count,
+        dim=chains.density.dim,
+        iteration=state.iteration,
+        seed=state.seed,
+        step_size=state.step_sizes.median().item(),
+        metric_rank=int(state.metric.stretches.count_nonzero()),
+        team=state.team,
+        execution=call.execution(chains.dtype),
+        warnings=state.warnings,
+    )

@@ -1,0 +1,110 @@
+"""Each entry of the table: its compiled value and gradient against torch's own function."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import mixwell as mx
+from mixwell_kernels.compiler.operations import OPERATIONS
+from tests.densities import assert_matches, by_autograd, compiled, density_of, random_points
+
+ELEMENTWISE = sorted(name for name, op in OPERATIONS.items() if op.elementwise and not op.internal)
+POSITIVE = {"log", "log1p", "sqrt", "pow", "xlogy"}
+SPELLED = {
+    "softplus": lambda x: functional.softplus(x, threshold=700),
+    "equal": torch.eq,
+    "where": lambda c, x, y: torch.where(c != 0, x, y),
+}
+WIDTH = 9
+
+
+def operands(name, x):
+    """Rows of x, made positive or often zero where the operation calls for it."""
+    rows = [x[row] for row in range(OPERATIONS[name].arity)]
+    if name in POSITIVE:
+        return [row.exp() for row in rows]
+    if name.startswith("logical") or name in ("where", "equal"):
+        return [rows[0] * (rows[0] > 0), *(rows[1:] if name == "where" else [r * (r > 0) for r in rows[1:]])]
+    return [row * 3 for row in rows]
+
+
+def test_every_elementwise_operation(device, dtype):
+    """All in one program, each on parameters of its own, so that a wrong gradient names its operation."""
+    graph = mx.Graph()
+    for name in ELEMENTWISE:
+        x = graph.parameter(name, mx.real(3, WIDTH))
+        graph.term(name, graph.apply(name, *operands(name, x)).tanh() * x[2])
+
+    def log_prob(q):
+        total = 0
+        for name, x in zip(ELEMENTWISE, q.reshape(-1, 3, WIDTH), strict=True):
+            function = SPELLED.get(name) or getattr(torch, name)
+            total = total + (function(*operands(name, x)).double().tanh() * x[2]).sum()
+        return total
+
+    density = density_of(graph)
+    points = random_points(4, density.dim).float().double()
+    (values, slopes), (wanted, wanted_slopes) = (
+        compiled(density, points, device, 64, dtype),
+        by_autograd(log_prob, points),
+    )
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-8
+    for name, ours, theirs in zip(
+        ELEMENTWISE, slopes.split(3 * WIDTH, 1), wanted_slopes.split(3 * WIDTH, 1), strict=True
+    ):
+        assert (ours - theirs).abs().max() <= tolerance * (1 + theirs.abs().max()), name
+    assert_matches([values], [wanted], tolerance)
+
+
+def test_the_tails_stay_finite_and_accurate(device, dtype):
+    graph = mx.Graph()
+    x = graph.parameter("x", mx.real(6))
+    graph.term("x", x.softplus().log() + x.sigmoid().log() + x.apply("logaddexp", -float("inf")))
+    points = torch.tensor([[-60.0, -17, -5.9, 5.9, 17, 60]], dtype=torch.float64)
+    wanted = by_autograd(
+        lambda q: (SPELLED["softplus"](q).log() + functional.logsigmoid(q) + q).sum(), points
+    )
+    assert_matches(
+        compiled(density_of(graph), points, device, dtype=dtype),
+        wanted,
+        1e-4 if dtype == torch.float32 else 1e-12,
+    )
+
+
+def test_where_drops_the_untaken_branch_from_the_gradient(device):
+    graph, rows = mx.Graph(), random_points(40, 3, 5)
+    rows[::4, 1] = torch.nan
+    complete = ~rows.isnan().any(1)
+    x = graph.parameter("x", mx.real(3))
+    graph.term("root", (x > 0).where(x.sqrt(), x * 2))
+    graph.term("rows", graph.value(complete).where((graph.value(rows) @ x).apply("sin"), 0))
+    points = random_points(5, 3)
+    wanted = by_autograd(
+        lambda q: torch.where(q > 0, q.abs().sqrt(), 2 * q).sum() + (rows[complete] @ q).sin().sum(), points
+    )
+    assert_matches(compiled(density_of(graph), points, device), wanted)
+
+
+@pytest.mark.parametrize("team", [4, 32, 128])
+def test_the_structural_operations(device, team):
+    """Crossed groups, with empty and lopsided ones, and every other operation that is not elementwise."""
+    generator, graph = torch.Generator().manual_seed(0), mx.Graph()
+    first, second = (torch.rand(701, generator=generator) ** 3 * 40).long() * 2, torch.arange(701) % 5
+    mixing = random_points(2, 2, 3)
+    a, b = graph.parameter("a", mx.real(83)), graph.parameter("b", mx.real(5, 2))
+    rows = (a.cumsum().take(first) * 0.2 + (b @ mixing).transpose([1, 0]).take(second, 1)).tanh()
+    graph.term("groups", rows.group_sums(first, 83, 1).apply("sin").reduce("logsumexp", 1))
+    graph.term(
+        "joined", graph.concat([a[3:70], b.reshape([10]).broadcast([2, 10]).sum(0)]).reduce("reduce_max")
+    )
+
+    def log_prob(q):
+        a, b = q[:83], q[83:].reshape(5, 2)
+        rows = (a.cumsum(0)[first] * 0.2 + (b @ mixing).T[:, second]).tanh()
+        sums = torch.zeros(2, 83).index_add(1, first, rows)
+        return sums.sin().logsumexp(1).sum() + torch.cat([a[3:70], 2 * b.flatten()]).max()
+
+    used = {node.op for node in graph._message.nodes}
+    assert used >= {name for name, op in OPERATIONS.items() if not op.elementwise}
+    points = random_points(3, 93)
+    assert_matches(compiled(density_of(graph), points, device, team), by_autograd(log_prob, points))

@@ -1,0 +1,27 @@
+"""Programs that cover both kernels, both samplers, every kind of team and each collective."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+import mixwell as mx
+from mixwell_kernels.mcmc.launch import CompiledDensity
+from tests.densities import density_of
+
+GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024)
+
+
+def walk_with_groups():
+    graph = mx.Graph()
+    levels = graph.parameter("steps", mx.real(70)).cumsum()
+    rate = levels.take(np.arange(500) % 70).softplus() * graph.parameter("scale", mx.positive())
+    graph.term("y", rate.apply("lgamma").reduce("logsumexp") - rate.sum())
+    return density_of(graph)
+
+
+MCMC_PROGRAMS = [
+    CompiledDensity(density_of(mx.Gaussian(np.ones(37))), GPU, 8, torch.float32).program("hmc"),
+    CompiledDensity(walk_with_groups(), GPU, 32, torch.float32).program("nuts"),
+    CompiledDensity(walk_with_groups(), GPU, 128, torch.float64).program("evaluate"),
+]

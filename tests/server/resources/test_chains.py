@@ -1,0 +1,54 @@
+import json
+
+import pytest
+import torch
+
+import mixwell as mx
+from examples.eight_schools import model as SCHOOLS
+from mixwell_kernels.mcmc.chains import Chains
+from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.runtime import backend_for
+from mixwell_server.resources import registry
+from mixwell_server.resources.chains import ChainSet
+from mixwell_server.resources.data import Data
+from mixwell_server.resources.draws import Draws
+from mixwell_server.resources.resource import Snapshot
+from tests.densities import message_of, recipe_of
+
+
+def through_json(resource, device):
+    saved = resource.snapshot()
+    assert saved.format_version == 1 and not any(tensor.is_cuda for tensor in saved.tensors.values())
+    return type(resource).restore(Snapshot(json.loads(json.dumps(saved.fields)), saved.tensors), device)
+
+
+def sampled(source, count):
+    draws = Draws.empty(source, [])
+    draws.make_room(source, count)
+    list(draws.fill(source, count, 1))
+    return draws
+
+
+def test_saved_chains_go_on_with_the_same_bits_and_saved_draws_read_the_same(real_device):
+    recipe, resources = recipe_of(message_of(SCHOOLS)), registry.Registry()
+    chains = Chains.create(recipe.build(), backend_for(real_device), 16, Sampler(), seed=1)
+    original = resources.add(ChainSet(recipe, chains), "owner")
+    list(original.warm_up(100))
+    twin = resources.add(through_json(original, real_device), "owner")
+    draws = sampled(original, 30)
+    assert torch.equal(sampled(twin, 30).read("theta"), draws.read("theta"))
+    restored = through_json(draws, real_device)
+    assert torch.equal(restored.read_likelihood("effect"), draws.read_likelihood("effect"))
+    assert restored.summary()[1] == draws.summary()[1]
+
+
+def test_an_owner_sees_only_their_own_resources_and_abandoned_ones_go(monkeypatch):
+    resources = registry.Registry()
+    lasting, temporary = (resources.add(Data(torch.ones(1), flag), "ada") for flag in (False, True))
+    assert resources.owned_by("ada") == [lasting] and not resources.owned_by("bo")
+    for refused in (Data, lasting.id, "bo"), (ChainSet, lasting.id, "ada"):
+        with pytest.raises(mx.NotFoundError):
+            resources.get(*refused)
+    monkeypatch.setattr(registry, "TEMPORARY_SECONDS", -1)
+    resources.drop_abandoned()
+    assert temporary.deleted and not lasting.deleted
