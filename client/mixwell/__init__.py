@@ -81,7 +81,7 @@ def __getattr__(name: str) -> object:
     try:
         from mixwell.estimator import GaussianMixture
     except ImportError as error:
-        message = f"GaussianMixture needs scikit-learn 1.6 or later; run `pip install -U scikit-learn` ({error})"
+        message = f"GaussianMixture needs scikit-learn 1.6+; run `pip install -U scikit-learn` ({error})"
 
         def unavailable(*arguments: object, **options: object) -> None:
             raise PreconditionError(message)

@@ -102,9 +102,12 @@ class Chains(Handle):
 
     def step(self, n: int = 1) -> Step:
         """Make `n` transitions of every chain. With 0, only read the positions."""
-        reply = self._transport.call(pb.StepChainsRequest(id=self.id, iterations=as_count("n", n, 0)))
-        positions, accepted = self._transport.array(reply.positions), self._transport.array(reply.accepted)
-        ran = reply.execution
+        request, reply = (
+            pb.StepChainsRequest(id=self.id, iterations=as_count("n", n, 0)),
+            pb.StepChainsResponse(),
+        )
+        positions = self._transport.call_for_array(request, reply, "positions")
+        accepted, ran = self._transport.array(reply.accepted), reply.execution
         return Step(
             positions,
             accepted,

@@ -97,7 +97,33 @@ def serialise_with(message: Message, field: str, array: NDArray[Any]) -> bytes:
     head = tensor_pb2.Tensor(dtype=WIRE_TYPES[array.dtype], shape=array.shape).SerializeToString()
     head += _prefix(tensor_pb2.Tensor.CONTENT_FIELD_NUMBER, array.nbytes)
     outer = _prefix(message.DESCRIPTOR.fields_by_name[field].number, len(head) + array.nbytes)
-    return b"".join((message.SerializeToString(), outer, head, bytes_of(array).data))
+    return b"".join((outer, head, bytes_of(array).data, message.SerializeToString()))
+
+
+def parse_with(message: Message, field: str, serialised: bytes) -> NDArray[Any] | None:
+    """Parse into `message`. If `serialise_with` framed `field`, leave that out and return its array."""
+    if serialised[:1] == _prefix(message.DESCRIPTOR.fields_by_name[field].number, 0)[:1]:
+        start, end = _span(serialised, 0)
+        # The head is a dtype of two bytes, then a packed shape.
+        _, head_end = _span(serialised, start + 2)
+        if serialised[head_end : head_end + 1] == _prefix(tensor_pb2.Tensor.CONTENT_FIELD_NUMBER, 0)[:1]:
+            head, view = tensor_pb2.Tensor.FromString(serialised[start:head_end]), memoryview(serialised)
+            message.ParseFromString(serialised[end:])
+            content = view[_span(serialised, head_end)[0] : end]
+            return np.frombuffer(content, _NUMPY_TYPES[head.dtype]).reshape(head.shape).copy()
+    message.ParseFromString(serialised)
+    return None
+
+
+def _span(serialised: bytes, at: int) -> tuple[int, int]:
+    """Where the contents of the length-delimited field that starts at `at` begin and end."""
+    length = shift = 0
+    while True:
+        at += 1
+        length |= (serialised[at] & 0x7F) << shift
+        shift += 7
+        if serialised[at] < 0x80:
+            return at + 1, at + 1 + length
 
 
 def _prefix(field: int, length: int) -> bytes:

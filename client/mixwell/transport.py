@@ -30,7 +30,7 @@ class Transport:
         self.address, self.closed = address, False
         self._channel = channel
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
-        self._methods: dict[type, Any] = {}
+        self._methods: dict[tuple[type, bool], Any] = {}
         self._upload: Any = channel.stream_unary(
             "/mixwell.v1.DataService/UploadData", None, data_pb2.UploadDataResponse.FromString
         )
@@ -52,6 +52,13 @@ class Transport:
         """Send a unary request and return its response."""
         with self._translating():
             return self._method(request)(request, timeout=timeout, metadata=self._metadata)
+
+    def call_for_array(self, request: Message, response: Message, field: str) -> NDArray[Any]:
+        """Like `call`, into `response`, with fewer copies of the one large tensor that it returns."""
+        with self._translating():
+            serialised = self._method(request, parse=False)(request, metadata=self._metadata)
+        array = codec.parse_with(response, field, serialised)
+        return self.array(getattr(response, field)) if array is None else array
 
     def stream(self, request: Message) -> Generator[Any, None, None]:
         """Yield a streaming call's responses. Closing the generator cancels the call."""
@@ -128,20 +135,20 @@ class Transport:
         self.closed = True
         self._channel.close()
 
-    def _method(self, request: Any) -> Any:
+    def _method(self, request: Any, parse: bool = True) -> Any:
         if getattr(request, "request_id", None) == "":
             request.request_id = secrets.token_hex(16)
         kind = type(request)
-        if kind not in self._methods:
+        if (kind, parse) not in self._methods:
             services = request.DESCRIPTOR.file.services_by_name.values()
             method = next(m for s in services for m in s.methods if m.input_type is request.DESCRIPTOR)
             bind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
-            self._methods[kind] = bind(
+            self._methods[kind, parse] = bind(
                 f"/{method.containing_service.full_name}/{method.name}",
                 kind.SerializeToString,
-                GetMessageClass(method.output_type).FromString,
+                GetMessageClass(method.output_type).FromString if parse else None,
             )
-        return self._methods[kind]
+        return self._methods[kind, parse]
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:

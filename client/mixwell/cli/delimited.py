@@ -72,12 +72,13 @@ def find_table(content: bytes, encoding: str | None, separator: str | None, head
     numeric = [j for j in range(width) if mostly_numbers([line.cells[j] for line in sample])]
 
     first, names = _find_header(lines, width, numeric, header)
-    if guessed and width == 2 and separator in ", " and first and len(lines[first - 1].cells) == 1:
-        if all(re.fullmatch(r"-?\d+,\d+(,\d+)?", ",".join(line.cells)) for line in sample):
-            raise InvalidArgumentError(
-                f"line {sample[0].number} could be one number or two; pass --separator {separator!r} for two, "
-                "or --separator ';' for one"
-            )
+    one_name = width == 2 and first > 0 and len(lines[first - 1].cells) == 1
+    pairs = all(re.fullmatch(r"-?\d+,\d+(,\d+)?", ",".join(line.cells)) for line in sample)
+    if guessed and separator in ", " and one_name and pairs:
+        raise InvalidArgumentError(
+            f"line {sample[0].number} could be one number or two; pass --separator {separator!r} for two, "
+            "or --separator ';' for one"
+        )
     skipped = [line.number for line in lines[:first] if line is not names]
     body = [
         line
@@ -99,7 +100,9 @@ def find_table(content: bytes, encoding: str | None, separator: str | None, head
     if names is None:
         notes.append("found no header, so every row is data; pass --header if the first row holds names")
     columns = list(zip(*(line.cells[:width] for line in body), strict=True))
-    return Cells(names and _names(names, columns), columns, [line.number for line in body], separator, notes)
+    return Cells(
+        _names(names, columns) if names else None, columns, [line.number for line in body], separator, notes
+    )
 
 
 def mostly_numbers(cells: list[str]) -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 MISSING = frozenset((
-    "", "na", "n/a", "n.a.", "nan", "null", "none", "nil", "<na>", "missing", "?", "-", "--", ".", "\u2013", "\u2014",
-    "\\n", "#n/a", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!",
+    "", "na", "n/a", "n.a.", "nan", "null", "none", "nil", "<na>", "missing", "?", "-", "--", ".",
+    "\u2013", "\u2014", "\\n", "#n/a", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!",
 ))  # fmt: skip
 _INFINITE = re.compile(r"[+-]?(inf|infinity|\u221e)")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")

@@ -203,8 +203,8 @@ class _Source:
         values = column if isinstance(column, np.ndarray) else read_numbers(column, self._mark(j))
         if isinstance(values, int):
             raise InvalidArgumentError(
-                f"{self._place(values, j)} is {column[values][:40]!r}, which is not a number; correct it, make it "
-                "NA, or leave the column out with --columns"
+                f"{self._place(values, j)} is {column[values][:40]!r}, which is not a number; "
+                "correct it, make it NA, or leave the column out with --columns"
             )
         if np.isinf(values).any():
             raise InvalidArgumentError(

@@ -116,17 +116,28 @@ class _Method:
             entry = await self._entry(call, getattr(request, "request_id", ""), serialised)
             if entry and entry.answer is not None:
                 return self._counted(entry.answer)
-            work = self._work(lambda: _serialised(self._handler(call, request)))
-            # The work may outlive a cancelled call, and a retry must find what it did.
-            work.add_done_callback(lambda _: self._settle(entry, call, work))
-            return self._counted(await asyncio.shield(work))
-        return b""
+            loop = asyncio.get_running_loop()
+            answered: asyncio.Future[bytes] = loop.create_future()
 
-    def _settle(self, entry: Entry | None, call: Call, work: asyncio.Future[bytes]) -> None:
-        failed = work.cancelled() or work.exception()
-        if failed or (call.cancelled and not entry):
-            call.drop_parked()
-        self._close(entry, call, None if failed else work.result())
+            # The work may outlive a cancelled call, and a retry must find what it did.
+            def settle(answer: bytes | None, error: Exception | None) -> None:
+                self._close(entry, call, answer)
+                if error or (answered.cancelled() and not entry):
+                    call.drop_parked()
+                if error and not answered.cancelled():
+                    answered.set_exception(error)
+                elif not answered.cancelled():
+                    answered.set_result(answer or b"")
+
+            def work() -> None:
+                try:
+                    loop.call_soon_threadsafe(settle, _serialised(self._handler(call, request)), None)
+                except Exception as error:
+                    loop.call_soon_threadsafe(settle, None, error)
+
+            self._dispatcher.workers.submit(work)
+            return self._counted(await answered)
+        return b""
 
     def _close(self, entry: Entry | None, call: Call, answer: bytes | None) -> None:
         if entry and (answer is not None or call.changed_state):
