@@ -72,11 +72,27 @@ def our_iteration(sets: torch.Tensor, mixture: Mixture) -> float:
     return per_iteration(run, sets.device, 20)
 
 
-def sklearn_iteration(x: torch.Tensor, count: int, kind: str) -> float:
-    def run(iterations: int) -> None:
-        model = GaussianMixture(count, covariance_type=kind, max_iter=iterations, tol=0, init_params="random")
+def peer_model(x: torch.Tensor, mixture: Mixture, steps: int) -> GaussianMixture:
+    """scikit-learn from the same start, whose covariances are identities and so their own inverses."""
+    tensors = [tensor.to(x) for tensor in (mixture.weights, mixture.means, mixture.covariances)]
+    weights, means, precisions = tensors if x.is_cuda else [tensor.numpy() for tensor in tensors]
+    return GaussianMixture(
+        mixture.components,
+        covariance_type=mixture.covariance_type,
+        max_iter=steps,
+        tol=0,
+        reg_covar=REG_COVAR,
+        init_params="random",
+        weights_init=weights,
+        means_init=means,
+        precisions_init=precisions,
+    )
+
+
+def sklearn_iteration(x: torch.Tensor, mixture: Mixture) -> float:
+    def run(steps: int) -> None:
         with sklearn.config_context(array_api_dispatch=x.is_cuda):
-            model.fit(x if x.is_cuda else x.numpy())
+            peer_model(x, mixture, steps).fit(x if x.is_cuda else x.numpy())
 
     return per_iteration(run, x.device)
 
@@ -101,7 +117,7 @@ def iterations(device: torch.device) -> Iterator[Row]:
     for dim, count, kind, bar in (16, 32, "full", 20), (64, 16, "full", 8), (64, 64, "diag", 3):
         x = clusters(1, rows, dim, count, device)[0]
         mixture, name = start(x, count, kind), f"N {rows:,} D {dim} K {count} {kind}"
-        peer = f"scikit-learn on {device.type}", sklearn_iteration(x, count, kind), bar if on_gpu else None
+        peer = f"scikit-learn on {device.type}", sklearn_iteration(x, mixture), bar if on_gpu else None
         yield Row(f"EM iteration, {name}", our_iteration(x[None], mixture), *peer)
         if kind == "full":
             tensors = [t.to(x) for t in (mixture.means, mixture.covariances, mixture.weights.log())]
@@ -158,22 +174,14 @@ def batch(device: torch.device, peer_fits: int = 48) -> Iterator[Row | str]:
             )
 
 
-def cpu_fit(device: torch.device, rows: int = 200_000, steps: int = 10) -> Iterator[Row]:
+def cpu_fit(device: torch.device, rows: int = 100_000, steps: int = 5) -> Iterator[Row]:
     """Whole fits on all cores, with the same start and the same number of iterations."""
     cpu = torch.device("cpu")
     for dim, count, dtype in (16, 32, torch.float32), (64, 8, torch.float64):
         x = clusters(1, rows, dim, count, cpu)[0].to(dtype)
         mixture = start(x, count, "full")
         options = FitOptions((count,), max_iter=steps, tol=0, reg_covar=REG_COVAR, init=mixture)
-        means, precisions = mixture.means.to(dtype).numpy(), mixture.covariances.to(dtype).numpy()
-        model = GaussianMixture(
-            count,
-            max_iter=steps,
-            tol=0,
-            weights_init=mixture.weights.to(dtype).numpy(),
-            means_init=means,
-            precisions_init=precisions,
-        )
+        model = peer_model(x, mixture, steps)
         ours = fit(Rows.of(x), options, cpu)
         seconds = once(lambda x=x, options=options: fit(Rows.of(x), options, cpu), cpu)
         peer_seconds = once(lambda x=x, model=model: model.fit(x.numpy()), cpu)
@@ -183,10 +191,10 @@ def cpu_fit(device: torch.device, rows: int = 200_000, steps: int = 10) -> Itera
 
 
 def scale(device: torch.device) -> Iterator[str]:
-    """Default fits of D 16, K 32, with their peak memory."""
+    """Fits of D 16, K 32 from the default starts, with their peak memory."""
     on_gpu = device.type == "cuda"
     everything = clusters(1, 100_000_000 if on_gpu else 100_000, 16, 32, device, spread=2)[0]
-    options = FitOptions((32,))
+    options = FitOptions((32,), max_iter=40)
     fit(Rows.of(everything[:1000]), options, device)  # compiles
     for rows in len(everything) // 100, len(everything) // 10, len(everything):
         x = everything[:rows]
@@ -194,7 +202,8 @@ def scale(device: torch.device) -> Iterator[str]:
             torch.cuda.reset_peak_memory_stats(device)
         begin = time.perf_counter()
         found = fit(Rows.of(x), options, device)
-        line = f"N {rows:,}: default fit {time.perf_counter() - begin:.2f} s, {found.iterations} iterations"
+        line = f"N {rows:,}: fit {time.perf_counter() - begin:.2f} s, {found.iterations} iterations"
+        line += "" if found.converged else " (the cap)"
         if on_gpu:
             working = torch.cuda.max_memory_allocated(device) - everything.nbytes
             line += f", peak memory {1 + working / x.nbytes:.3f}x the data"

@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.arguments import as_count, as_number, as_seed, as_text
+from mixwell import codec
+from mixwell.arguments import as_array, as_count, as_number, as_seed, as_text
 from mixwell.errors import InvalidArgumentError, emit
 from mixwell.handles import Calls
 from mixwell.targets import Mixture, Target, encode_target
@@ -29,6 +30,16 @@ class GMM(Target):
     def __init__(self, transport: Transport, message: pb.Gmm) -> None:
         self._transport = transport
         self._read(message)
+
+    @classmethod
+    def _unkept(cls, transport: Transport, mixture: Mixture, **settings: Any) -> Self:
+        """One that is no resource: like a fit from a batch, it sends its parameters with each call."""
+        tensors = {
+            name: codec.encode(as_array(name, getattr(mixture, name)))
+            for name in ("weights", "means", "covariances")
+        }
+        parameters = target_pb2.MixtureTarget(covariance_type=mixture.covariance_type, **tensors)
+        return cls(transport, pb.Gmm(parameters=parameters, settings=pb.GmmSettings(**settings)))
 
     def _read(self, message: pb.Gmm) -> None:
         parameters, report, fitted = message.parameters, message.report, message.HasField("report")

@@ -266,7 +266,7 @@ def _ends_with_total(values: NDArray[Any]) -> bool:
         return False
     given = ~np.isnan(last)
     sums, largest = np.nansum(rest[:, given], 0), np.abs(np.nan_to_num(rest[:, given])).max(0)
-    return bool(np.allclose(last[given], sums, rtol=1e-4, atol=0) and (np.abs(sums) > 2 * largest).any())
+    return bool(np.allclose(last[given], sums, rtol=1e-4, atol=0) and (np.abs(sums) > largest).any())
 
 
 def _loosely(name: str) -> str:

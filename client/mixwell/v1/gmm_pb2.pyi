@@ -25,16 +25,18 @@ class Gmm(_message.Message):
     def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., parameters: _Optional[_Union[_target_pb2.MixtureTarget, _Mapping]] = ..., settings: _Optional[_Union[GmmSettings, _Mapping]] = ..., report: _Optional[_Union[GmmReport, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ...) -> None: ...
 
 class GmmSettings(_message.Message):
-    __slots__ = ("reg_covar", "missing", "column_names", "rows_seen")
+    __slots__ = ("reg_covar", "missing", "column_names", "rows_seen", "floors")
     REG_COVAR_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     COLUMN_NAMES_FIELD_NUMBER: _ClassVar[int]
     ROWS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    FLOORS_FIELD_NUMBER: _ClassVar[int]
     reg_covar: float
     missing: str
     column_names: _containers.RepeatedScalarFieldContainer[str]
     rows_seen: float
-    def __init__(self, reg_covar: _Optional[float] = ..., missing: _Optional[str] = ..., column_names: _Optional[_Iterable[str]] = ..., rows_seen: _Optional[float] = ...) -> None: ...
+    floors: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, reg_covar: _Optional[float] = ..., missing: _Optional[str] = ..., column_names: _Optional[_Iterable[str]] = ..., rows_seen: _Optional[float] = ..., floors: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class GmmReport(_message.Message):
     __slots__ = ("log_likelihood", "bic", "converged", "iterations", "starts", "seed", "candidates")

@@ -103,19 +103,21 @@ class Engine:
     def run(self, close: bool = True) -> None:
         """Iterate until every fit ends. With `close`, measure the final parameters' likelihood too."""
         last = Status.CLOSING if close else Status.RUNNING
+        burst = 1
         while True:
+            for _ in range(burst):
+                self.accumulate()
+                self.update(self.statistics)
+            self.look()
             active = self.progress[:, Control.STATUS] <= last
             if not active.any():
                 if not self.widen():
                     return
-                continue
-            work = float(self.stack.lengths[self._sets[active]].sum()) * self.shape.row_cost
-            left = self.rule.max_iter - self.progress[active, Control.ITERATION].min() + close
-            burst = min(_LONGEST_BURST, left, _BURST_WORK // work)
-            for _ in range(max(1, int(burst)) if self._backend.gpu and not self.stack.streamed else 1):
-                self.accumulate()
-                self.update(self.statistics)
-            self.look()
+                burst = 1
+            elif self._backend.gpu and not self.stack.streamed:
+                work = float(self.stack.lengths[self._sets[active]].sum()) * self.shape.row_cost
+                left = self.rule.max_iter - self.progress[active, Control.ITERATION].min() + close
+                burst = max(1, int(min(_LONGEST_BURST, 2 * burst, left, _BURST_WORK // work)))
 
     def accumulate(self) -> None:
         """Sum the statistics of all rows under the present parameters."""

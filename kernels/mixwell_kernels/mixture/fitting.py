@@ -15,7 +15,7 @@ from mixwell_kernels.mixture.findings import degeneracies, name_columns
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.parameters import Mixture
-from mixwell_kernels.mixture.rows import Rows, Stack
+from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.starts import BRIEF_TOL, Standing, best_starts, collapse_bonus, rule_for
 from mixwell_kernels.mixture.step import check_columns
 
@@ -135,7 +135,7 @@ class _Wave:
             for (result, _), table in zip(best, tables, strict=True)
         ]
 
-    def _converge(self, shape: Shape) -> Standing:
+    def _converge(self, shape: Shape, starts: Indices) -> Standing:
         options, count = self._options, len(self._sets)
         if options.init is not None:
             rule = rule_for(options, shape, self._columns, self._indices, self._device)
@@ -149,9 +149,8 @@ class _Wave:
             engine.run()
             return Standing(engine.records, engine.progress, engine.wide, engine.path)
 
-        rivalry = np.array([options.starts(shape, rows) > 1 for rows in self._sample.lengths.tolist()])
-        briefs = rivalry | self._sampled
-        standing = best_starts(shape, self._sample, self._columns, options, briefs, self._watch)
+        briefs = (starts > 1) | self._sampled
+        standing = best_starts(shape, self._sample, self._columns, options, starts, briefs, self._watch)
         progress = standing.progress
         settled = ~self._sampled & (progress[:, Control.CONVERGED] > 0) & (options.tol >= BRIEF_TOL)
         unfinished = np.flatnonzero(briefs & ~settled & (progress[:, Control.STATUS] == Status.DONE))
@@ -173,7 +172,9 @@ class _Wave:
     def _results(self, shape: Shape) -> Iterator[tuple[Fit | InputError, float, bool]]:
         """Each data set's fit, the BIC that it is judged by, and whether a component collapsed."""
         options, columns = self._options, self._columns
-        standing = self._converge(shape)
+        sizes = zip(self._stack.lengths.tolist(), self._sample.lengths.tolist(), strict=True)
+        starts = np.array([options.starts(shape, *size) for size in sizes])
+        standing = self._converge(shape, starts)
         records = Records(shape, standing.records.values.cpu())
         if options.init is None:
             records = _sorted(records)
@@ -204,7 +205,7 @@ class _Wave:
                 bic=shape.free_parameters * math.log(rows.total_weight) - 2 * log_likelihood,
                 converged=bool(progress[Control.CONVERGED]),
                 iterations=int(progress[Control.ITERATION]),
-                starts=1 if options.init else options.starts(shape, int(self._sample.lengths[index])),
+                starts=int(starts[index]),
                 total_weight=rows.total_weight,
                 floors=torch.from_numpy(floors[index]),
                 warnings=tuple(warnings),

@@ -64,12 +64,13 @@ class FitOptions:
         kinds, counts = dict.fromkeys(self.covariance_types), sorted(set(self.n_components))
         return [Shape(count, dim, kind) for kind in kinds for count in counts]
 
-    def starts(self, shape: Shape, rows: int) -> int:
-        """By default, many where they are cheap. The device has no say, so all give the same answer."""
-        if shape.components == 1:
+    def starts(self, shape: Shape, rows: int, sample_rows: int) -> int:
+        """By default, many where they are cheap: in themselves, or beside the last stage over all rows."""
+        if shape.components == 1 or self.init is not None:
             return 1
         least, most = _DEFAULT_STARTS
-        return self.n_init or max(least, min(most, int(_STARTS_WORK / (rows * shape.row_cost))))
+        affordable = max(_STARTS_WORK / (sample_rows * shape.row_cost), rows / sample_rows)
+        return self.n_init or max(least, min(most, int(affordable)))
 
     def sample_rows(self, dim: int) -> int:
         """How many rows the starts compete on."""

@@ -77,12 +77,12 @@ def best_starts(
     sample: Stack,
     columns: Columns,
     options: FitOptions,
+    starts: Indices,
     briefs: NDArray[np.bool_],
     watch: Watch,
 ) -> Standing:
-    """Run every start: briefly for the data sets marked in `briefs`, else to the end."""
+    """Run each data set's number of `starts`: briefly if it is marked in `briefs`, else to the end."""
     device, count = sample.device, len(sample.lengths)
-    starts = np.array([options.starts(shape, rows) for rows in sample.lengths.tolist()])
     best = Records.zeros(shape, count, device)
     progress, wide, merits = np.zeros((count, len(Control))), np.zeros(count, bool), np.full(count, np.nan)
     fit_bytes = 8 * (3 * shape.components * shape.record + 2 * shape.statistics) + 4 * int(

@@ -49,9 +49,10 @@ def em_step(
     check_reg_covar(reg_covar)
 
     records, rule = Records.zeros(shape, 1, x.device), Rule(reg_covar=reg_covar)
-    records.weights.copy_(log_weights.detach().softmax(0, dtype=torch.float64))
-    records.means.copy_(means.detach())
-    records.covariances.copy_(covariances.detach())
+    new_weights, new_means, new_covariances = records.weights[0], records.means[0], records.covariances[0]
+    new_weights.copy_(log_weights.detach().softmax(0, dtype=torch.float64))
+    new_means.copy_(means.detach())
+    new_covariances.copy_(covariances.detach())
     # The kernels notice every fault, so the inputs are searched only after one.
     rows = Rows(x.detach().contiguous(), None, len(x), len(x))
     engine = Engine(records, Stack.of([rows], x.device), _ONLY_SET, rule)
@@ -63,9 +64,9 @@ def em_step(
         Mixture.of(log_weights.softmax(0), means, covariances)
         raise error
     return EmStep(
-        records.means[0].to(x.dtype).contiguous(),
-        records.covariances[0].to(x.dtype).contiguous(),
-        records.weights[0].log().to(x.dtype),
+        new_means.to(x.dtype).contiguous(),
+        new_covariances.to(x.dtype).contiguous(),
+        new_weights.log().to(x.dtype),
         x.new_full((), engine.progress[0, Control.LOG_LIKELIHOOD] * len(x)),
     )
 

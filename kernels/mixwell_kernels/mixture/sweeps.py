@@ -25,6 +25,27 @@ def chunk_rows(lengths: Indices, row_cost: int, slots: Indices | int, statistics
     return np.clip(np.ceil(lengths / chunks / 32).astype(np.int64) * 32, 32, 1 << 30)
 
 
+def _tables(
+    device: torch.device, start: Indices, end: Indices, row_cost: int, slots: Indices | int, statistics: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The chunks of layout.cuh, and each fit's first one."""
+    rows = chunk_rows(end - start, row_cost, slots, statistics)
+    counts = -(-(end - start) // rows)
+    first_chunks = np.concatenate([[0], counts.cumsum()])
+    fits = np.repeat(np.arange(len(start)), counts)
+    begins = start[fits] + (np.arange(len(fits)) - first_chunks[fits]) * rows[fits]
+    chunks = np.stack([fits, begins, np.minimum(rows[fits], end[fits] - begins)], 1)
+    return torch.from_numpy(chunks).to(device), torch.from_numpy(first_chunks).to(device)
+
+
+@functools.lru_cache(64)
+def _lone_tables(
+    device: torch.device, start: int, end: int, *sizes: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Making the tables takes longer than a small step does."""
+    return _tables(device, np.array([start]), np.array([end]), *sizes)
+
+
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """One launch: the complete rows of a piece of a stack, or its incomplete ones."""
@@ -58,18 +79,16 @@ def plan_sweeps(
     def sweep(
         program: Program, threads: int, shared: int, slots: int, cost: int, *bounds: Indices
     ) -> list[Sweep]:
-        start, end = (np.clip(bound, *piece) - piece[0] for bound in bounds)
-        rows = chunk_rows(end - start, cost, -(-slots // sharers), shape.statistics)
-        counts = -(-(end - start) // rows)
-        first_chunks = np.concatenate([[0], counts.cumsum()])
-        if not first_chunks[-1]:
-            return []
-        fits = np.repeat(np.arange(len(sets)), counts)
-        begins = start[fits] + (np.arange(len(fits)) - first_chunks[fits]) * rows[fits]
-        chunks = np.stack([fits, begins, np.minimum(rows[fits], end[fits] - begins)], 1)
-        table = torch.from_numpy(np.concatenate([chunks.ravel(), first_chunks])).to(backend.device)
-        kernel = backend.kernel(program, "sweep")
-        return [Sweep(kernel, threads, shared, len(fits), table[: chunks.size], table[chunks.size :])]
+        start, end = (np.minimum(np.maximum(bound, piece[0]), piece[1]) - piece[0] for bound in bounds)
+        own_slots = -(-slots // sharers)
+        if len(sets) == 1 and isinstance(own_slots, int):
+            tables = _lone_tables(
+                backend.device, int(start[0]), int(end[0]), cost, own_slots, shape.statistics
+            )
+        else:
+            tables = _tables(backend.device, start, end, cost, own_slots, shape.statistics)
+        blocks = tables[0].shape[0]
+        return [Sweep(backend.kernel(program, "sweep"), threads, shared, blocks, *tables)] if blocks else []
 
     sweeps = sweep(
         tiling.program, tiling.threads, tiling.shared, tiling.slots, shape.row_cost, firsts, gaps_start

@@ -28,7 +28,7 @@ constexpr int PANEL_REALS = sizeof(Panel) / sizeof(real);
 class PanelStream {
  public:
   MW_INLINE PanelStream(const real* panels, real* buffer, int tasks)
-      : panels_(panels), buffer_(buffer), tasks_(tasks), task_(mw::thread_index() / 32), panel_(0) {
+      : panels_(panels), buffer_(buffer), tasks_(tasks), task_(warp()), panel_(0) {
     fetch();
   }
 
@@ -36,7 +36,7 @@ class PanelStream {
     __syncwarp();
     MW_UNROLL
     for (int i = 0; i < LOADS; ++i)
-      if (slot(i) < PANEL_REALS) buffer_[slot(i)] = ahead_[i];
+      if (within(i)) buffer_[32 * i + lane()] = ahead_[i];
     __syncwarp();
     if (++panel_ == GROUP_PANELS) panel_ = 0, task_ += WARPS;
     fetch();
@@ -45,13 +45,13 @@ class PanelStream {
 
  private:
   static constexpr int LOADS = ceil_div(PANEL_REALS, 32);
-  static MW_INLINE int slot(int i) { return 32 * i + mw::thread_index() % 32; }
+  static MW_INLINE bool within(int i) { return 32 * i + 32 <= PANEL_REALS || 32 * i + lane() < PANEL_REALS; }
 
   MW_INLINE void fetch() {
     int group = mw::min(task_, tasks_ - 1) / ROW_GROUPS;
-    const real* from = panels_ + (group * GROUP_PANELS + panel_) * PANEL_REALS;
+    const real* from = panels_ + ((group * GROUP_PANELS + panel_) * PANEL_REALS + lane());
     MW_UNROLL
-    for (int i = 0; i < LOADS; ++i) ahead_[i] = slot(i) < PANEL_REALS ? from[slot(i)] : real(0);
+    for (int i = 0; i < LOADS; ++i) ahead_[i] = within(i) ? from[32 * i] : real(0);
   }
 
   const real* panels_;
@@ -140,9 +140,9 @@ MW_INLINE int density_tasks(int components) { return ceil_div(components, GROUP)
 
 // Fills terms[component * PITCH + row].
 MW_INLINE void tile_terms(PanelStream& stream, const real* x, real* terms, int components) {
-  for (int task = mw::thread_index() / 32; task < density_tasks(components); task += WARPS) {
+  for (int task = warp(); task < density_tasks(components); task += WARPS) {
     int first = task / ROW_GROUPS * GROUP;
-    int row = (task % ROW_GROUPS * 32 + mw::thread_index() % 32) * LANE_ROWS;
+    int row = (task % ROW_GROUPS * 32 + lane()) * LANE_ROWS;
     Run<LANE_ROWS> found[GROUP];
     group_terms(stream, x + row % TILE, found);
     MW_UNROLL

@@ -11,13 +11,15 @@ constexpr int SUMS = 1 + SPAN + (DIAGONAL ? SPAN : SPAN * SPAN);     // count, f
 constexpr int FLUSH_WIDTH = 8;                                       // sums written out at a time
 
 // Tasks are numbered with the component fastest: a warp reads few columns, and writes neighbours.
+// Patches on the diagonal come last, together, because they take a shorter loop.
 struct Patch {
   int component, down, across;  // the last two count spans
 
   MW_INLINE Patch(int task, int components) : component(task % components), down(0), across(task / components) {
-    if (DIAGONAL) down = across;
-    else if (SPANS == 1) across = 0;
-    else while (across > down) across -= ++down;
+    constexpr int BELOW_DIAGONAL = PATCHES - SPANS;
+    if (!DIAGONAL && SPANS == 1) across = 0;
+    else if (across >= BELOW_DIAGONAL) down = across -= BELOW_DIAGONAL;
+    else for (down = 1; across >= down; ++down) across -= down;
   }
 
   // Where a thread's sum belongs in the statistics, or -1 if it is padding or another patch's.
@@ -25,7 +27,7 @@ struct Patch {
     constexpr Moments moments{DIM, DIAGONAL};
     int moment = -1, entry = sum - 1 - SPAN;
     if (sum == 0) {
-      if (down == 0) moment = moments.count();
+      if (down == 0 && across == 0) moment = moments.count();
     } else if (entry < 0) {
       int i = down * SPAN + sum - 1;
       if (down == across && i < DIM) moment = moments.first(i);
@@ -44,7 +46,9 @@ class PatchSums {
     for (int i = 0; i < SUMS; ++i) sums_[i] = 0;
   }
 
-  // Adds every `slices`-th run of the tile's first `rows` rows.
+  // Adds every `slices`-th run of the tile's first `rows` rows. A patch known to lie on the diagonal is
+  // TRIANGULAR; one known to lie off it need not sum the count and first moments, its MARGINS.
+  template <bool TRIANGULAR, bool MARGINS>
   MW_INLINE void add(const Patch& patch, const double* centre, const real* x, const real* responsibilities,
                      int rows, int slice, int slices) {
     real centre_down[SPAN], centre_across[SPAN];
@@ -57,8 +61,10 @@ class PatchSums {
     MW_UNROLL_BY(1)
     for (int row = slice * VECTOR; row < rows; row += slices * VECTOR) {
       Run<VECTOR> shares = load_run<VECTOR>(responsibilities + patch.component * PITCH + row);
-      MW_UNROLL
-      for (int r = 0; r < VECTOR; ++r) sums_[0] += shares.at[r];
+      if constexpr (MARGINS) {
+        MW_UNROLL
+        for (int r = 0; r < VECTOR; ++r) sums_[0] += shares.at[r];
+      }
       Run<VECTOR> others[SPAN];
       if constexpr (!DIAGONAL) {
         MW_UNROLL
@@ -66,16 +72,16 @@ class PatchSums {
       }
       MW_UNROLL
       for (int i = 0; i < SPAN; ++i) {
-        Run<VECTOR> own = !DIAGONAL && SPANS == 1 ? others[i] : offsets(down + i * PITCH + row, centre_down[i]);
+        Run<VECTOR> own = !DIAGONAL && TRIANGULAR ? others[i] : offsets(down + i * PITCH + row, centre_down[i]);
         MW_UNROLL
         for (int r = 0; r < VECTOR; ++r) {
           real weighted = shares.at[r] * own.at[r];
-          sums_[1 + i] += weighted;
+          if constexpr (MARGINS) sums_[1 + i] += weighted;
           if constexpr (DIAGONAL) {
             second(i) = mw::fma(weighted, own.at[r], second(i));
           } else {
             MW_UNROLL
-            for (int j = 0; j < (SPANS == 1 ? i + 1 : SPAN); ++j)
+            for (int j = 0; j < (TRIANGULAR ? i + 1 : SPAN); ++j)
               second(i * SPAN + j) = mw::fma(weighted, others[j].at[r], second(i * SPAN + j));
           }
         }

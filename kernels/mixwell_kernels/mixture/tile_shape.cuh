@@ -5,6 +5,7 @@
 //   BLOCK, GROUP    the columns and components of a panel, in the E-step
 //   SPAN            the columns that one thread sums moments over, in the M-step
 //   RESIDENT        every moment has a thread of its own, so sums stay in registers between tiles
+//   SLICED          every moment has several, which share the rows out
 #pragma once
 #include "mixture/sweep.cuh"
 
@@ -18,6 +19,9 @@ constexpr int PITCH = TILE + VECTOR;       // padded, so that neighbouring colum
 constexpr int BLOCKS = ceil_div(DIM, BLOCK), SPANS = ceil_div(DIM, SPAN);
 constexpr int COLUMNS = BLOCKS * BLOCK;    // those past DIM hold zeros
 static_assert(BLOCK % SPAN == 0, "a span lies within one block");
+
+MW_INLINE int lane() { return u32(mw::thread_index()) % 32; }
+MW_INLINE int warp() { return u32(mw::thread_index()) / 32; }
 
 // Neighbouring rows of one column.
 template <int ROWS> struct alignas(ROWS * sizeof(real)) Run { real at[ROWS]; };

@@ -9,21 +9,25 @@ namespace mixture {
 constexpr int SCRATCH = WARPS * PANEL_REALS > FLUSH_WIDTH * THREADS ? WARPS * PANEL_REALS : FLUSH_WIDTH * THREADS;
 constexpr int ROWS_PER_FLUSH = 512;  // of one thread: longer sums go on in float64
 
-// Rows past the end repeat the first, and get no weight.
+// A thread stays with one column, so its addresses are a constant step apart and many loads are in
+// flight at once. Rows past the end repeat the first, and get no weight.
 MW_INLINE void load_tile(const stored* from, int rows, real* x) {
-  constexpr int LOADS = ceil_div(TILE * DIM, THREADS), IN_FLIGHT = LOADS < 16 ? LOADS : 16;
-  MW_UNROLL_BY(1)
-  for (u32 first = mw::thread_index(); first < TILE * DIM; first += IN_FLIGHT * THREADS) {
-    stored values[IN_FLIGHT];
-    MW_UNROLL
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      u32 cell = first + i * THREADS;
-      values[i] = from[cell < u32(rows * DIM) ? cell : cell % DIM];
-    }
-    MW_UNROLL
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      u32 cell = first + i * THREADS;
-      if (cell < TILE * DIM) x[column_start(cell % DIM) + cell / DIM] = real(values[i]);
+  constexpr int WIDTH = DIM < THREADS ? DIM : THREADS, STEP = THREADS / WIDTH;
+  constexpr int LOADS = ceil_div(TILE, STEP), IN_FLIGHT = LOADS < 16 ? LOADS : 16;
+  const u32 thread = mw::thread_index();
+  if (thread >= WIDTH * STEP) return;
+  for (int column = thread % WIDTH; column < DIM; column += WIDTH) {
+    const stored first_cell = from[column];
+    MW_UNROLL_BY(1)
+    for (int row = thread / WIDTH; row < TILE; row += IN_FLIGHT * STEP) {
+      const stored* cells = from + (row * DIM + column);
+      real* to = x + column_start(column) + row;
+      stored values[IN_FLIGHT];
+      MW_UNROLL
+      for (int i = 0; i < IN_FLIGHT; ++i) values[i] = i * STEP < rows - row ? cells[i * STEP * DIM] : first_cell;
+      MW_UNROLL
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        if (TILE % (IN_FLIGHT * STEP) == 0 || i * STEP < TILE - row) to[i * STEP] = real(values[i]);
     }
   }
 }
@@ -31,12 +35,12 @@ MW_INLINE void load_tile(const stored* from, int rows, real* x) {
 // Turns a row's log terms into its weighted responsibilities, and returns its log density.
 MW_INLINE double normalise(real* terms, int components, real weight) {
   real largest = terms[0], sum = 0;
-  MW_UNROLL_BY(4)
+  MW_UNROLL_BY(8)
   for (int k = 1; k < components; ++k) largest = mw::max(largest, terms[k * PITCH]);
-  MW_UNROLL_BY(4)
+  MW_UNROLL_BY(8)
   for (int k = 0; k < components; ++k) sum += terms[k * PITCH] = mw::fast_exp(terms[k * PITCH] - largest);
   real scale = weight / sum;
-  MW_UNROLL_BY(4)
+  MW_UNROLL_BY(8)
   for (int k = 0; k < components; ++k) terms[k * PITCH] *= scale;
   return double(largest + mw::log(sum));
 }
@@ -44,10 +48,10 @@ MW_INLINE double normalise(real* terms, int components, real weight) {
 MW_INLINE void write_block_sum(double value, double* scratch, double* to) {
   value = mw::Team<32>::sum(value);
   __syncthreads();
-  if (mw::thread_index() % 32 == 0) scratch[mw::thread_index() / 32] = value;
+  if (lane() == 0) scratch[warp()] = value;
   __syncthreads();
   if (mw::thread_index() != 0) return;
-  for (int warp = 1; warp < WARPS; ++warp) value += scratch[warp];
+  for (int other = 1; other < WARPS; ++other) value += scratch[other];
   *to = value;
 }
 
@@ -68,7 +72,7 @@ MW_KERNEL(sweep, SweepArgs, THREADS, BLOCKS_PER_PROCESSOR) {
     for (int i = thread; i < statistics; i += THREADS) partial[i] = 0;
   for (int i = column_start(DIM) + thread; i < column_start(COLUMNS); i += THREADS) x[i] = 0;
 
-  const int tasks = components * PATCHES, slices = RESIDENT ? THREADS / tasks : 1;
+  const int tasks = components * PATCHES, slices = SLICED ? THREADS / tasks : 1;
   auto centre_of = [&](const Patch& patch) {
     return Component<const double>(a.records, chunk.fit * components + patch.component, DIM, DIAGONAL).centre();
   };
@@ -80,7 +84,7 @@ MW_KERNEL(sweep, SweepArgs, THREADS, BLOCKS_PER_PROCESSOR) {
   for (int done = 0; done < chunk_rows; done += TILE) {
     const i64 first_row = chunk.first_row + done;
     const int rows = mw::min(TILE, chunk_rows - done);
-    PanelStream stream(a.panels + chunk.fit * a.panel_stride, scratch + thread / 32 * PANEL_REALS,
+    PanelStream stream(a.panels + chunk.fit * a.panel_stride, scratch + warp() * PANEL_REALS,
                        density_tasks(components));
     __syncthreads();
     load_tile(a.x + first_row * DIM, rows, x);
@@ -101,10 +105,12 @@ MW_KERNEL(sweep, SweepArgs, THREADS, BLOCKS_PER_PROCESSOR) {
 
     if constexpr (RESIDENT) {
       Patch patch(thread % tasks, components);
-      if (thread < slices * tasks) sums.add(patch, centre_of(patch), x, terms, rows, thread / tasks, slices);
+      if (thread < slices * tasks)
+        sums.add<SPANS == 1, true>(patch, centre_of(patch), x, terms, rows, thread / tasks, slices);
       unflushed += TILE;
       if (unflushed >= ROWS_PER_FLUSH * slices || done + TILE >= chunk_rows) {
-        sums.flush_slices(slices, components, scratch, partial);
+        if (SLICED) sums.flush_slices(slices, components, scratch, partial);
+        else if (thread < tasks) sums.flush_alone(patch, components, partial);
         sums.clear();
         unflushed = 0;
       }
@@ -112,7 +118,10 @@ MW_KERNEL(sweep, SweepArgs, THREADS, BLOCKS_PER_PROCESSOR) {
       for (int task = thread; task < tasks; task += THREADS) {
         Patch patch(task, components);
         sums.clear();
-        sums.add(patch, centre_of(patch), x, terms, rows, 0, 1);
+        if (DIAGONAL || SPANS == 1 || patch.down == patch.across)
+          sums.add<true, true>(patch, centre_of(patch), x, terms, rows, 0, 1);
+        else
+          sums.add<false, false>(patch, centre_of(patch), x, terms, rows, 0, 1);
         sums.flush_alone(patch, components, partial);
       }
     }

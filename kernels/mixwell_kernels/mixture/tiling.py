@@ -1,6 +1,7 @@
 """Chooses the compile-time shape of a sweep. tile_shape.cuh says what each constant means."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -63,41 +64,41 @@ def gpu_tiling(
     """The keyword arguments override the choices, for tuning."""
     vector, dim, components = 16 // real.itemsize, shape.dim, shape.components
     span, usual_block = _column_cuts(shape, vector)
-    block = block or usual_block
     group = (8 if components > 4 else 4) if shape.diagonal else 1
-    panel_size, panel_stride = _panels(shape, real, block, group)
-    columns, spans = round_up(dim, block), ceil_div(dim, span)
+    spans = ceil_div(dim, span)
     patches = components * (spans if shape.diagonal else spans * (spans + 1) // 2)
+    large_patches = span == 8 and spans > 1 and not shape.diagonal
+    registers = registers or (168 if large_patches else 80 if dim <= vector else 128)
 
-    def shared_bytes(tile: int, threads: int) -> int:
-        scratch = max(threads // 32 * panel_size, _FLUSH_WIDTH * threads)
-        return real.itemsize * (scratch + (columns + components) * (tile + vector) + columns // span * vector)
-
-    # A tile as tall as leaves room for several blocks, then for two, then for one.
-    tile = tile or next(
-        height
-        for room, least in (
-            (shared_limit // 5, 256),
-            (shared_limit // 2 - 1024, 32 * vector),
-            (shared_limit, 1),
+    def lay_out(tile: int, threads: int) -> tuple[int, int, int]:
+        """A panel's columns, the shared bytes, and the blocks that a processor holds."""
+        # Sums that stay in registers through the E-step leave it room for only eight columns.
+        width = block or (8 if large_patches and patches <= threads else usual_block)
+        columns = round_up(dim, width)
+        scratch = max(threads // 32 * _panels(shape, real, width, group)[0], _FLUSH_WIDTH * threads)
+        shared = real.itemsize * (
+            scratch + (columns + components) * (tile + vector) + columns // span * vector
         )
-        for height in _TILES
-        if height >= least and shared_bytes(height, 256) <= room
-    )
+        return width, shared, min(shared_limit // (shared + 1024), _REGISTER_FILE // (threads * registers))
 
-    def thread_time(threads: int) -> float:
-        """Threads held, idle or not, for the E-step and the M-step of a tile, over the threads needed."""
-        tasks, runs = ceil_div(components, group) * ceil_div(tile, 32 * vector), tile // vector
-        rounds = (
-            ceil_div(runs, threads // patches) if patches <= threads else runs * ceil_div(patches, threads)
-        )
-        return round_up(tasks, threads // 32) / tasks + 1.5 * rounds * threads / (runs * patches)
+    def cost(choice: tuple[int, int]) -> float:
+        """Time per row, in no unit. The weights come from timings on an H100."""
+        tile, threads = choice
+        blocks, runs = lay_out(tile, threads)[2], tile // vector
+        tasks = ceil_div(components, group) * ceil_div(tile, 32 * vector)
+        e_step = round_up(tasks, threads // 32) / tasks * max(1, 32 * vector / tile) ** 0.5
+        if patches <= threads:
+            m_step = ceil_div(runs, threads // patches) * threads / (runs * patches)
+        else:
+            m_step = round_up(patches, 128) / patches * (1 + 48 / tile)  # it writes its sums after each tile
+        latency = max(1, _REGISTER_FILE / (registers * blocks * threads)) ** 0.4 * (1 + 0.03 / blocks)
+        return (e_step + 1.5 * m_step) * latency * (1 + 8 / tile)
 
-    crowded = shared_bytes(tile, 256) > shared_limit // 4
-    threads = threads or min((256, 192) if crowded else (128, 192, 256), key=thread_time)
-    shared = shared_bytes(tile, threads)
-    registers = registers or (128 if shape.diagonal or spans == 1 else 168)
-    blocks = max(1, min(shared_limit // (shared + 1024), _REGISTER_FILE // (threads * registers)))
+    # Whole multiples of four warps load a processor's four schedulers evenly.
+    choices = itertools.product((tile,) if tile else _TILES, (threads,) if threads else (128, 256, 384))
+    tile, threads = min((choice for choice in choices if lay_out(*choice)[2]), key=cost)
+    block, shared, blocks = lay_out(tile, threads)
+    panel_size, panel_stride = _panels(shape, real, block, group)
     program = Program.of(
         "mixture/tiles.cu",
         stored=stored,
@@ -111,6 +112,7 @@ def gpu_tiling(
         GROUP=group,
         SPAN=span,
         RESIDENT=patches <= threads,
+        SLICED=2 * patches <= threads,
     )
     return Tiling(program, threads, shared, blocks * processors, block, group, panel_size, panel_stride)
 

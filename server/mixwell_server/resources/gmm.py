@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -60,8 +61,14 @@ class GmmState:
     path: str = ""
 
     @classmethod
-    def given(cls, mixture: Mixture, settings: Settings) -> "GmmState":
-        """With no data to go by, the floors take their units from the components."""
+    def given(cls, mixture: Mixture, settings: Settings, floors: Sequence[float] = ()) -> "GmmState":
+        """With no data to go by, the default floors take their units from the components."""
+        if floors:
+            if len(floors) != mixture.dim or not all(0 < floor < math.inf for floor in floors):
+                raise InputError(
+                    f"floors must be {mixture.dim} positive numbers, one for each column, or none"
+                )
+            return cls(mixture, torch.tensor(floors, dtype=torch.float64), settings)
         scales = mixture.scales**2
         variances = mixture.weights @ (scales if mixture.diagonal else scales.sum(2))
         return cls(mixture, FLOOR_SHARE * variances, settings)

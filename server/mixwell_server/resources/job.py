@@ -16,6 +16,8 @@ from mixwell_kernels.mixture.rows import Rows, as_floats
 from mixwell_server.resources.gmm import GmmState, mixture_tensors, restore_mixture
 from mixwell_server.resources.resource import Resource, Snapshot
 
+_TURN_BYTES = 1 << 28
+
 # A table's index, a first row and a number of rows, or None for the whole table.
 Slice = tuple[int, int, int | None]
 
@@ -69,12 +71,17 @@ class Job(Resource):
         return self.deleted or self.state not in (State.QUEUED, State.RUNNING)
 
     def take_turn(self, count: int, device: torch.device, watch: Watch) -> None:
-        """Fit the next `count` entries."""
+        """Fit the next `count` entries, or fewer if they are large."""
         with self.changed:
             if self.ended:
                 return
             self.state, first, tables = State.RUNNING, len(self.results), self._tables
-        inputs = [self._rows(entry, tables) for entry in self.entries[first : first + count]]
+        inputs, size = [], 0
+        for entry in self.entries[first : first + count]:
+            inputs.append(rows := self._rows(entry, tables))
+            size += rows.values.nbytes if isinstance(rows, Rows) else 0
+            if size >= _TURN_BYTES:
+                break
         fits = iter(
             fit_batch([rows for rows in inputs if isinstance(rows, Rows)], self.options, device, watch)
         )

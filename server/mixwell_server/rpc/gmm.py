@@ -28,7 +28,8 @@ def create_gmm(call: Call, request: pb.CreateGmmRequest) -> pb.CreateGmmResponse
     settings = Settings(
         _optional(sent, "reg_covar"), sent.missing or "error", tuple(sent.column_names), sent.rows_seen
     )
-    return pb.CreateGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(GmmState.given(mixture, settings)))))
+    gmm = call.add(Gmm(GmmState.given(mixture, settings, tuple(sent.floors))))
+    return pb.CreateGmmResponse(gmm=_encode_gmm(call, gmm))
 
 
 def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:
@@ -107,7 +108,7 @@ def encode_state(call: Call, state: GmmState) -> pb.Gmm:
         report = pb.GmmReport(**fields)
     return pb.Gmm(
         parameters=target_pb2.MixtureTarget(covariance_type=state.mixture.covariance_type, **tensors),
-        settings=pb.GmmSettings(**vars(state.settings)),
+        settings=pb.GmmSettings(**vars(state.settings), floors=state.floors.tolist()),
         report=report,
         warnings=state.warnings,
         execution=call.execution(state.precision, state.path) if state.precision else None,

@@ -1,0 +1,293 @@
+"""`mixwell fit-gmm`."""
+
+import csv
+import json
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+from mixwell.cli.ellipses import MOST_PANELS, save_plot
+from mixwell.cli.tables import Reading, Table, read_table
+from mixwell.connection import Connection, connect
+from mixwell.errors import InvalidArgumentError, MixwellError
+from mixwell.export import import_extra
+from mixwell.gmm import GMM
+from mixwell.progress import progress_bar
+
+_FORMULA_STARTS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass
+class _Part:
+    """The rows of one fit: a file, or one group in it. A file that cannot be read has only an error."""
+
+    file: Path
+    table: Table | None
+    group: str | None
+    rows: NDArray[np.int64]
+    result: GMM | MixwellError | None = None
+
+    @property
+    def title(self) -> str:
+        return str(self.file) if self.group is None else f"{self.file}: {self.group}"
+
+    def values(self) -> NDArray[Any]:
+        assert self.table
+        return self.table.values if len(self.rows) == len(self.table.values) else self.table.values[self.rows]
+
+    def weights(self) -> NDArray[Any] | None:
+        return None if not self.table or self.table.weights is None else self.table.weights[self.rows]
+
+    def frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(self.values(), columns=self.table and self.table.columns, copy=False)
+
+
+def fit_gmm(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="CSV, TSV, Parquet or .npy.")],
+    k: Annotated[str, typer.Option("-k", "--components", help="3; or 1-6 or 2,4,8 to choose by BIC.")],
+    columns: Annotated[str | None, typer.Option(help="Fit these: a,b. By default, all measurements.")] = None,
+    covariance_type: Annotated[str, typer.Option(help="full, tied, diag, spherical, or several.")] = "full",
+    group_by: Annotated[str | None, typer.Option(help="One fit for each value of this column.")] = None,
+    weights: Annotated[str | None, typer.Option(help="A column of row weights.")] = None,
+    missing: Annotated[str, typer.Option(help="Rows with gaps: drop, marginalize or error.")] = "drop",
+    n_init: Annotated[int | None, typer.Option(help="Starts; by default up to 32.")] = None,
+    max_iter: Annotated[int | None, typer.Option(help="By default 1,000.")] = None,
+    tol: Annotated[float | None, typer.Option(help="By default 1e-7.")] = None,
+    reg_covar: Annotated[float | None, typer.Option(help="Add this to each variance.")] = None,
+    seed: Annotated[int | None, typer.Option(help="By default a fresh one.")] = None,
+    labels: Annotated[Path | None, typer.Option(help="Write each row's component to a CSV file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save the fitted ellipses, as in fit.png.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    encoding: Annotated[str | None, typer.Option(help="Such as cp1251; by default found.")] = None,
+    separator: Annotated[str | None, typer.Option(help="One character, or tab; by default found.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark; by default found.")] = None,
+    header: Annotated[bool | None, typer.Option(help="Whether there is a row of names.")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="By default MIXWELL_ADDRESS, or a private server.")
+    ] = None,
+) -> None:
+    """Fit a Gaussian mixture to a table, or one to each file or group."""
+    separator = "\t" if separator in ("tab", "\\t") else separator
+    counts = _counts(k)
+    _check_choices(missing, separator, decimal)
+    _check_outputs(files, labels, plot)
+    names = next(csv.reader([columns], skipinitialspace=True), None) if columns else None
+    reading = Reading(names, group_by, weights, missing, encoding, separator, decimal, header)
+    batch = len(files) > 1 or group_by is not None
+    parts = [part for file in files for part in _parts(file, reading, alone=len(files) == 1)]
+    options: dict[str, Any] = {
+        "n_components": counts,
+        "covariance_type": [kind.strip() for kind in covariance_type.split(",")],
+        "missing": "marginalize" if missing == "marginalize" else "error",
+        "n_init": n_init,
+        "max_iter": max_iter,
+        "tol": tol,
+        "reg_covar": reg_covar,
+        "seed": seed,
+    }
+    with connect(address) as mw:
+        _fit([part for part in parts if part.table], mw, options)
+        if not batch and isinstance(parts[0].result, MixwellError):
+            raise type(parts[0].result)(f"{files[0]}: {parts[0].result}")
+        if as_json:
+            reports = list(map(_report, parts))
+            print(json.dumps({"fits": reports} if batch else reports[0], indent=2))
+        else:
+            _print_parts(parts)
+        try:
+            if labels:
+                _write_labels(labels, parts, len(files) > 1, group_by)
+            if plot:
+                _plot(plot, parts)
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot write {error.filename or 'the output'}: {error}") from None
+    if failed := sum(isinstance(part.result, MixwellError) for part in parts):
+        sys.exit(f"error: {failed:,} of {len(parts):,} fits failed; each one's cause is in the output")
+
+
+def _counts(text: str) -> list[int]:
+    counts: list[int] = []
+    for item in text.split(","):
+        span = re.fullmatch(r"\s*([1-9]\d{0,3})(?:(?:-|\.\.|:)([1-9]\d{0,3}))?\s*", item)
+        if not span or int(span[2] or span[1]) < int(span[1]):
+            raise InvalidArgumentError(
+                f"-k is {text!r}; give a number such as 3, or choices such as 1-6 or 2,4,8"
+            )
+        counts += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return counts
+
+
+def _check_choices(missing: str, separator: str | None, decimal: str | None) -> None:
+    if missing not in ("drop", "marginalize", "error"):
+        raise InvalidArgumentError(f"--missing is {missing!r}; use drop, marginalize or error")
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise InvalidArgumentError(f"--separator is {separator!r}; give one character, or tab")
+    if decimal not in (None, ".", ","):
+        raise InvalidArgumentError(f"--decimal is {decimal!r}; give a point or a comma")
+
+
+def _check_outputs(files: list[Path], labels: Path | None, plot: Path | None) -> None:
+    """Before fitting, so that no work is lost."""
+    for flag, path in ("--labels", labels), ("--plot", plot):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise InvalidArgumentError(f"{flag} is {path}; name a file in a folder that exists")
+        if path and path.exists() and any(file.exists() and file.samefile(path) for file in files):
+            raise InvalidArgumentError(f"{flag} is {path}, which is an input; name another file")
+    if plot:
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise InvalidArgumentError(f"--plot is {plot}; name a .png, .svg or .pdf file")
+        import_extra("matplotlib", "plot")
+
+
+def _parts(file: Path, reading: Reading, alone: bool) -> list[_Part]:
+    try:
+        table = read_table(file, reading)
+    except InvalidArgumentError as error:
+        if alone:
+            raise
+        return [_Part(file, None, None, np.arange(0), error)]
+    if table.groups is None:
+        return [_Part(file, table, None, np.flatnonzero(table.used))]
+    members: dict[str, list[int]] = {group: [] for group in table.groups if group}
+    for row in np.flatnonzero(table.used).tolist():
+        members[table.groups[row]].append(row)
+    return [_Part(file, table, group, np.array(rows, np.int64)) for group, rows in members.items()]
+
+
+def _fit(parts: list[_Part], mw: Connection, options: dict[str, Any]) -> None:
+    if not parts:
+        return
+    job = mw.submit_gmm_batch(
+        [p.frame() for p in parts], sample_weight=[p.weights() for p in parts], **options
+    )
+    try:
+        with progress_bar("fitting", len(parts), None) as show:
+            for status in job.watch():
+                show(status.done, f"{status.failed:,} failed" if status.failed else "")
+        for part, result in zip(parts, job.result(), strict=True):
+            part.result = result
+    finally:
+        job.delete()
+
+
+def _report(part: _Part) -> dict[str, Any]:
+    report: dict[str, Any] = {"file": str(part.file)} | ({} if part.group is None else {"group": part.group})
+    gmm, table = part.result, part.table
+    if not isinstance(gmm, GMM) or table is None:
+        return report | {"error": str(gmm)}
+    report |= {name: getattr(gmm, name).tolist() for name in ("weights", "means", "covariances")}
+    report |= {"rows": len(part.rows), "columns": table.columns, "columns_left_out": table.left_out}
+    facts = "log_likelihood", "bic", "n_components", "covariance_type", "converged", "iterations", "seed"
+    report |= {name: getattr(gmm, name) for name in (*facts, "device", "precision", "path")}
+    report["warnings"] = [*table.notes, *gmm.warnings]
+    if part.group is None:
+        report[f"{table.unit}s_left_out"] = table.places[~table.used].tolist()
+    if len(gmm._candidates) > 1:
+        report["selection"] = json.loads(gmm.selection.to_json(orient="records"))
+    return report
+
+
+def _say(text: str) -> None:
+    """Files supply some of the text, so it must neither drive the terminal nor fail to encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(_CONTROL.sub("?", text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _print_parts(parts: list[_Part]) -> None:
+    import pandas as pd
+
+    described, last = None, None
+    for part in parts:
+        table, gmm = part.table, part.result
+        if table and table is not described:
+            share = f"{table.used.sum():,} of {len(table.used):,} rows"
+            _say(f"{part.file}: {share}; columns {', '.join(table.columns)}")
+            if table.left_out:
+                _say(
+                    "columns left out: "
+                    + ", ".join(f"{name} ({why})" for name, why in table.left_out.items())
+                )
+            for note in table.notes:
+                _say(note)
+            _say("")
+            described = table
+        if not isinstance(gmm, GMM) or table is None:
+            _say(f"{part.title}: error: {gmm}\n" if table else f"error: {gmm}\n")
+            continue
+        if part.group is not None:
+            _say(f"{part.group}: {len(part.rows):,} rows")
+        if len(gmm._candidates) > 1:
+            _say(gmm.selection.to_string(index=False, float_format="{:.2f}".format) + "\n")
+        means = pd.DataFrame(np.column_stack([gmm.weights, gmm.means]), columns=["weight", *table.columns])
+        _say(means.rename_axis(columns="component").to_string(float_format="{:.6g}".format))
+        _say(f"{gmm.covariance_type} covariances, log-likelihood {gmm.log_likelihood:.3f}, BIC {gmm.bic:.3f}")
+        for warning in gmm.warnings:
+            _say(f"warning: {warning}")
+        _say("")
+        last = gmm
+    if last:
+        precisions = sorted({part.result.precision for part in parts if isinstance(part.result, GMM)})
+        _say(f"seed {last.seed}, {' and '.join(precisions)}, on {last.device}")
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+    formula = cell.lstrip(" ").startswith(_FORMULA_STARTS) and not re.fullmatch(r"-\d+(\.\d+)?", cell)
+    return "'" + cell if formula else cell
+
+
+def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: str | None) -> None:
+    """One line for each row of each table, in order. Rows that were left out have no label."""
+    by_table: dict[int, list[_Part]] = {}
+    for part in parts:
+        by_table.setdefault(id(part.table), []).append(part)
+    named = any(part.table and part.table.row_names for part in parts)
+    with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        heading = (
+            ["file"] * many_files
+            + ["row"]
+            + ["name"] * named
+            + ([] if group_by is None else [_as_text(group_by)])
+        )
+        writer.writerow([*heading, "label", "probability"])
+        for own in by_table.values():
+            if (table := own[0].table) is None:
+                continue
+            count = len(table.used)
+            labels, chances = np.full(count, "", object), np.full(count, "", object)
+            for part in own:
+                if isinstance(part.result, GMM):
+                    shares = part.result.predict_proba(part.values())
+                    labels[part.rows], chances[part.rows] = (
+                        shares.argmax(1),
+                        shares.max(1).astype(float).round(6),
+                    )
+            fields: list[Any] = [[_as_text(str(own[0].file))] * count] * many_files + [range(1, count + 1)]
+            if named:
+                fields.append(map(_as_text, table.row_names or [""] * count))
+            if table.groups is not None:
+                fields.append(map(_as_text, table.groups))
+            writer.writerows(zip(*fields, labels, chances, strict=True))
+
+
+def _plot(path: Path, parts: list[_Part]) -> None:
+    fitted = [
+        (part, part.result, part.table) for part in parts if isinstance(part.result, GMM) and part.table
+    ]
+    if len(fitted) > MOST_PANELS:
+        print(f"the plot shows the first {MOST_PANELS} of {len(fitted):,} fits", file=sys.stderr)
+    if fitted:
+        save_plot(
+            path,
+            [(part.title, gmm, part.values(), table.columns) for part, gmm, table in fitted[:MOST_PANELS]],
+        )

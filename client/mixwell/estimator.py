@@ -1,0 +1,242 @@
+"""scikit-learn's GaussianMixture, fitted on a Mixwell server."""
+
+import copy
+import functools
+import math
+import numbers
+import os
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from mixwell.arguments import as_array, as_count, as_text
+from mixwell.connection import Connection, connect
+from mixwell.errors import InvalidArgumentError, MixwellWarning, emit
+from mixwell.gmm import GMM
+from mixwell.targets import Mixture
+
+_INIT_PARAMS = ("kmeans", "k-means++", "random", "random_from_data")
+
+
+@functools.cache
+def _shared_connection(address: str | None, process: int) -> Connection:
+    return connect(address)
+
+
+class GaussianMixture(DensityMixin, BaseEstimator):
+    """Takes the parameters of `sklearn.mixture.GaussianMixture`, and has its methods and attributes.
+
+    None for `tol`, `reg_covar`, `max_iter` or `n_init` means the default of `Connection.fit_gmm`.
+    Starts always come from k-means++. `server` is a `Connection`, an address, or None for the one that
+    `connect()` finds. A fitted estimator holds its own parameters, so it pickles and leaves nothing on
+    the server.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        covariance_type: str = "full",
+        tol: float | None = None,
+        reg_covar: float | None = None,
+        max_iter: int | None = None,
+        n_init: int | None = None,
+        init_params: str = "kmeans",
+        weights_init: Any = None,
+        means_init: Any = None,
+        precisions_init: Any = None,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        verbose_interval: int = 10,
+        missing: str = "error",
+        server: Connection | str | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.tol = tol
+        self.reg_covar = reg_covar
+        self.max_iter = max_iter
+        self.n_init = n_init
+        self.init_params = init_params
+        self.weights_init = weights_init
+        self.means_init = means_init
+        self.precisions_init = precisions_init
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.verbose_interval = verbose_interval
+        self.missing = missing
+        self.server = server
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        warm = self.warm_start and hasattr(self, "weights_")
+        X = self._checked(X, reset=not warm)
+        if self.init_params not in _INIT_PARAMS:
+            raise InvalidArgumentError(f"init_params is {self.init_params!r}; use one of {_INIT_PARAMS}")
+        if self.init_params.startswith("random"):
+            emit([f"init_params={self.init_params!r} has no effect: starts always come from k-means++"])
+        options = {
+            "n_components": as_count("n_components", self.n_components),
+            "covariance_type": as_text("covariance_type", self.covariance_type),
+            "reg_covar": self.reg_covar,
+            "sample_weight": sample_weight,
+            "missing": self.missing,
+            "seed": self._seed(),
+        }
+        init = self._mixture() if warm else self._given_start(X, options)
+        gmm = self._quiet_fit(
+            X,
+            init=init,
+            n_init=None if init else self.n_init,
+            max_iter=self.max_iter,
+            tol=self.tol,
+            **options,
+        )
+        assert gmm.log_likelihood is not None
+        self._take(gmm)
+        self.converged_, self.n_iter_ = gmm.converged, gmm.iterations
+        self.lower_bound_ = gmm.log_likelihood / gmm._settings.rows_seen
+        if self.verbose:
+            print(f"{gmm.n_init} starts, {self.n_iter_} iterations, lower bound {self.lower_bound_:.5f}")
+        # A failure to converge is always the last warning. Filters expect scikit-learn's class for it.
+        emit(self.warnings_ if self.converged_ else self.warnings_[:-1])
+        if not self.converged_ and self.max_iter != 0:
+            warnings.warn(self.warnings_[-1], ConvergenceWarning, stacklevel=2)
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the first piece of the data, and take in each later one by stepwise EM."""
+        if not hasattr(self, "weights_"):
+            return self.fit(X, sample_weight=sample_weight)
+        X, gmm = self._checked(X), self._gmm()
+        try:
+            self._take(gmm.partial_fit(X, sample_weight=sample_weight))
+        finally:
+            gmm.delete()
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> NDArray[np.int64]:
+        return self.fit(X, sample_weight=sample_weight).predict(X)
+
+    def predict(self, X: Any) -> NDArray[np.int64]:
+        return self._gmm().predict(self._checked(X))
+
+    def predict_proba(self, X: Any) -> NDArray[Any]:
+        return self._gmm().predict_proba(self._checked(X))
+
+    def score_samples(self, X: Any) -> NDArray[np.float64]:
+        return self._gmm().score_samples(self._checked(X))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean log density of the rows."""
+        return float(np.average(self.score_samples(X), weights=sample_weight))
+
+    def sample(self, n_samples: int = 1) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Draws and their components, grouped by component."""
+        draws, labels = self._gmm().sample(
+            as_count("n_samples", n_samples), seed=self._seed(), return_labels=True
+        )
+        order = labels.argsort(kind="stable")
+        return draws[order], labels[order]
+
+    def bic(self, X: Any) -> float:
+        scores = self.score_samples(X)
+        return self._n_parameters() * math.log(len(scores)) - 2 * float(scores.sum())
+
+    def aic(self, X: Any) -> float:
+        return -2 * float(self.score_samples(X).sum()) + 2 * self._n_parameters()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing == "marginalize"
+        return tags
+
+    def __sklearn_clone__(self) -> Self:
+        """Clones share the connection, which cannot be copied."""
+        detached = copy.copy(self).set_params(server=None)
+        return BaseEstimator.__sklearn_clone__(detached).set_params(server=self.server)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if isinstance(self.server, Connection):  # a private server will be gone by the time this is read
+            state["server"] = None if self.server._server else self.server.address
+        return state
+
+    def _connection(self) -> Connection:
+        if isinstance(self.server, Connection):
+            return self.server
+        address = os.environ.get("MIXWELL_ADDRESS") if self.server is None else as_text("server", self.server)
+        return _shared_connection(address or None, os.getpid())
+
+    def _checked(self, X: Any, reset: bool = False) -> NDArray[Any]:
+        finite = "allow-nan" if self.missing == "marginalize" else True
+        return validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=finite, reset=reset)
+
+    def _seed(self) -> int:
+        if isinstance(self.random_state, numbers.Integral):
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _quiet_fit(self, X: NDArray[Any], **options: Any) -> GMM:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", MixwellWarning)
+            gmm = self._connection().fit_gmm(X, **options)
+        gmm.delete()
+        return gmm
+
+    def _given_start(self, X: NDArray[Any], options: dict[str, Any]) -> Mixture | None:
+        """The initial values that were given. As in scikit-learn, k-means supplies the others."""
+        parts = [self.weights_init, self.means_init, None]
+        if self.precisions_init is not None:
+            precisions = as_array("precisions_init", self.precisions_init).astype(float)
+            try:
+                parts[2] = np.linalg.inv(precisions) if self._dense else 1 / precisions
+            except np.linalg.LinAlgError as error:
+                raise InvalidArgumentError(
+                    f"precisions_init has no inverse ({error}); give positive definite matrices"
+                ) from None
+        if all(part is None for part in parts):
+            return None
+        if any(part is None for part in parts):
+            rough = self._quiet_fit(X, n_init=1, max_iter=0, **options)
+            others = rough.weights, rough.means, rough.covariances
+            parts = [other if part is None else part for part, other in zip(parts, others, strict=True)]
+        return Mixture(parts[0], parts[1], parts[2], self.covariance_type)
+
+    @property
+    def _dense(self) -> bool:
+        return self.covariance_type in ("full", "tied")
+
+    def _mixture(self) -> Mixture:
+        return Mixture(self.weights_, self.means_, self.covariances_, self.covariance_type)
+
+    def _gmm(self) -> GMM:
+        check_is_fitted(self, "weights_")
+        settings = getattr(self, "_settings", {}) | {"missing": self.missing}
+        return GMM._unkept(self._connection()._transport, self._mixture(), **settings)
+
+    def _take(self, gmm: GMM) -> None:
+        self.weights_, self.means_, self.covariances_ = gmm.weights, gmm.means, gmm.covariances
+        self.warnings_ = gmm.warnings
+        self._settings = {
+            "reg_covar": self.reg_covar,
+            "rows_seen": gmm._settings.rows_seen,
+            "floors": list(gmm._settings.floors),
+        }
+        if self._dense:
+            factors = np.triu(np.linalg.inv(np.linalg.cholesky(gmm.covariances)).swapaxes(-1, -2))
+            self.precisions_cholesky_, self.precisions_ = factors, factors @ factors.swapaxes(-1, -2)
+        else:
+            self.precisions_cholesky_, self.precisions_ = gmm.covariances**-0.5, 1 / gmm.covariances
+
+    def _n_parameters(self) -> int:
+        count, dim = self.means_.shape
+        entries = self.covariances_.size * (dim + 1) // (2 * dim) if self._dense else self.covariances_.size
+        return count - 1 + count * dim + entries

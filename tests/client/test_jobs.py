@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+
+import mixwell as mx
+
+
+def tables(*lengths, dim=3):
+    random = np.random.default_rng(0)
+    return [
+        (random.normal(size=(n, dim)) + 6 * random.integers(2, size=(n, 1))).astype("f4") for n in lengths
+    ]
+
+
+def submit_long(mw):
+    """A great deal of work, in fits that each take a moment."""
+    data = mw.upload(tables(3000)[0])
+    return mw.submit_gmm_batch([data] * 100_000, 3, n_init=32, tol=0, max_iter=50)
+
+
+def test_each_entry_gets_the_fit_that_it_would_get_alone_or_its_own_error(mw, server):
+    good = [*tables(200, 31, 5000), tables(80, dim=2)[0].astype("f8"), mw.upload(tables(60)[0])]
+    holed = tables(50)[0]
+    holed[7, 1] = np.nan
+    bad = {
+        "row 7, column 1": holed,
+        "real numbers": [["a"]],
+        "1 rows": tables(1)[0],
+        "has shape": np.ones((0, 3)),
+    }
+    weights = [np.arange(200) % 3] + [None] * 8
+    job = mw.submit_gmm_batch([*good[:2], *bad.values(), *good[2:]], 2, sample_weight=weights, seed=9)
+    with mx.connect(server.address) as other:
+        results = other.job(job.id).result()
+        labels = results[0].predict(good[0])
+    assert job.status() == mx.JobStatus("done", 9, 9, 4, "") and job.seed == 9
+    for message, error in zip(bad, results[2:6], strict=True):
+        assert isinstance(error, mx.InvalidArgumentError) and message in str(error)
+    for X, weight, found in zip(good, weights, results[:2] + results[6:], strict=False):
+        alone = mw.fit_gmm(X, 2, sample_weight=weight, seed=9)
+        np.testing.assert_array_equal(found.covariances, alone.covariances)
+        assert found.log_likelihood == alone.log_likelihood
+    np.testing.assert_array_equal(labels, good[0].sum(1) > 9)
+
+
+def test_a_fit_from_a_batch_can_go_on_like_any_other(mw):
+    first, second = tables(300, 100)
+    (entry,), alone = mw.submit_gmm_batch([first], 2, seed=0).result(), mw.fit_gmm(first, 2, seed=0)
+    np.testing.assert_allclose(entry.partial_fit(second).means, alone.partial_fit(second).means, rtol=1e-12)
+    np.testing.assert_array_equal(mw.gmm(entry.id).means, entry.means)
+
+
+def test_results_span_pages_in_order(mw):
+    sets = np.random.default_rng(0).normal(size=(3000, 12, 8)) + np.arange(3000)[:, None, None]
+    results = mw.submit_gmm_batch(sets, 1).result()
+    np.testing.assert_allclose([fit.means[0] for fit in results], sets.mean(1), atol=1e-9)
+
+
+def test_a_running_job_reports_progress_shares_the_server_and_cancels(mw):
+    job = submit_long(mw)
+    try:
+        status = next(status for status in job.watch() if status.done)
+        assert status.state == "running" and job.id in [listed.id for listed in mw.jobs()]
+        with pytest.raises(mx.MixwellError, match="at the timeout"):
+            job.result(timeout=0)
+        assert mw.fit_gmm(tables(100)[0], 2).converged
+        assert mw.submit_gmm_batch(tables(100), 2).result()[0].converged
+        stopped = job.cancel()
+        results = job.result()
+        assert stopped.state == "cancelled" and job.status() == stopped
+        assert all(isinstance(fit, mx.GMM) for fit in results[: stopped.done])
+        assert all(isinstance(error, mx.CancelledError) for error in results[stopped.done :])
+        assert 0 < stopped.done < len(results) == 100_000
+    finally:
+        job.delete()
+
+
+def test_deleting_a_job_stops_its_work(mw, server):
+    job = submit_long(mw)
+    next(status for status in job.watch() if status.done)
+    job.delete()
+    mw.submit_gmm_batch(tables(10), 1).result()  # its turn comes once the deleted job's has ended
+    rows = server.metric("mixwell_em_rows_total")
+    with pytest.raises(mx.NotFoundError):
+        job.status()
+    assert server.metric("mixwell_em_rows_total") == rows
+
+
+@pytest.mark.parametrize(
+    ("datasets", "arguments", "message"),
+    [
+        ([], {}, "number of data sets is 0"),
+        (np.ones((5, 2)), {}, "datasets is a single ndarray"),
+        (tables(5), {"sample_weight": []}, "sample_weight has 0 entries"),
+        (tables(5), {"covariance_type": "round"}, "covariance_type is 'round'"),
+    ],
+)
+def test_a_bad_batch_is_refused_at_once(mw, datasets, arguments, message):
+    with pytest.raises(mx.InvalidArgumentError, match=message):
+        mw.submit_gmm_batch(datasets, 2, **arguments)
