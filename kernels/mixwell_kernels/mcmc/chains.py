@@ -1,12 +1,10 @@
 """Many chains on one density: their state, and the launches that move it."""
 
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_finite, check_range
@@ -16,6 +14,7 @@ from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.precision import SAMPLING_TOLERANCE, float32_error
 from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.start import find_start
 from mixwell_kernels.mcmc.teams import choose_team
 from mixwell_kernels.mcmc.trace import STATISTICS, Trace
 from mixwell_kernels.runtime import Backend
@@ -25,7 +24,6 @@ MAX_ITERATIONS = (1 << 31) - 1  # over the chains' whole life
 PRECISIONS = {"auto": None, "float32": torch.float32, "float64": torch.float64}
 TRACE_BYTES = 256 << 20
 _LAUNCH_SECONDS = {True: 0.03, False: 0.1}  # on a GPU, and on the CPU
-_START_ATTEMPTS = 40
 # Warm-up makes the target look like a standard normal, on which a trajectory of fixed length can
 # return to its start every time.
 _HMC_JITTER = 0.4
@@ -88,17 +86,18 @@ class Chains:
                     f"unconstrained point for each chain, or ({density.dim},) for all"
                 )
             check_finite("init", init)
-        ones = torch.ones(count, density.dim, dtype=torch.float64, device=backend.device)
+        ones = torch.ones(density.dim, dtype=torch.float64, device=backend.device)
         team = team or choose_team(density, count, backend, sampler.nuts)
-        steps = ones[:, 0] * sampler.step_size
-        chains = cls(
-            density,
-            backend,
-            ChainState(sampler, seed, team, precision, ones, Metric.diagonal(ones[0].clone()), steps),
+        steps = ones.new_full((count,), sampler.step_size)
+        state = ChainState(
+            sampler, seed, team, precision, ones.expand(count, -1), Metric.diagonal(ones), steps
         )
+        state.chosen_start = init is not None
+        chains = cls(density, backend, state)
         chains.compiled(likely).prepare(sampler.kind)
         chains.compiled(likely).prepare("evaluate")
-        chains._start(init)
+        start = find_start(chains.compiled(torch.float64), count, seed, init)
+        state.positions, state.warnings = start.positions, start.warnings
         chains.choose_precision(SAMPLING_TOLERANCE)
         return chains
 
@@ -140,10 +139,12 @@ class Chains:
         thin: int = 0,
         tuning: torch.Tensor | None = None,
         max_length: int | None = None,
+        after_last_launch: Callable[[], None] | None = None,
     ) -> Iterator[Trace]:
         """Move all chains, in launches of bounded length. At each yield they are at one iteration.
 
         Keeps every `thin`-th draw, or none. With `tuning`, adapts step sizes and keeps gradients too.
+        Copies that `after_last_launch` queues share the wait for that launch.
         """
         state, dtype, device = self.state, self.dtype, self.backend.device
         sampler, compiled, metric = state.sampler, self.compiled(dtype), state.metric.to(dtype)
@@ -177,6 +178,8 @@ class Chains:
             compiled.sample(sampler.kind, self.count, **arguments)
             state.iteration += batch
             done += batch
+            if after_last_launch and done == iterations:
+                after_last_launch()
             totals = self._totals.tolist()  # waits for the launch
             self._pace(batch, time.perf_counter() - began)
             steps, divergences, cut_short = (
@@ -189,53 +192,3 @@ class Chains:
     def _pace(self, iterations: int, seconds: float) -> None:
         fitting = int(iterations * _LAUNCH_SECONDS[self.backend.gpu] / max(seconds, 1e-6))
         self._launch_iterations = max(1, min(fitting, max(16 * iterations, self._launch_iterations)))
-
-    def _start(self, init: torch.Tensor | None) -> None:
-        state, density = self.state, self.density
-        positions, exact = state.positions, self.compiled(torch.float64)
-        random = np.random.Generator(np.random.Philox(state.seed))
-        state.chosen_start = init is not None
-        pending = torch.arange(self.count, device=positions.device)
-        flat = torch.ones(density.dim, dtype=torch.bool, device=positions.device)
-        for attempt in range(1 if init is not None else _START_ATTEMPTS):
-            # Later attempts search a narrower box and a wider one in turn.
-            radius = math.pow(2, (attempt // 8) * (-1) ** attempt)
-            points = (
-                torch.from_numpy(density.initial_points(len(pending), random) * radius)
-                if init is None
-                else init
-            )
-            positions[pending] = points.to(positions)
-            values, gradients = exact.evaluate(positions[pending])
-            finite = values.isfinite() & gradients.isfinite().all(1)
-            flat &= (gradients[finite] == 0).all(0)
-            pending = pending[~finite]
-            if not len(pending):
-                break
-        if len(pending) == self.count or (len(pending) and init is not None):
-            chain = int(pending[0])
-            cause = density.model.explain(positions[chain])
-            raise InputError(
-                f"init for chain {chain} has no finite density: {cause}. Start it inside the support"
-                if init is not None
-                else f"the density is not finite at any of {_START_ATTEMPTS * self.count:,} random starting "
-                f"points: {cause}. Correct the model or its data, or pass init"
-            )
-        if len(pending):
-            found = torch.ones(self.count, dtype=torch.bool, device=positions.device).index_fill_(
-                0, pending, False
-            )
-            donors = found.nonzero()[:, 0]
-            positions[pending] = positions[donors[pending % len(donors)]]
-        self._warn_of_ignored(flat.nonzero()[:, 0].tolist() if init is None else [])
-
-    def _warn_of_ignored(self, flat: list[int]) -> None:
-        model = self.density.model
-        names = model.ignored_parameters()
-        names += [name for name in map(model.coordinate_name, flat) if name.partition("[")[0] not in names]
-        if names:
-            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-            self.state.warnings.append(
-                f"The density ignores {listed}. Unless its support is bounded, such a parameter has no "
-                "proper posterior and its draws mean nothing: give it a prior, or remove it."
-            )

@@ -17,9 +17,17 @@ struct Hmc {
 
   MW_INLINE bool wants_value() const { return remaining == 1; }
 
+  MW_INLINE void absorb_inner(Phase& z) {
+    --remaining;
+    z.kick(step);
+  }
+
   MW_INLINE bool absorb(Phase& z, Uniforms&) {
-    z.kick(--remaining ? step : step / 2);
-    if (remaining) return false;
+    if (!wants_value()) {
+      absorb_inner(z);
+      return false;
+    }
+    z.kick(step / 2);
     double energy = z.energy();
     real error = real(energy - outcome.energy);
     outcome.divergent = diverged(error);

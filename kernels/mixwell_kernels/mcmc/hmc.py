@@ -64,7 +64,7 @@ def hmc_step(
     start = positions.contiguous()
     result = HmcStep(torch.empty_like(start), start.new_empty(chains, dtype=torch.bool))
     compiled.sample(
-        "hmc", chains, start=start, end=result.positions, accepted=result.accepted, scales=scales,
+        "bare_hmc", chains, start=start, end=result.positions, accepted=result.accepted, scales=scales,
         seed=resolve_seed(seed), first_iteration=iteration, iterations=n, length=sampler.length,
         step_size=step_size,
         momenta=_noise("momentum", momentum, positions, n, chains, dim),

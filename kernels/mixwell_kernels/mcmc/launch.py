@@ -47,7 +47,7 @@ class CompiledDensity:
         self._kernels: dict[str, Future[Kernel]] = {}
 
     def program(self, kind: str) -> Program:
-        """`kind` is "evaluate", "hmc" or "nuts"."""
+        """`kind` is "evaluate", "nuts", "hmc" or "bare_hmc"."""
         return Program.of(
             "mcmc/evaluate.cu" if kind == "evaluate" else "mcmc/sample.cu",
             self._code.text,
@@ -58,6 +58,7 @@ class CompiledDensity:
             SCRATCH=self._scratch,
             SCRATCH_IS_SHARED=self._scratch_is_shared,
             USE_NUTS=kind == "nuts",
+            BARE=kind == "bare_hmc",
             MAX_DEPTH=MAX_DEPTH,
         )
 

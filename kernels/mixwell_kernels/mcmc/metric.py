@@ -4,6 +4,7 @@ For a normal target with covariance S, the covariances of any set of draws and o
 satisfy S Cg S = Cx, however badly the draws have mixed. Solving that is nutpie's estimate.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -30,7 +31,12 @@ class Metric:
         return cls(scales, scales.new_zeros(0, scales.shape[-1]), scales.new_zeros(0))
 
     def to(self, dtype: torch.dtype) -> "Metric":
-        return Metric(self.scales.to(dtype), self.directions.to(dtype), self.stretches.to(dtype))
+        """From float64, in which metrics are made."""
+        return self if dtype == self.scales.dtype else self._float32
+
+    @functools.cached_property
+    def _float32(self) -> "Metric":
+        return Metric(self.scales.float(), self.directions.float(), self.stretches.float())
 
     def displace(self, white: torch.Tensor) -> torch.Tensor:
         """A times vectors shaped (chains, n, dim). Per-chain scales are read from the first chains."""

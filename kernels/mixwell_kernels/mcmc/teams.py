@@ -11,7 +11,7 @@ _LONE_WARP_CYCLES = 3.0  # for each instruction, when no other warp hides its la
 def sampler_instructions(dim: int, team: int, nuts: bool) -> float:
     """What one member executes for each leapfrog step, besides the density."""
     owned = -(-dim // team)
-    reduction = 4 * min(team.bit_length() - 1, 5) + (60 + team // 4 if team > 32 else 0)
+    reduction = 4 * min(team.bit_length() - 1, 5) + (30 + team // 2 if team > 32 else 0)
     if not nuts:
         return 20 + 8 * owned + reduction / 2
     # Chains that share a warp are at different places in their trees, and take turns.

@@ -26,8 +26,15 @@ struct Vector {
   static MW_INLINE int coordinate(int r) { return r * TEAM + Team::lane(); }
   static MW_INLINE bool exists(int r) { return DIM % TEAM == 0 || r + 1 < OWNED || coordinate(r) < DIM; }
 
-  MW_INLINE void load(const real* from) { FOR_OWNED(r) values[r] = exists(r) ? from[coordinate(r)] : real(0); }
-  MW_INLINE void store(real* to) const { FOR_OWNED(r) if (exists(r)) to[coordinate(r)] = values[r]; }
+  // One pointer with constant offsets: indexing by coordinate() would keep an address for every entry.
+  MW_INLINE void load(const real* from) {
+    from += Team::lane();
+    FOR_OWNED(r) values[r] = exists(r) ? from[r * TEAM] : real(0);
+  }
+  MW_INLINE void store(real* to) const {
+    to += Team::lane();
+    FOR_OWNED(r) if (exists(r)) to[r * TEAM] = values[r];
+  }
   MW_INLINE void add(real factor, const Vector& other) { FOR_OWNED(r) values[r] += factor * other[r]; }
 
   MW_INLINE real squared_norm() const {

@@ -1,10 +1,12 @@
 """Warm-up: a schedule of windows, and what the chains do when they meet at the end of each."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 
 from mixwell_kernels.mcmc.chains import Chains
@@ -16,6 +18,8 @@ from mixwell_kernels.mcmc.trace import Trace
 _SHORTEST_WINDOW = 10
 _POOLED_DRAWS = 16_384  # enough for any estimate; a window with more is thinned
 _EARLY_DEPTH = 6  # with a poor metric, long trajectories cost much and teach little
+_TIGHT_STEP = 0.25  # of the median step size; a chain that needs less would hold all the others up
+_FEW_CHAINS = 0.03
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,6 @@ class Window:
 
     length: int
     learns: Literal["own", "pooled", "step"]
-    max_depth: int | None = None
 
 
 def schedule(iterations: int) -> list[Window]:
@@ -33,10 +36,9 @@ def schedule(iterations: int) -> list[Window]:
         return [Window(iterations, "step")] if iterations else []
     last = max(_SHORTEST_WINDOW, iterations // 10)
     early = iterations // 5 if iterations >= 5 * _SHORTEST_WINDOW else 0
-    own = [Window(length, "own", _EARLY_DEPTH) for length in _growing(early, _SHORTEST_WINDOW, 1.3)]
+    own = [Window(length, "own") for length in _growing(early, _SHORTEST_WINDOW, 1.3)]
     lengths = _growing(iterations - early - last, max(_SHORTEST_WINDOW, iterations // 20), 2.0)
-    pooled = [Window(length, "pooled", _EARLY_DEPTH + 1 + index) for index, length in enumerate(lengths[:-1])]
-    return [*own, *pooled, Window(lengths[-1], "pooled"), Window(last, "step")]
+    return [*own, *(Window(length, "pooled") for length in lengths), Window(last, "step")]
 
 
 def _growing(total: int, first: int, ratio: float) -> list[int]:
@@ -61,52 +63,59 @@ def _thinning(chains: Chains, window: Window) -> int:
 def warm_up(chains: Chains, iterations: int) -> Iterator[Trace]:
     """Adapt the step size, the metric and the precision. Stopping early leaves usable chains."""
     state, windows = chains.state, schedule(iterations)
-    fresh_step = chains.density.dim**-0.25  # suits a standard normal
     if windows and windows[0].learns == "own" and not state.warmed_up:
         # With these scales, a first step moves each coordinate by about 1, however steep the start.
         _, gradients = chains.compiled(torch.float64).evaluate(state.positions)
         state.metric = Metric.diagonal(gradients.abs().nan_to_num(1.0).clamp(1, 1e30).rsqrt())
-        state.step_sizes = torch.full_like(state.step_sizes, fresh_step)
-    moved = 0
-    for index, window in enumerate(windows):
-        chains.choose_precision(SAMPLING_TOLERANCE if window.learns == "step" else APPROACH_TOLERANCE)
-        tuning = torch.zeros(chains.count, 5, dtype=torch.float32, device=chains.backend.device)
-        tuning[:, [0, 1, 3]] = state.step_sizes.log().float()[:, None]  # StepSizeTuner in step_size.cuh
-        thin = 0 if window.learns == "step" else _thinning(chains, window)
-        depth = window.max_depth if state.sampler.nuts else None
+        state.step_sizes = torch.full_like(state.step_sizes, _fresh_step(chains))
+    depth = _EARLY_DEPTH if len(windows) > 2 else state.sampler.length
+    for before, window in itertools.pairwise([None, *windows]):
+        if window.learns == "step":
+            chains.choose_precision(SAMPLING_TOLERANCE)
+        elif chains.dtype == torch.float64 or not before or before.learns != window.learns:
+            chains.choose_precision(APPROACH_TOLERANCE)
+        log_steps = state.step_sizes.log().float()
+        zeros = torch.zeros_like(log_steps)
+        tuning = torch.stack([log_steps, log_steps, zeros, log_steps, zeros], 1)  # of StepSizeTuner
         traces = []
-        for trace in chains.advance(window.length, thin, tuning, depth):
+        for trace in chains.advance(
+            window.length, _thinning(chains, window), tuning, depth if state.sampler.nuts else None
+        ):
             traces.append(trace)
             yield trace
-        tuned = tuning[:, 1].double().exp()
-        if window.learns == "step":
-            # The median is far less noisy than one chain's figure, but a chain in a tight spot needs its own.
-            state.step_sizes = torch.minimum(tuned.median(), 2 * tuned)
-            state.warmed_up = True
-            chains.choose_precision(SAMPLING_TOLERANCE)
-            continue
         draws, gradients, statistics = (
             torch.cat([getattr(trace, part) for trace in traces if trace.draws is not None], 1).double()
             for part in ("draws", "gradients", "statistics")
         )
-        scatter = Scatter.of(draws, state.metric.unwhiten(gradients))
+        scatter, tuned = Scatter.of(draws, state.metric.unwhiten(gradients)), tuning[:, 1].double().exp()
+        settled = before is not None and before.learns == "pooled"
         if window.learns == "own":
             scales = scatter.own_scales()
-            state.metric = Metric.diagonal(torch.where(scales.isnan(), state.metric.scales, scales))
-            state.step_sizes = torch.where(scales.isnan().all(1), tuned, fresh_step)
-            continue
-        was_pooled = state.metric.scales.ndim == 1 and index > 0
-        state.metric = pooled_metric(scatter, state.metric, _direction_cost(chains))
-        state.step_sizes = (
-            torch.maximum(tuned, tuned.median()) if was_pooled else torch.full_like(tuned, fresh_step)
-        )
-        if was_pooled and not state.chosen_start:
-            moved += _move_stragglers(chains, scatter, statistics[..., 0])
-    if moved:
-        state.warnings.append(
-            f"Warm-up restarted {moved} of {chains.count} chains that were stuck where the posterior has "
-            "negligible mass, such as a minor local mode. Pass init to keep chains where they start."
-        )
+            unknown = scales.isnan()
+            state.metric = Metric.diagonal(torch.where(unknown, state.metric.scales, scales))
+            state.step_sizes = torch.where(unknown.all(1), tuned, _fresh_step(chains))
+        elif window.learns == "pooled":
+            state.metric = pooled_metric(scatter, state.metric, _direction_cost(chains))
+            state.step_sizes = (
+                tuned.clamp(min=tuned.median()) if settled else torch.full_like(tuned, _fresh_step(chains))
+            )
+            # The next window waits for its slowest chain, so no tree may be much deeper than is usual.
+            usual_steps = np.quantile(statistics[..., 4].mean(1).numpy(force=True), 0.9)
+            depth = max(_EARLY_DEPTH, math.ceil(math.log2(usual_steps + 1)) + 1)
+        else:
+            # The median is far less noisy than one chain's figure, but a chain in a tight spot needs its own.
+            state.step_sizes, state.warmed_up = torch.minimum(tuned.median(), 2 * tuned), True
+        if settled and not state.chosen_start:
+            _restart_stragglers(
+                chains, scatter, statistics[..., 0], tuned if window.learns == "step" else None
+            )
+    if windows:
+        chains.choose_precision(SAMPLING_TOLERANCE)
+
+
+def _fresh_step(chains: Chains) -> float:
+    """A step size that suits a standard normal."""
+    return chains.density.dim**-0.25
 
 
 def _direction_cost(chains: Chains) -> float:
@@ -116,17 +125,37 @@ def _direction_cost(chains: Chains) -> float:
     return direction / step
 
 
-def _move_stragglers(chains: Chains, scatter: Scatter, log_densities: torch.Tensor) -> int:
-    """Restart, from the others, chains around which there is next to no mass. Returns how many.
+def _restart_stragglers(
+    chains: Chains, scatter: Scatter, log_densities: torch.Tensor, final_steps: torch.Tensor | None
+) -> None:
+    """Move chains that are stuck to where others are, and say so.
 
-    Mass is density times volume, so a wide, low mode that matters keeps its chains.
+    Mass is density times volume, so a wide, low mode that matters keeps its chains, and so does a
+    narrow one that many chains found or that outweighs the rest.
     """
-    volumes = scatter.own_scales().log()
-    volumes = torch.where(volumes.isnan(), chains.state.metric.scales.log(), volumes)
-    log_masses = log_densities[:, log_densities.shape[1] // 2 :].mean(1) + volumes.sum(1)
-    reference = log_masses.kthvalue(math.ceil(0.75 * chains.count)).values
-    lost = log_masses < reference - 25 - 5 * math.sqrt(chains.density.dim)
-    stragglers, donors = lost.nonzero()[:, 0], (~lost).nonzero()[:, 0]
-    positions = chains.state.positions
-    positions[stragglers] = positions[donors[torch.arange(len(stragglers), device=lost.device) % len(donors)]]
-    return len(stragglers)
+    state = chains.state
+    scales = scatter.own_scales()
+    log_volumes = torch.where(scales.isnan(), state.metric.scales, scales).log().sum(1)
+    log_masses = (log_densities[:, log_densities.shape[1] // 2 :].mean(1) + log_volumes).numpy(force=True)
+    noise = math.sqrt(chains.density.dim)
+    excess = log_masses - np.quantile(log_masses, 0.75, method="higher")
+    lost = excess < -25 - 5 * noise
+    tight = np.zeros_like(lost)
+    if final_steps is not None:
+        steps = final_steps.numpy(force=True)
+        tight = (steps < _TIGHT_STEP * np.median(steps)) & (excess < 3 + 3 * noise) & ~lost
+        tight &= tight.mean() <= _FEW_CHAINS
+    stuck, donors = np.flatnonzero(lost | tight), np.flatnonzero(~(lost | tight))
+    if len(stuck):
+        chosen = donors[np.arange(len(stuck)) % len(donors)]
+        for tensor in state.positions, state.step_sizes:
+            tensor[stuck] = tensor[chosen]
+    for moved, place in (
+        (lost, "where the posterior has negligible mass, such as a minor local mode"),
+        (tight, "in a funnel or a mode too narrow for the others' step size, which the draws may miss"),
+    ):
+        if moved.any():
+            state.warnings.append(
+                f"Warm-up restarted {moved.sum()} of {chains.count} chains that were stuck {place}. "
+                "Pass init to leave chains where they are."
+            )

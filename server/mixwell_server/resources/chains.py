@@ -28,9 +28,18 @@ class ChainSet(Resource):
     def __init__(self, recipe: Recipe, chains: Chains, warmup_seconds: float = 0.0) -> None:
         super().__init__()
         self.recipe, self.chains, self.warmup_seconds = recipe, chains, warmup_seconds
+        self.mirrored: list[torch.Tensor] = []
 
-    def advance(self, iterations: int, thin: int = 0) -> Iterator[Trace]:
-        for trace in self.chains.advance(iterations, thin):
+    def mirror(self) -> None:
+        """Queue copies of the positions and acceptances into `mirrored`, which is pinned for speed."""
+        sources = self.chains.state.positions, self.chains.accepted
+        if not self.mirrored or self.mirrored[0].dtype != sources[0].dtype:
+            self.mirrored = [torch.empty_like(x, device="cpu", pin_memory=x.is_cuda) for x in sources]
+        for copy, source in zip(self.mirrored, sources, strict=True):
+            copy.copy_(source, non_blocking=True)
+
+    def advance(self, iterations: int, thin: int = 0, mirror: bool = False) -> Iterator[Trace]:
+        for trace in self.chains.advance(iterations, thin, after_last_launch=self.mirror if mirror else None):
             self._count(trace)
             if trace.divergences:
                 metrics.DIVERGENCES.inc(trace.divergences)

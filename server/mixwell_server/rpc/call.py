@@ -103,9 +103,7 @@ class Call:
         if not self._takes_inline(tensor):
             getattr(response, field).CopyFrom(self.encode(tensor))
             return response.SerializeToString()
-        if tensor.is_cuda:
-            tensor = torch.empty_like(tensor, device=HOST, pin_memory=True).copy_(tensor)
-        return codec.serialise_with(response, field, tensor.numpy())
+        return codec.serialise_with(response, field, tensor.numpy(force=True))
 
     def _takes_inline(self, tensor: torch.Tensor) -> bool:
         fits = codec.fits_inline(tensor.nbytes, self._room)

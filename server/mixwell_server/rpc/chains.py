@@ -61,14 +61,20 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
     with call.hold(ChainSet, request.id) as held:
         chains = held.chains
         chains.check_iterations("n", request.iterations)
-        divergences = sum(trace.divergences for trace in _watched(call, held.advance(request.iterations)))
+        positions, accepted = chains.state.positions, chains.accepted
+        mirror = request.iterations > 0 and positions.is_cuda and positions.nbytes <= codec.CHUNK_BYTES
+        divergences = sum(
+            t.divergences for t in _watched(call, held.advance(request.iterations, mirror=mirror))
+        )
+        if mirror:
+            positions, accepted = held.mirrored
         response = pb.StepChainsResponse(
-            accepted=call.encode(chains.accepted),
+            accepted=call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
             execution=call.execution(chains.dtype),
         )
-        return call.serialise_with(response, "positions", chains.state.positions)
+        return call.serialise_with(response, "positions", positions)
 
 
 def warm_up_chains(call: Call, request: pb.WarmUpChainsRequest) -> Iterator[pb.WarmUpChainsResponse]:
