@@ -1,6 +1,7 @@
 """scikit-learn's GaussianMixture, fitted on a Mixwell server."""
 
 import copy
+import dataclasses
 import functools
 import math
 import numbers
@@ -17,8 +18,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mixwell.arguments import as_array, as_count, as_text
 from mixwell.connection import Connection, connect
-from mixwell.errors import InvalidArgumentError, MixwellWarning, emit
-from mixwell.gmm import GMM
+from mixwell.errors import InvalidArgumentError, emit
+from mixwell.gmm import GMM, Choices, fit_quietly
 from mixwell.targets import Mixture
 
 _INIT_PARAMS = ("kmeans", "k-means++", "random", "random_from_data")
@@ -82,23 +83,16 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             raise InvalidArgumentError(f"init_params is {self.init_params!r}; use one of {_INIT_PARAMS}")
         if self.init_params.startswith("random"):
             emit([f"init_params={self.init_params!r} has no effect: starts always come from k-means++"])
-        options = {
-            "n_components": as_count("n_components", self.n_components),
-            "covariance_type": as_text("covariance_type", self.covariance_type),
-            "reg_covar": self.reg_covar,
-            "sample_weight": sample_weight,
-            "missing": self.missing,
-            "seed": self._seed(),
-        }
-        init = self._mixture() if warm else self._given_start(X, options)
-        gmm = self._quiet_fit(
-            X,
-            init=init,
-            n_init=None if init else self.n_init,
-            max_iter=self.max_iter,
-            tol=self.tol,
-            **options,
+        count, kind = (
+            as_count("n_components", self.n_components),
+            as_text("covariance_type", self.covariance_type),
         )
+        choices = Choices(
+            count, kind, self.n_init, self.max_iter, self.tol, self.reg_covar, self.missing, seed=self._seed()
+        )
+        if init := self._mixture() if warm else self._given_start(X, sample_weight, choices):
+            choices = dataclasses.replace(choices, init=init, n_init=None)
+        gmm = self._fit(X, sample_weight, choices)
         assert gmm.log_likelihood is not None
         self._take(gmm)
         self.converged_, self.n_iter_ = gmm.converged, gmm.iterations
@@ -184,14 +178,12 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return int(self.random_state)
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _quiet_fit(self, X: NDArray[Any], **options: Any) -> GMM:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", MixwellWarning)
-            gmm = self._connection().fit_gmm(X, **options)
+    def _fit(self, X: NDArray[Any], sample_weight: Any, choices: Choices) -> GMM:
+        gmm = fit_quietly(self._connection()._transport, X, sample_weight, choices)
         gmm.delete()
         return gmm
 
-    def _given_start(self, X: NDArray[Any], options: dict[str, Any]) -> Mixture | None:
+    def _given_start(self, X: NDArray[Any], sample_weight: Any, choices: Choices) -> Mixture | None:
         """The initial values that were given. As in scikit-learn, k-means supplies the others."""
         parts = [self.weights_init, self.means_init, None]
         if self.precisions_init is not None:
@@ -205,7 +197,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if all(part is None for part in parts):
             return None
         if any(part is None for part in parts):
-            rough = self._quiet_fit(X, n_init=1, max_iter=0, **options)
+            rough = self._fit(X, sample_weight, dataclasses.replace(choices, n_init=1, max_iter=0))
             others = rough.weights, rough.means, rough.covariances
             parts = [other if part is None else part for part, other in zip(parts, others, strict=True)]
         return Mixture(parts[0], parts[1], parts[2], self.covariance_type)

@@ -1,6 +1,7 @@
 """Gaussian mixtures: fitting them, and using a fit."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -192,25 +193,10 @@ class GmmCalls(Calls):
         `reg_covar` is added to each variance; by default there is a floor in each column's own units.
         `missing="marginalize"` treats NaN cells as missing.
         """
-        with self._transport.sending() as send:
-            options = encode_options(
-                send,
-                n_components,
-                covariance_type,
-                n_init,
-                max_iter,
-                tol,
-                reg_covar,
-                missing,
-                init,
-                seed,
-                column_names(X),
-            )
-            weights = send.optional("sample_weight", sample_weight)
-            reply = self._transport.call(
-                pb.FitGmmRequest(x=send("X", X), sample_weight=weights, options=options)
-            )
-        gmm = GMM(self._transport, reply.gmm)
+        choices = Choices(
+            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed
+        )
+        gmm = fit_quietly(self._transport, X, sample_weight, choices)
         emit(gmm.warnings)
         return gmm
 
@@ -231,46 +217,62 @@ def column_names(X: Any) -> list[str]:
     return names if all(isinstance(name, str) for name in names) else []
 
 
-def encode_options(
-    send: Sender,
-    n_components: Any,
-    covariance_type: Any,
-    n_init: Any,
-    max_iter: Any,
-    tol: Any,
-    reg_covar: Any,
-    missing: Any,
-    init: Any,
-    seed: Any,
-    names: list[str],
-) -> pb.GmmOptions:
-    if n_components is None and init is None:
-        raise InvalidArgumentError(
-            "n_components is missing; give a number, or a range such as range(1, 9) to choose by BIC"
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """The arguments of `fit_gmm` that say how to fit, as the user gave them."""
+
+    n_components: Any
+    covariance_type: Any
+    n_init: Any = None
+    max_iter: Any = None
+    tol: Any = None
+    reg_covar: Any = None
+    missing: Any = "error"
+    init: Any = None
+    seed: Any = None
+
+    def encode(self, send: Sender, names: list[str]) -> pb.GmmOptions:
+        init = self.init
+        if self.n_components is None and init is None:
+            raise InvalidArgumentError(
+                "n_components is missing; give a number, or a range such as range(1, 9) to choose by BIC"
+            )
+        if isinstance(init, GMM) and init.columns and names and init.columns != names:
+            raise InvalidArgumentError(
+                f"X has the columns {names}, but init was fitted to {init.columns}; pass X[init.columns]"
+            )
+        counts, kinds = (
+            _listed("n_components", self.n_components),
+            _listed("covariance_type", self.covariance_type),
         )
-    if isinstance(init, GMM) and init.columns and names and init.columns != names:
-        raise InvalidArgumentError(
-            f"X has the columns {names}, but init was fitted to {init.columns}; pass X[init.columns]"
+        return pb.GmmOptions(
+            n_components=[as_count("n_components", count, 1, _UINT32) for count in counts],
+            covariance_types=[as_text("covariance_type", kind) for kind in kinds],
+            n_init=_unless_none(as_count, "n_init", self.n_init, 1, _UINT32),
+            max_iter=_unless_none(as_count, "max_iter", self.max_iter, 0, _UINT32),
+            tol=_unless_none(as_number, "tol", self.tol),
+            reg_covar=_unless_none(as_number, "reg_covar", self.reg_covar),
+            missing=as_text("missing", self.missing),
+            init=None if init is None else encode_target("init", init, send),
+            seed=as_seed(self.seed),
+            column_names=names,
         )
-    return pb.GmmOptions(
-        n_components=[
-            as_count("n_components", count, 1, _UINT32) for count in _choices("n_components", n_components)
-        ],
-        covariance_types=[
-            as_text("covariance_type", kind) for kind in _choices("covariance_type", covariance_type)
-        ],
-        n_init=_unless_none(as_count, "n_init", n_init, 1, _UINT32),
-        max_iter=_unless_none(as_count, "max_iter", max_iter, 0, _UINT32),
-        tol=_unless_none(as_number, "tol", tol),
-        reg_covar=_unless_none(as_number, "reg_covar", reg_covar),
-        missing=as_text("missing", missing),
-        init=None if init is None else encode_target("init", init, send),
-        seed=as_seed(seed),
-        column_names=names,
-    )
 
 
-def _choices(name: str, value: Any) -> list[Any]:
+def fit_quietly(transport: Transport, X: Any, sample_weight: Any, choices: Choices) -> GMM:
+    """The caller emits the fit's warnings."""
+    with transport.sending() as send:
+        options, weights = (
+            choices.encode(send, column_names(X)),
+            send.optional("sample_weight", sample_weight),
+        )
+        return GMM(
+            transport,
+            transport.call(pb.FitGmmRequest(x=send("X", X), sample_weight=weights, options=options)).gmm,
+        )
+
+
+def _listed(name: str, value: Any) -> list[Any]:
     if value is None:
         return []
     if isinstance(value, str) or not np.iterable(value):

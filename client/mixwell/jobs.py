@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mixwell.arguments import as_array, as_number, as_text
 from mixwell.errors import InvalidArgumentError, MixwellError, NotFoundError, emit, error_for
-from mixwell.gmm import GMM, column_names, encode_options
+from mixwell.gmm import GMM, Choices, column_names
 from mixwell.handles import Calls, Handle
 from mixwell.targets import Target
 from mixwell.transport import Sender, Transport, Uploaded
@@ -120,20 +120,11 @@ class JobCalls(Calls):
             )
         names = {tuple(column_names(X)) for X in datasets}
         shared_names = list(names.pop()) if len(names) == 1 else []
+        choices = Choices(
+            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed
+        )
         with self._transport.sending() as send:
-            options = encode_options(
-                send,
-                n_components,
-                covariance_type,
-                n_init,
-                max_iter,
-                tol,
-                reg_covar,
-                missing,
-                init,
-                seed,
-                shared_names,
-            )
+            options = choices.encode(send, shared_names)
             packer = _Packer(send)
             entries = [packer.entry(X, weight) for X, weight in zip(datasets, weights, strict=True)]
             request = pb.SubmitGmmBatchRequest(tables=packer.finish(), entries=entries, options=options)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import mixwell as mx
+from tests.serving import running_server
 
 
 def tables(*lengths, dim=3):
@@ -40,6 +41,22 @@ def test_each_entry_gets_the_fit_that_it_would_get_alone_or_its_own_error(mw, se
         np.testing.assert_array_equal(found.covariances, alone.covariances)
         assert found.log_likelihood == alone.log_likelihood
     np.testing.assert_array_equal(labels, good[0].sum(1) > 9)
+
+
+def test_an_upload_that_is_gone_fails_alone(mw):
+    data = mw.upload(tables(50)[0])
+    data.delete()
+    error, fit = mw.submit_gmm_batch([data, *tables(50)], 1).result()
+    assert data.id in str(error) and fit.converged
+
+
+def test_a_server_ends_promptly_with_a_job_running():
+    with running_server("--device", "cpu") as server, mx.connect(server.address) as mw:
+        mw.submit_gmm_batch(tables(20_000) * 50, 20, tol=0)
+        while not server.metric("mixwell_em_rows_total"):
+            pass
+        server.process.terminate()
+        assert server.process.wait(20) == 0
 
 
 def test_a_fit_from_a_batch_can_go_on_like_any_other(mw):

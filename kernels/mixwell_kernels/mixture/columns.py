@@ -13,7 +13,7 @@ from mixwell_kernels.mixture.rows import Rows, Stack
 from mixwell_kernels.runtime import Program, backend_for
 
 FLOOR_SHARE = 1e-6  # of a column's local variance
-_GAP_ROWS = 512
+GAP_ROWS = 512
 _SCAN_ROWS = 1 << 22
 
 Table = NDArray[np.float64]
@@ -55,18 +55,16 @@ class Columns:
         local_scales = np.fmin(deviations, gaps * counts / 2.5)
         return cls(means, constant, deviations, np.nan_to_num(gaps), local_scales)
 
-    def seeding_scales(self, covariance_type: str) -> Table:
-        return self._common(self.deviations) if covariance_type == "spherical" else self.deviations
-
     def floors(self, covariance_type: str) -> Table:
-        scales = self._common(self.local_scales) if covariance_type == "spherical" else self.local_scales
         with np.errstate(over="ignore"):  # the kernels report it
-            return FLOOR_SHARE * scales**2
+            return FLOOR_SHARE * self.for_type(self.local_scales, covariance_type) ** 2
 
-    def _common(self, scales: Table) -> Table:
-        """The root mean square over the columns that vary."""
+    def for_type(self, scales: Table, covariance_type: str) -> Table:
+        """Spherical fits have one scale: the root mean square over the columns that vary."""
+        if covariance_type != "spherical":
+            return scales
         varying = ~self.constant | self.constant.all(1, keepdims=True)
-        common = np.sqrt((scales**2 * varying).sum(1, keepdims=True) / varying.sum(1, keepdims=True))
+        common = np.hypot.reduce(scales * varying, 1, keepdims=True) / np.sqrt(varying.sum(1, keepdims=True))
         return np.repeat(common, scales.shape[1], 1)
 
 
@@ -97,9 +95,15 @@ def _observed_range(column: torch.Tensor) -> tuple[float, float]:
 
 
 def _median_gaps(stack: Stack) -> tuple[Table, Table]:
-    """The median gap, or NaN, and the number of gaps, over evenly spaced rows. Every step is exact."""
-    rows = min(_GAP_ROWS, max(2, int(stack.lengths.max())))
-    picked = stack.firsts[:, None] + np.arange(rows) * stack.lengths[:, None] // rows
+    """The median gap, or NaN, and the number of gaps, over rows evenly spaced by weight. Nothing rounds."""
+    rows = GAP_ROWS if stack.weights is not None else min(GAP_ROWS, max(2, int(stack.lengths.max())))
+    # An irrational offset keeps places off the borders between rows, where rounding would decide.
+    places = (np.arange(rows) + math.sqrt(0.2)) / rows * stack.lengths[:, None]
+    picked = places.astype(np.int64)
+    if stack.weights is not None:
+        for index, weights in enumerate(np.split(stack.weights.cpu().numpy(), stack.firsts[1:])):
+            picked[index] = np.searchsorted(weights.cumsum(), places[index], side="right")
+    picked += stack.firsts[:, None]
     ordered = stack.values[torch.from_numpy(picked).to(stack.device)].mT.contiguous().sort().values
     gaps = ordered.double().diff()
     counts = (gaps > 0).sum(2)

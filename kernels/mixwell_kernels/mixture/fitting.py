@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.mixture.columns import Columns
+from mixwell_kernels.mixture.columns import GAP_ROWS, Columns
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
 from mixwell_kernels.mixture.findings import degeneracies, name_columns
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
@@ -18,8 +18,9 @@ from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.starts import BRIEF_TOL, Standing, best_starts, collapse_bonus, rule_for
 from mixwell_kernels.mixture.step import check_columns
+from mixwell_kernels.mixture.sweeps import working_bytes
 
-_WAVE_BYTES = 1 << 29  # of data and parameters that are fitted together
+_WAVE_BYTES = 1 << 30  # for the data sets that are fitted together
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,12 @@ def _possible(shapes: list[Shape], rows: Rows, options: FitOptions) -> tuple[Sha
 
 
 def _waves(members: list[int], sets: Sequence[Rows], shapes: Sequence[Shape]) -> Iterator[list[int]]:
-    model_bytes = 32 * max(shape.components * shape.record for shape in shapes)
+    largest = max(shapes, key=lambda shape: shape.statistics)
+    gap_bytes = 40 * GAP_ROWS * largest.dim
     wave: list[int] = []
     size = 0
     for index in members:
-        own = sets[index].values.nbytes + model_bytes
+        own = sets[index].values.nbytes + working_bytes(largest, len(sets[index])) + gap_bytes
         if wave and size + own > _WAVE_BYTES:
             yield wave
             wave, size = [], 0
@@ -131,8 +133,8 @@ class _Wave:
                 min(pair, key=lambda entry: entry[1]) for pair in zip(best or scored, scored, strict=True)
             ]
         return [
-            result if isinstance(result, InputError) else _with_table(result, table, self._options)
-            for (result, _), table in zip(best, tables, strict=True)
+            result if isinstance(result, InputError) else _with_table(result, table, len(rows), self._options)
+            for (result, _), table, rows in zip(best, tables, self._sets, strict=True)
         ]
 
     def _converge(self, shape: Shape, starts: Indices) -> Standing:
@@ -236,8 +238,13 @@ def _candidate(shape: Shape, result: Fit | InputError, collapsed: bool) -> Candi
     )
 
 
-def _with_table(chosen: Fit, table: list[Candidate], options: FitOptions) -> Fit:
+def _with_table(chosen: Fit, table: list[Candidate], rows: int, options: FitOptions) -> Fit:
     notes = []
+    if len(table) > 1 and chosen.total_weight < rows / 2:
+        notes.append(
+            f"BIC counts weights as rows, and these {rows:,} rows weigh only {chosen.total_weight:g}; scale "
+            "sample_weight to a mean of 1 unless the weights are counts"
+        )
     if passed := [row for row in table if row.bic < chosen.bic]:
         notes.append(
             f"n_components={passed[0].n_components} ({passed[0].covariance_type}) has a lower BIC only "

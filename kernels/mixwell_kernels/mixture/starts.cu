@@ -40,7 +40,7 @@ struct SeedArgs {
   const double* row_weights;
   const i64* extents;
   const double* means;           // (data set, column): they stand in for missing cells
-  const double* inverse_scales;
+  const double* inverse_scales;  // (fit, column)
   const i64* starts;             // one Start for each fit
   float* nearest;                // (fit, row): the squared distance to the nearest centre so far
   double* records;
@@ -63,7 +63,7 @@ MW_KERNEL(seed_centres, SeedArgs, 128) {
   const int dim = int(a.dim), lane = Team::lane(), rows = int(a.extents[2 * set + 1]);
   const stored* x = a.x + a.extents[2 * set] * dim;
   const double* row_weights = a.row_weights ? a.row_weights + a.extents[2 * set] : nullptr;
-  const double *means = a.means + set * dim, *inverse_scales = a.inverse_scales + set * dim;
+  const double *means = a.means + set * dim, *inverse_scales = a.inverse_scales + fit * dim;
   float* nearest = a.nearest + fit * a.nearest_stride;
   double* masses = mw::shared_memory<double>();
   int* candidates = reinterpret_cast<int*>(masses + Team::size);
@@ -81,7 +81,7 @@ MW_KERNEL(seed_centres, SeedArgs, 128) {
       double gap = (cell(row, j) - cell(centre, j)) * inverse_scales[j];
       sum += gap * gap;
     }
-    return float(sum);
+    return float(mw::min(sum, 1e37));
   };
 
   for (int row = lane; row < rows; row += Team::size) nearest[row] = 1;

@@ -12,12 +12,15 @@ from mixwell_kernels.mixture.engine import Engine, Rule, Watch
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Indices, Stack
+from mixwell_kernels.mixture.sweeps import working_bytes
 from mixwell_kernels.runtime import backend_for
 
 BRIEF_TOL, BRIEF_ITERATIONS = 1e-5, 200
 # Starts take these in turn. k-means makes a start good; fewer steps of it make starts differ.
 _K_MEANS_STEPS = np.array([20, 1, 5, 1])
 _GREEDY = np.array([True, True, False, False])
+# A column's whole spread hides clusters that lie close beside far ones; its local scale does not.
+_LOCAL_SCALES = np.array([False, True, True, False, True, False, False, True])
 _WORKING_BYTES = {True: 1 << 30, False: 1 << 27}  # by whether the device is a GPU
 
 
@@ -85,9 +88,8 @@ def best_starts(
     device, count = sample.device, len(sample.lengths)
     best = Records.zeros(shape, count, device)
     progress, wide, merits = np.zeros((count, len(Control))), np.zeros(count, bool), np.full(count, np.nan)
-    fit_bytes = 8 * (3 * shape.components * shape.record + 2 * shape.statistics) + 4 * int(
-        sample.lengths.max()
-    )
+    longest = int(sample.lengths.max())
+    fit_bytes = working_bytes(shape, longest, int(starts.min())) + 4 * longest
     together = max(1, _WORKING_BYTES[backend_for(device).gpu] // fit_bytes)
 
     for brief in np.unique(briefs):
@@ -129,9 +131,14 @@ def _seeded(
 ) -> Records:
     device, backend = sample.device, backend_for(sample.device)
     records = Records.zeros(shape, len(sets), device)
-    scales = columns.seeding_scales(shape.covariance_type)
+    local = _LOCAL_SCALES[numbers % len(_LOCAL_SCALES), None]
+    whole, near = (
+        columns.for_type(each, shape.covariance_type)[sets]
+        for each in (columns.deviations, columns.local_scales)
+    )
+    scales = np.where(local, near, whole)
     variances = records.covariances if shape.diagonal else records.covariances.diagonal(dim1=2, dim2=3)
-    variances.copy_(torch.from_numpy(scales[sets, None]).to(device).square())
+    variances.copy_(torch.from_numpy(scales[:, None]).to(device).square())
     trials = np.where(_GREEDY[numbers % len(_GREEDY)], 2 + int(math.log(shape.components)), 1)
     nearest = torch.empty(len(sets), int(sample.lengths[sets].max()), dtype=torch.float32, device=device)
     threads = 128 if backend.gpu else 1

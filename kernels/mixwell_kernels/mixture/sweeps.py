@@ -15,35 +15,47 @@ from mixwell_kernels.runtime import Backend, Kernel, Program
 _LEAST_WORK, _MOST_WORK = 2_000_000, 1_000_000_000
 _INCOMPLETE_COST = 64  # of a row with missing cells, in complete rows
 _PARTIAL_BYTES = 1 << 31
+_LEAST_ROWS = 32
+_MOST_SLOTS = 1024  # about as many blocks as any device runs at once
+
+Tables = tuple[torch.Tensor, torch.Tensor]  # the chunks of layout.cuh, and each fit's first one
 
 
-def chunk_rows(lengths: Indices, row_cost: int, slots: Indices | int, statistics: int) -> Indices:
-    """Rows per chunk. It depends on a fit's own size alone, so its sums have one order in any company."""
-    work = lengths * float(row_cost)
-    chunks = np.minimum(np.ceil(work / _LEAST_WORK), slots * np.ceil(work / (slots * float(_MOST_WORK))))
-    chunks = np.clip(chunks, 1, _PARTIAL_BYTES // (8 * statistics))
-    return np.clip(np.ceil(lengths / chunks / 32).astype(np.int64) * 32, 32, 1 << 30)
+@dataclass(frozen=True)
+class _Cutting:
+    row_cost: int
+    least_rows: int
+    slots: int  # blocks that fill the device
+    statistics: int
 
+    def chunk_rows(self, lengths: Indices, sharers: Indices | int) -> Indices:
+        """This depends on a fit's own size alone, so its sums have one order in any company."""
+        work, slots = lengths * float(self.row_cost), -(-self.slots // sharers)
+        chunks = np.minimum(np.ceil(work / _LEAST_WORK), slots * np.ceil(work / (slots * float(_MOST_WORK))))
+        chunks = np.clip(chunks, 1, _PARTIAL_BYTES // (8 * self.statistics))
+        rows = np.ceil(lengths / chunks / _LEAST_ROWS).astype(np.int64) * _LEAST_ROWS
+        return np.clip(rows, max(_LEAST_ROWS, self.least_rows), 1 << 30)
 
-def _tables(
-    device: torch.device, start: Indices, end: Indices, row_cost: int, slots: Indices | int, statistics: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The chunks of layout.cuh, and each fit's first one."""
-    rows = chunk_rows(end - start, row_cost, slots, statistics)
-    counts = -(-(end - start) // rows)
-    first_chunks = np.concatenate([[0], counts.cumsum()])
-    fits = np.repeat(np.arange(len(start)), counts)
-    begins = start[fits] + (np.arange(len(fits)) - first_chunks[fits]) * rows[fits]
-    chunks = np.stack([fits, begins, np.minimum(rows[fits], end[fits] - begins)], 1)
-    return torch.from_numpy(chunks).to(device), torch.from_numpy(first_chunks).to(device)
+    def tables(self, device: torch.device, start: Indices, end: Indices, sharers: Indices | int) -> Tables:
+        rows = self.chunk_rows(end - start, sharers)
+        counts = -(-(end - start) // rows)
+        first_chunks = np.concatenate([[0], counts.cumsum()])
+        fits = np.repeat(np.arange(len(start)), counts)
+        begins = start[fits] + (np.arange(len(fits)) - first_chunks[fits]) * rows[fits]
+        chunks = np.stack([fits, begins, np.minimum(rows[fits], end[fits] - begins)], 1)
+        return torch.from_numpy(chunks).to(device), torch.from_numpy(first_chunks).to(device)
 
 
 @functools.lru_cache(64)
-def _lone_tables(
-    device: torch.device, start: int, end: int, *sizes: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _lone_tables(cutting: _Cutting, device: torch.device, start: int, end: int) -> Tables:
     """Making the tables takes longer than a small step does."""
-    return _tables(device, np.array([start]), np.array([end]), *sizes)
+    return cutting.tables(device, np.array([start]), np.array([end]), 1)
+
+
+def working_bytes(shape: Shape, rows: int, sharers: int = 1) -> int:
+    """Roughly the device memory that one fit needs beside its rows."""
+    chunks = min(rows * shape.row_cost // _LEAST_WORK, rows // _LEAST_ROWS, _MOST_SLOTS // sharers)
+    return 24 * shape.components * shape.record + min(8 * shape.statistics * (chunks + 2), _PARTIAL_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,26 +89,22 @@ def plan_sweeps(
     gaps_start = firsts + stack.complete[sets]
 
     def sweep(
-        program: Program, threads: int, shared: int, slots: int, cost: int, *bounds: Indices
+        program: Program, threads: int, shared: int, cutting: _Cutting, *bounds: Indices
     ) -> list[Sweep]:
         start, end = (np.minimum(np.maximum(bound, piece[0]), piece[1]) - piece[0] for bound in bounds)
-        own_slots = -(-slots // sharers)
-        if len(sets) == 1 and isinstance(own_slots, int):
-            tables = _lone_tables(
-                backend.device, int(start[0]), int(end[0]), cost, own_slots, shape.statistics
-            )
+        if len(sets) == 1 and isinstance(sharers, int) and sharers == 1:
+            tables = _lone_tables(cutting, backend.device, int(start[0]), int(end[0]))
         else:
-            tables = _tables(backend.device, start, end, cost, own_slots, shape.statistics)
+            tables = cutting.tables(backend.device, start, end, sharers)
         blocks = tables[0].shape[0]
         return [Sweep(backend.kernel(program, "sweep"), threads, shared, blocks, *tables)] if blocks else []
 
-    sweeps = sweep(
-        tiling.program, tiling.threads, tiling.shared, tiling.slots, shape.row_cost, firsts, gaps_start
-    )
+    cutting = _Cutting(shape.row_cost, tiling.tile, tiling.slots, shape.statistics)
+    sweeps = sweep(tiling.program, tiling.threads, tiling.shared, cutting, firsts, gaps_start)
     if stack.most_missing:
         program = incomplete_program(stack.values.dtype, shape.diagonal)
         shared = 8 * (shape.components + 4 * shape.dim + (0 if shape.diagonal else stack.most_missing**2))
         threads, slots = (32, 16 * backend.processors) if backend.gpu else (1, tiling.slots)
-        cost, ends = _INCOMPLETE_COST * shape.row_cost, firsts + stack.lengths[sets]
-        sweeps += sweep(program, threads, shared, slots, cost, gaps_start, ends)
+        cutting = _Cutting(_INCOMPLETE_COST * shape.row_cost, 1, slots, shape.statistics)
+        sweeps += sweep(program, threads, shared, cutting, gaps_start, firsts + stack.lengths[sets])
     return sweeps

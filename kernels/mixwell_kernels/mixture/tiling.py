@@ -29,6 +29,7 @@ class Tiling:
     program: Program
     threads: int
     shared: int
+    tile: int  # rows
     slots: int  # blocks that fill the device
     block: int
     group: int
@@ -46,7 +47,7 @@ def tiling_for(backend: Backend, shape: Shape, stored: torch.dtype, real: torch.
     program = Program.of(
         "mixture/vectors.cpp", stored=stored, real=real, DIAGONAL=shape.diagonal, TILE=_CPU_TILE, BLOCK=block
     )
-    return Tiling(program, 1, shared, _CPU_SLOTS, columns, 1, *_panels(shape, real, columns, 1))
+    return Tiling(program, 1, shared, _CPU_TILE, _CPU_SLOTS, columns, 1, *_panels(shape, real, columns, 1))
 
 
 def gpu_tiling(
@@ -114,7 +115,7 @@ def gpu_tiling(
         RESIDENT=patches <= threads,
         SLICED=2 * patches <= threads,
     )
-    return Tiling(program, threads, shared, blocks * processors, block, group, panel_size, panel_stride)
+    return Tiling(program, threads, shared, tile, blocks * processors, block, group, panel_size, panel_stride)
 
 
 def _column_cuts(shape: Shape, vector: int) -> tuple[int, int]:

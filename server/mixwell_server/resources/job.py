@@ -34,7 +34,7 @@ class State(enum.StrEnum):
 class Entry:
     x: Slice | None
     sample_weight: Slice | None = None
-    refusal: str = ""  # the client's reason for sending no rows
+    refusal: str = ""  # why it has no rows
 
 
 @dataclass(frozen=True)
@@ -82,15 +82,7 @@ class Job(Resource):
             size += rows.values.nbytes if isinstance(rows, Rows) else 0
             if size >= _TURN_BYTES:
                 break
-        fits = iter(
-            fit_batch([rows for rows in inputs if isinstance(rows, Rows)], self.options, device, watch)
-        )
-        results = [
-            Refusal.of(outcome)
-            if isinstance(outcome, InputError)
-            else GmmState.fitted(outcome, self.options, self.missing)
-            for outcome in (next(fits) if isinstance(rows, Rows) else rows for rows in inputs)
-        ]
+        results = self._fit(inputs, device, watch)
         with self.changed:
             if self.ended:
                 return
@@ -114,6 +106,25 @@ class Job(Resource):
         if self.state == State.FAILED:
             return Refusal("INTERNAL", f"the job failed before this entry was fitted: {self.error}")
         return Refusal("CANCELLED", "the job was cancelled before this entry was fitted; submit it again")
+
+    def _fit(self, inputs: list[Rows | InputError], device: torch.device, watch: Watch) -> list[Result]:
+        try:
+            fits = iter(
+                fit_batch([rows for rows in inputs if isinstance(rows, Rows)], self.options, device, watch)
+            )
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            message = f"the server ran out of memory for it; delete resources, or use fewer rows ({error})"
+        else:
+            return [
+                Refusal.of(outcome)
+                if isinstance(outcome, InputError)
+                else GmmState.fitted(outcome, self.options, self.missing)
+                for outcome in (next(fits) if isinstance(rows, Rows) else rows for rows in inputs)
+            ]
+        # Halving finds the data set at fault, if there is one, and the others go on.
+        if half := len(inputs) // 2:
+            return self._fit(inputs[:half], device, watch) + self._fit(inputs[half:], device, watch)
+        return [Refusal("RESOURCE_EXHAUSTED", message)]
 
     def _rows(self, entry: Entry, tables: list[torch.Tensor]) -> Rows | InputError:
         def cut(table: int, first: int, rows: int | None) -> torch.Tensor:

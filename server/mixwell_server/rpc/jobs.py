@@ -3,7 +3,7 @@
 import torch
 
 from mixwell import codec
-from mixwell.errors import InvalidArgumentError, PreconditionError
+from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionError
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.mixture.rows import check_missing
@@ -20,17 +20,15 @@ def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.Submit
     check_range("the number of data sets", len(request.entries), 1, MAX_JOB_ENTRIES)
     options, missing = decode_options(call, request.options), request.options.missing or "error"
     check_missing(missing)
-    tables = [call.host_tensor(f"tables[{index}]", table) for index, table in enumerate(request.tables)]
+    tables, gone = [], {}
+    for index, table in enumerate(request.tables):
+        try:
+            tables.append(call.host_tensor(f"tables[{index}]", table))
+        except NotFoundError as error:  # only the entries that use it fail
+            tables.append(torch.empty(0))
+            gone[index] = str(error)
     entries = [
-        Entry(None, refusal=entry.refusal)
-        if entry.refusal
-        else Entry(
-            _slice(f"entries[{index}].x", entry.x, tables),
-            _slice(f"entries[{index}].sample_weight", entry.sample_weight, tables)
-            if entry.HasField("sample_weight")
-            else None,
-        )
-        for index, entry in enumerate(request.entries)
+        _entry(f"entries[{index}]", entry, tables, gone) for index, entry in enumerate(request.entries)
     ]
     job = call.add(Job(tables, entries, options, missing))
     runner_for(call.backend).submit(job)
@@ -66,6 +64,18 @@ def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJo
         if size >= codec.CHUNK_BYTES:
             break
     return pb.ListJobResultsResponse(results=results)
+
+
+def _entry(name: str, message: pb.BatchEntry, tables: list[torch.Tensor], gone: dict[int, str]) -> Entry:
+    slices = {"x": message.x} | (
+        {"sample_weight": message.sample_weight} if message.HasField("sample_weight") else {}
+    )
+    if refusal := message.refusal or next(
+        (gone[part.table] for part in slices.values() if part.table in gone), ""
+    ):
+        return Entry(None, refusal=refusal)
+    x, *weights = (_slice(f"{name}.{field}", part, tables) for field, part in slices.items())
+    return Entry(x, weights[0] if weights else None)
 
 
 def _slice(name: str, message: pb.TableSlice, tables: list[torch.Tensor]) -> Slice:

@@ -145,11 +145,25 @@ def test_a_reg_covar_that_swamps_the_data_is_named(real_device):
 
 
 def test_integer_weights_equal_repeated_rows_from_the_default_starts(real_device):
-    x, counts = rows_from(random_mixture(3, 3, spread=4), 300), torch.arange(300) % 4
+    x, counts = rows_from(random_mixture(3, 3, spread=4), 900), torch.arange(900) % 4
     weighted = fitted(x, 3, real_device, weights=counts)
     repeated = fitted(x.repeat_interleave(counts, 0), 3, real_device)
     assert_same_mixture(weighted.mixture, repeated.mixture, 1e-9)
     assert weighted.bic == pytest.approx(repeated.bic, rel=1e-12)
+
+
+def test_close_clusters_are_found_beside_far_ones(real_device):
+    """Scaled by their whole spreads, the first column's near clusters would drown in the others' noise."""
+    truth = torch.arange(600) % 4
+    x = torch.randn(600, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    x[:, 0] += torch.tensor([0, 12, 1e5, 1e5 + 12])[truth]
+    labels = log_terms(fitted(x, 4, real_device, "diag").mixture, x).argmax(1)
+    assert torch.equal(labels, truth)
+
+
+def test_weights_that_would_mislead_bic_are_named(real_device):
+    found = fitted(blobs(), (1, 2), real_device, weights=torch.full((300,), 1 / 300))
+    assert "BIC counts weights as rows" in found.warnings[-1]
 
 
 def test_bic_finds_the_model_that_made_the_data(real_device):

@@ -3,6 +3,7 @@ import json
 import torch
 
 from mixwell_kernels.mixture.engine import unwatched
+from mixwell_kernels.mixture.fitting import fit_batch
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_server.resources.gmm import Gmm
@@ -58,3 +59,16 @@ def test_a_restored_mixture_takes_the_same_next_step(real_device):
     for each in gmm, copy:
         each.partial_fit(piece, 0.6, real_device, unwatched)
     assert_same_state(copy, gmm)
+
+
+def test_a_data_set_that_exhausts_memory_fails_alone(monkeypatch):
+    def cramped(sets, *arguments):
+        if any(len(rows) == 300 for rows in sets):
+            raise torch.OutOfMemoryError("no room")
+        return fit_batch(sets, *arguments)
+
+    monkeypatch.setattr("mixwell_server.resources.job.fit_batch", cramped)
+    job = new_job(FitOptions((1,)))
+    job.take_turn(4, torch.device("cpu"), unwatched)
+    codes = [getattr(result, "code", "fitted") for result in job.results]
+    assert codes == ["fitted", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "fitted"]
