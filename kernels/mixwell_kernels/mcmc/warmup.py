@@ -1,6 +1,5 @@
 """Warm-up: a schedule of windows, and what the chains do when they meet at the end of each."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -69,7 +68,7 @@ def warm_up(chains: Chains, iterations: int) -> Iterator[Trace]:
         state.metric = Metric.diagonal(gradients.abs().nan_to_num(1.0).clamp(1, 1e30).rsqrt())
         state.step_sizes = torch.full_like(state.step_sizes, _fresh_step(chains))
     depth = _EARLY_DEPTH if len(windows) > 2 else state.sampler.length
-    for before, window in itertools.pairwise([None, *windows]):
+    for before, window in zip([None, *windows], windows, strict=False):
         if window.learns == "step":
             chains.choose_precision(SAMPLING_TOLERANCE)
         elif chains.dtype == torch.float64 or not before or before.learns != window.learns:
