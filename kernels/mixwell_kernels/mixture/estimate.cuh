@@ -37,7 +37,9 @@ struct Statistics {
   int components;
   double total, step, reg_covar;
 
-  MW_INLINE Component<const double> present(int k) const { return {records, k, moments.dim, moments.diagonal}; }
+  MW_INLINE Component<const double> present(int k) const {
+    return {records, k, moments.dim, moments.diagonal};
+  }
   MW_INLINE double fresh(int moment, int k) const { return step / total * sums[moment * components + k]; }
   MW_INLINE double kept(int k) const { return (1 - step) * present(k).weight(); }
   MW_INLINE double offset(int k, int i) const { return present(k).mean()[i] - present(k).centre()[i]; }

@@ -87,7 +87,8 @@ struct Row {
       FOR_TEAM(entry, gaps * gaps) {
         int down = missing[entry / gaps], across = missing[entry % gaps];
         double sum = 0;
-        for (int i = mw::max(down, across); i < dim; ++i) sum += whitener[i * dim + down] * whitener[i * dim + across];
+        for (int i = mw::max(down, across); i < dim; ++i)
+          sum += whitener[i * dim + down] * whitener[i * dim + across];
         conditional[entry] = sum;
       }
       FOR_TEAM(m, gaps) {

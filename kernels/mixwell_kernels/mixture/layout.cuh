@@ -56,7 +56,9 @@ struct Moments {
 
   MW_INLINE int count() const { return 0; }
   MW_INLINE int first(int i) const { return 1 + i; }
-  MW_INLINE int second(int i, int j) const { return 1 + dim + (diagonal ? i : i * (i + 1) / 2 + j); }  // j <= i
+  MW_INLINE int second(int i, int j) const {  // j <= i
+    return 1 + dim + (diagonal ? i : i * (i + 1) / 2 + j);
+  }
   MW_INLINE int size() const { return second(dim - 1, dim - 1) + 1; }
 };
 

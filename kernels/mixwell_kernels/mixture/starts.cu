@@ -32,7 +32,9 @@ MW_KERNEL(describe_columns, ColumnArgs, 128) {
   const double mean = top + sums[1] / sums[0];
   each_observed([&](double value, double weight) { squares += weight * (value - mean) * (value - mean); });
   squares = Team::sum(squares);
-  if (Team::lane() == 0) a.means[mw::block_index()] = mean, a.deviations[mw::block_index()] = mw::sqrt(squares / sums[0]);
+  if (Team::lane() != 0) return;
+  a.means[mw::block_index()] = mean;
+  a.deviations[mw::block_index()] = mw::sqrt(squares / sums[0]);
 }
 
 struct SeedArgs {

@@ -15,7 +15,8 @@ constexpr int FLUSH_WIDTH = 8;                                       // sums wri
 struct Patch {
   int component, down, across;  // the last two count spans
 
-  MW_INLINE Patch(int task, int components) : component(task % components), down(0), across(task / components) {
+  MW_INLINE Patch(int task, int components)
+      : component(task % components), down(0), across(task / components) {
     constexpr int BELOW_DIAGONAL = PATCHES - SPANS;
     if (!DIAGONAL && SPANS == 1) across = 0;
     else if (across >= BELOW_DIAGONAL) down = across -= BELOW_DIAGONAL;
@@ -72,7 +73,8 @@ class PatchSums {
       }
       MW_UNROLL
       for (int i = 0; i < SPAN; ++i) {
-        Run<VECTOR> own = !DIAGONAL && TRIANGULAR ? others[i] : offsets(down + i * PITCH + row, centre_down[i]);
+        Run<VECTOR> own =
+            !DIAGONAL && TRIANGULAR ? others[i] : offsets(down + i * PITCH + row, centre_down[i]);
         MW_UNROLL
         for (int r = 0; r < VECTOR; ++r) {
           real weighted = shares.at[r] * own.at[r];
@@ -124,7 +126,8 @@ class PatchSums {
         if (to < 0) continue;
         double total = 0, before = partial[to];
         MW_UNROLL_BY(4)
-        for (int slice = 0; slice < slices; ++slice) total += double(scratch[i * THREADS + slice * tasks + task]);
+        for (int slice = 0; slice < slices; ++slice)
+          total += double(scratch[i * THREADS + slice * tasks + task]);
         partial[to] = before + total;
       }
     }

@@ -6,7 +6,8 @@
 
 namespace mixture {
 
-constexpr int SCRATCH = WARPS * PANEL_REALS > FLUSH_WIDTH * THREADS ? WARPS * PANEL_REALS : FLUSH_WIDTH * THREADS;
+// The warps' panels in the E-step, and the threads' sums when they are written out.
+constexpr int SCRATCH = WARPS * (PANEL_REALS > 32 * FLUSH_WIDTH ? PANEL_REALS : 32 * FLUSH_WIDTH);
 constexpr int ROWS_PER_FLUSH = 512;  // of one thread: longer sums go on in float64
 
 // A thread stays with one column, so its addresses are a constant step apart and many loads are in
@@ -24,7 +25,8 @@ MW_INLINE void load_tile(const stored* from, int rows, real* x) {
       real* to = x + column_start(column) + row;
       stored values[IN_FLIGHT];
       MW_UNROLL
-      for (int i = 0; i < IN_FLIGHT; ++i) values[i] = i * STEP < rows - row ? cells[i * STEP * DIM] : first_cell;
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        values[i] = i * STEP < rows - row ? cells[i * STEP * DIM] : first_cell;
       MW_UNROLL
       for (int i = 0; i < IN_FLIGHT; ++i)
         if (TILE % (IN_FLIGHT * STEP) == 0 || i * STEP < TILE - row) to[i * STEP] = real(values[i]);
@@ -74,7 +76,8 @@ MW_KERNEL(sweep, SweepArgs, THREADS, BLOCKS_PER_PROCESSOR) {
 
   const int tasks = components * PATCHES, slices = SLICED ? THREADS / tasks : 1;
   auto centre_of = [&](const Patch& patch) {
-    return Component<const double>(a.records, chunk.fit * components + patch.component, DIM, DIAGONAL).centre();
+    const i64 index = chunk.fit * components + patch.component;
+    return Component<const double>(a.records, index, DIM, DIAGONAL).centre();
   };
   PatchSums sums;
   sums.clear();

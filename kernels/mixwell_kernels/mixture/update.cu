@@ -95,7 +95,8 @@ MW_INLINE int check_given(const Component<double>& given, bool diagonal) {
   return faults;
 }
 
-MW_INLINE void estimate_covariance(const Statistics& statistics, int type, int k, const Component<double>& next) {
+MW_INLINE void estimate_covariance(const Statistics& statistics, int type, int k,
+                                   const Component<double>& next) {
   const int dim = next.dim;
   FOR_TEAM(entry, next.matrix) {
     int i = type >= DIAG ? entry : entry / dim, j = type >= DIAG ? entry : entry % dim;
@@ -135,7 +136,8 @@ MW_INLINE void pack(const UpdateArgs& a, i64 fit, int k, const Component<double>
     double bias = 0;
     for (int j = 0; j <= i; ++j) bias += whitener[i * dim + j] * (centre[j] - mean[j]);
     panel(i / block, 0)[block * block + block + i % block] = real(bias);
-    for (int down = i / block; down < blocks; ++down) panel(down, i / block)[block * block + i % block] = real(centre[i]);
+    for (int down = i / block; down < blocks; ++down)
+      panel(down, i / block)[block * block + i % block] = real(centre[i]);
   }
   if (Team::lane() == 0) panel(blocks - 1, blocks - 1)[block * block + 2 * block] = peak;
 }
@@ -156,7 +158,8 @@ MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
 
   const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
   const bool k_means = control.iteration < (given ? 0 : -1);
-  Statistics statistics{nullptr, now.record - k * now.size(), {dim, diagonal}, components, 0, a.step, a.reg_covar};
+  const double* fit_records = now.record - k * now.size();
+  Statistics statistics{nullptr, fit_records, {dim, diagonal}, components, 0, a.step, a.reg_covar};
   bool moved = false, reshaped = false;
   if (!given) {
     statistics.sums = a.statistics + fit * (statistics.moments.size() * components + 1);
@@ -184,11 +187,13 @@ MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
   }
   Team::sync();
 
-  Pivots pivots{a.floors && reshaped ? a.floors + fit * dim : nullptr, a.reg_covar, given ? check_given(now, diagonal) : 0};
+  Pivots pivots{a.floors && reshaped ? a.floors + fit * dim : nullptr, a.reg_covar,
+                given ? check_given(now, diagonal) : 0};
   if (diagonal) {
     factor_diagonal(next, pivots, reshaped);
   } else {
-    double* work = a.shared_work ? mw::shared_memory<double>() + Team::index_in_block() * dim * dim : next.whitener();
+    double* work =
+        a.shared_work ? mw::shared_memory<double>() + Team::index_in_block() * dim * dim : next.whitener();
     factor_dense(next, work, pivots, reshaped);
   }
   Team::sync();

@@ -40,7 +40,8 @@ struct Tile {
     offsets = x + columns * VECTOR_PITCH;
     weighted = offsets + columns * VECTOR_PITCH;
     terms = weighted + columns * VECTOR_PITCH;
-    for (int i = dim * VECTOR_PITCH; i < columns * VECTOR_PITCH; ++i) x[i] = offsets[i] = weighted[i] = Vector{};
+    for (int i = dim * VECTOR_PITCH; i < columns * VECTOR_PITCH; ++i)
+      x[i] = offsets[i] = weighted[i] = Vector{};
   }
 
   // Rows past the end repeat the first, and get no weight.
@@ -63,7 +64,8 @@ struct Tile {
           }
         }
       }
-      for (int r = 0; r < 2; ++r) out[v + r] = panel[3 * columns] - real(0.5) * (squares[0][r] + squares[1][r]);
+      for (int r = 0; r < 2; ++r)
+        out[v + r] = panel[3 * columns] - real(0.5) * (squares[0][r] + squares[1][r]);
     }
   }
 
@@ -102,7 +104,8 @@ struct Tile {
     for (int k = 0; k < components; ++k) {
       real* shares = cells + k * PITCH;
       MW_SIMD()
-      for (int row = 0; row < padded; ++row) shares[row] = mw::max(LEAST_LOG_SHARE, shares[row] - largest[row]);
+      for (int row = 0; row < padded; ++row)
+        shares[row] = mw::max(LEAST_LOG_SHARE, shares[row] - largest[row]);
       MW_SIMD()
       for (int row = 0; row < padded; ++row) {
         real share = mw::exp(shares[row]);
@@ -118,7 +121,8 @@ struct Tile {
       scales[row] = real(weight) / sums[row];
     }
     for (int k = 0; k < components; ++k)
-      for (int v = 0; v < vectors; ++v) terms[k * VECTOR_PITCH + v] *= reinterpret_cast<const Vector*>(scales)[v];
+      for (int v = 0; v < vectors; ++v)
+        terms[k * VECTOR_PITCH + v] *= reinterpret_cast<const Vector*>(scales)[v];
     return log_likelihood;
   }
 
@@ -152,11 +156,13 @@ struct Tile {
         for (int v = 0; v < vectors; ++v)
           for (int i = 0; i < BLOCK; ++i)
             for (int j = 0; j < 2; ++j)
-              sums[i][j] += weighted[(down + i) * VECTOR_PITCH + v] * offsets[(across + j) * VECTOR_PITCH + v];
+              sums[i][j] +=
+                  weighted[(down + i) * VECTOR_PITCH + v] * offsets[(across + j) * VECTOR_PITCH + v];
         MW_PRAGMA(GCC unroll 8)
         for (int entry = 0; entry < 2 * BLOCK; ++entry) {
           int i = down + entry / 2, j = across + entry % 2;
-          if (j <= i && i < dim) partial[moments.second(i, j) * components] += total(sums[entry / 2][entry % 2]);
+          if (j <= i && i < dim)
+            partial[moments.second(i, j) * components] += total(sums[entry / 2][entry % 2]);
         }
       }
     }
@@ -188,7 +194,8 @@ MW_KERNEL(sweep, SweepArgs, 1) {
     }
     if (!partial) {
       for (int row = 0; row < rows; ++row)
-        write_scores(a, first_row + row, reinterpret_cast<real*>(tile.terms) + row, PITCH, control.peak_offset);
+        write_scores(a, first_row + row, reinterpret_cast<real*>(tile.terms) + row, PITCH,
+                     control.peak_offset);
       continue;
     }
     partial[statistics] += tile.normalise(a.row_weights ? a.row_weights + first_row : nullptr, rows);
