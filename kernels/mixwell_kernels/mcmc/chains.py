@@ -164,7 +164,7 @@ class Chains:
                 )
                 gradients = None if tuning is None else torch.empty_like(draws)
             arguments: dict[str, Any] = {
-                "start": state.positions, "end": state.positions,
+                "positions": state.positions, "chains": self.count,
                 "accepted": self.accepted, "totals": self._totals,
                 "seed": state.seed, "first_iteration": state.iteration, "iterations": batch, "length": length,
                 "scales": metric.scales, "scale_stride": self.density.dim * (metric.scales.ndim - 1),
@@ -175,7 +175,7 @@ class Chains:
                 "draws": draws, "statistics": statistics, "gradients": gradients,
             }  # fmt: skip
             began = time.perf_counter()
-            compiled.sample(sampler.kind, self.count, **arguments)
+            compiled.launch(sampler.kind, self.count, **arguments)
             state.iteration += batch
             done += batch
             if after_last_launch and done == iterations:

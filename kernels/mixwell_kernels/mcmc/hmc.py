@@ -63,13 +63,22 @@ def hmc_step(
         scales = inverse_mass.sqrt()
     start = positions.contiguous()
     result = HmcStep(torch.empty_like(start), start.new_empty(chains, dtype=torch.bool))
-    compiled.sample(
-        "bare_hmc", chains, start=start, end=result.positions, accepted=result.accepted, scales=scales,
-        seed=resolve_seed(seed), first_iteration=iteration, iterations=n, length=sampler.length,
+    compiled.launch(
+        "plain_hmc",
+        chains,
+        chains=chains,
+        start=start,
+        end=result.positions,
+        accepted=result.accepted,
+        scales=scales,
+        seed=resolve_seed(seed),
+        first_iteration=iteration,
+        iterations=n,
+        num_steps=sampler.length,
         step_size=step_size,
         momenta=_noise("momentum", momentum, positions, n, chains, dim),
         uniforms=_noise("uniform", uniform, positions, n, chains),
-    )  # fmt: skip
+    )
     return result
 
 

@@ -1,4 +1,4 @@
-"""A density compiled for one device, team and precision, and the launches of its two kernels."""
+"""A density compiled for one device, team and precision, and the launches of its kernels."""
 
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,23 +15,8 @@ _SMALL_TEAM_BLOCK = 64
 _WORKSPACE_BYTES = 2 << 30
 _EVALUATE_INSTRUCTIONS = 1 << 33  # in one launch, over all points
 
-# The sample kernel's optional arguments, switched off.
-_PLAIN = dict.fromkeys(
-    [
-        "directions",
-        "stretches",
-        "step_sizes",
-        "tuning",
-        "momenta",
-        "uniforms",
-        "totals",
-        "draws",
-        "gradients",
-        "statistics",
-    ]
-) | dict.fromkeys(
-    ["scale_stride", "rank", "step_size", "jitter", "target_accept", "first_kept", "thin", "kept"], 0
-)
+# The entry point, which is also the source file, of each kind of program.
+_ENTRIES = {"evaluate": "evaluate", "nuts": "sample", "hmc": "sample", "plain_hmc": "hmc"}
 
 
 class CompiledDensity:
@@ -47,9 +32,8 @@ class CompiledDensity:
         self._kernels: dict[str, Future[Kernel]] = {}
 
     def program(self, kind: str) -> Program:
-        """`kind` is "evaluate", "nuts", "hmc" or "bare_hmc"."""
         return Program.of(
-            "mcmc/evaluate.cu" if kind == "evaluate" else "mcmc/sample.cu",
+            f"mcmc/{_ENTRIES[kind]}.cu",
             self._code.text,
             real=self.dtype,
             DIM=self.density.dim,
@@ -58,7 +42,7 @@ class CompiledDensity:
             SCRATCH=self._scratch,
             SCRATCH_IS_SHARED=self._scratch_is_shared,
             USE_NUTS=kind == "nuts",
-            BARE=kind == "bare_hmc",
+            IN_STEP=kind == "plain_hmc",
             MAX_DEPTH=MAX_DEPTH,
         )
 
@@ -66,8 +50,7 @@ class CompiledDensity:
         """Start compiling, so that several programs can compile side by side."""
         if kind not in self._kernels:
             thread = ThreadPoolExecutor(1, "mixwell-compile")
-            name = "evaluate" if kind == "evaluate" else "sample"
-            self._kernels[kind] = thread.submit(self.backend.kernel, self.program(kind), name)
+            self._kernels[kind] = thread.submit(self.backend.kernel, self.program(kind), _ENTRIES[kind])
             thread.shutdown(wait=False)
         return self._kernels[kind]
 
@@ -92,14 +75,11 @@ class CompiledDensity:
         )
         rows = max(self.backend.processors, int(_EVALUATE_INSTRUCTIONS / (1 + self.density.instructions(1))))
         for at, value, gradient in zip(*(x.split(rows) for x in (positions, values, gradients)), strict=True):
-            self._launch("evaluate", len(at), positions=at, values=value, gradients=gradient, points=len(at))
+            self.launch("evaluate", len(at), positions=at, values=value, gradients=gradient, points=len(at))
         return values, gradients
 
-    def sample(self, kind: str, chains: int, **arguments: Any) -> None:
-        """The arguments are those of SampleArgs in sample.cu."""
-        self._launch(kind, chains, **(_PLAIN | arguments), chains=chains)
-
-    def _launch(self, kind: str, items: int, /, **arguments: Any) -> None:
+    def launch(self, kind: str, items: int, /, **arguments: Any) -> None:
+        """Give a team to each of `items`. The arguments are the kernel's, less the density's own."""
         backend = self.backend
         blocks = min(-(-items // self._teams), backend.processors * (128 if backend.gpu else 16))
         shared, workspace = self._shared, None

@@ -73,7 +73,7 @@ struct Nuts {
     real weight = real(initial_energy - energy);
     ++outcome.steps;
     if ((outcome.divergent = diverged(-weight))) return false;
-    outcome.acceptance += mw::fast_exp(mw::min(weight, real(0)));
+    outcome.acceptance += acceptance(-weight);
     subtree_log_weight = leaf ? log_add(subtree_log_weight, weight) : weight;
     if (leaf == 0 || uniforms.next() < mw::fast_exp(weight - subtree_log_weight))
       candidate = z.point, candidate_energy = energy;

@@ -2,9 +2,6 @@
 //
 // A chain's only state is its position. The loop has one place where the density is evaluated, so
 // the gradient that a launch starts from has the bits that the last launch ended with.
-//
-// With BARE, only HMC with a diagonal metric and one step size is built, and nothing is kept or
-// counted. That halves the registers, which a cheap density needs to keep up with memory.
 #include "mcmc/hmc.cuh"
 #include "mcmc/metric.cuh"
 #include "mcmc/nuts.cuh"
@@ -14,9 +11,8 @@ struct SampleArgs {
   const real* constants;
   const int* indices;
   real* workspace;
-  const real* start;  // (chains, DIM)
-  real* end;          // (chains, DIM); may be `start`
-  bool* accepted;     // (chains), of the last transition
+  real* positions;  // (chains, DIM), updated in place
+  bool* accepted;   // (chains), of the last transition
   i64 chains;
   u64 seed;
   i64 first_iteration;
@@ -29,14 +25,10 @@ struct SampleArgs {
   const real* stretches;
   i64 rank;
 
-  double step_size;          // with BARE
   const double* step_sizes;  // (chains), unless tuning is given
   double jitter;
   float* tuning;  // (chains) of StepSizeTuner; adapts the step size
   double target_accept;
-
-  const real* momenta;   // (iterations, chains, DIM), in place of drawing them
-  const real* uniforms;  // (iterations, chains), in place of HMC's acceptance draw
 
   i64* totals;  // leapfrog steps (NUTS only), divergences, trees cut short; added to
 
@@ -70,28 +62,27 @@ MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Outc
 
 template <class Sampler>
 MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampler& sampler) {
-  const bool tunes = !BARE && a.tuning;
-  Metric metric{{}, a.directions, a.stretches, BARE ? 0 : int(a.rank)};
-  metric.scale.load(a.scales + (BARE ? 0 : chain * a.scale_stride));
+  Metric metric{{}, a.directions, a.stretches, int(a.rank)};
+  metric.scale.load(a.scales + chain * a.scale_stride);
   StepSizeTuner tuner{};
-  if (tunes) tuner = reinterpret_cast<const StepSizeTuner*>(a.tuning)[chain];
-  const real fixed_step = real(BARE ? a.step_size : a.step_sizes[chain]);
+  if (a.tuning) tuner = reinterpret_cast<const StepSizeTuner*>(a.tuning)[chain];
+  const real fixed_step = real(a.step_sizes[chain]);
   Phase z;
-  z.point.position.load(a.start + chain * DIM);
+  z.point.position.load(a.positions + chain * DIM);
   Uniforms uniforms{};
   i64 steps = 0;
   int done = -1, kept = 0, next_kept = int(a.first_kept), divergences = 0, cut_short = 0;
 
   for (;;) {
-    const bool wants_value = BARE || done < 0 || sampler.wants_value();
+    const bool wants_value = done < 0 || sampler.wants_value();
     z.point.log_density = density.evaluate(z.point.position, z.point.gradient, wants_value);
     metric.whiten(z.point.gradient);
     if (done < 0 || sampler.absorb(z, uniforms)) {
       if (done >= 0) {
         const Outcome& outcome = sampler.outcome;
         steps += outcome.steps, divergences += outcome.divergent, cut_short += outcome.cut_short;
-        if (tunes) tuner.update(float(outcome.acceptance), float(a.target_accept));
-        if (!BARE && a.draws && done == next_kept) {
+        if (a.tuning) tuner.update(float(outcome.acceptance), float(a.target_accept));
+        if (a.draws && done == next_kept) {
           keep(a, chain * a.kept + kept++, z.point, outcome, sampler.step);
           next_kept += int(a.thin);
         }
@@ -99,39 +90,23 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
       if (++done == a.iterations) break;
 
       const u32 iteration = u32(a.first_iteration + done);
-      if (a.momenta) z.momentum.load(a.momenta + (done * a.chains + chain) * DIM);
-      else draw_momentum(z.momentum, {a.seed, mw::Purpose::momentum, u64(chain), iteration});
+      draw_momentum(z.momentum, {a.seed, mw::Purpose::momentum, u64(chain), iteration});
       uniforms = {{a.seed, mw::Purpose::transition, u64(chain), iteration}, {}, 0};
-      real step = tunes ? real(mw::fast_exp(tuner.log_step)) : fixed_step;
-      if (!BARE && a.jitter != 0) step *= 1 + real(a.jitter) * (2 * uniforms.next() - 1);
+      real step = a.tuning ? real(mw::fast_exp(tuner.log_step)) : fixed_step;
+      if (a.jitter != 0) step *= 1 + real(a.jitter) * (2 * uniforms.next() - 1);
       sampler.begin(z, step, uniforms);
-#if !USE_NUTS
-      if (a.uniforms) sampler.threshold = a.uniforms[done * a.chains + chain];
-#endif
     }
     metric.drift(z.point.position, sampler.step, z.momentum);
-#if BARE
-    // Inner steps decide nothing, so they skip the state machine.
-    MW_UNROLL_BY(1)
-    while (!sampler.wants_value()) {
-      density.evaluate(z.point.position, z.point.gradient, false);
-      metric.whiten(z.point.gradient);
-      sampler.absorb_inner(z);
-      metric.drift(z.point.position, sampler.step, z.momentum);
-    }
-#endif
   }
 
-  z.point.position.store(a.end + chain * DIM);
-  if (tunes) Team::sync();  // every member has read its tuner
+  z.point.position.store(a.positions + chain * DIM);
+  Team::sync();  // every member has read its tuner
   if (Team::lane() != 0) return;
   a.accepted[chain] = sampler.outcome.moved;
-  if (tunes) reinterpret_cast<StepSizeTuner*>(a.tuning)[chain] = tuner;
-  if (!BARE && a.totals) {
-    if (USE_NUTS) add_count(a.totals, steps);
-    add_count(a.totals + 1, divergences);
-    add_count(a.totals + 2, cut_short);
-  }
+  if (a.tuning) reinterpret_cast<StepSizeTuner*>(a.tuning)[chain] = tuner;
+  if (USE_NUTS) add_count(a.totals, steps);
+  add_count(a.totals + 1, divergences);
+  add_count(a.totals + 2, cut_short);
 }
 
 MW_KERNEL(sample, SampleArgs, BLOCK) {

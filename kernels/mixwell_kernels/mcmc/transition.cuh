@@ -61,3 +61,7 @@ MW_INLINE void draw_momentum(Vector& momentum, const mw::Random& random) {
 MW_INLINE bool diverged(real energy_error) {
   return !(energy_error <= DIVERGENT_ENERGY_ERROR && mw::is_finite(energy_error));
 }
+
+MW_INLINE real acceptance(real energy_error) {
+  return diverged(energy_error) ? real(0) : mw::fast_exp(mw::min(-energy_error, real(0)));
+}

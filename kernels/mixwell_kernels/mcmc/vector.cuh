@@ -1,7 +1,7 @@
 // A chain's vectors, spread over its team, and the interface that a target implements.
 //
-// The program defines real, DIM, TEAM, BLOCK, SCRATCH (reals for each team) and SCRATCH_IS_SHARED,
-// and before the sampler a
+// The program defines real, DIM, TEAM, IN_STEP, BLOCK, SCRATCH (reals for each team) and
+// SCRATCH_IS_SHARED, and before the sampler a
 //
 //   struct Density {
 //     Density(const real* constants, const int* indices, real* scratch);
@@ -11,7 +11,7 @@
 #pragma once
 #include "runtime/team.cuh"
 
-using Team = mw::Team<TEAM>;
+using Team = mw::Team<TEAM, IN_STEP>;
 constexpr int OWNED = (DIM + TEAM - 1) / TEAM;
 
 // Loops over the coordinates that this thread owns. Unrolled, the vectors stay in registers.

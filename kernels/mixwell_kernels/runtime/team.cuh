@@ -8,7 +8,8 @@
 
 namespace mw {
 
-template <int SIZE> struct Team {
+// CONVERGED promises that all teams of a warp make the same calls too, which makes shuffles cheaper.
+template <int SIZE, bool CONVERGED = false> struct Team {
   static_assert(SIZE > 0 && (SIZE & (SIZE - 1)) == 0, "a team's size is a power of two");
   static_assert(MW_GPU || SIZE == 1, "a CPU team is one thread");
   static constexpr int size = SIZE;
@@ -83,7 +84,7 @@ template <int SIZE> struct Team {
 
  private:
   static MW_INLINE u32 mask() {
-    if constexpr (SIZE >= 32) return 0xffffffffu;
+    if constexpr (SIZE >= 32 || CONVERGED) return 0xffffffffu;
     else return ((1u << SIZE) - 1) << (thread_index() % 32 / SIZE * SIZE);
   }
 };

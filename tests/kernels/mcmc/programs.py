@@ -22,7 +22,7 @@ def walk_with_groups():
 
 MCMC_PROGRAMS = [
     CompiledDensity(density_of(mx.Gaussian(np.ones(37))), GPU, 8, torch.float32).program("hmc"),
-    CompiledDensity(density_of(mx.Gaussian(np.ones(64))), GPU, 8, torch.float32).program("bare_hmc"),
+    CompiledDensity(density_of(mx.Gaussian(np.ones(64))), GPU, 8, torch.float32).program("plain_hmc"),
     CompiledDensity(walk_with_groups(), GPU, 32, torch.float32).program("nuts"),
     CompiledDensity(walk_with_groups(), GPU, 128, torch.float64).program("evaluate"),
 ]
