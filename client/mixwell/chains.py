@@ -50,6 +50,7 @@ class Step:
     precision: str
     path: str
     seed: int
+    warnings: list[str]
 
 
 def _sampler_message(sampler: Any) -> pb.Sampler:
@@ -117,6 +118,7 @@ class Chains(Handle):
             ran.precision,
             ran.path,
             self.seed,
+            emit(reply.warnings),
         )
 
     def warmup(self, n: int | None = None, *, progress: bool | None = None) -> Self:

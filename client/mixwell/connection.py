@@ -120,6 +120,12 @@ def connect(
     """
     if address is not None and device is not None:
         raise InvalidArgumentError("device applies to a private server; leave out device or address")
+    if token is not None:
+        token = as_text("token", token).strip()  # one read from a file ends with a newline
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidArgumentError(
+                "token must be printable ASCII on one line; check where it was read from"
+            )
     if address is None and device is None:
         address = os.environ.get("MIXWELL_ADDRESS") or None
     server = None

@@ -66,12 +66,13 @@ def error_for(code: str, message: str) -> MixwellError:
 
 def emit(messages: Iterable[str]) -> list[str]:
     """Warn with each message at the user's own line, and return them."""
+    if not (listed := list(messages)):
+        return listed
     package = os.path.dirname(__file__) + os.sep
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    listed = list(messages)
     for message in listed:
         warnings.warn(message, MixwellWarning, stacklevel=level)
     return listed

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from mixwell.chains import Chains
 
 WHOLE_BYTES = 64 << 20  # draws up to this size arrive with the result
+_NO_SERVER = SimpleNamespace(closed=True)
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -150,7 +152,9 @@ class Posterior(Handle, Draws):
     def extend(self, draws: int | None = None, *, until_ess: float | None = None, **options: Any) -> Self:
         """Add draws from the same chains, with no new warm-up. Takes `max_draws` and `progress` too."""
         if self._chains is None:
-            raise PreconditionError("these draws were opened by id; call sample() on their chains for more")
+            raise PreconditionError(
+                "these draws are not tied to chains; call sample() on their chains for more"
+            )
         self._chains._sample(self, draws, self._thin, (), until_ess, **options)
         return self
 
@@ -194,6 +198,11 @@ class Posterior(Handle, Draws):
         for handle in self, self._chains:
             if handle is not None and handle._finalizer:
                 handle._finalizer()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the draws and the summary, and no tie to a server."""
+        unlinked = {"_transport": _NO_SERVER, "_finalizer": None, "_chains": None}
+        return vars(self.load()) | unlinked | {"_lost": "they were not loaded when the result was pickled"}
 
     def __repr__(self) -> str:
         return (

@@ -11,6 +11,8 @@ FLOAT_TYPES = (torch.float32, torch.float64)
 
 def check_float(name: str, tensor: torch.Tensor, like: torch.Tensor | None = None) -> None:
     """Require float32 or float64, and the dtype and device of `like` if it is given."""
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{name} is a {type(tensor).__name__}; convert it with torch.as_tensor")
     if tensor.dtype not in FLOAT_TYPES:
         raise InputError(f"{name} has dtype {tensor.dtype}; convert it to float32 or float64")
     if like is not None and (tensor.dtype != like.dtype or tensor.device != like.device):
@@ -49,6 +51,8 @@ def check_finite(name: str, tensor: torch.Tensor) -> None:
 
 def check_range(name: str, value: int, low: int, limit: int) -> None:
     """Require low <= value <= limit. Too small is bad input; too large is past a limit."""
+    if not hasattr(value, "__index__"):
+        raise InputError(f"{name} is {value!r}; it must be an integer")
     if value < low:
         raise InputError(f"{name} is {value}; it must be at least {low}")
     if value > limit:
@@ -59,6 +63,6 @@ def resolve_seed(seed: int | None) -> int:
     """Return a valid 64-bit seed: the one given, or a fresh one."""
     if seed is None:
         return secrets.randbits(63)
-    if not 0 <= seed < 2**64:
+    if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
         raise InputError(f"seed is {seed}; it must be an integer from 0 to 2**64 - 1")
     return seed

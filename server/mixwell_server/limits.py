@@ -12,6 +12,7 @@ from mixwell_kernels.variational import weights as vae_weights
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_TENSOR_BYTES = 1 << 38
 MAX_RESOURCES = 100_000
+MAX_WAITING_CALLS = 128
 MAX_JOB_ENTRIES = 1 << 18
 
 LIMITS = {
@@ -19,6 +20,7 @@ LIMITS = {
     "tensor_bytes": MAX_TENSOR_BYTES,
     "tensor_axes": MAX_AXES,
     "resources": MAX_RESOURCES,
+    "waiting_calls": MAX_WAITING_CALLS,
     "job_entries": MAX_JOB_ENTRIES,
     "chains": chains.MAX_CHAINS,
     "chain_iterations": chains.MAX_ITERATIONS,

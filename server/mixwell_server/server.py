@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Callable
 
 import grpc
@@ -38,12 +39,13 @@ async def serve(
             await checker.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
             names.append(service.full_name)
     reflection.enable_server_reflection(names, server)
-    try:
-        port = server.add_insecure_port(listen)
-    except RuntimeError:
+    port = 0
+    with contextlib.suppress(RuntimeError):
+        port = 0 if _is_live_socket(listen) else server.add_insecure_port(listen)
+    if not port:
         raise PreconditionError(
             f"cannot listen on {listen}: it is in use, or not on this machine; choose another --listen"
-        ) from None
+        )
     await server.start()
     announce(listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}")
     while not stop.is_set():
@@ -52,3 +54,11 @@ async def serve(
             await asyncio.wait_for(stop.wait(), _SWEEP_SECONDS)
     await checker.enter_graceful_shutdown()
     await server.stop(grace)
+
+
+def _is_live_socket(listen: str) -> bool:
+    """gRPC would replace another server's Unix socket without a word."""
+    if not listen.startswith("unix:"):
+        return False
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(listen.removeprefix("unix:").removeprefix("//")) == 0

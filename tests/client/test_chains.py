@@ -1,14 +1,17 @@
 import gc
 import itertools
+import pickle
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import mixwell as mx
+from mixwell.v1 import chains_pb2
 from tests.moments import assert_moments, covariance
 
 MEAN, COV = np.array([1.0, -20.0, 3.0]), covariance(3, 4)
@@ -191,3 +194,47 @@ def test_bad_input_is_refused_before_any_work(mw, server, arguments, error, mess
         mw.sample(**{"target": GAUSSIAN} | arguments)
     assert server.metric("mixwell_draws_total") == before[0]
     assert {resource.id for resource in mw.resources()} <= before[1]
+
+
+def test_a_mode_that_every_chain_misses_is_flagged(mw):
+    target = mx.Mixture(
+        [0.22, 0.22, 0.22, 0.22, 0.12], [[0.0], [1], [2], [3], [100]], np.ones(5), "spherical"
+    )
+    (warning,) = mw.sample(target, chains=4, seed=0).warnings
+    assert "miss a mode" in warning
+
+
+def test_a_stream_warns_only_when_its_chains_disagree(mw, recwarn):
+    def stream(gap):
+        target = mx.Mixture([0.99, 0.01], [[0.0], [gap]], [1.0, 1.0], "spherical")
+        return list(mw.create_chains(target, 16, seed=0).warmup().stream(1000, block=300))
+
+    stream(1.0)
+    assert not recwarn.list
+    with pytest.warns(mx.MixwellWarning, match="R-hat reaches .* in this stream"):
+        stream(100.0)
+
+
+def test_stepping_warns_of_divergence_and_of_too_little_precision(mw):
+    step = mw.create_chains(mx.Gaussian([0.0], [1e-6]), 4, mx.HMC(), seed=0).step(10)
+    assert step.divergences == 40 and "40 of 40 transitions" in step.warnings[0]
+    with pytest.warns(mx.MixwellWarning, match="float32 misjudges"):
+        mw.create_chains(mx.Gaussian([1e7], [0.01]), 4, mx.HMC(), [1e7], precision="float32")
+
+
+def test_calls_that_wait_for_busy_chains_cannot_take_every_worker(mw):
+    chains, limit = mw.create_chains(GAUSSIAN, 16), mw.info().limits["waiting_calls"]
+    running = mw._transport.stream(chains_pb2.SampleChainsRequest(id=chains.id, draws=10, thin=10**8))
+    next(running)
+    with ThreadPoolExecutor(2 * limit) as threads:
+        reads = [threads.submit(lambda: chains.iteration) for _ in range(2 * limit)]
+        eventually(lambda: sum(read.done() for read in reads) == limit)
+        assert mw.info().version and next(running).done > 0
+        running.close()
+    assert sum(isinstance(read.exception(), mx.LimitError) for read in reads) == limit
+
+
+def test_a_result_can_be_pickled(mw):
+    post = mw.sample(GAUSSIAN, 16, 20, 20)
+    copy = pickle.loads(pickle.dumps(post))
+    assert np.array_equal(copy["x"], post["x"]) and copy.summary().equals(post.summary())

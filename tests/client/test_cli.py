@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mixwell as mx
 from tests.serving import SERVE
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "eight_schools.py"
@@ -63,3 +64,9 @@ def test_a_second_server_on_one_port_is_refused(server):
     flags = "--device", "cpu", "--metrics-listen", "off", "--listen", server.address
     done = subprocess.run([*SERVE, *flags], capture_output=True, text=True, timeout=100)
     assert done.returncode == 1 and "it is in use" in done.stderr
+
+
+def test_a_second_server_on_one_unix_socket_is_refused():
+    with mx.connect(device="cpu") as mw:
+        done = mixwell("serve", "--device", "cpu", "--metrics-listen", "off", "--listen", mw.address)
+        assert done.returncode == 1 and "it is in use" in done.stderr and mw.info().version

@@ -60,3 +60,9 @@ def test_bad_input_is_refused(mw):
     ]:
         with pytest.raises(error, match=message):
             mw.importance(**{"target": TARGET, "proposal": PROPOSAL, "n": 10} | options)
+
+
+def test_a_light_mode_that_the_proposal_misses_is_flagged(mw):
+    target = mx.Mixture([0.999, 0.001], [[0.0], [1000.0]], [1.0, 1.0], "spherical")
+    (warning,) = mw.importance(target, mx.Gaussian([0.0], [2.0]), n=100_000, seed=0).warnings
+    assert "from the target's own" in warning

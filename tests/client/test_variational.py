@@ -38,3 +38,9 @@ def test_bad_input_is_refused(mw):
     ]:
         with pytest.raises(error, match=message):
             mw.reparameterize(*arguments)
+
+
+def test_large_float64_logits_keep_their_gap_beside_float32_means(mw):
+    zeros = np.zeros((20_000, 2, 1), np.float32)
+    draws = mw.reparameterize(zeros, zeros, [-1e7, -1e7 + np.log(1.5)], seed=0)
+    assert draws.components.mean() == pytest.approx(0.6, abs=0.016)

@@ -103,18 +103,20 @@ class StepChainsRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., id: _Optional[str] = ..., iterations: _Optional[int] = ...) -> None: ...
 
 class StepChainsResponse(_message.Message):
-    __slots__ = ("positions", "accepted", "iteration", "divergences", "execution")
+    __slots__ = ("positions", "accepted", "iteration", "divergences", "execution", "warnings")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     ITERATION_FIELD_NUMBER: _ClassVar[int]
     DIVERGENCES_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     positions: _tensor_pb2.Tensor
     accepted: _tensor_pb2.Tensor
     iteration: int
     divergences: int
     execution: _tensor_pb2.Execution
-    def __init__(self, positions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., accepted: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., iteration: _Optional[int] = ..., divergences: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, positions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., accepted: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., iteration: _Optional[int] = ..., divergences: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WarmUpChainsRequest(_message.Message):
     __slots__ = ("request_id", "id", "iterations")

@@ -2,9 +2,8 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -48,6 +47,7 @@ class ImportanceEstimate:
     n: int
     precision: str  # of the log densities; sums are float64
     seed: int | None  # None for samples that were given
+    target: Mixture = field(repr=False)
 
     @property
     def warnings(self) -> list[str]:
@@ -64,6 +64,13 @@ class ImportanceEstimate:
                 f"log_evidence is {self.log_evidence:.3g} +/- {error:.2g}, but must be 0 for a "
                 "normalised target: the proposal misses part of the target, or the samples are not from "
                 "the proposal. Widen the proposal, or check the samples"
+            ]
+        exact, deviations = self.target.moments
+        miss = float(((self.mean.cpu() - exact).abs() / deviations).max())
+        if miss > 7 / math.sqrt(self.ess) + _ROUNDING:
+            return [
+                f"the mean is {miss:.2g} standard deviations from the target's own, more than the effective "
+                "sample size explains: the proposal misses part of the target. Widen the proposal"
             ]
         return []
 
@@ -90,13 +97,11 @@ def importance(
     if samples is not None and n is None:
         check_float("samples", samples)
         check_shape("samples", samples, "n", target.dim)
-        if device is not None and backend_for(torch.device(device)) is not backend_for(samples.device):
+        if device is not None and select_device(str(device)) != samples.device:
             raise InputError(f"device is {device}, but samples is on {samples.device}; leave device out")
         samples, n, device, seed = aligned(samples), samples.shape[0], samples.device, None
     elif samples is None and n is not None:
-        if not isinstance(n, numbers.Integral):
-            raise InputError(f"n is {n!r}; it must be an integer")
-        device, seed = select_device("auto") if device is None else torch.device(device), resolve_seed(seed)
+        device, seed = select_device(str(device or "auto")), resolve_seed(seed)
     else:
         raise InputError("give exactly one of samples (draws from the proposal) and n (how many to draw)")
     check_range("n", n, 1, MAX_SAMPLES)
@@ -141,7 +146,7 @@ def importance(
             "from the target or the proposal. Check their scales and locations"
         )
     log_evidence = log_total + p.log_peak - q.log_peak - math.log(n)
-    return ImportanceEstimate(mean, ess, log_evidence, n, precision, seed)
+    return ImportanceEstimate(mean, ess, log_evidence, n, precision, seed, target)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,15 @@ from collections.abc import Callable
 
 import torch
 
-from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, energy_fraction
+from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, RunningMoments, energy_fraction
 
 MIN_EFFECTIVE_SIZE = 400
 _MIN_ENERGY_FRACTION = 0.3
 _NAMED = 5
+_DISAGREEMENT = (
+    "the chains disagree, so do not trust these draws. Warm up and sample for longer; if it stays high, "
+    "the posterior may have several modes."
+)
 
 
 def r_hat_limit(draws: int) -> float:
@@ -82,15 +86,30 @@ def summary_warnings(
             "that is meant, the chains are not moving: run a warm-up, or use a smaller step size."
         )
     if (apart := r_hat > r_hat_limit(draws)).any():
-        warnings.append(
-            f"R-hat reaches {r_hat[apart].max():.3f} for {listed(apart, r_hat)}: the chains disagree, so "
-            "do not "
-            "trust these draws. Warm up and sample for longer; if it stays high, the posterior may have "
-            "several modes."
-        )
+        warnings.append(f"R-hat reaches {r_hat[apart].max():.3f} for {listed(apart, r_hat)}: {_DISAGREEMENT}")
     if (few := size < MIN_EFFECTIVE_SIZE).any():
         warnings.append(
             f"The effective sample size is as low as {size[few].min():.0f} for {listed(few, -size)}; "
             f"estimates need about {MIN_EFFECTIVE_SIZE}. Take more draws, or pass until_ess."
         )
     return warnings
+
+
+def moment_warnings(table: torch.Tensor, mean: torch.Tensor, deviations: torch.Tensor) -> list[str]:
+    """Against a target's exact moments. Chains that all miss one mode agree, so R-hat cannot see it."""
+    column = dict(zip(COLUMNS, table.T, strict=True))
+    errors = torch.stack([column["mcse_mean"], column["mcse_sd"]])
+    misses = torch.stack([column["mean"] - mean, column["sd"] - deviations]).abs()
+    if not (misses > 7 * errors + 0.01 * deviations).any():
+        return []
+    return [
+        f"The draws' moments are up to {(misses / deviations).max():.2g} standard deviations from the "
+        "target's "
+        "exact ones: the chains miss a mode, or do not move between modes. Use more chains, and warm them up."
+    ]
+
+
+def stream_warnings(moments: RunningMoments) -> list[str]:
+    if moments.count < 20 or not (r_hat := moments.largest_r_hat()) > r_hat_limit(moments.count):
+        return []
+    return [f"R-hat reaches {r_hat:.3f} in this stream: {_DISAGREEMENT}"]

@@ -31,6 +31,7 @@ class Density:
 
     def __init__(self, model: Model) -> None:
         self.model, self.dim = model, model.graph.dim
+        self.moments: tuple[torch.Tensor, torch.Tensor] | None = None  # exact means and deviations, if known
         self._interpreters = {torch.device("cpu"): model.host}
 
     @functools.cached_property

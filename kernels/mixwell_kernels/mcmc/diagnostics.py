@@ -114,3 +114,29 @@ def _effective_size(draws: torch.Tensor) -> torch.Tensor:
 def energy_fraction(energies: torch.Tensor) -> torch.Tensor:
     """E-BFMI of each chain (Betancourt 2016), from energies (chains, n)."""
     return energies.diff(dim=1).square().mean(1) / energies.var(1)
+
+
+class RunningMoments:
+    """Each chain's means and variances over blocks that are not kept."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, block: torch.Tensor) -> None:
+        """`block` is (chains, n, values)."""
+        if not self.count:
+            self._origin = block[:, 0].double()
+            self._sums, self._squares = torch.zeros_like(self._origin), torch.zeros_like(self._origin)
+        offsets = block - self._origin[:, None]
+        self._sums += offsets.sum(1)
+        self._squares += offsets.square().sum(1)
+        self.count += block.shape[1]
+
+    def largest_r_hat(self) -> float:
+        """The classic form, without ranks or splitting. 1 for a single chain."""
+        if len(self._origin) < 2:
+            return 1.0
+        shifts = self._sums / self.count
+        within = (self._squares - self._sums * shifts).mean(0) / (self.count - 1)
+        squared = (self._origin + shifts).var(0) / within + (self.count - 1) / self.count
+        return float(squared.nan_to_num(1.0, math.inf).max().sqrt())

@@ -50,6 +50,10 @@ def hmc_step(
     check_range("iteration", iteration, 0, MAX_ITERATIONS - 1)
     check_range("n", n, 1, MAX_ITERATIONS - iteration)
     sampler = Sampler("hmc", num_steps, step_size)
+    if not isinstance(target, Mixture | Density | None):
+        raise InputError(
+            f"target is a {type(target).__name__}; pass a Mixture, such as Mixture.gaussian(mean)"
+        )
     if target is not None and target.dim != dim:
         raise InputError(f"positions has {dim} columns; it needs {target.dim}, the target's dimension")
     compiled, scales = _compiled(

@@ -36,7 +36,7 @@ class _MixtureDensity(Density):
         super().__init__(
             Model(graph, {"x": x}, [Term("x", parts.apply("logsumexp", attributes=[0]))], {"x": x})
         )
-        self._mixture = mixture
+        self._mixture, self.moments = mixture, mixture.moments
 
     def initial_points(self, count: int, random: np.random.Generator) -> NDArray[Any]:
         """Spread over the components by weight. Chains that all start in one would hide the others."""

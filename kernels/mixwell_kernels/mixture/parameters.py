@@ -89,6 +89,13 @@ class Mixture:
         return torch.linalg.solve_triangular(self.scales, identity, upper=False).contiguous()
 
     @functools.cached_property
+    def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The whole mixture's mean and standard deviations, each (D,)."""
+        mean = self.weights @ self.means
+        within = self.scales.square() if self.diagonal else self.scales.square().sum(2)
+        return mean, (self.weights @ (within + (self.means - mean).square())).sqrt()
+
+    @functools.cached_property
     def log_peaks(self) -> torch.Tensor:
         """Each component's log weight plus its log density at its own mean, (K,)."""
         deviations = self.scales if self.diagonal else self.scales.diagonal(dim1=1, dim2=2)

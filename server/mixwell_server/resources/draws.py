@@ -185,6 +185,8 @@ class Draws(Resource):
             statistics = self.statistics()
             warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
             warnings += advice.summary_warnings(table, self._varying(), self._row_name, record.count)
+            if self.density.moments:
+                warnings += advice.moment_warnings(table, *self.density.moments)
             self._summary = record.count, table, warnings
         sampler = advice.sampler_warnings(
             record.transitions, record.divergences, record.cut_short, record.max_depth

@@ -1,6 +1,7 @@
 """One call, as its handler sees it: the caller's resources, tensors in and out, and cancellation."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,16 +9,19 @@ import torch
 from google.protobuf.message import Message
 
 from mixwell import codec
-from mixwell.errors import CancelledError, InvalidArgumentError, NotFoundError
+from mixwell.errors import CancelledError, InvalidArgumentError, LimitError, NotFoundError
 from mixwell.v1 import resources_pb2, tensor_pb2
 from mixwell_kernels.checks import check_finite
 from mixwell_kernels.runtime import Backend
+from mixwell_server.limits import MAX_WAITING_CALLS
 from mixwell_server.memory import HOST, require_memory
 from mixwell_server.resources.data import Data
 from mixwell_server.resources.registry import R, Registry
 from mixwell_server.resources.resource import Resource
 
 _LOCK_POLL_SECONDS = 0.05
+# A waiting call occupies a worker. Were all workers to wait, the holder of the lock could never go on.
+_waiting_room = threading.Semaphore(MAX_WAITING_CALLS)
 
 
 class Call:
@@ -34,6 +38,7 @@ class Call:
         self._room = codec.INLINE_BYTES
 
     def add(self, resource: R) -> R:
+        self.checkpoint()  # a caller that has gone would never learn the id
         return self.registry.add(resource, self.owner)
 
     def get(self, kind: type[R], resource_id: str) -> R:
@@ -43,8 +48,8 @@ class Call:
     def hold(self, kind: type[R], resource_id: str) -> Iterator[R]:
         """A resource for this call alone. Waits while another call holds it."""
         resource = self.get(kind, resource_id)
-        while not resource.lock.acquire(timeout=_LOCK_POLL_SECONDS):
-            self.checkpoint()
+        if not resource.lock.acquire(blocking=False):
+            self._wait_for(resource)
         self._held.append(resource)
         try:
             self.checkpoint()
@@ -52,6 +57,18 @@ class Call:
         finally:
             self._held.remove(resource)
             resource.lock.release()
+
+    def _wait_for(self, resource: Resource) -> None:
+        if not _waiting_room.acquire(blocking=False):
+            raise LimitError(
+                f"{resource.id} is busy, and {MAX_WAITING_CALLS} calls, the limit, are waiting for "
+                "resources; try again later"
+            )
+        try:
+            while not resource.lock.acquire(timeout=_LOCK_POLL_SECONDS):
+                self.checkpoint()
+        finally:
+            _waiting_room.release()
 
     def checkpoint(self) -> None:
         """Call between launches. Raises once the caller has gone, or a held resource is deleted."""

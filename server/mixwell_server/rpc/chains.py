@@ -10,8 +10,9 @@ from mixwell import codec
 from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import chains_pb2 as pb
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.mcmc.advice import sampler_warnings
+from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS, PRECISIONS, Chains, likely_dtype
+from mixwell_kernels.mcmc.diagnostics import RunningMoments
 from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.teams import choose_team
@@ -48,8 +49,11 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     if probe:
         probe.verify(chains.compiled(torch.float64))
     chains.compiled(chains.dtype).prepare(sampler.kind).result()
-    call.checkpoint()
-    return pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(recipe, chains))))
+    # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
+    rounding = [] if request.HasField("plan") else chains.precision_warnings()
+    response = pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(recipe, chains))))
+    response.chains.warnings.extend(rounding)
+    return response
 
 
 def get_chains(call: Call, request: pb.GetChainsRequest) -> pb.GetChainsResponse:
@@ -63,15 +67,17 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
         chains.check_iterations("n", request.iterations)
         positions, accepted = chains.state.positions, chains.accepted
         mirror = request.iterations > 0 and positions.is_cuda and positions.nbytes <= codec.CHUNK_BYTES
-        divergences = sum(
-            t.divergences for t in _watched(call, held.advance(request.iterations, mirror=mirror))
-        )
+        divergences = cut_short = 0
+        for trace in _watched(call, held.advance(request.iterations, mirror=mirror)):
+            divergences, cut_short = divergences + trace.divergences, cut_short + trace.cut_short
+        transitions, depth = chains.count * request.iterations, chains.state.sampler.length
         if mirror:
             positions, accepted = held.mirrored
         response = pb.StepChainsResponse(
             accepted=call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
+            warnings=sampler_warnings(transitions, divergences, cut_short, depth),
             execution=call.execution(chains.dtype),
         )
         return call.serialise_with(response, "positions", positions)
@@ -120,7 +126,7 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
     block = min(request.block or max(1, codec.CHUNK_BYTES // draw_bytes), max(request.draws, 1))
     chains.check_iterations("draws times thin", request.draws * thin)
     require_memory(call.device, 4 * block * draw_bytes, "a block of draws", "use a smaller block")
-    divergences = cut_short = 0
+    divergences, cut_short, moments = 0, 0, RunningMoments()
     for sent in range(0, request.draws, block):
         # Held for one block at a time, so that a slow reader keeps nobody from the chains.
         with call.hold(ChainSet, request.id) as held:
@@ -137,6 +143,9 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
         response.variables.extend(
             encode_named(call, zip(names, chains.density.outputs(names, positions), strict=True))
         )
+        moments.add(positions)
+        if moments.count == request.draws:
+            response.warnings.extend(stream_warnings(moments))
         response.statistics.extend(encode_named(call, split_statistics(statistics).items()))
         yield response
 

@@ -21,13 +21,14 @@ from google.protobuf.message_factory import GetMessageClass
 
 from mixwell_kernels.runtime import Backend
 from mixwell_server import metrics
+from mixwell_server.limits import MAX_WAITING_CALLS
 from mixwell_server.resources.registry import Registry
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.ledger import Entry, Ledger
 from mixwell_server.rpc.status import status_of
 
 ANONYMOUS = "anonymous"
-_WORKERS = 64
+_WORKERS = MAX_WAITING_CALLS + 64
 _READER_POLL_SECONDS = 0.002
 
 Context = grpc.aio.ServicerContext[bytes, bytes]

@@ -15,7 +15,12 @@ def reparameterize(call: Call, request: pb.ReparameterizeRequest) -> pb.Reparame
         mu = call.tensor("mu", request.mu, torch.float64)
     logits = None
     if request.HasField("logits"):  # not through call.tensor: -inf is a weight of zero
-        logits = call.host_tensor("logits", request.logits).to(mu)
+        logits = call.host_tensor("logits", request.logits).double()
+        if (
+            logits.ndim and logits.numel()
+        ):  # before rounding, which would lose small gaps between large logits
+            logits = logits - logits.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+        logits = logits.to(mu)
     if mu.ndim > 1:
         require_memory(
             call.device, len(mu) * (mu.shape[-1] + 3) * mu.itemsize, "the draws", "send fewer rows"
