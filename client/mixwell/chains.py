@@ -123,12 +123,17 @@ class Chains(Handle):
 
     def warmup(self, n: int | None = None, *, progress: bool | None = None) -> Self:
         """Adapt the step size and the metric. Many chains pool what they learn, and need fewer iterations."""
+        known = self.warnings
+        emit(self._warm_up(n, progress)[len(known) :])
+        return self
+
+    def _warm_up(self, n: int | None, progress: bool | None) -> list[str]:
         n = (1000 if self.count < 16 else 500) if n is None else as_count("warmup", n, 0)
         replies = self._transport.stream(pb.WarmUpChainsRequest(id=self.id, iterations=n))
         with progress_bar("Warm-up", n, progress) as update, contextlib.closing(replies):
             for reply in replies:
                 update(reply.done, "")
-        return self
+        return list(reply.chains.warnings)
 
     def sample(
         self,
@@ -259,11 +264,12 @@ class ChainCalls(Calls):
             variables=_names(variables),
         )
         _goal(until_ess)
-        made = Chains(
-            self._transport, self._create(target, chains, sampler, init, seed, precision, plan), one_shot=True
-        )
+        with progress_bar("Compiling", 1, progress) as update:
+            created = self._create(target, chains, sampler, init, seed, precision, plan)
+            update(1, "")
+        made = Chains(self._transport, created, one_shot=True)
         try:
-            made.warmup(warmup, progress=progress)
+            made._warm_up(warmup, progress)
             return made._sample(None, draws, plan.thin, list(plan.variables), until_ess, max_draws, progress)
         except BaseException:
             self._transport.release(made.id)  # a traceback would keep the handle alive

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.errors import PreconditionError
+from mixwell.errors import PreconditionError, emit
 from mixwell.version import __version__
 
 _PLOTTED_CHAINS = 4
@@ -34,6 +34,14 @@ def to_arviz(groups: Mapping[str, Mapping[str, NDArray[Any]]], attributes: dict[
     attributes = attributes | {"inference_library": "mixwell", "inference_library_version": __version__}
     datasets = {}
     for group, arrays in groups.items():
+        if clashes := sorted({"chain", "draw"} & set(arrays)):
+            emit(
+                [
+                    f"ArviZ keeps {name!r} for an axis, so that variable is called '{name}_'."
+                    for name in clashes
+                ]
+            )
+            arrays = {name + "_" * (name in clashes): array for name, array in arrays.items()}
         variables = {
             name: (["chain", "draw", *(f"{name}_dim_{axis}" for axis in range(array.ndim - 2))], array)
             for name, array in arrays.items()

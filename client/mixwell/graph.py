@@ -241,6 +241,10 @@ class Graph(Target):
         """Report `value` with each draw."""
         self._message.variables.add(name=as_text("a variable's name", name), node=self.value(value).node)
 
+    def warn(self, message: str) -> None:
+        """Add a warning to every result that is sampled from this graph."""
+        self._message.warnings.append(message)
+
     def value(self, operand: Any) -> Value:
         """A number or an array as a value. Only small, round numbers become part of the compiled code."""
         if isinstance(operand, Value):

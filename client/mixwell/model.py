@@ -19,7 +19,7 @@ class Model(Target):
 
     `log_prob` is called with each parameter and each entry of `data` by name, as float64 tensors
     (int64 for integer arrays). It returns a tensor or a dict of named tensors, all of whose elements
-    are summed; Mixwell adds the Jacobians of the supports in `params`. Terms named after data are
+    are summed; Mixwell adds the Jacobians of the supports in `params`. Named terms that read data are
     pointwise log-likelihoods. `derived` takes the same arguments and returns a dict of further
     values to report. Both are traced anew at each use, so they see changes to their data.
     """

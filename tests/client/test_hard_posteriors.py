@@ -128,3 +128,42 @@ def test_simulation_based_calibration_of_a_hierarchical_model(mw, replicates):
     assert least_p_value(uniform) > 0.01 / 18
     # The same test sees a posterior that is shifted by one standard deviation.
     assert least_p_value(stats.norm.cdf(stats.norm.ppf(uniform) + 1)) < 0.01 / 18
+
+
+def test_chains_do_not_start_on_the_plateau_of_a_clamped_likelihood(mw):
+    random = np.random.default_rng(0)
+    data = {"x": random.normal(2000, 10, 200), "y": random.random(200) < 0.5}
+
+    def log_prob(w, x, y):
+        return d.Normal(0, 1).log_prob(w) + d.Bernoulli((w * x).sigmoid()).log_prob(y).sum()
+
+    post = mw.sample(mx.Model(log_prob, {"w": mx.real()}, data), chains=16, seed=3)
+    assert abs(post["w"]).max() < 1e-3 and not post.warnings
+
+
+def test_a_probit_that_saturates_is_not_refused(mw):
+    random = np.random.default_rng(0)
+    data = {"X": random.normal(0, 5, (300, 4)), "y": random.integers(2, size=300)}
+    model = mx.Model(
+        lambda w, X, y: d.Bernoulli(d.Normal(0, 1).cdf(X @ w)).log_prob(y), {"w": mx.real(4)}, data
+    )
+    assert mw.log_density(model, np.zeros(4))[0] == pytest.approx(300 * np.log(0.5))
+
+
+def test_a_support_that_is_declared_too_wide_is_named(mw):
+    post = mw.sample(mx.Model(lambda x: d.HalfNormal(1.0).log_prob(x), {"x": mx.real()}), 4, 200, 200, seed=0)
+    assert warned(post, "check of HalfNormal's arguments (test_hard_posteriors.py:", "true support")
+
+
+def test_an_ignored_element_of_a_constrained_vector_is_named(mw):
+    with pytest.warns(mx.MixwellWarning, match=r"ignores s\[2\]\. "):
+        mw.create_chains(mx.Model(lambda s: -s[:2], {"s": mx.positive(3)}), 4)
+
+
+def test_a_warm_up_says_when_it_restarts_chains(mw):
+    def log_prob(x):
+        return torch.logaddexp(-200 * (x - 1) ** 2, -200 * (x + 1) ** 2 - 80)
+
+    with pytest.warns(mx.MixwellWarning, match="Warm-up restarted"):
+        chains = mw.create_chains(mx.Model(log_prob, {"x": mx.real()}), 64, seed=0).warmup()
+    assert (chains.step().positions > 0).all()

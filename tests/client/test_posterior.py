@@ -113,3 +113,14 @@ def test_progress_shows_in_a_notebook_and_on_request_in_a_terminal(monkeypatch, 
     with progress_bar("Sampling", 10, None) as update:
         update(4, "")
     assert '<progress value="4" max="10">' in shown[0]
+
+
+def test_a_variable_named_like_an_arviz_axis_survives_and_model_warnings_arrive(mw):
+    pytest.importorskip("arviz")
+    graph = mx.Graph()
+    graph.term("draw", -(graph.parameter("draw", mx.real()) ** 2))
+    graph.warn("a doubt")
+    post = mw.sample(graph, 4, 20, 20)
+    with pytest.warns(mx.MixwellWarning, match="draw_"):
+        np.testing.assert_array_equal(post.to_arviz().posterior["draw_"], post["draw"])
+    assert post.warnings[0] == "a doubt"

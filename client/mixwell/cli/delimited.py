@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from mixwell.cli.numerals import is_number, is_text
@@ -29,6 +29,8 @@ _SAMPLE_ROWS = 300
 _SUMMARY = re.compile(
     r"(grand |sub)?(totals?|totale|sum|summe|gesamt|mean|average)\b.{0,20}|合计|合計", re.IGNORECASE
 )
+_CENSORED = re.compile(r"\s*[<>\u2264\u2265]=?\s*-?[\d.,]+\s*")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def find_table(content: bytes, encoding: str | None, separator: str | None, head
     sample = [line for line in sample if len(line.cells) == width]
     numeric = [j for j in range(width) if mostly_numbers([line.cells[j] for line in sample])]
 
+    if '"' in text:
+        _check_quotes(lines, separator, width, numeric)
     first, names = _find_header(lines, width, numeric, header)
     one_name = width == 2 and first > 0 and len(lines[first - 1].cells) == 1
     pairs = all(re.fullmatch(r"-?\d+,\d+(,\d+)?", ",".join(line.cells)) for line in sample)
@@ -85,7 +89,8 @@ def find_table(content: bytes, encoding: str | None, separator: str | None, head
         for line in lines[first:]
         if not (names and line.cells == names.cells and header is None and any(map(is_text, line.cells)))
     ]
-    while body and _is_footer(body[-1], width):
+    labels = Counter(map(_label, body)) if body and _is_footer(body[-1], width, {}) else Counter()
+    while body and _is_footer(body[-1], width, labels):
         skipped.append(body.pop().number)
     for line in body:
         if len(line.cells) < width or any(map(str.strip, line.cells[width:])):
@@ -149,10 +154,39 @@ def _split(text: str, separator: str) -> Iterator[Line]:
         ) from None
 
 
+def _check_quotes(lines: list[Line], separator: str, width: int, numeric: list[int]) -> None:
+    """A stray quote turns the rows that follow it into one cell of text."""
+    for line, following in itertools.zip_longest(lines, lines[1:]):
+        if following and following.number == line.number + 1:
+            continue
+        for cell in line.cells:
+            rows = [part.split(separator) for part in re.split(r"\r\n?|\n", cell)]
+            if len(rows) > 1 and any(
+                len(row) == width and mostly_numbers([row[j] for j in numeric]) for row in rows
+            ):
+                raise InvalidArgumentError(
+                    f"line {line.number} opens a quote that takes in the rows after it; close or remove "
+                    "the quote, or take the line breaks out of that cell"
+                )
+
+
+def _has_spaced_decimals(line: str) -> bool:
+    """As in "1,5 2,25", which commas would also cut into cells."""
+    words = line.split()
+    with_commas = [word for word in words if "," in word]
+    return (
+        bool(with_commas)
+        and all(map(_DECIMAL_COMMA.fullmatch, with_commas))
+        and sum(map(is_number, words)) > 1
+    )
+
+
 def _find_separator(text: str) -> str:
     """The first separator that cuts most rows with numbers into one number of cells."""
     start = text[: 1 << 16]
-    for separator in _SEPARATORS:
+    rows = [row for row in start.splitlines()[:_SAMPLE_ROWS] if any(map(str.isdigit, row))]
+    spaced = 2 * sum(map(_has_spaced_decimals, rows)) > len(rows)
+    for separator in _SEPARATORS.replace(",", "") if spaced else _SEPARATORS:
         lines = list(itertools.islice(_split(start, separator), _SAMPLE_ROWS))
         lines = [line for line in lines if any(map(str.isdigit, "".join(line.cells)))]
         widths = Counter(
@@ -194,13 +228,24 @@ def _find_header(
         block.insert(0, block[0] - 1)
     # Group names above the header, and units below it, repeat themselves or leave gaps.
     names = max((lines[index] for index in block), key=lambda line: len({*map(str.strip, line.cells)} - {""}))
+    # Below the names, a line with a value in it is no line of units: it is a row with a bad cell.
+    while (last := lines[block[-1]]) is not names and any(
+        is_number(cell) or _CENSORED.fullmatch(cell) for j, cell in enumerate(last.cells) if j in numeric
+    ):
+        block.pop()
     return block[-1] + 1, None if header is False else names
 
 
-def _is_footer(line: Line, width: int) -> bool:
+def _label(line: Line) -> str:
+    return next(filter(None, map(str.strip, line.cells)))
+
+
+def _is_footer(line: Line, width: int, labels: Mapping[str, int]) -> bool:
+    """A label that other rows have too, such as "average", may be a group's name."""
     filled = [cell.strip() for cell in line.cells if cell.strip()]
     remark = width > 1 and len(filled) == 1 and is_text(filled[0]) and len(line.cells) == 1
-    return remark or filled[0].startswith("```") or bool(_SUMMARY.fullmatch(filled[0]))
+    summary = bool(_SUMMARY.fullmatch(filled[0])) and labels.get(filled[0], 0) < 2
+    return remark or filled[0].startswith("```") or summary
 
 
 def _names(header: Line, columns: list[tuple[str, ...]]) -> list[str]:

@@ -14,6 +14,8 @@ from mixwell.cli.numerals import is_missing, mark_shown, read_numbers
 from mixwell.errors import InvalidArgumentError
 
 _ROW_NAMES = re.compile(r"row[ ._]?(names?|number)?|index|id|#|unnamed: 0|.*[ ._]id", re.IGNORECASE)
+_TOTAL = re.compile(r"\b((sub)?totals?|totale|sum|(zwischen)?summe|gesamt|ergebnis)\b", re.IGNORECASE)
+_AVERAGE = re.compile(r"\b(mean|average)\b", re.IGNORECASE)
 _SAMPLE_CELLS = 1000
 _LEAST_ROWS = 5  # before a counter or a total can be told from chance
 
@@ -138,6 +140,7 @@ class _Source:
             )
         reasons = {
             "it is the total of the others": total,
+            "it is a subtotal": _subtotals(values, self._labelled(_TOTAL)),
             "of missing cells": gaps.all(1) if self._reading.missing == "marginalize" else gaps.any(1),
         }
         if weights is not None:
@@ -153,7 +156,19 @@ class _Source:
             raise InvalidArgumentError(
                 "every row has a missing cell; choose other --columns, or pass --missing marginalize"
             )
+        doubtful = used & (self._labelled(_TOTAL) | self._labelled(_AVERAGE))
+        if places := self._places[doubtful].tolist():
+            self._notes.append(
+                f"fitted, though labelled like a total or an average: {list_places(self._unit, places)}; "
+                "remove any that sum up other rows"
+            )
         return used
+
+    def _labelled(self, words: re.Pattern[str]) -> NDArray[np.bool_]:
+        """The rows of a text file whose first column of text has one of these words."""
+        column = next((each for j, each in enumerate(self._columns) if j not in self._numeric), ())
+        labels = {cell for cell in set(column) if words.search(cell)} if self._unit == "line" else set()
+        return np.array([cell in labels for cell in column]) if labels else np.zeros(len(self._places), bool)
 
     def _find(self, flag: str, wanted: str) -> int:
         for key in tidy, _loosely:
@@ -244,12 +259,24 @@ def _read_parquet(path: Path) -> tuple[list[str], list[Column]]:
     except ArrowException as error:
         raise InvalidArgumentError(f"it is no Parquet file ({error}); export it again") from None
     names = ["index" if name.startswith("__index_level_") else tidy(name) for name in table.column_names]
-    return names, [_typed(column.to_numpy(zero_copy_only=False)) for column in table.columns]
+    return names, list(map(_from_arrow, table.columns))
+
+
+def _from_arrow(column: Any) -> Column:
+    from pyarrow import types
+
+    if types.is_dictionary(column.type):  # to_numpy would give its nulls some category's value
+        column = column.cast(column.type.value_type)
+    if types.is_integer(column.type) and column.null_count:  # floats would merge long ids
+        return ["" if value is None else str(value) for value in column.to_pylist()]
+    return _typed(column.to_numpy(zero_copy_only=False))
 
 
 def _typed(column: NDArray[Any]) -> Column:
     if column.dtype.kind in "fiu":
         return column
+    if column.dtype.kind in "mM":  # tolist would make numbers of nanoseconds
+        return ["" if cell == "NaT" else cell for cell in map(str, column)]
     return ["" if value is None else str(value) for value in column.tolist()]
 
 
@@ -267,6 +294,18 @@ def _ends_with_total(values: NDArray[Any]) -> bool:
     given = ~np.isnan(last)
     sums, largest = np.nansum(rest[:, given], 0), np.abs(np.nan_to_num(rest[:, given])).max(0)
     return bool(np.allclose(last[given], sums, rtol=1e-4, atol=0) and (np.abs(sums) > largest).any())
+
+
+def _subtotals(values: NDArray[Any], labelled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The labelled rows that hold the sums of the rows since the last of them."""
+    found, first = np.zeros(len(values), bool), 0
+    for row in np.flatnonzero(labelled).tolist():
+        given = ~np.isnan(values[row])
+        if row > first and given.any():
+            sums = np.nansum(values[first:row, given], 0)
+            found[row] = np.allclose(values[row, given], sums, rtol=1e-4, atol=0)
+        first = row + 1
+    return found
 
 
 def _loosely(name: str) -> str:

@@ -95,6 +95,10 @@ def _asinh(x: Value) -> Value:
     return sign * (size + size * size / ((size * size + 1).sqrt() + 1)).apply("log1p")
 
 
+def _asin(x: Value) -> Value:
+    return (x / (((1 - x) * (1 + x)).sqrt() + 1)).apply("atan") * 2
+
+
 def _loss(pointwise: Value, weight: Value | None, reduction: int) -> Value:
     """ATen's reductions are 0 for none, 1 for the mean and 2 for the sum."""
     pointwise = pointwise if weight is None else pointwise * weight
@@ -243,6 +247,10 @@ RULES: dict[str, Rule] = {
     "cosh": lambda x: (x.exp() + (-x).exp()) * 0.5,
     "asinh": _asinh,
     "atanh": lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5,
+    "asin": _asin,
+    "acos": lambda x: math.pi / 2 - _asin(x),
+    "special_log_ndtr": _same("log_ndtr"),
+    "nansum": lambda x, *args, **kwargs: _sum(x.apply("equal", x).where(x, 0), *args, **kwargs),
     "logit": _logit,
     "softplus": _softplus,
     "log_sigmoid_forward": lambda x: (-(-x).softplus(), None),

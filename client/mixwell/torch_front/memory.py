@@ -21,8 +21,13 @@ def _layout(tensor: torch.Tensor) -> Layout:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _address(tensor: torch.Tensor) -> int:
+def address_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.numel() and tensor.layout == torch.strided else 0
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """With length 1 on each axis that only repeats."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
 
 
 def _cells(cells: NDArray[Any], layout: Layout) -> NDArray[Any]:
@@ -68,33 +73,33 @@ class Memory:
     def varies(self, tensor: Any) -> bool:
         if not isinstance(tensor, torch.Tensor):
             return False
-        return (address := _address(tensor)) in self._storages or address in self._unusable
+        return (address := address_of(tensor)) in self._storages or address in self._unusable
 
     def is_known_view(self, tensor: torch.Tensor) -> bool:
         """False after a partial write, when views are better read cell by cell as they are used."""
-        storage = self._storages.get(_address(tensor))
+        storage = self._storages.get(address_of(tensor))
         return storage is not None and storage.origin is not None
 
     def is_unusable(self, tensor: torch.Tensor) -> bool:
-        return _address(tensor) in self._unusable
+        return address_of(tensor) in self._unusable
 
     def mark_unusable(self, tensor: torch.Tensor) -> None:
         """It depends on a parameter, and the graph cannot express it. Harmless unless it is used."""
-        if address := _address(tensor):
+        if address := address_of(tensor):
             self._unusable[address] = tensor
 
     def name(self, name: str, tensor: torch.Tensor) -> None:
         """Send this constant under the user's name for it, if it is used unchanged."""
-        self._named[_address(tensor), _layout(tensor)] = name, tensor.clone()
+        self._named[address_of(tensor), _layout(tensor)] = name, tensor.clone()
 
     def define(self, tensor: torch.Tensor, value: Value) -> None:
         """`tensor` is a new result, or a view of a known one."""
-        if address := _address(tensor):
+        if address := address_of(tensor):
             layout, value = _layout(tensor), value.broadcast(tensor.shape)
             self._storages.setdefault(address, _Storage(tensor, {}, (layout, value))).views[layout] = value
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
-        if not (address := _address(tensor)):
+        if not (address := address_of(tensor)):
             return
         if tensor.nbytes == tensor.untyped_storage().nbytes():
             self._storages.pop(address, None)
@@ -106,7 +111,7 @@ class Memory:
         storage.origin, storage.views = None, {layout: value}
 
     def read(self, tensor: torch.Tensor) -> Value:
-        storage, layout = self._storages.get(_address(tensor)), _layout(tensor)
+        storage, layout = self._storages.get(address_of(tensor)), _layout(tensor)
         if storage is None:
             return self._constant(tensor)
         if layout not in storage.views:
@@ -114,9 +119,9 @@ class Memory:
         return storage.views[layout]
 
     def _constant(self, tensor: torch.Tensor) -> Value:
-        compact = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+        compact = unexpanded(tensor.detach())
         array = (compact.float() if compact.dtype == torch.bfloat16 else compact).numpy(force=True)
-        name, original = self._named.get((_address(tensor), _layout(tensor)), ("", tensor))
+        name, original = self._named.get((address_of(tensor), _layout(tensor)), ("", tensor))
         if name and np.array_equal(array, original.numpy(), equal_nan=True):
             if name not in self._inputs:
                 self._inputs[name] = self._graph.data(name, array)

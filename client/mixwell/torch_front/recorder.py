@@ -22,6 +22,7 @@ from mixwell.errors import MixwellError, ModelError
 from mixwell.graph import Graph, Value
 from mixwell.torch_front import arithmetic, rearranging
 from mixwell.torch_front.arithmetic import Unsupported
+from mixwell.torch_front.inputs import DataFlow
 from mixwell.torch_front.memory import Memory
 
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, mixwell))
@@ -69,7 +70,7 @@ def _here() -> tuple[str, str]:
 class Recorder(TorchDispatchMode):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.graph, self.memory = graph, Memory(graph)
+        self.graph, self.memory, self.flow = graph, Memory(graph), DataFlow()
         self.refusal: MixwellError | None = None
         self.requirements: dict[int, tuple[str, Value]] = {}
         self.rounded = False  # some value passed through less than float64
@@ -96,29 +97,32 @@ class Recorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
             if torch.Tag.nondeterministic_seeded in func.tags:
-                self.refuse(f"draws random numbers ({name}); a log density must not, so pass them in as data")
-            varies = any(map(self.memory.varies, tree_leaves((args, kwargs))))
-            if (
-                not varies
-                or name in _SHAPE_ONLY
-                or (
-                    torch.Tag.inplace_view in func.tags
-                    and name[-1:] == "_"
-                    and name[:-1] in rearranging.RULES
-                )
-            ):
+                self.refuse(f"draws random numbers ({name}); pass them in as data, or draw them afterwards")
+            operands = tree_leaves((args, kwargs))
+            only_relabels = torch.Tag.inplace_view in func.tags and name[:-1] in rearranging.RULES
+            if name in _SHAPE_ONLY or only_relabels:
                 return func(*args, **kwargs)
-            if name == "_local_scalar_dense":
-                self.refuse(_NUMBER)
-            self.graph.source = _here()[0]
-            self.detached |= name == "detach" or not torch.is_grad_enabled()
-            try:
-                return self._record(func, name, args, kwargs)
-            except Unsupported as remedy:
-                self.refuse(f"cannot compile torch's `{name}` here: {remedy}")
-            except MixwellError as error:
-                self.refusal = self.refusal or error
-                raise
+            constants = [operand for operand in operands if not self.memory.varies(operand)]
+            if len(constants) == len(operands):
+                result = func(*args, **kwargs)
+            else:
+                result = self._record_or_refuse(func, name, args, kwargs)
+                self.flow.inspect(self.graph.source, name, constants, result)
+            self.flow.follow(operands, tree_leaves(result))
+            return result
+
+    def _record_or_refuse(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "_local_scalar_dense":
+            self.refuse(_NUMBER)
+        self.graph.source = _here()[0]
+        self.detached |= name == "detach" or not torch.is_grad_enabled()
+        try:
+            return self._record(func, name, args, kwargs)
+        except Unsupported as remedy:
+            self.refuse(f"cannot compile torch's `{name}` here: {remedy}")
+        except MixwellError as error:
+            self.refusal = self.refusal or error
+            raise
 
     def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "_is_all_true":

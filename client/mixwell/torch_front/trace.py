@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -12,15 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixwell.arguments import as_array
-from mixwell.data import Data
 from mixwell.errors import MixwellError, ModelError
 from mixwell.graph import Graph
 from mixwell.model import Model
 from mixwell.torch_front.arithmetic import Unsupported
+from mixwell.torch_front.inputs import Promotion, data_tensors
 from mixwell.torch_front.recorder import ReadGuard, Recorder, located, user_line
 
-_PROBE_SCALES = (0.1, 0.5, 1.0)
+_PROBE_SCALES = (0.001, 0.1, 1.0)
 _default_dtype = threading.RLock()
 
 
@@ -47,10 +47,7 @@ class _TorchOps:
 
 
 def trace(model: Model) -> tuple[Graph, Probe]:
-    data = {
-        name: _data_tensor(name, value)
-        for name, value in (model.data.items() if model.data is not None else ())
-    }
+    data = data_tensors(model)
     graph = Graph()
     values = {name: graph.parameter(name, support) for name, support in model.params.items()}
     dim = sum(math.prod(support.free_shape) for support in model.params.values())
@@ -65,19 +62,18 @@ def trace(model: Model) -> tuple[Graph, Probe]:
             arguments[name] = tensor
             if isinstance(tensor, torch.Tensor):
                 recorder.memory.name(name, tensor)
+                recorder.flow.add(name, tensor)
         with _explaining(data, recorder), ReadGuard(recorder), recorder:
             return _call(function, arguments)
 
     with _float64():
         terms = _terms(record(model.log_prob))
-        likelihoods = [name for name in terms if name in data] or [
-            name
-            for name, term in terms.items()
-            if name not in model.params and term.ndim and name != "log_prob"
-        ]
         with _explaining(data, recorder):
             for name, term in terms.items():
-                graph.term(name, recorder.value(term), name in likelihoods)
+                observed = name in data or recorder.flow.origin(term) is not None
+                pointwise = term.ndim > 0 or getattr(data.get(name), "ndim", None) == 0
+                likelihood = observed and pointwise and name not in (*model.params, "log_prob")
+                graph.term(name, recorder.value(term), likelihood)
         for name, condition in recorder.requirements.values():
             graph.require(name, condition)
         exact_gradients, tolerance = not recorder.detached, 1e-4 if recorder.rounded else 1e-7
@@ -91,6 +87,8 @@ def trace(model: Model) -> tuple[Graph, Probe]:
         positions = points[1:] * torch.tensor(_PROBE_SCALES)[:, None]
         with _explaining(data, recorder):
             probed, gradients = zip(*(_evaluate(model, data, point) for point in positions), strict=True)
+    for warning in recorder.flow.warnings:
+        graph.warn(warning)
     slopes = torch.stack(gradients) if exact_gradients else torch.full_like(positions, math.nan)
     return graph, Probe(positions, torch.stack(probed), slopes, tolerance)
 
@@ -122,22 +120,14 @@ def _explaining(data: dict[str, Any], recorder: Recorder) -> Iterator[None]:
         problem = problem if isinstance(error, Unsupported) else f"{type(error).__name__}: {problem}"
         if "out of bounds" in problem or "out of range" in problem:
             problem += ". Indices start at 0: subtract 1 from labels that start at 1"
+        elif re.search("dtype|scalar type|bool tensor|can't be cast", problem):
+            problem += ". Convert the integer, bool or float32 tensor with .double()"
         for name, tensor in data.items():
             if isinstance(error, ValueError) and isinstance(tensor, torch.Tensor) and tensor.isnan().any():
                 problem += f". The input {name}{tensor.isnan().nonzero()[0].tolist()} is NaN: drop or fill it"
         raise located(place, problem) from error
     if recorder.refusal:
         raise recorder.refusal
-
-
-def _data_tensor(name: str, value: Any) -> Any:
-    """Python's integers, flags and strings pass through, to serve as sizes and settings."""
-    if value is None or isinstance(value, int | str):
-        return value
-    array = value.download() if isinstance(value, Data) else as_array(f"data[{name!r}]", value)
-    return torch.from_numpy(
-        np.array(array, {"f": np.float64, "b": np.bool_}.get(array.dtype.kind, np.int64), order="C")
-    )
 
 
 def _copies(data: dict[str, Any]) -> dict[str, Any]:
@@ -150,7 +140,8 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     accepted = inspect.signature(function).parameters
     if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values()):
         arguments = {name: value for name, value in arguments.items() if name in accepted}
-    return function(**arguments)
+    with Promotion():
+        return function(**arguments)
 
 
 def _terms(returned: Any) -> dict[str, torch.Tensor]:

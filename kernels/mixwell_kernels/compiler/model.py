@@ -58,6 +58,9 @@ class Model:
     def log_density(self) -> Node:
         return self._total([term.node for term in self.terms if term.role != "requirement"])
 
+    def log_jacobian(self) -> Node:
+        return self._total([term.node for term in self.terms if term.role == "jacobian"])
+
     def violations(self) -> Node:
         """How many required conditions fail."""
         return self._total([t.node.apply("logical_not") for t in self.terms if t.role == "requirement"])
@@ -78,6 +81,15 @@ class Model:
         used = set(ancestors(term.node for term in self.terms if term.role != "jacobian"))
         return [name for name, node in self.parameters.items() if node not in used and node.size]
 
+    def failed_requirement(self, positions: torch.Tensor) -> str | None:
+        """The first requirement that fails at any of these points."""
+        terms = [term for term in self.terms if term.role == "requirement"]
+        values = self.host.evaluate([term.node for term in terms], positions)
+        return next(
+            (_located(t.name, t.node) for t, value in zip(terms, values, strict=True) if not value.all()),
+            None,
+        )
+
     def explain(self, position: torch.Tensor) -> str:
         """Why the density or its gradient is not finite at a point."""
         at = position.to("cpu", torch.float64)[None]
@@ -88,13 +100,10 @@ class Model:
             if not failed.any():
                 continue
             first = int(failed.flatten().to(torch.uint8).argmax())
-            where = f" ({term.node.source})" if term.node.source else ""
             if term.role == "requirement":
-                return f"{term.name}{where} fails{self._blame_data(term.node)}"
-            element = element_name(term.name, term.node.shape, first)
-            return (
-                f"the term {element}{where} is {value.flatten()[first].item()}{self._blame_data(term.node)}"
-            )
+                return f"{_located(term.name, term.node)} fails{self._blame_data(term.node)}"
+            element = _located(element_name(term.name, term.node.shape, first), term.node)
+            return f"the term {element} is {value.flatten()[first].item()}{self._blame_data(term.node)}"
         return "the density is finite but its gradient is not, as with sqrt or a power at zero"
 
     def _blame_data(self, node: Node) -> str:
@@ -103,6 +112,10 @@ class Model:
             if source in used and len(missing := self.host.fold(source).isnan().flatten().nonzero()):
                 return f", and the input {element_name(name, source.shape, int(missing[0]))} is NaN"
         return ""
+
+
+def _located(name: str, node: Node) -> str:
+    return f"{name} ({node.source})" if node.source else name
 
 
 def element_name(name: str, shape: Shape, flat: int) -> str:
@@ -185,7 +198,9 @@ def _add_node(model: Model, spec: NodeSpec, nodes: list[Node], data: dict[str, t
         node = model.graph.parameter(*spec.shape)
         model.parameters[_new_name("parameter", spec.name, model.parameters)] = node
         if model.graph.dim > MAX_DIM:
-            raise LimitError(f"the model has more than the limit of {MAX_DIM:,} parameter elements")
+            raise LimitError(
+                f"with {spec.name!r}, the model passes the limit of {MAX_DIM:,} parameter elements; use fewer"
+            )
     elif spec.op == "data":
         if spec.name not in data:
             raise InputError(f"it reads the data {spec.name[:MAX_NAME_LENGTH]!r}, which was not sent")

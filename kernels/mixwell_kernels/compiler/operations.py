@@ -278,6 +278,12 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "erf": _unary(torch.erf, "erf", lambda x, y: _erf_slope(x), 25),
     "erfc": _unary(torch.erfc, "erfc", lambda x, y: -_erf_slope(x), 50),
+    "log_ndtr": _unary(
+        torch.special.log_ndtr,
+        "log_ndtr",
+        lambda x, y: (x * x * -0.5 - y).apply("exp") * (2 * math.pi) ** -0.5,
+        80,
+    ),
     "floor": _elementwise(1, torch.floor, "mw::floor({0})", None),
     "stop_gradient": _elementwise(1, torch.detach, "{0}", None, internal=True),
     "sign": _defined(1, lambda x: (-x).apply("less", 0.0) - x.apply("less", 0.0)),

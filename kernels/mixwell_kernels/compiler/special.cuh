@@ -23,6 +23,17 @@ template <class T> MW_INLINE T softplus(T x) {
 template <class T> MW_INLINE T larger(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> MW_INLINE T indicator(bool condition) { return condition ? T(1) : T(0); }
 
+// The log of the normal distribution function. Far to the left, where erfc underflows in float, this
+// is the asymptotic series (Abramowitz and Stegun 26.2.12).
+template <class T> MW_INLINE T log_ndtr(T x) {
+  if (x < -12) {
+    T s = 1 / (x * x), series = s * (-1 + s * (3 + s * (-15 + s * (105 + s * (-945 + s * 10395)))));
+    return T(-0.5) * x * x - log(-x) - T(LOG_2PI / 2) + log1p(series);
+  }
+  T tail = erfc(abs(x) * T(0.7071067811865476)) / 2;
+  return x < 0 ? log(tail) : log1p(-tail);
+}
+
 // Recurrence up to 10, then the asymptotic series (Abramowitz and Stegun 6.3.18 and 6.4.12).
 template <class T> MW_INLINE T digamma(T x) {
   T sum = 0;

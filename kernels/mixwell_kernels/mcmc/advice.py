@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
+from mixwell_kernels.compiler.model import Model
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, RunningMoments, energy_fraction
 
 MIN_EFFECTIVE_SIZE = 400
@@ -24,7 +26,7 @@ def sampler_warnings(transitions: int, divergences: int, cut_short: int, max_dep
     warnings = []
     if divergences:
         warnings.append(
-            f"{divergences:,} of {transitions:,} transitions ({100 * divergences / transitions:.2g}%) "
+            f"{divergences:,} of {transitions:,} transitions ({100 * divergences / transitions:.3g}%) "
             "diverged, "
             "so the draws may miss a narrow part of the posterior. Raise target_accept, or reparameterise "
             "(for a hierarchical model, use the non-centred form)."
@@ -113,3 +115,15 @@ def stream_warnings(moments: RunningMoments) -> list[str]:
     if moments.count < 20 or not (r_hat := moments.largest_r_hat()) > r_hat_limit(moments.count):
         return []
     return [f"R-hat reaches {r_hat:.3f} in this stream: {_DISAGREEMENT}"]
+
+
+def support_warnings(model: Model) -> list[str]:
+    """For draws with divergences: a step out of the support counts as one, and needs another remedy."""
+    points = torch.from_numpy(np.random.default_rng(0).uniform(-2, 2, (16, model.graph.dim)))
+    if (failed := model.failed_requirement(points)) is None:
+        return []
+    return [
+        f"For some values that the declared supports allow, {failed} fails. The density is zero there, even "
+        "inside the untaken branch of a `where`, and steps that reach there count as divergences. Declare "
+        "the true support, or pass validate_args=False if those values are meant."
+    ]

@@ -5,11 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from mixwell_kernels.compiler.gradient import gradients
 from mixwell_kernels.compiler.model import Model
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.mcmc.launch import CompiledDensity
 
 _ATTEMPTS = 40
+_SHRINKS = 9
+_INSPECTED = 16
 _NAMED = 8
 
 
@@ -23,7 +26,7 @@ def find_start(compiled: CompiledDensity, count: int, seed: int, init: torch.Ten
     density, model = compiled.density, compiled.density.model
     positions = torch.empty(count, density.dim, dtype=compiled.dtype, device=compiled.backend.device)
     if init is not None:
-        finite, _ = _inspect(compiled, positions.copy_(init))
+        finite = _usable(*compiled.evaluate(positions.copy_(init)))
         if not finite.all():
             chain = int((~finite).nonzero()[0])
             raise InputError(
@@ -34,7 +37,6 @@ def find_start(compiled: CompiledDensity, count: int, seed: int, init: torch.Ten
 
     random = np.random.Generator(np.random.Philox(seed))
     found = torch.zeros(count, dtype=torch.bool, device=positions.device)
-    flat = torch.ones(density.dim, dtype=torch.bool, device=positions.device)
     for attempt in range(_ATTEMPTS):
         pending = (~found).nonzero()[:, 0]
         if not len(pending):
@@ -42,24 +44,49 @@ def find_start(compiled: CompiledDensity, count: int, seed: int, init: torch.Ten
         # Later attempts search a narrower box and a wider one in turn.
         radius = 2.0 ** (attempt // 8 * (-1) ** attempt)
         points = torch.from_numpy(density.initial_points(len(pending), random) * radius).to(positions)
-        positions[pending] = points
-        found[pending], level = _inspect(compiled, points)
-        flat &= level
+        positions[pending], found[pending] = _off_plateaus(compiled, points)
     donors, pending = found.nonzero()[:, 0], (~found).nonzero()[:, 0]
     if not len(donors):
         raise InputError(
             f"the density is not finite at any of {_ATTEMPTS * count:,} random starting points: "
-            f"{model.explain(positions[0])}. Correct the model or its data, or pass init"
+            f"{model.explain(positions[0])}. Correct the model or its data, declare a narrower support "
+            "such as interval(low, high), or pass init"
         )
     positions[pending] = positions[donors[pending % len(donors)]]
-    return Start(positions, _ignored(model, flat.nonzero()[:, 0].tolist()))
+    return Start(positions, _ignored(model, _flat_coordinates(compiled, positions[donors[:_INSPECTED]])))
 
 
-def _inspect(compiled: CompiledDensity, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Which points will do, and which coordinates have no slope at any of those."""
-    values, gradients = compiled.evaluate(points)
-    finite = values.isfinite() & gradients.isfinite().all(1)
-    return finite, ((gradients == 0) | ~finite[:, None]).all(0)
+def _usable(values: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+    return values.isfinite() & slopes.isfinite().all(1)
+
+
+def _off_plateaus(compiled: CompiledDensity, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The points, with those on a plateau drawn in towards the origin, and which of them will do.
+
+    A clamped likelihood is flat where a predictor is large, and a chain that starts there never
+    leaves. The sign of one is a density far below the origin's, with no slope to account for it.
+    """
+    at_origin, _ = compiled.evaluate(torch.zeros_like(points[:1]))
+    for shrinks_left in reversed(range(_SHRINKS)):
+        values, slopes = compiled.evaluate(points)
+        usable = _usable(values, slopes)
+        unexplained = at_origin - values - 10 * (slopes * points).abs().sum(1)
+        stranded = usable & unexplained.isfinite() & (unexplained > 50)
+        if not shrinks_left or not stranded.any():
+            break
+        points = torch.where(stranded[:, None], points / 10, points)
+    return points, usable
+
+
+def _flat_coordinates(compiled: CompiledDensity, points: torch.Tensor) -> list[int]:
+    """Those in which nothing but a Jacobian has a slope, at any of the points."""
+    model = compiled.density.model
+    nodes = gradients(model.log_jacobian(), list(model.parameters.values()), model.host)
+    jacobian = torch.cat(
+        [x.reshape(len(points), x[0].numel()) for x in model.host.evaluate(nodes, points.cpu())], 1
+    )
+    slopes = compiled.evaluate(points)[1].cpu()
+    return ((slopes - jacobian).abs() <= 1e-14 * jacobian.abs()).all(0).nonzero()[:, 0].tolist()
 
 
 def _ignored(model: Model, flat: list[int]) -> list[str]:

@@ -134,11 +134,16 @@ def _restart_stragglers(
     """
     state = chains.state
     scales = scatter.own_scales()
-    log_volumes = torch.where(scales.isnan(), state.metric.scales, scales).log().sum(1)
-    log_masses = (log_densities[:, log_densities.shape[1] // 2 :].mean(1) + log_volumes).numpy(force=True)
+    # Correlations hide the volume. It lies between the products of the conditional and of the
+    # marginal standard deviations, and a chain is lost only if it is so by the kinder of the two.
+    widths = torch.stack([scatter.gradient_variances.rsqrt(), scatter.draw_variances.sqrt()])
+    widths = torch.stack([scales.minimum(widths[0]), scales, scales.maximum(widths[1])])
+    log_volumes = torch.where(widths.isnan(), state.metric.scales, widths).log().sum(2)
+    heights = log_densities[:, log_densities.shape[1] // 2 :].mean(1)
+    least, likely, most = (heights + log_volumes).numpy(force=True)
     noise = math.sqrt(chains.density.dim)
-    excess = log_masses - np.quantile(log_masses, 0.75, method="higher")
-    lost = excess < -25 - 5 * noise
+    lost = most < np.quantile(least, 0.75, method="higher") - 25 - 5 * noise
+    excess = likely - np.quantile(likely, 0.75, method="higher")
     tight = np.zeros_like(lost)
     if final_steps is not None:
         steps = final_steps.numpy(force=True)
@@ -150,7 +155,7 @@ def _restart_stragglers(
         for tensor in state.positions, state.step_sizes:
             tensor[stuck] = tensor[chosen]
     for moved, place in (
-        (lost, "where the posterior has negligible mass, such as a minor local mode"),
+        (lost, "in another mode or on a plateau, whose mass it estimated to be negligible"),
         (tight, "in a funnel or a mode too narrow for the others' step size, which the draws may miss"),
     ):
         if moved.any():

@@ -185,6 +185,8 @@ class Draws(Resource):
             statistics = self.statistics()
             warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
             warnings += advice.summary_warnings(table, self._varying(), self._row_name, record.count)
+            if record.divergences:
+                warnings = advice.support_warnings(self.density.model) + warnings
             if self.density.moments:
                 warnings += advice.moment_warnings(table, *self.density.moments)
             self._summary = record.count, table, warnings

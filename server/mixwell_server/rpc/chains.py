@@ -48,6 +48,7 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     )
     if probe:
         probe.verify(chains.compiled(torch.float64))
+    chains.state.warnings += [warning[:500] for warning in request.target.graph.warnings[:16]]
     chains.compiled(chains.dtype).prepare(sampler.kind).result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
     rounding = [] if request.HasField("plan") else chains.precision_warnings()

@@ -115,6 +115,7 @@ RIGHT = [
         + d.InverseGamma(3.0, x.exp()).log_prob(UNIT)
     ),
     lambda x: d.MixtureSameFamily(d.Categorical(logits=x[:3]), d.Normal(x[3:], 1.0)).log_prob(COUNTS),
+    lambda x: x.tanh().asin() + 2 * x.sigmoid().acos() + torch.special.log_ndtr(x) + (x * 2).nansum(),
     lambda x: d.Independent(d.Normal(x.reshape(2, 3), 1.0), 1).log_prob(UNIT[:3]),
 ]
 

@@ -13,6 +13,7 @@ POSITIVE = {"log", "log1p", "sqrt", "pow", "xlogy"}
 SPELLED = {
     "softplus": lambda x: functional.softplus(x, threshold=700),
     "equal": torch.eq,
+    "log_ndtr": torch.special.log_ndtr,
     "where": lambda c, x, y: torch.where(c != 0, x, y),
 }
 WIDTH = 9
@@ -108,3 +109,12 @@ def test_the_structural_operations(device, team):
     assert used >= {name for name, op in OPERATIONS.items() if not op.elementwise}
     points = random_points(3, 93)
     assert_matches(compiled(density_of(graph), points, device, team), by_autograd(log_prob, points))
+
+
+def test_log_ndtr_in_both_tails(device, dtype):
+    graph = mx.Graph()
+    graph.term("x", graph.parameter("x", mx.real()).apply("log_ndtr"))
+    points = torch.tensor([-40, -12.5, -11.5, -1, 0, 3, 8], dtype=torch.float64)[:, None]
+    wanted = by_autograd(lambda q: torch.special.log_ndtr(q[0]), points)
+    for got, exact in zip(compiled(density_of(graph), points, device, dtype=dtype), wanted, strict=True):
+        torch.testing.assert_close(got, exact, rtol=1e-4 if dtype == torch.float32 else 1e-9, atol=0)

@@ -175,3 +175,12 @@ def test_teams_grow_with_the_data_and_shrink_with_the_chains():
     large = density_of(mx.Regression(rows, rows[:, 0] > 0))
     assert choose_team(tiny, 1_000_000, card, nuts=True) == 1
     assert choose_team(large, 4, card, nuts=True) > 128 >= choose_team(large, 8192, card, nuts=True)
+
+
+def test_a_round_mode_is_not_given_up_for_a_correlated_one_of_equal_mass(real_device):
+    dim = 50
+    correlated = 1e-4 * np.eye(dim) + 1
+    means = np.outer([-1, 1], np.full(dim, 30.0))
+    target = mx.Mixture([0.5, 0.5], means, [np.eye(dim), correlated])
+    state = warmed(make(density_of(target), real_device, 4, precision="float64"), 400).state
+    assert (state.positions.sum(1) > 0).sum() == 2 and not state.warnings
