@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
@@ -22,6 +23,7 @@ from mixwell.errors import InvalidArgumentError, emit
 from mixwell.gmm import GMM, Choices, fit_quietly
 from mixwell.targets import Mixture
 
+_DENSE = ("full", "tied")
 _INIT_PARAMS = ("kmeans", "k-means++", "random", "random_from_data")
 
 
@@ -77,6 +79,19 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         self.server = server
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        before = dict(vars(self))
+        try:
+            self._fit_anew(X, sample_weight)
+        except BaseException:  # by now it has the new columns, which do not belong to the last fit
+            self.__dict__ = before
+            raise
+        # A failure to converge is always the last warning. Filters expect scikit-learn's class for it.
+        emit(self.warnings_ if self.converged_ else self.warnings_[:-1])
+        if not self.converged_ and self.max_iter != 0:
+            warnings.warn(self.warnings_[-1], ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _fit_anew(self, X: Any, sample_weight: Any) -> None:
         warm = self.warm_start and hasattr(self, "weights_")
         X = self._checked(X, reset=not warm)
         if self.init_params not in _INIT_PARAMS:
@@ -99,11 +114,6 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         self.lower_bound_ = gmm.log_likelihood / gmm._settings.rows_seen
         if self.verbose:
             print(f"{gmm.n_init} starts, {self.n_iter_} iterations, lower bound {self.lower_bound_:.5f}")
-        # A failure to converge is always the last warning. Filters expect scikit-learn's class for it.
-        emit(self.warnings_ if self.converged_ else self.warnings_[:-1])
-        if not self.converged_ and self.max_iter != 0:
-            warnings.warn(self.warnings_[-1], ConvergenceWarning, stacklevel=2)
-        return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the first piece of the data, and take in each later one by stepwise EM."""
@@ -189,7 +199,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if self.precisions_init is not None:
             precisions = as_array("precisions_init", self.precisions_init).astype(float)
             try:
-                parts[2] = np.linalg.inv(precisions) if self._dense else 1 / precisions
+                parts[2] = np.linalg.inv(precisions) if self.covariance_type in _DENSE else 1 / precisions
             except np.linalg.LinAlgError as error:
                 raise InvalidArgumentError(
                     f"precisions_init has no inverse ({error}); give positive definite matrices"
@@ -198,16 +208,30 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return None
         if any(part is None for part in parts):
             rough = self._fit(X, sample_weight, dataclasses.replace(choices, n_init=1, max_iter=0))
-            others = rough.weights, rough.means, rough.covariances
+            order = self._pairing(rough)
+            covariances = rough.covariances if self.covariance_type == "tied" else rough.covariances[order]
+            others = rough.weights[order], rough.means[order], covariances
             parts = [other if part is None else part for part, other in zip(parts, others, strict=True)]
         return Mixture(parts[0], parts[1], parts[2], self.covariance_type)
 
+    def _pairing(self, rough: GMM) -> NDArray[np.int64]:
+        """For each given mean, the k-means cluster that should lend it a weight and a covariance."""
+        means = rough.means if self.means_init is None else as_array("means_init", self.means_init)
+        if means.shape != rough.means.shape or not np.isfinite(means).all():
+            raise InvalidArgumentError(
+                f"means_init has shape {means.shape}; it must be finite numbers of shape {rough.means.shape}"
+            )
+        spreads = np.ptp(np.vstack([means, rough.means]), axis=0)
+        scaled = rough.means / np.where(spreads > 0, spreads, 1), means / np.where(spreads > 0, spreads, 1)
+        return linear_sum_assignment([((scaled[0] - mean) ** 2).sum(1) for mean in scaled[1]])[1]
+
     @property
-    def _dense(self) -> bool:
-        return self.covariance_type in ("full", "tied")
+    def _fitted_type(self) -> str:
+        """`set_params` may have changed `covariance_type` since the fit."""
+        return getattr(self, "_covariance_type", self.covariance_type)
 
     def _mixture(self) -> Mixture:
-        return Mixture(self.weights_, self.means_, self.covariances_, self.covariance_type)
+        return Mixture(self.weights_, self.means_, self.covariances_, self._fitted_type)
 
     def _gmm(self) -> GMM:
         check_is_fitted(self, "weights_")
@@ -216,13 +240,13 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     def _take(self, gmm: GMM) -> None:
         self.weights_, self.means_, self.covariances_ = gmm.weights, gmm.means, gmm.covariances
-        self.warnings_ = gmm.warnings
+        self.warnings_, self._covariance_type = gmm.warnings, gmm.covariance_type
         self._settings = {
             "reg_covar": self.reg_covar,
             "rows_seen": gmm._settings.rows_seen,
             "floors": list(gmm._settings.floors),
         }
-        if self._dense:
+        if gmm.covariance_type in _DENSE:
             factors = np.triu(np.linalg.inv(np.linalg.cholesky(gmm.covariances)).swapaxes(-1, -2))
             self.precisions_cholesky_, self.precisions_ = factors, factors @ factors.swapaxes(-1, -2)
         else:
@@ -230,5 +254,6 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     def _n_parameters(self) -> int:
         count, dim = self.means_.shape
-        entries = self.covariances_.size * (dim + 1) // (2 * dim) if self._dense else self.covariances_.size
+        size = self.covariances_.size
+        entries = size * (dim + 1) // (2 * dim) if self._fitted_type in _DENSE else size
         return count - 1 + count * dim + entries

@@ -217,6 +217,13 @@ def column_names(X: Any) -> list[str]:
     return names if all(isinstance(name, str) for name in names) else []
 
 
+def check_init_columns(init: Any, names: list[str]) -> None:
+    if isinstance(init, GMM) and init.columns and names and init.columns != names:
+        raise InvalidArgumentError(
+            f"X has the columns {names}, but init was fitted to {init.columns}; pass X[init.columns]"
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Choices:
     """The arguments of `fit_gmm` that say how to fit, as the user gave them."""
@@ -237,10 +244,7 @@ class Choices:
             raise InvalidArgumentError(
                 "n_components is missing; give a number, or a range such as range(1, 9) to choose by BIC"
             )
-        if isinstance(init, GMM) and init.columns and names and init.columns != names:
-            raise InvalidArgumentError(
-                f"X has the columns {names}, but init was fitted to {init.columns}; pass X[init.columns]"
-            )
+        check_init_columns(init, names)
         counts, kinds = (
             _listed("n_components", self.n_components),
             _listed("covariance_type", self.covariance_type),
@@ -275,7 +279,7 @@ def fit_quietly(transport: Transport, X: Any, sample_weight: Any, choices: Choic
 def _listed(name: str, value: Any) -> list[Any]:
     if value is None:
         return []
-    if isinstance(value, str) or not np.iterable(value):
+    if isinstance(value, str | bytes) or not np.iterable(value):
         return [value]
     choices = [choice for choice, _ in zip(value, range(_MOST_CHOICES), strict=False)]
     if not choices:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mixwell.arguments import as_array, as_number, as_text
 from mixwell.errors import InvalidArgumentError, MixwellError, NotFoundError, emit, error_for
-from mixwell.gmm import GMM, Choices, column_names
+from mixwell.gmm import GMM, Choices, check_init_columns, column_names
 from mixwell.handles import Calls, Handle
 from mixwell.targets import Target
 from mixwell.transport import Sender, Transport, Uploaded
@@ -44,8 +44,9 @@ def _status(job: pb.Job) -> JobStatus:
 class Job(Handle):
     """A batch of fits. It runs whether or not a client is connected, and stays until it is deleted."""
 
-    def __init__(self, transport: Transport, message: pb.Job) -> None:
+    def __init__(self, transport: Transport, message: pb.Job, columns: Sequence[list[str]] = ()) -> None:
         super().__init__(transport, message.resource.id)
+        self._columns = columns  # of each data set, if they differ: the server keeps only shared names
         self.seed = message.seed
 
     def status(self) -> JobStatus:
@@ -82,6 +83,9 @@ class Job(Handle):
                 else error_for(entry.error.code, entry.error.message)
                 for entry in page.results
             ]
+        for fit, names in zip(results, self._columns, strict=False):
+            if isinstance(fit, GMM):
+                fit._settings.column_names[:] = names
         warned = [(index, fit) for index, fit in enumerate(results) if isinstance(fit, GMM) and fit.warnings]
         if warned:
             index, fit = warned[0]
@@ -118,17 +122,17 @@ class JobCalls(Calls):
                 f"sample_weight has {len(weights)} entries for {len(datasets)} data sets; "
                 "give an array or None for each"
             )
-        names = {tuple(column_names(X)) for X in datasets}
-        shared_names = list(names.pop()) if len(names) == 1 else []
+        names = list(map(column_names, datasets))
+        shared = len(set(map(tuple, names))) == 1
         choices = Choices(
             n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed
         )
         with self._transport.sending() as send:
-            options = choices.encode(send, shared_names)
+            options = choices.encode(send, names[0] if shared else [])
             packer = _Packer(send)
-            entries = [packer.entry(X, weight) for X, weight in zip(datasets, weights, strict=True)]
+            entries = [packer.entry(X, weight, init) for X, weight in zip(datasets, weights, strict=True)]
             request = pb.SubmitGmmBatchRequest(tables=packer.finish(), entries=entries, options=options)
-            return Job(self._transport, self._transport.call(request).job)
+            return Job(self._transport, self._transport.call(request).job, () if shared else names)
 
     def job(self, id: str) -> Job:
         """An earlier job, by its id."""
@@ -168,8 +172,10 @@ class _Packer:
         self._tables: list[tensor_pb2.Tensor] = []
         self._open: dict[tuple[Any, ...], _OpenTable] = {}
 
-    def entry(self, X: Any, weights: Any) -> pb.BatchEntry:
+    def entry(self, X: Any, weights: Any, init: Target | None) -> pb.BatchEntry:
         try:
+            if init is not None:
+                check_init_columns(init, column_names(X))
             x = self._add("X", X)
             return pb.BatchEntry(
                 x=x, sample_weight=None if weights is None else self._add("sample_weight", weights)

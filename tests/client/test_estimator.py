@@ -68,3 +68,27 @@ def test_partial_fit_matches_that_of_a_kept_mixture(mw):
     )
     draws, labels = estimator.sample(50)
     assert draws.shape == (50, 3) and (np.diff(labels) >= 0).all()
+
+
+def test_a_refused_fit_leaves_the_last_one_usable(mw):
+    estimator = mx.GaussianMixture(3, random_state=0, server=mw).fit(X)
+    score = estimator.score(X)
+    with pytest.raises(mx.InvalidArgumentError, match="fewer than n_components"):
+        estimator.fit(X[:2, :2])
+    assert estimator.score(X) == score
+
+
+def test_a_new_covariance_type_does_not_reinterpret_the_last_fit(mw):
+    estimator = mx.GaussianMixture(2, covariance_type="tied", random_state=0, server=mw).fit(X[:, 2:])
+    bic = estimator.bic(X[:, 2:])
+    assert estimator.set_params(covariance_type="diag").bic(X[:, 2:]) == bic
+
+
+def test_given_means_start_with_the_shapes_of_their_own_clusters(mw):
+    random = np.random.default_rng(0)
+    rows = np.vstack([random.normal(0, 0.1, (900, 1)), random.normal(20, 2, (100, 1))])
+    start = mx.GaussianMixture(2, means_init=[[20], [0]], max_iter=0, random_state=0, server=mw).fit(rows)
+    np.testing.assert_allclose(start.weights_, [0.1, 0.9])
+    assert start.covariances_[0] > 1 > start.covariances_[1]
+    with pytest.raises(mx.InvalidArgumentError, match="means_init has shape"):
+        start.set_params(means_init=[[1]]).fit(rows)

@@ -130,6 +130,7 @@ def test_warnings_are_listed_and_emitted(mw):
     [
         ({}, mx.InvalidArgumentError, "n_components is missing"),
         ({"n_components": 2.5}, mx.InvalidArgumentError, "n_components is 2.5"),
+        ({"n_components": b"2"}, mx.InvalidArgumentError, "n_components is b'2'"),
         ({"n_components": []}, mx.InvalidArgumentError, "n_components is empty"),
         ({"n_components": 11}, mx.InvalidArgumentError, "X has 10 rows"),
         ({"n_components": 5000}, mx.LimitError, "past the limit of 1,024"),

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import mixwell as mx
@@ -114,3 +115,14 @@ def test_deleting_a_job_stops_its_work(mw, server):
 def test_a_bad_batch_is_refused_at_once(mw, datasets, arguments, message):
     with pytest.raises(mx.InvalidArgumentError, match=message):
         mw.submit_gmm_batch(datasets, 2, **arguments)
+
+
+def test_frames_whose_columns_differ_keep_their_own_names(mw):
+    frame = pd.DataFrame(tables(200)[0], columns=["a", "b", "c"])
+    frames = [frame, frame[["c", "b", "a"]]]
+    first, second = mw.submit_gmm_batch(frames, 2).result()
+    assert (first.columns, mw.gmm(second.id).columns) == (["a", "b", "c"], ["c", "b", "a"])
+    with pytest.raises(mx.InvalidArgumentError, match="X has the columns"):
+        second.predict(frame)
+    fit, error = mw.submit_gmm_batch(frames, init=first).result()
+    assert fit.converged and "init was fitted to" in str(error)

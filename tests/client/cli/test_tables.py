@@ -127,3 +127,57 @@ def test_parquet_and_npy_keep_their_numbers(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}]))
     with pytest.raises(InvalidArgumentError, match=r"no \.npy table"):
         read_table(tmp_path / "objects.npy", Reading())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('x,note\n1.5,a\n2,b\n7,c\n3,"d\n4,e\n5,f\n', "line 5 opens a quote"),
+        ('note,x\na,1.5\nb,2\nc,7\n"d,3\ne,4\nf,5\n', "line 5 opens a quote"),
+        ('x,note\n1.5,a\n2,"\n7,"\n3,d\n', "line 3 opens a quote"),
+        ("x,y\n<0.1,3\n2.5,1\n3.5,7\n4.5,2\n", "line 2, column 'x' is '<0.1'"),
+        ("x\n<0.1\n2.5\n3.5\n4.5\n", "line 2, column 'x' is '<0.1'"),
+    ],
+)
+def test_rows_are_not_lost_to_a_stray_quote_or_taken_for_units(tmp_path, content, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        read(tmp_path, content)
+
+
+def test_quoted_text_may_span_lines(tmp_path):
+    table = read(tmp_path, text().replace("Nord", '"Nord,\nupper slope"'))
+    np.testing.assert_array_equal(table.values, VALUES)
+
+
+def test_decimal_commas_between_spaces(tmp_path):
+    table = read(tmp_path, text(" ", lambda x: continental(x, "")))
+    np.testing.assert_array_equal(table.values, VALUES)
+    assert read(tmp_path, "a b\n1,5 2,25\n3,5 4,75\n").values.tolist() == [[1.5, 2.25], [3.5, 4.75]]
+
+
+def test_a_last_group_named_like_a_summary_is_kept(tmp_path):
+    table = read(tmp_path, "g,x\nlow,1.5\nlow,2.5\naverage,4.5\naverage,4.25\n", group_by="g")
+    assert table.groups == ["low", "low", "average", "average"] and table.used.all()
+    assert table.notes[0].startswith("fitted, though labelled like a total or an average: lines 4, 5")
+
+
+@pytest.mark.parametrize("labels", [("Subtotal", "Subtotal", "Total"), ("a Total", "b Total", "Grand Total")])
+def test_subtotals_are_left_out(tmp_path, labels):
+    table = read(tmp_path, "g,x\na,1.5\na,2.5\n{},4\nb,9\nb,4.5\n{},13.5\n{},17.5\n".format(*labels))
+    assert table.values[table.used, 0].tolist() == [1.5, 2.5, 9, 4.5]
+    assert "left out because it is a subtotal: lines 4, 7" in table.notes
+
+
+def test_parquet_nulls_join_no_group_and_times_are_no_measurements(tmp_path):
+    columns = {
+        "site": pd.Categorical(["a", None, "b", "a"]),
+        "sensor_id": pd.array([2**60, None, 2**60 + 1, 7], "Int64"),
+        "time": np.array([1, 5, 9, 20], "datetime64[ns]"),
+        "wait": np.array([1, 5, 9, 20], "timedelta64[ns]"),
+        "count": pd.array([3, 9, None, 4], "Int64"),
+    }
+    pd.DataFrame(columns).to_parquet(path := tmp_path / "t.parquet")
+    table = read_table(path, Reading(group_by="site"))
+    assert table.groups == ["a", "", "b", "a"] and table.columns == ["count"]
+    assert table.values[table.used, 0].tolist() == [3, 4]
+    assert read_table(path, Reading(group_by="sensor_id")).groups == [str(2**60), "", str(2**60 + 1), "7"]
