@@ -146,7 +146,7 @@ def main() -> None:
     if "radon" in models:
         cold_start(device, models["radon"])
     # chains -> peers, as (library, on the GPU, precision)
-    contests = {1024: [("numpyro", True, "float32")], 4: [("numpyro", False, "float32")]}
+    contests = {4: [("numpyro", False, "float32")], 1024: [("numpyro", True, "float32")]}
     if device.type == "cpu":
         contests = {4: [("numpyro", False, "float64"), ("nutpie", False, "float64")]}
     with contextlib.ExitStack() as stack:
