@@ -118,6 +118,16 @@ def test_three_passes_of_partial_fit_come_close_to_the_full_fit(mw, kind):
     assert gmm.score_samples(X).mean() > best - 0.01
 
 
+def test_partial_fit_recovers_a_cluster_that_the_first_piece_lacked(mw):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(6000, 2)) + np.array([[0, 0], [9, 0], [9, 9]])[random.integers(3, size=6000)]
+    fitted = mw.fit_gmm(X[X[:, 1] < 5][:150], 3, seed=0)
+    with pytest.warns(mx.MixwellWarning, match="better optimum"):
+        for piece in np.array_split(X, 40):
+            fitted.partial_fit(piece)
+    assert fitted.score_samples(X).mean() > mw.fit_gmm(X, 3, seed=0).log_likelihood / len(X) - 0.01
+
+
 def test_warnings_are_listed_and_emitted(mw):
     X = pd.DataFrame({"depth": np.arange(50.0) ** 2, "year": 2020})
     with pytest.warns(mx.MixwellWarning, match=r"constant column 1 \('year'\)") as caught:

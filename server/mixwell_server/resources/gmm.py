@@ -16,11 +16,13 @@ from mixwell_kernels.mixture.findings import degeneracies
 from mixwell_kernels.mixture.fitting import Candidate, Fit
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.mixture.rivals import EarlyRows
 from mixwell_kernels.mixture.rows import Rows, check_missing
 from mixwell_kernels.mixture.step import check_reg_covar, update
 from mixwell_server.resources.resource import Resource, Snapshot
 
 DEFAULT_DECAY = 0.6
+_REPLACED = "the pieces so far have a better optimum than the first one led to; the components have changed"
 
 
 @dataclass(frozen=True)
@@ -136,10 +138,15 @@ class Gmm(Resource):
     def __init__(self, state: GmmState) -> None:
         super().__init__()
         self.state = state
+        # Only a fit that chose among starts is open to later ones: given parameters are the user's choice.
+        self._early: EarlyRows | None = None
+        if state.report and state.report.starts > 1:
+            self._early = EarlyRows.after_fit(state.mixture.dim, state.settings.rows_seen, state.report.seed)
 
     def step(self, rows: Rows, reg_covar: float | None, device: torch.device, watch: Watch) -> float:
         """One EM iteration. Returns the rows' log-likelihood before it."""
-        return self._update(rows, reg_covar, 1.0, rows.total_weight, device, watch)
+        self.state, before = self._updated(rows, reg_covar, 1.0, rows.total_weight, device, watch)
+        return before
 
     def partial_fit(self, rows: Rows, decay: float, device: torch.device, watch: Watch) -> float:
         """One step of stepwise EM. For t equal pieces, the step is t ** -decay."""
@@ -149,9 +156,18 @@ class Gmm(Resource):
             )
         seen = self.state.settings.rows_seen + rows.total_weight
         step = (rows.total_weight / seen) ** decay
-        return self._update(rows, self.state.settings.reg_covar, step, seen, device, watch)
+        reg_covar, early = self.state.settings.reg_covar, self._early
+        state, before = self._updated(rows, reg_covar, step, seen, device, watch)
+        if early:
+            early, rival = early.with_piece(rows).contest(state.mixture, reg_covar, device, watch)
+            if rival:
+                state = dataclasses.replace(
+                    state, mixture=rival.mixture, warnings=(_REPLACED, *rival.warnings)
+                )
+        self.state, self._early = state, early
+        return before
 
-    def _update(
+    def _updated(
         self,
         rows: Rows,
         reg_covar: float | None,
@@ -159,7 +175,7 @@ class Gmm(Resource):
         seen: float,
         device: torch.device,
         watch: Watch,
-    ) -> float:
+    ) -> tuple[GmmState, float]:
         state = self.state
         floors = state.floors if reg_covar is None else None
         result = update(state.mixture, rows, device, reg_covar or 0.0, floors, step, watch)
@@ -172,7 +188,7 @@ class Gmm(Resource):
             state.settings.column_names,
         )
         settings = dataclasses.replace(state.settings, rows_seen=seen)
-        self.state = GmmState(
+        updated = GmmState(
             result.mixture,
             state.floors,
             settings,
@@ -181,11 +197,18 @@ class Gmm(Resource):
             _name(result.precision),
             result.path,
         )
-        return result.log_likelihood
+        return updated, result.log_likelihood
 
     def snapshot(self) -> Snapshot:
-        return self.state.snapshot()
+        saved, early = self.state.snapshot(), self._early
+        if early is None:
+            return Snapshot(saved.fields | {"early": None}, saved.tensors)
+        tensors = {"early_values": early.values, "early_weights": early.weights}
+        return Snapshot(saved.fields | {"early": [early.due, early.seed]}, saved.tensors | tensors)
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        return cls(GmmState.restore(snapshot.fields, snapshot.tensors))
+        gmm, tensors = cls(GmmState.restore(snapshot.fields, snapshot.tensors)), snapshot.tensors
+        early = snapshot.fields["early"]
+        gmm._early = early and EarlyRows(tensors["early_values"], tensors["early_weights"], *early)
+        return gmm
