@@ -17,6 +17,7 @@ class Data(Handle, Uploaded):
     def __init__(self, transport: Transport, message: data_pb2.Data) -> None:
         super().__init__(transport, message.resource.id)
         self.dtype, self.shape, self.nbytes = codec.layout("data", message.dtype, message.shape)
+        self.columns: list[Any] = []  # a data frame's, known only to the handle that uploaded it
 
     def download(self) -> NDArray[Any]:
         return self._transport.download(self.id, codec.WIRE_TYPES[self.dtype], self.shape)
@@ -25,7 +26,9 @@ class Data(Handle, Uploaded):
 class DataCalls(Calls):
     def upload(self, X: Any) -> Data:
         """Send an array once, to use it in many calls. It stays until it is deleted."""
-        return Data(self._transport, self._transport.upload(as_array("X", X), temporary=False))
+        data = Data(self._transport, self._transport.upload(as_array("X", X), temporary=False))
+        data.columns = list(getattr(X, "columns", ()))
+        return data
 
     def data(self, id: str) -> Data:
         """An earlier upload, by its id."""

@@ -128,6 +128,12 @@ def test_partial_fit_recovers_a_cluster_that_the_first_piece_lacked(mw):
     assert fitted.score_samples(X).mean() > mw.fit_gmm(X, 3, seed=0).log_likelihood / len(X) - 0.01
 
 
+def test_an_uploaded_frame_keeps_its_column_names(mw):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=["a", "b"])
+    with pytest.raises(mx.InvalidArgumentError, match="has the columns"):
+        mw.fit_gmm(mw.upload(X), 1).predict(mw.upload(X[["b", "a"]]))
+
+
 def test_warnings_are_listed_and_emitted(mw):
     X = pd.DataFrame({"depth": np.arange(50.0) ** 2, "year": 2020})
     with pytest.warns(mx.MixwellWarning, match=r"constant column 1 \('year'\)") as caught:
