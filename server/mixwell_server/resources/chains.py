@@ -76,7 +76,8 @@ class ChainSet(Resource):
             "step_sizes": state.step_sizes,
             "accepted": self.chains.accepted,
         }
-        return save_recipe(self.recipe, fields, tensors | vars(state.metric))
+        tensors |= {part.name: getattr(state.metric, part.name) for part in dataclasses.fields(Metric)}
+        return save_recipe(self.recipe, fields, tensors)
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:

@@ -29,9 +29,12 @@ def sampled(source, count):
     return draws
 
 
-def test_saved_chains_go_on_with_the_same_bits_and_saved_draws_read_the_same(real_device):
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_saved_chains_go_on_with_the_same_bits_and_saved_draws_read_the_same(real_device, precision):
     recipe, resources = recipe_of(message_of(SCHOOLS)), registry.Registry()
-    chains = Chains.create(recipe.build(), backend_for(real_device), 16, Sampler(), seed=1)
+    chains = Chains.create(
+        recipe.build(), backend_for(real_device), 16, Sampler(), seed=1, precision=precision
+    )
     original = resources.add(ChainSet(recipe, chains), "owner")
     list(original.warm_up(100))
     twin = resources.add(through_json(original, real_device), "owner")
