@@ -66,6 +66,10 @@ class CompiledDensity:
         device = self.backend.device
         return {"constants": constants.to(self.dtype).to(device), "indices": indices.to(device)}
 
+    @functools.cached_property
+    def _points_per_launch(self) -> int:
+        return max(self.backend.processors, int(_EVALUATE_INSTRUCTIONS / (1 + self.density.instructions(1))))
+
     def evaluate(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Float64 log densities, and gradients, at each row."""
         positions = positions.to(self.backend.device, self.dtype).contiguous()
@@ -73,7 +77,7 @@ class CompiledDensity:
             positions.new_empty(len(positions), dtype=torch.float64),
             torch.empty_like(positions),
         )
-        rows = max(self.backend.processors, int(_EVALUATE_INSTRUCTIONS / (1 + self.density.instructions(1))))
+        rows = self._points_per_launch
         for at, value, gradient in zip(*(x.split(rows) for x in (positions, values, gradients)), strict=True):
             self.launch("evaluate", len(at), positions=at, values=value, gradients=gradient, points=len(at))
         return values, gradients

@@ -3,8 +3,9 @@
 import torch
 
 from mixwell.errors import InvalidArgumentError
+from mixwell_kernels.mcmc.chains import PRECISIONS
 
-_CHOICES = {"": None, "auto": None, "float32": torch.float32, "float64": torch.float64}
+_CHOICES = PRECISIONS | {"": None}
 
 
 def decode_precision(precision: str) -> torch.dtype | None:
