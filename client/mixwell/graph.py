@@ -1,7 +1,7 @@
 """Builds a model's graph by hand, with no torch. The front ends build theirs with it too."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 MAX_NODES = 20_000
 Shape = tuple[int, ...]
+# (carries, this step's entry of each sequence) -> (the next carries, this step's outputs)
+Step = Callable[[list["Value"], list["Value"]], tuple[Sequence[Any], Sequence[Any]]]
 
 
 class Value:
@@ -187,6 +189,62 @@ class Value:
     def __rmatmul__(self, other: Any) -> "Value":
         return self.graph.value(other) @ self
 
+    def logcumsumexp(self, axis: int = -1) -> "Value":
+        if not self.ndim or self.shape[axis := self.axis(axis)] < 2:
+            return self
+        order = [axis, *(other for other in range(self.ndim) if other != axis)]
+        rows = self.transpose(order)
+
+        def step(carries: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
+            total = carries[0].apply("logaddexp", inputs[0])
+            return [total], [total]
+
+        _, (later,) = self.graph.scan(step, [rows[0]], [rows[1:]])
+        return self.graph.concat([rows[:1], later]).transpose(np.argsort(order).tolist())
+
+    def transposed(self) -> "Value":
+        """Each matrix in the last two axes, transposed."""
+        return self.transpose([*range(self.ndim - 2), -1, -2])
+
+    def diagonal(self) -> "Value":
+        """Of each square matrix in the last two axes."""
+        n = self._order("diagonal")
+        return self.reshape((*self.shape[:-2], n * n)).take(np.arange(n) * (n + 1), -1)
+
+    def cholesky(self) -> "Value":
+        """The lower factor of each matrix, from its lower triangle. Without one, the density is zero."""
+        self._order("cholesky")
+        return self.graph.node("cholesky", [self], (), self.shape)
+
+    def triangular_solve(self, other: Any, lower: bool = True, unit_diagonal: bool = False) -> "Value":
+        """x with `self @ x == other`, reading one triangle of `self`. `other` is a vector or (..., n, k)."""
+        n, other = self._order("triangular_solve"), self.graph.value(other)
+        if other.ndim == 1:
+            column = self.triangular_solve(other.reshape((other.size, 1)), lower, unit_diagonal)
+            return column.reshape(column.shape[:-1])
+        if other.shape[-2:-1] != (n,):
+            raise ModelError(f"matrices of shape {self.shape} cannot be solved against shape {other.shape}")
+        matrix = self.graph.value(np.eye(n)).where(1.0, self) if unit_diagonal else self
+        batch = self.graph.common_shape("triangular_solve", [self.shape[:-2], other.shape[:-2]])
+        inputs = [x.broadcast((*batch, *x.shape[-2:])) for x in (matrix, other)]
+        return self.graph.node("triangular_solve", inputs, [int(lower)], inputs[1].shape)
+
+    def inverse(self) -> "Value":
+        """Of any square matrices, by elimination with pivoting. `cholesky` is quicker where it applies."""
+        self._order("inverse")
+        return self.graph.node("inverse", [self], (), self.shape)
+
+    def slogdet(self) -> tuple["Value", "Value"]:
+        """The sign of each determinant, and the logarithm of its size."""
+        self._order("slogdet")
+        sign, size = (self.graph.node(op, [self], (), self.shape[:-2]) for op in ("det_sign", "log_abs_det"))
+        return sign, size
+
+    def _order(self, op: str) -> int:
+        if self.ndim < 2 or self.shape[-1] != self.shape[-2]:
+            raise ModelError(f"{op} needs square matrices in the last two axes, not shape {self.shape}")
+        return self.shape[-1]
+
     def axis(self, axis: int) -> int:
         if not -self.ndim <= axis < self.ndim:
             raise ModelError(f"axis {axis} is not one of shape {self.shape}")
@@ -205,6 +263,7 @@ class Graph(Target):
         self._message = graph_pb2.Graph()
         self._data: dict[str, NDArray[Any]] = {}
         self._known: dict[Any, Value] = {}
+        self._scans = 0
 
     def parameter(self, name: str, support: "Support") -> Value:
         """A parameter's constrained value. Its Jacobian joins the density, and its draws are reported."""
@@ -271,6 +330,53 @@ class Graph(Target):
         axis = inputs[0].axis(axis)
         shape = inputs[0]._resized(axis, sum(x.shape[x.axis(axis)] for x in inputs))
         return inputs[0] if len(inputs) == 1 else self.node("concat", inputs, [axis], shape)
+
+    def scan(
+        self,
+        step: Step,
+        init: Sequence[Any],
+        xs: Sequence[Any] = (),
+        length: int | None = None,
+        reverse: bool = False,
+    ) -> tuple[list[Value], list[Value]]:
+        """A loop along the first axis of each of `xs`: the last carries, and each output of every step.
+
+        `step` is called once, and may use any earlier value. Terms and requirements that it adds hold for
+        every step. With `reverse` the last entries come first, and outputs keep the order of `xs`.
+        """
+        starts, sequences = [self.value(x) for x in init], [self.value(x) for x in xs]
+        lengths = {x.shape[0] if x.ndim else -1 for x in sequences} | ({length} - {None})
+        if len(lengths) != 1 or (steps := lengths.pop()) is None or steps < 0:
+            raise ModelError(
+                f"scan has sequences of shapes {[x.shape for x in sequences]} and length={length}; it needs "
+                "one number of steps, from their first axes or from `length`"
+            )
+        number, earlier_terms, source = self._scans, len(self._message.terms), self.source
+        self._scans += 1
+        carries = [self.node("carry", [x], (number, place), x.shape) for place, x in enumerate(starts)]
+        entries = [self.node("step", [x], [number], x.shape[1:]) for x in sequences]
+        following, outputs = ([self.value(x) for x in part] for part in step(list(carries), entries))
+        self.source = source
+        if len(following) != len(carries) or any(
+            self.common_shape("scan", [x.shape, carry.shape]) != carry.shape
+            for x, carry in zip(following, carries, strict=True)
+        ):
+            raise ModelError(
+                f"scan's step turns carries of shapes {[x.shape for x in carries]} into "
+                f"{[x.shape for x in following]}; give `init` the shapes that the step returns"
+            )
+        following = [x.broadcast(carry.shape) for x, carry in zip(following, carries, strict=True)]
+        terms = self._message.terms[earlier_terms:]
+        stacked = outputs + [Value(self, t.node, tuple(self._message.nodes[t.node].shape)) for t in terms]
+        if not carries and not stacked:
+            return [], []
+        attributes = number, steps, len(carries), int(reverse)
+        loop = self.node("scan", [*carries, *following, *stacked], attributes, ())
+        shapes = [x.shape for x in carries] + [(steps, *x.shape) for x in stacked]
+        results = [self.node("result", [loop], [place], shape) for place, shape in enumerate(shapes)]
+        for term, result in zip(terms, results[len(carries) + len(outputs) :], strict=True):
+            term.node = result.node
+        return results[: len(carries)], results[len(carries) : len(carries) + len(outputs)]
 
     @staticmethod
     def common_shape(op: str, shapes: list[Shape]) -> Shape:
