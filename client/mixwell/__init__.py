@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from mixwell.chains import HMC, NUTS, Chains, Step
+from mixwell.channel import Tls
 from mixwell.connection import Connection, connect
 from mixwell.data import Data
 from mixwell.errors import (
@@ -14,6 +15,7 @@ from mixwell.errors import (
     ModelError,
     NotFoundError,
     PreconditionError,
+    UnauthenticatedError,
     UnavailableError,
 )
 from mixwell.gmm import GMM
@@ -60,6 +62,8 @@ __all__ = [
     "PreconditionError",
     "Regression",
     "Step",
+    "Tls",
+    "UnauthenticatedError",
     "UnavailableError",
     "Vae",
     "__version__",

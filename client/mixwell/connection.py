@@ -3,15 +3,20 @@
 import os
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
-
-import grpc
+from typing import Self
 
 from mixwell.arguments import as_text
 from mixwell.chains import ChainCalls
+from mixwell.channel import (
+    TlsChoice,
+    checked_token,
+    open_channel,
+    tls_advice,
+    tls_from_environment,
+    warn_of_plain_token,
+)
 from mixwell.data import DataCalls
-from mixwell.errors import InvalidArgumentError
+from mixwell.errors import InvalidArgumentError, UnavailableError
 from mixwell.gmm import GmmCalls
 from mixwell.importance import ImportanceCalls
 from mixwell.jobs import JobCalls
@@ -22,9 +27,6 @@ from mixwell.vae import VaeCalls
 from mixwell.variational import VariationalCalls
 
 _CONNECT_SECONDS = 20.0
-_LOCAL = ("unix:", "localhost", "127.", "[::1]")
-
-Tls = bool | str | os.PathLike[str] | grpc.ChannelCredentials | None
 
 
 @dataclass(frozen=True)
@@ -111,21 +113,17 @@ def _stop_own(server: PrivateServer, parent: int) -> None:
 
 
 def connect(
-    address: str | None = None, *, token: str | None = None, tls: Tls = None, device: str | None = None
+    address: str | None = None, *, token: str | None = None, tls: TlsChoice = None, device: str | None = None
 ) -> Connection:
     """Connect to `address`, else to MIXWELL_ADDRESS, else to a private server that ends with us.
 
-    `tls` is True for the system's certificate authorities, the path of a CA file, or gRPC channel
-    credentials. `device` ("auto", "cpu" or "cuda:N") starts a private server on that device.
+    `token` is a bearer token, by default MIXWELL_TOKEN. `tls` is True for the public certificate
+    authorities, the path of a CA file, a `Tls`, or gRPC channel credentials; by default it comes from
+    the environment too. `device` ("auto", "cpu" or "cuda:N") starts a private server on that device.
     """
     if address is not None and device is not None:
         raise InvalidArgumentError("device applies to a private server; leave out device or address")
-    if token is not None:
-        token = as_text("token", token).strip()  # one read from a file ends with a newline
-        if not (token.isascii() and token.isprintable()):
-            raise InvalidArgumentError(
-                "token must be printable ASCII on one line; check where it was read from"
-            )
+    token = checked_token(token)
     if address is None and device is None:
         address = os.environ.get("MIXWELL_ADDRESS") or None
     server = None
@@ -134,26 +132,16 @@ def connect(
             raise InvalidArgumentError("tls needs the address of a server; a private server does not use it")
         server = PrivateServer(None if device is None else as_text("device", device))
         address = server.address
-    connection = Connection(Transport(_channel(as_text("address", address), tls), address, token), server)
+    else:
+        token = checked_token(os.environ.get("MIXWELL_TOKEN")) if token is None else token
+        tls = tls_from_environment() if tls is None else tls
+        warn_of_plain_token(as_text("address", address), token, tls)
+    connection = Connection(Transport(open_channel(address, tls), address, token), server)
     try:
         connection.info()
-    except BaseException:
+    except BaseException as error:
         connection.close()
+        if isinstance(error, UnavailableError) and not server and (advice := tls_advice(str(error), tls)):
+            raise UnavailableError(f"{error}. {advice}") from None
         raise
     return connection
-
-
-def _channel(address: str, tls: Tls) -> grpc.Channel:
-    options: list[tuple[str, Any]] = [("grpc.max_receive_message_length", -1)]
-    if address.startswith(_LOCAL):
-        options.append(("grpc.enable_http_proxy", 0))
-    if not tls:
-        return grpc.insecure_channel(address, options)
-    if not isinstance(tls, grpc.ChannelCredentials):
-        try:
-            tls = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
-        except (OSError, TypeError) as error:
-            raise InvalidArgumentError(
-                f"tls must be True, credentials or a readable CA file: {error}"
-            ) from None
-    return grpc.secure_channel(address, tls, options)

@@ -47,6 +47,12 @@ class UnavailableError(MixwellError, ConnectionError):
     code = "UNAVAILABLE"
 
 
+class UnauthenticatedError(MixwellError):
+    """The server needs a token, and got none that it accepts."""
+
+    code = "UNAUTHENTICATED"
+
+
 class CancelledError(MixwellError):
     """The call was stopped before it finished."""
 

@@ -17,6 +17,7 @@ RPC_SECONDS = Histogram("mixwell_rpc_duration_seconds", "Time to end a call.", [
 RPC_RECEIVED = Counter("mixwell_rpc_received_bytes", "Bytes of request messages.", ["method"])
 RPC_SENT = Counter("mixwell_rpc_sent_bytes", "Bytes of response messages.", ["method"])
 RESOURCES = Gauge("mixwell_resources", "Live resources.", ["kind"])
+CREDENTIALS_STALE = Gauge("mixwell_credentials_stale", "1 while a changed token or TLS file cannot be used.")
 
 DRAWS = Counter("mixwell_draws", "MCMC transitions, over all chains, warm-up included.")
 GRADIENTS = Counter("mixwell_gradient_evaluations", "Leapfrog steps, over all chains.")

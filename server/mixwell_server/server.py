@@ -2,63 +2,87 @@
 
 import asyncio
 import contextlib
-import socket
-from collections.abc import Callable
+import logging
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from mixwell.errors import PreconditionError
+from mixwell.version import __version__
 from mixwell_kernels.runtime import Backend
+from mixwell_server import listeners
+from mixwell_server.access import Access
 from mixwell_server.limits import MAX_MESSAGE_BYTES
 from mixwell_server.resources.registry import Registry
 from mixwell_server.rpc.dispatch import Dispatcher
 from mixwell_server.rpc.services import SERVICES
+from mixwell_server.settings import Settings
 
+_GRACE_SECONDS = 5.0
 _SWEEP_SECONDS = 60.0
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # else two servers share a port without a word
+    listeners.NO_SHARED_PORT,
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 )
+_log = logging.getLogger(__name__)
 
 
-async def serve(
-    backend: Backend, listen: str, stop: asyncio.Event, grace: float, announce: Callable[[str], None]
-) -> None:
-    """Serve until `stop` is set; calls then have `grace` seconds. `announce` gets the bound address."""
+async def serve(backend: Backend, settings: Settings, access: Access, stop: asyncio.Event) -> None:
+    """Serve until `stop` is set."""
     registry = Registry()
-    dispatcher = Dispatcher(backend, registry)
-    server = grpc.aio.server(options=_OPTIONS)
     checker = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
-    for stubs, handlers in SERVICES:
-        for service in stubs.DESCRIPTOR.services_by_name.values():
-            server.add_generic_rpc_handlers([dispatcher.bind(service, handlers)])
-            await checker.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
-            names.append(service.full_name)
-    reflection.enable_server_reflection(names, server)
-    port = 0
-    with contextlib.suppress(RuntimeError):
-        port = 0 if _is_live_socket(listen) else server.add_insecure_port(listen)
-    if not port:
-        raise PreconditionError(
-            f"cannot listen on {listen}: it is in use, or not on this machine; choose another --listen"
-        )
-    await server.start()
-    announce(listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}")
+    server = await _call_server(Dispatcher(backend, registry, access.owner_of), access, checker)
+    probes = await _start(server, checker, backend, settings, access)
     while not stop.is_set():
         registry.drop_abandoned()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), _SWEEP_SECONDS)
     await checker.enter_graceful_shutdown()
-    await server.stop(grace)
+    await server.stop(0 if settings.private else _GRACE_SECONDS)
+    if probes:
+        await probes.stop(0)
 
 
-def _is_live_socket(listen: str) -> bool:
-    """gRPC would replace another server's Unix socket without a word."""
-    if not listen.startswith("unix:"):
-        return False
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(listen.removeprefix("unix:").removeprefix("//")) == 0
+async def _call_server(
+    dispatcher: Dispatcher, access: Access, checker: health.aio.HealthServicer
+) -> grpc.aio.Server:
+    services = [
+        (service, handlers)
+        for stubs, handlers in SERVICES
+        for service in stubs.DESCRIPTOR.services_by_name.values()
+    ]
+    methods = [method.name for service, _ in services for method in service.methods]
+    server = grpc.aio.server(interceptors=access.interceptors(methods), options=_OPTIONS)
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    for service, handlers in services:
+        server.add_generic_rpc_handlers([dispatcher.bind(service, handlers)])
+        await checker.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
+    names = [health.SERVICE_NAME, reflection.SERVICE_NAME, *(service.full_name for service, _ in services)]
+    reflection.enable_server_reflection(names, server)
+    return server
+
+
+async def _start(
+    server: grpc.aio.Server,
+    checker: health.aio.HealthServicer,
+    backend: Backend,
+    settings: Settings,
+    access: Access,
+) -> grpc.aio.Server | None:
+    """Opens every port and says so. Returns the health-only server, if there is one."""
+    address = listeners.bind(server, "--listen", settings.listen, access.credentials())
+    others, probes = {}, None
+    if settings.health_listen != "off":
+        probes = listeners.health_server(checker)
+        others["health"] = listeners.bind(probes, "--health-listen", settings.health_listen)
+    if settings.metrics_listen != "off":
+        others["metrics"] = listeners.start_metrics(settings.metrics_listen)
+    await server.start()
+    if probes:
+        await probes.start()
+    device = f"{backend.device} ({backend.name})"
+    places = "".join(f", {name} at {place}" for name, place in others.items())
+    print(f"serving {address} on {device}{places}", flush=True)
+    _log.info("serving", extra={"address": address, "device": device, "version": __version__, **others})
+    access.start_watching()
+    return probes

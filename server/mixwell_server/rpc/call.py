@@ -28,7 +28,7 @@ class Call:
     def __init__(self, backend: Backend, registry: Registry, owner: str) -> None:
         self.backend, self.device = backend, backend.device
         self.registry, self.owner = registry, owner
-        self.cancelled = False
+        self.request_id, self.cancelled = "", False
         # A handler that can fail after changing a resource sets this, so that a retry is not run again.
         self.changed_state = False
         # A streaming handler whose earlier messages are more than progress clears this.

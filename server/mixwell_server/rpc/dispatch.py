@@ -22,12 +22,12 @@ from google.protobuf.message_factory import GetMessageClass
 from mixwell_kernels.runtime import Backend
 from mixwell_server import metrics
 from mixwell_server.limits import MAX_WAITING_CALLS
+from mixwell_server.logs import CallLog
 from mixwell_server.resources.registry import Registry
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.ledger import Entry, Ledger
 from mixwell_server.rpc.status import status_of
 
-ANONYMOUS = "anonymous"
 _WORKERS = MAX_WAITING_CALLS + 64
 _READER_POLL_SECONDS = 0.002
 
@@ -37,8 +37,8 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 class Dispatcher:
     """What all methods share."""
 
-    def __init__(self, backend: Backend, registry: Registry) -> None:
-        self.backend, self.registry = backend, registry
+    def __init__(self, backend: Backend, registry: Registry, owner_of: Callable[[Context], str]) -> None:
+        self.backend, self.registry, self.owner_of = backend, registry, owner_of
         self.ledger = Ledger()
         self.workers = ThreadPoolExecutor(_WORKERS, "mixwell-call")
 
@@ -62,6 +62,7 @@ class _Method:
         self._ledger = dispatcher.ledger
         self._parse: Callable[[bytes], Any] = GetMessageClass(descriptor.input_type).FromString
         self._name = descriptor.name
+        self._log = CallLog(self._name)
         self._calls, self._seconds = (
             metrics.RPC_CALLS.labels(self._name),
             metrics.RPC_SECONDS.labels(self._name),
@@ -82,23 +83,29 @@ class _Method:
     def _serving(self, context: Context) -> Iterator[Call]:
         start = time.perf_counter()
         self._calls.inc()
-        call = Call(self._dispatcher.backend, self._dispatcher.registry, ANONYMOUS)
+        call = Call(self._dispatcher.backend, self._dispatcher.registry, self._dispatcher.owner_of(context))
+        outcome, message = "OK", ""
         try:
             yield call
         except asyncio.CancelledError:
-            metrics.RPC_ERRORS.labels(self._name, "CANCELLED").inc()
+            outcome = "CANCELLED"
             raise
         except Exception as error:
             code, message = status_of(error)
-            metrics.RPC_ERRORS.labels(self._name, code.name).inc()
+            outcome = code.name
             context.set_code(code)
             context.set_details(message)
             traceback.clear_frames(error.__traceback__)  # frames hold tensors
         finally:
             call.cancelled = True
-            self._seconds.observe(time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            self._seconds.observe(seconds)
+            if outcome != "OK":
+                metrics.RPC_ERRORS.labels(self._name, outcome).inc()
+            self._log.ended(context, call.owner, call.request_id, seconds, outcome, message)
 
     async def _entry(self, call: Call, request_id: str, serialised: bytes) -> Entry | None:
+        call.request_id = request_id
         if not request_id:
             return None
         return await self._ledger.open(call.owner, request_id, hash((self._name, serialised)))

@@ -1,0 +1,60 @@
+"""The flags of `mixwell serve`."""
+
+import contextlib
+import ipaddress
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Option
+
+from mixwell.errors import InvalidArgumentError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is a flag and a variable: `tls_cert` is --tls-cert and MIXWELL_TLS_CERT.
+
+    No name may end in `port`, `host`, `addr` or `proto`: Kubernetes sets such variables for each
+    Service, and ours are likely to be called mixwell and mixwell-something.
+    """
+
+    listen: Annotated[str, Option(help="HOST:PORT or unix:PATH. Port 0 takes a free one.")] = (
+        "127.0.0.1:50051"
+    )
+    metrics_listen: Annotated[str, Option(help="HOST:PORT for Prometheus, or 'off'.")] = "127.0.0.1:9464"
+    health_listen: Annotated[str, Option(help="HOST:PORT for plaintext gRPC health alone, or 'off'.")] = "off"
+    device: Annotated[str, Option(envvar="MIXWELL_DEVICE", help="auto, cuda:N or cpu.")] = "auto"
+    tls_cert: Annotated[str | None, Option(metavar="FILE", help="The server's certificate chain.")] = None
+    tls_key: Annotated[str | None, Option(metavar="FILE", help="The key of --tls-cert.")] = None
+    tls_client_ca: Annotated[
+        str | None, Option(metavar="FILE", help="Require client certificates from these authorities.")
+    ] = None
+    token_file: Annotated[
+        str | None, Option(metavar="FILE", help="Require a bearer token from these lines of OWNER:TOKEN.")
+    ] = None
+    allow_unauthenticated: Annotated[
+        bool,
+        Option(
+            "--allow-unauthenticated",
+            help="Listen beyond loopback, although anybody who reaches the port can use the server.",
+        ),
+    ] = False
+    log_format: Annotated[str, Option(help="json or text.")] = "json"
+    log_level: Annotated[str, Option(help="debug, info, warning or error.")] = "info"
+    private: Annotated[bool, Option("--private", hidden=True, allow_from_autoenv=False)] = False
+
+
+def is_local(listen: str) -> bool:
+    if listen.startswith("unix:"):
+        return True
+    host, _ = split_address("--listen", listen)
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def split_address(flag: str, address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535 or "/" in host:
+        raise InvalidArgumentError(f"{flag} is {address!r}; write it as HOST:PORT")
+    return host.strip("[]"), int(port)
