@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import platform
+import signal
 
 import pytest
 import torch
@@ -65,3 +66,11 @@ def server(request, servers):
 def mw(server):
     with mixwell.connect(server.address) as connection:
         yield connection
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -101,14 +101,6 @@ def test_a_stream_of_large_blocks_waits_for_its_reader(mw, server):
     eventually(lambda: server.metric("mixwell_resources", kind="data") <= held)
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts background jobs with SIGINT ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 def test_ctrl_c_stops_the_server_and_keeps_the_draws_so_far(mw, server, interruptible):
     chains, before = mw.create_chains(GAUSSIAN, 16, seed=4), server.metric("mixwell_draws_total")
 
