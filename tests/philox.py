@@ -30,9 +30,9 @@ def uniforms(seed, purpose, streams, iteration=0):
     return torch.from_numpy((_words(seed, purpose, streams, 1, iteration)[:, 0, 0] + 0.5) / 2**32)
 
 
-def normals(seed, purpose, streams, dim):
+def normals(seed, purpose, streams, dim, iteration=0):
     """Each stream's first `dim` normals."""
-    pairs = _words(seed, purpose, streams, -(-dim // 4), 0).reshape(streams, -1, 2) / 2**32
+    pairs = _words(seed, purpose, streams, -(-dim // 4), iteration).reshape(streams, -1, 2) / 2**32
     radius, angle = np.sqrt(-2 * np.log(pairs[..., 0] + 2**-33)), 2 * np.pi * pairs[..., 1]
     both = np.stack([radius * np.cos(angle), radius * np.sin(angle)], -1)
     return torch.from_numpy(both.reshape(streams, -1)[:, :dim].copy())

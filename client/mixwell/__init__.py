@@ -26,7 +26,8 @@ from mixwell.model import Model
 from mixwell.posterior import Draws, Posterior
 from mixwell.supports import corr_cholesky, interval, ordered, positive, positive_ordered, real, simplex
 from mixwell.targets import Gaussian, Mixture, Regression
-from mixwell.vae import Elbo, Vae
+from mixwell.vae import Vae
+from mixwell.vae_results import Elbo, VaeFit
 from mixwell.variational import LatentDraws
 from mixwell.version import __version__
 
@@ -66,6 +67,7 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "Vae",
+    "VaeFit",
     "__version__",
     "connect",
     "corr_cholesky",

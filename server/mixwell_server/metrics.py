@@ -25,6 +25,7 @@ DIVERGENCES = Counter("mixwell_divergences", "Divergent transitions outside warm
 EM_ROWS = Counter("mixwell_em_rows", "Rows read by EM, once for each iteration of each start.")
 IMPORTANCE_SAMPLES = Counter("mixwell_importance_samples", "Samples weighed by importance sampling.")
 ELBO_ROWS = Counter("mixwell_elbo_rows", "Rows whose ELBO was evaluated.")
+VAE_TRAINING_ROWS = Counter("mixwell_vae_training_rows", "Rows that VAEs were trained on, in each epoch.")
 
 
 class _Runtime(Collector):

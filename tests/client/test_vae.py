@@ -5,17 +5,7 @@ from torch import nn
 
 import mixwell as mx
 from tests import philox
-
-
-def network(dtype):
-    torch.manual_seed(0)
-    layers = {
-        "encoder": nn.Sequential(nn.Linear(60, 24), nn.ReLU()),
-        "fc_mu": nn.Linear(24, 64),
-        "fc_logvar": nn.Linear(24, 64),
-        "decoder": nn.Sequential(nn.Linear(64, 24), nn.ReLU(), nn.Linear(24, 60), nn.Sigmoid()),
-    }
-    return nn.ModuleDict(layers).to(dtype).requires_grad_(False)
+from tests.kernels.variational.networks import network
 
 
 @pytest.mark.parametrize("rows", [37, 5000])

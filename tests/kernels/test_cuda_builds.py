@@ -9,6 +9,8 @@ from mixwell_kernels.runtime.program import SOURCE_ROOT
 from mixwell_kernels.variational import batched as batched_elbo
 from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import fused as fused_elbo
+from mixwell_kernels.variational import likelihood as vae_likelihood
+from mixwell_kernels.variational import step as vae_step
 from tests.kernels.mcmc.programs import MCMC_PROGRAMS
 from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
 
@@ -21,6 +23,9 @@ PROGRAMS = [
     latent_draws.design("backward", True, torch.float64, 19, 13)[1],
     batched_elbo.program(True, torch.float32, 784),
     fused_elbo.program(torch.float32, (784, 256, 32)),
+    vae_step.program(True, torch.float32, fused=True),
+    vae_step.program(True, torch.float64, fused=False),
+    vae_likelihood.program(True, torch.float32, 784),
 ]
 
 

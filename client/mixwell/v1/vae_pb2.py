@@ -26,31 +26,53 @@ from mixwell.v1 import resources_pb2 as mixwell_dot_v1_dot_resources__pb2
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14mixwell/v1/vae.proto\x12\nmixwell.v1\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/tensor.proto\"{\n\x03Vae\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12\x11\n\tinput_dim\x18\x02 \x01(\x03\x12\x12\n\nhidden_dim\x18\x03 \x01(\x03\x12\x12\n\nlatent_dim\x18\x04 \x01(\x03\x12\x11\n\tprecision\x18\x05 \x01(\t\"\xaf\x01\n\x10\x43reateVaeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tinput_dim\x18\x02 \x01(\x03\x12\x12\n\nhidden_dim\x18\x03 \x01(\x03\x12\x12\n\nlatent_dim\x18\x04 \x01(\x03\x12+\n\nstate_dict\x18\x05 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x11\n\tprecision\x18\x07 \x01(\t\"1\n\x11\x43reateVaeResponse\x12\x1c\n\x03vae\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Vae\"\x1b\n\rGetVaeRequest\x12\n\n\x02id\x18\x01 \x01(\t\".\n\x0eGetVaeResponse\x12\x1c\n\x03vae\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Vae\"\"\n\x14GetVaeWeightsRequest\x12\n\n\x02id\x18\x01 \x01(\t\"D\n\x15GetVaeWeightsResponse\x12+\n\nstate_dict\x18\x01 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\"[\n\x12\x43omputeElboRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1d\n\x01x\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0c\n\x04tf32\x18\x04 \x01(\x08\"\xa4\x01\n\x13\x43omputeElboResponse\x12 \n\x04\x65lbo\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12!\n\x05recon\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x1e\n\x02kl\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12(\n\texecution\x18\x04 \x01(\x0b\x32\x15.mixwell.v1.Execution2\xbd\x02\n\nVaeService\x12H\n\tCreateVae\x12\x1c.mixwell.v1.CreateVaeRequest\x1a\x1d.mixwell.v1.CreateVaeResponse\x12?\n\x06GetVae\x12\x19.mixwell.v1.GetVaeRequest\x1a\x1a.mixwell.v1.GetVaeResponse\x12T\n\rGetVaeWeights\x12 .mixwell.v1.GetVaeWeightsRequest\x1a!.mixwell.v1.GetVaeWeightsResponse\x12N\n\x0b\x43omputeElbo\x12\x1e.mixwell.v1.ComputeElboRequest\x1a\x1f.mixwell.v1.ComputeElboResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14mixwell/v1/vae.proto\x12\nmixwell.v1\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/tensor.proto\"\x8b\x01\n\x03Vae\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12\x11\n\tinput_dim\x18\x02 \x01(\x03\x12\x12\n\nhidden_dim\x18\x03 \x01(\x03\x12\x12\n\nlatent_dim\x18\x04 \x01(\x03\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\x0e\n\x06\x65pochs\x18\x06 \x01(\x03\"\xaf\x01\n\x10\x43reateVaeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tinput_dim\x18\x02 \x01(\x03\x12\x12\n\nhidden_dim\x18\x03 \x01(\x03\x12\x12\n\nlatent_dim\x18\x04 \x01(\x03\x12+\n\nstate_dict\x18\x05 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x11\n\tprecision\x18\x07 \x01(\t\"1\n\x11\x43reateVaeResponse\x12\x1c\n\x03vae\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Vae\"\x1b\n\rGetVaeRequest\x12\n\n\x02id\x18\x01 \x01(\t\".\n\x0eGetVaeResponse\x12\x1c\n\x03vae\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Vae\"\"\n\x14GetVaeWeightsRequest\x12\n\n\x02id\x18\x01 \x01(\t\"D\n\x15GetVaeWeightsResponse\x12+\n\nstate_dict\x18\x01 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\"[\n\x12\x43omputeElboRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1d\n\x01x\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0c\n\x04tf32\x18\x04 \x01(\x08\"\xa4\x01\n\x13\x43omputeElboResponse\x12 \n\x04\x65lbo\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12!\n\x05recon\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x1e\n\x02kl\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12(\n\texecution\x18\x04 \x01(\x0b\x32\x15.mixwell.v1.Execution\"\xd6\x01\n\rFitVaeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x1d\n\x01x\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12&\n\nvalidation\x18\x04 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0e\n\x06\x65pochs\x18\x05 \x01(\x03\x12\x12\n\nbatch_size\x18\x06 \x01(\x03\x12\x1a\n\rlearning_rate\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x42\x10\n\x0e_learning_rate\"[\n\nVaeHistory\x12 \n\x04\x65lbo\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12+\n\x0fvalidation_elbo\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\"\x94\x02\n\x0e\x46itVaeResponse\x12\x1c\n\x03vae\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Vae\x12\x0c\n\x04\x64one\x18\x02 \x01(\x03\x12\x11\n\trows_done\x18\x03 \x01(\x03\x12\x11\n\x04\x65lbo\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1c\n\x0fvalidation_elbo\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12(\n\texecution\x18\x06 \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\'\n\x07history\x18\x07 \x01(\x0b\x32\x16.mixwell.v1.VaeHistory\x12\x10\n\x08\x64iverged\x18\x08 \x01(\x08\x12\x10\n\x08warnings\x18\t \x03(\tB\x07\n\x05_elboB\x12\n\x10_validation_elbo\"\"\n\x14GetVaeHistoryRequest\x12\n\n\x02id\x18\x01 \x01(\t\"@\n\x15GetVaeHistoryResponse\x12\'\n\x07history\x18\x01 \x01(\x0b\x32\x16.mixwell.v1.VaeHistory\"=\n\x10\x45ncodeVaeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1d\n\x01x\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\"\x82\x01\n\x11\x45ncodeVaeResponse\x12\x1e\n\x02mu\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12#\n\x07log_var\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12(\n\texecution\x18\x03 \x01(\x0b\x32\x15.mixwell.v1.Execution\"\x85\x01\n\x10\x44\x65\x63odeVaeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1f\n\x01z\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.TensorH\x00\x12\x1f\n\x01x\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.TensorH\x00\x12\x0b\n\x01n\x18\x04 \x01(\x03H\x00\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x42\x08\n\x06source\"`\n\x11\x44\x65\x63odeVaeResponse\x12!\n\x05means\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.mixwell.v1.Execution\"a\n\x1b\x43omputeLogLikelihoodRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1d\n\x01x\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\t\n\x01n\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x04\"\x95\x01\n\x1c\x43omputeLogLikelihoodResponse\x12*\n\x0elog_likelihood\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x1f\n\x03\x65ss\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12(\n\texecution\x18\x03 \x01(\x0b\x32\x15.mixwell.v1.Execution2\xd5\x05\n\nVaeService\x12H\n\tCreateVae\x12\x1c.mixwell.v1.CreateVaeRequest\x1a\x1d.mixwell.v1.CreateVaeResponse\x12?\n\x06GetVae\x12\x19.mixwell.v1.GetVaeRequest\x1a\x1a.mixwell.v1.GetVaeResponse\x12T\n\rGetVaeWeights\x12 .mixwell.v1.GetVaeWeightsRequest\x1a!.mixwell.v1.GetVaeWeightsResponse\x12N\n\x0b\x43omputeElbo\x12\x1e.mixwell.v1.ComputeElboRequest\x1a\x1f.mixwell.v1.ComputeElboResponse\x12\x41\n\x06\x46itVae\x12\x19.mixwell.v1.FitVaeRequest\x1a\x1a.mixwell.v1.FitVaeResponse0\x01\x12T\n\rGetVaeHistory\x12 .mixwell.v1.GetVaeHistoryRequest\x1a!.mixwell.v1.GetVaeHistoryResponse\x12H\n\tEncodeVae\x12\x1c.mixwell.v1.EncodeVaeRequest\x1a\x1d.mixwell.v1.EncodeVaeResponse\x12H\n\tDecodeVae\x12\x1c.mixwell.v1.DecodeVaeRequest\x1a\x1d.mixwell.v1.DecodeVaeResponse\x12i\n\x14\x43omputeLogLikelihood\x12\'.mixwell.v1.ComputeLogLikelihoodRequest\x1a(.mixwell.v1.ComputeLogLikelihoodResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mixwell.v1.vae_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_VAE']._serialized_start=89
-  _globals['_VAE']._serialized_end=212
-  _globals['_CREATEVAEREQUEST']._serialized_start=215
-  _globals['_CREATEVAEREQUEST']._serialized_end=390
-  _globals['_CREATEVAERESPONSE']._serialized_start=392
-  _globals['_CREATEVAERESPONSE']._serialized_end=441
-  _globals['_GETVAEREQUEST']._serialized_start=443
-  _globals['_GETVAEREQUEST']._serialized_end=470
-  _globals['_GETVAERESPONSE']._serialized_start=472
-  _globals['_GETVAERESPONSE']._serialized_end=518
-  _globals['_GETVAEWEIGHTSREQUEST']._serialized_start=520
-  _globals['_GETVAEWEIGHTSREQUEST']._serialized_end=554
-  _globals['_GETVAEWEIGHTSRESPONSE']._serialized_start=556
-  _globals['_GETVAEWEIGHTSRESPONSE']._serialized_end=624
-  _globals['_COMPUTEELBOREQUEST']._serialized_start=626
-  _globals['_COMPUTEELBOREQUEST']._serialized_end=717
-  _globals['_COMPUTEELBORESPONSE']._serialized_start=720
-  _globals['_COMPUTEELBORESPONSE']._serialized_end=884
-  _globals['_VAESERVICE']._serialized_start=887
-  _globals['_VAESERVICE']._serialized_end=1204
+  _globals['_VAE']._serialized_start=90
+  _globals['_VAE']._serialized_end=229
+  _globals['_CREATEVAEREQUEST']._serialized_start=232
+  _globals['_CREATEVAEREQUEST']._serialized_end=407
+  _globals['_CREATEVAERESPONSE']._serialized_start=409
+  _globals['_CREATEVAERESPONSE']._serialized_end=458
+  _globals['_GETVAEREQUEST']._serialized_start=460
+  _globals['_GETVAEREQUEST']._serialized_end=487
+  _globals['_GETVAERESPONSE']._serialized_start=489
+  _globals['_GETVAERESPONSE']._serialized_end=535
+  _globals['_GETVAEWEIGHTSREQUEST']._serialized_start=537
+  _globals['_GETVAEWEIGHTSREQUEST']._serialized_end=571
+  _globals['_GETVAEWEIGHTSRESPONSE']._serialized_start=573
+  _globals['_GETVAEWEIGHTSRESPONSE']._serialized_end=641
+  _globals['_COMPUTEELBOREQUEST']._serialized_start=643
+  _globals['_COMPUTEELBOREQUEST']._serialized_end=734
+  _globals['_COMPUTEELBORESPONSE']._serialized_start=737
+  _globals['_COMPUTEELBORESPONSE']._serialized_end=901
+  _globals['_FITVAEREQUEST']._serialized_start=904
+  _globals['_FITVAEREQUEST']._serialized_end=1118
+  _globals['_VAEHISTORY']._serialized_start=1120
+  _globals['_VAEHISTORY']._serialized_end=1211
+  _globals['_FITVAERESPONSE']._serialized_start=1214
+  _globals['_FITVAERESPONSE']._serialized_end=1490
+  _globals['_GETVAEHISTORYREQUEST']._serialized_start=1492
+  _globals['_GETVAEHISTORYREQUEST']._serialized_end=1526
+  _globals['_GETVAEHISTORYRESPONSE']._serialized_start=1528
+  _globals['_GETVAEHISTORYRESPONSE']._serialized_end=1592
+  _globals['_ENCODEVAEREQUEST']._serialized_start=1594
+  _globals['_ENCODEVAEREQUEST']._serialized_end=1655
+  _globals['_ENCODEVAERESPONSE']._serialized_start=1658
+  _globals['_ENCODEVAERESPONSE']._serialized_end=1788
+  _globals['_DECODEVAEREQUEST']._serialized_start=1791
+  _globals['_DECODEVAEREQUEST']._serialized_end=1924
+  _globals['_DECODEVAERESPONSE']._serialized_start=1926
+  _globals['_DECODEVAERESPONSE']._serialized_end=2022
+  _globals['_COMPUTELOGLIKELIHOODREQUEST']._serialized_start=2024
+  _globals['_COMPUTELOGLIKELIHOODREQUEST']._serialized_end=2121
+  _globals['_COMPUTELOGLIKELIHOODRESPONSE']._serialized_start=2124
+  _globals['_COMPUTELOGLIKELIHOODRESPONSE']._serialized_end=2273
+  _globals['_VAESERVICE']._serialized_start=2276
+  _globals['_VAESERVICE']._serialized_end=3001
 # @@protoc_insertion_point(module_scope)

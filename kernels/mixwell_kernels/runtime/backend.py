@@ -2,6 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,12 +25,30 @@ class Kernel(ABC):
         if blocks > 0:
             self._launch(blocks, threads, shared, self._signature.pack(arguments))
 
+    def bind(self, blocks: int, threads: int = 1, shared: int = 0, /, **arguments: Any) -> "Launch":
+        """The same launch, checked and packed once, to be made many times."""
+        return Launch(self, blocks, threads, shared, self._signature.pack(arguments), arguments)
+
     @abstractmethod
     def _launch(self, blocks: int, threads: int, shared: int, packed: bytes) -> None: ...
 
     def resident_blocks(self, threads: int, shared: int = 0) -> int:
         """How many blocks one processor holds at once."""
         return 1
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    kernel: Kernel
+    blocks: int
+    threads: int
+    shared: int
+    packed: bytes
+    arguments: Mapping[str, Any]  # keeps alive the tensors that `packed` points to
+    aside: bool = False  # no later launch of its graph needs it to have finished
+
+    def __call__(self) -> None:
+        self.kernel._launch(self.blocks, self.threads, self.shared, self.packed)
 
 
 class Backend(ABC):
@@ -46,6 +66,15 @@ class Backend(ABC):
     @abstractmethod
     def _load(self, program: Program, name: str) -> Kernel:
         """Compile `program`, or find it in the cache, and return its entry point `name`."""
+
+    def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """A function that makes the launches in order. On CUDA it costs one launch."""
+
+        def replay() -> None:
+            for launch in launches:
+                launch()
+
+        return replay
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -2,14 +2,15 @@
 
 import ctypes
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from cuda.bindings import driver
 
 from mixwell_kernels.errors import DeviceError, ToolchainError
 from mixwell_kernels.runtime import nvrtc
-from mixwell_kernels.runtime.backend import Backend, Kernel
+from mixwell_kernels.runtime.backend import Backend, Kernel, Launch
 from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
 
@@ -73,6 +74,42 @@ class CudaKernel(Kernel):
         return max(1, int(_checked(count)))
 
 
+def _destroy(context: _Context, executable: Any) -> None:
+    with context:
+        driver.cuGraphExecDestroy(executable)  # the driver lets replays in flight finish
+
+
+class CudaGraph:
+    """Built node by node, and not by capturing a stream, which another thread's calls could break."""
+
+    def __init__(self, backend: "CudaBackend", launches: Sequence[Launch]) -> None:
+        self._context, self._index, self._launches = backend.context, backend.device.index, launches
+        with self._context:
+            graph = _checked(driver.cuGraphCreate(0))
+            try:
+                before: list[Any] = []
+                for launch in launches:
+                    node = self._add(graph, before, launch)
+                    before = before if launch.aside else [node]
+                self._executable = _checked(driver.cuGraphInstantiate(graph, 0))
+            finally:
+                driver.cuGraphDestroy(graph)
+        weakref.finalize(self, _destroy, self._context, self._executable).atexit = False
+
+    @staticmethod
+    def _add(graph: Any, before: list[Any], launch: Launch) -> Any:
+        node, parameters = driver.CUDA_KERNEL_NODE_PARAMS(), ctypes.c_char_p(launch.packed)
+        node.func, node.kernelParams = cast(CudaKernel, launch.kernel)._function, ctypes.addressof(parameters)
+        node.gridDimX, node.gridDimY, node.gridDimZ = launch.blocks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
+        node.sharedMemBytes = launch.shared
+        return _checked(driver.cuGraphAddKernelNode(graph, before, len(before), node))
+
+    def __call__(self) -> None:
+        with self._context:
+            _checked(driver.cuGraphLaunch(self._executable, torch._C._cuda_getCurrentRawStream(self._index)))
+
+
 class CudaBackend(Backend):
     gpu = True
 
@@ -96,6 +133,9 @@ class CudaBackend(Backend):
 
     def _load(self, program: Program, name: str) -> Kernel:
         return CudaKernel(self, program, name)
+
+    def graph(self, launches: Sequence[Launch]) -> CudaGraph:
+        return CudaGraph(self, launches)
 
     def synchronize(self) -> None:
         with self.context:

@@ -24,7 +24,7 @@ def program(gpu: bool, dtype: torch.dtype, dim: int) -> Program:
 
 def workspace_bytes(backend: Backend, weights: VaeWeights, rows: int) -> int:
     """The device memory that a call needs, its results included."""
-    return min(rows, _batch_rows(backend, weights)) * _row_bytes(weights) + 3 * rows * weights.dtype.itemsize
+    return min(rows, batch_rows(backend, weights)) * _row_bytes(weights) + 3 * rows * weights.dtype.itemsize
 
 
 def run(
@@ -38,7 +38,7 @@ def run(
     between_batches: Callable[[], None] | None,
 ) -> tuple[Tensor, ...]:
     """Returns elbo, recon and kl."""
-    (input_dim, _, latent_dim), batch = weights.sizes, _batch_rows(backend, weights)
+    (input_dim, _, latent_dim), batch = weights.sizes, batch_rows(backend, weights)
     latent = _kernel(backend, "latent", x.dtype, latent_dim)
     reconstruction = _kernel(backend, "reconstruction", x.dtype, input_dim)
     elbo, recon, kl = x.new_empty((3, len(x))).unbind()
@@ -48,16 +48,16 @@ def run(
             between_batches()
         part = slice(first, first + batch)
         inputs = aligned(x[part])
-        hidden = _product(inputs, weights.encoder.weight, weights.encoder.bias, tf32)
-        heads = _product(hidden, weights.heads.weight, None, tf32)
+        hidden = product(inputs, weights.encoder.weight, weights.encoder.bias, tf32)
+        heads = product(hidden, weights.heads.weight, None, tf32)
         z = x.new_empty((len(inputs), latent_dim))
         latent(
             len(inputs), heads=heads, bias=weights.heads.bias, z=z, kl=kl[part],
             noise=None if noise is None else aligned(noise[part]), dim=latent_dim, first_row=first, seed=seed,
         )  # fmt: skip
-        hidden = _product(z, weights.decoder.weight, weights.decoder.bias, tf32)
+        hidden = product(z, weights.decoder.weight, weights.decoder.bias, tf32)
         reconstruction(
-            len(inputs), logits=_product(hidden, weights.output.weight, None, tf32), bias=weights.output.bias,
+            len(inputs), logits=product(hidden, weights.output.weight, None, tf32), bias=weights.output.bias,
             x=inputs, kl=kl[part], recon=recon[part], elbo=elbo[part], mailbox=mailbox, dim=input_dim,
         )  # fmt: skip
     return elbo, recon, kl
@@ -68,7 +68,7 @@ def _row_bytes(weights: VaeWeights) -> int:
     return (input_dim + 2 * hidden_dim + 3 * latent_dim) * weights.dtype.itemsize
 
 
-def _batch_rows(backend: Backend, weights: VaeWeights) -> int:
+def batch_rows(backend: Backend, weights: VaeWeights) -> int:
     budget = GPU_BATCH_BYTES if backend.gpu else CPU_BATCH_BYTES
     return 16 * max(1, budget // (16 * _row_bytes(weights)))  # so that every batch starts aligned
 
@@ -79,11 +79,12 @@ def _kernel(backend: Backend, name: str, dtype: torch.dtype, dim: int) -> RowKer
     return RowKernel.load(backend, layout, program(backend.gpu, dtype, dim), name, dim)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None, tf32: bool) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, tf32: bool, out: Tensor | None = None) -> Tensor:
     """x @ weight.T, or with a bias, relu(x @ weight.T + bias)."""
     if x.is_cuda and x.dtype == torch.float32:
-        return cublaslt.product(x, weight, bias, tf32)
-    out = x.new_empty((len(x), len(weight)))  # naming the output also keeps autocast away
+        return cublaslt.product(x, weight, bias, tf32, out)
+    if out is None:
+        out = x.new_empty((len(x), len(weight)))  # naming the output also keeps autocast away
     if bias is None:
         return torch.mm(x, weight.T, out=out)
     return torch.addmm(bias, x, weight.T, out=out).relu_()

@@ -67,24 +67,32 @@ def elbo(
         terms = batched.run(backend, weights, x, noise, seed, address, tf32, between_batches)
     bound, recon, kl = terms
     if validate and mailbox.collect()[0]:
-        _raise_if_not_finite(bound, x, noise)
+        _raise_if_not_finite(weights, bound, x, noise)
     return Elbo(bound, recon, kl, "tf32" if tf32 else str(dtype).removeprefix("torch."), path, seed)
 
 
-def _raise_if_not_finite(bound: Tensor, x: Tensor, noise: Tensor | None) -> None:
+def check_rows(name: str, weights: VaeWeights, x: Tensor) -> None:
+    """Require rows that fit the network, with values in [0, 1]. Waits for the device."""
+    check_float(name, x, weights.encoder.weight)
+    check_shape(name, x, "rows", weights.sizes[0])
+    low, high = torch.stack(torch.aminmax(x.detach())).tolist()
+    if low >= 0 and high <= 1:
+        return
+    check_finite(name, x)
+    row, column = divmod(int(x.argmax() if high > 1 else x.argmin()), x.shape[1])
+    raise InputError(
+        f"{name}[{row}, {column}] is {x[row, column].item():.9g}, but the likelihood is Bernoulli; scale "
+        f"{name} to [0, 1], for example by dividing 8-bit pixels by 255, or clip any rounding error"
+    )
+
+
+def _raise_if_not_finite(weights: VaeWeights, bound: Tensor, x: Tensor, noise: Tensor | None) -> None:
     if bound.isfinite().all():
         return
-    check_finite("x", x)
+    check_rows("x", weights, x)
     if noise is not None:
         check_finite("noise", noise)
     row = int((~bound.isfinite()).nonzero()[0])
-    outside = ((x[row] < 0) | (x[row] > 1)).nonzero()
-    if len(outside):
-        column = int(outside[0])
-        raise InputError(
-            f"x[{row}, {column}] is {x[row, column].item():.9g}, but the likelihood is Bernoulli; "
-            "scale x to [0, 1], for example by dividing 8-bit pixels by 255"
-        )
     raise InputError(
         f"the ELBO of row {row} of x overflows {x.dtype}; check that the weights have not diverged, "
         "or use float64"

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # From cublasLt.h, cublas_api.h and library_types.h.
 _FLOAT32 = 0
 _COMPUTE_FLOAT32, _COMPUTE_TF32 = 68, 77
-_TRANSPOSE_A, _EPILOGUE, _BIAS_POINTER = 3, 7, 8
+_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _RELU_BIAS = 6
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
 
@@ -68,18 +68,27 @@ class _Plan:
     """The descriptors and the algorithm for one shape. Never changed, so threads share it.
 
     cuBLAS is column-major: it sees the product as weight^T (outputs, inputs) times x (inputs, rows).
+    `by_rows` says, for x and for the weight, whether it is contiguous, or the transpose of a matrix that is.
     """
 
-    def __init__(self, device: int, rows: int, inputs: int, outputs: int, bias: int, tf32: bool) -> None:
+    def __init__(
+        self, device: int, shape: tuple[int, int, int], by_rows: tuple[bool, bool], bias: int, tf32: bool
+    ) -> None:
+        rows, inputs, outputs = shape
         self.handle = _handle(device)
         self.operation = self._create("MatmulDesc", _COMPUTE_TF32 if tf32 else _COMPUTE_FLOAT32, _FLOAT32)
-        self._set("MatmulDesc", self.operation, _TRANSPOSE_A, c_int(1))
+        self._set("MatmulDesc", self.operation, _TRANSPOSE_A, c_int(by_rows[1]))
+        self._set("MatmulDesc", self.operation, _TRANSPOSE_B, c_int(not by_rows[0]))
         if bias:
             self._set("MatmulDesc", self.operation, _EPILOGUE, c_uint32(_RELU_BIAS))
             self._set("MatmulDesc", self.operation, _BIAS_POINTER, c_void_p(bias))
         self.weight, self.x, self.out = (
             self._create("MatrixLayout", _FLOAT32, c_uint64(height), c_uint64(width), c_int64(height))
-            for height, width in ((inputs, outputs), (inputs, rows), (outputs, rows))
+            for height, width in (
+                (inputs, outputs) if by_rows[1] else (outputs, inputs),
+                (inputs, rows) if by_rows[0] else (rows, inputs),
+                (outputs, rows),
+            )
         )
         preference = self._create("MatmulPreference")
         self._set("MatmulPreference", preference, _MAX_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
@@ -107,12 +116,22 @@ class _Plan:
 _plan = functools.lru_cache(512)(_Plan)
 
 
-def product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, tf32: bool) -> torch.Tensor:
-    """x @ weight.T, or with a bias, relu(x @ weight.T + bias). All are contiguous and 16-byte aligned."""
+def product(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    tf32: bool,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """x @ weight.T, or with a bias, relu(x @ weight.T + bias).
+
+    All are 16-byte aligned and contiguous, though `x` and `weight` may be transposes of such.
+    """
     (rows, inputs), outputs, device = x.shape, weight.shape[0], x.get_device()
-    out = x.new_empty((rows, outputs))
+    out = x.new_empty((rows, outputs)) if out is None else out
+    by_rows = x.is_contiguous(), weight.is_contiguous()
     with cast("CudaBackend", backend_for(x.device)).context:
-        plan = _plan(device, rows, inputs, outputs, 0 if bias is None else bias.data_ptr(), tf32)
+        plan = _plan(device, (rows, inputs, outputs), by_rows, 0 if bias is None else bias.data_ptr(), tf32)
         size = plan.choice.workspace
         workspace = x.new_empty(size, dtype=torch.uint8) if size else None
         _call(

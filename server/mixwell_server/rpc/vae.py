@@ -1,6 +1,9 @@
 """VaeService."""
 
 import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple
 
 import torch
 
@@ -8,13 +11,30 @@ from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import tensor_pb2
 from mixwell.v1 import vae_pb2 as pb
 from mixwell_kernels import VaeWeights, elbo
+from mixwell_kernels.checks import check_range
+from mixwell_kernels.variational import coding
 from mixwell_kernels.variational.batched import workspace_bytes
+from mixwell_kernels.variational.draws import MAX_ROWS
+from mixwell_kernels.variational.likelihood import MAX_DRAWS, likelihood_bytes, log_likelihood
+from mixwell_kernels.variational.packed import TrainingState
+from mixwell_kernels.variational.training import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_LEARNING_RATE,
+    MAX_BATCH_SIZE,
+    MAX_EPOCHS,
+    Epoch,
+    Trainer,
+    training_bytes,
+    training_warnings,
+)
 from mixwell_kernels.variational.weights import parameter_shapes
 from mixwell_server import metrics
 from mixwell_server.memory import HOST, require_memory
-from mixwell_server.resources.vae import Vae
+from mixwell_server.resources.vae import Vae, history_table
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.precision import decode_precision
+
+_PROGRESS_SECONDS = 0.1
 
 
 def create_vae(call: Call, request: pb.CreateVaeRequest) -> pb.CreateVaeResponse:
@@ -34,7 +54,7 @@ def create_vae(call: Call, request: pb.CreateVaeRequest) -> pb.CreateVaeResponse
         weights = VaeWeights.of(given, call.device, dtype, sizes)
     else:
         weights = VaeWeights.initial(*sizes, seed=request.seed, device=call.device, dtype=dtype)
-    return pb.CreateVaeResponse(vae=_describe(call.add(Vae(weights))))
+    return pb.CreateVaeResponse(vae=_describe(call.add(Vae(TrainingState(weights)))))
 
 
 def get_vae(call: Call, request: pb.GetVaeRequest) -> pb.GetVaeResponse:
@@ -53,14 +73,9 @@ def get_vae_weights(call: Call, request: pb.GetVaeWeightsRequest) -> pb.GetVaeWe
 def compute_elbo(call: Call, request: pb.ComputeElboRequest) -> pb.ComputeElboResponse:
     weights = call.get(Vae, request.id).weights
     x = call.tensor("x", request.x, weights.dtype)
-    rows = len(x) if x.ndim == 2 else 0
+    rows = _rows(x)
     require_memory(call.device, workspace_bytes(call.backend, weights, rows), "the ELBO", "send fewer rows")
-
-    def checkpoint() -> None:
-        call.checkpoint()
-        call.get(Vae, request.id)  # raises once the VAE is deleted
-
-    result = elbo(weights, x, seed=request.seed, tf32=request.tf32, between_batches=checkpoint)
+    result = elbo(weights, x, seed=request.seed, tf32=request.tf32, between_batches=_pause(call, request.id))
     metrics.ELBO_ROWS.inc(rows)
     return pb.ComputeElboResponse(
         elbo=call.encode(result.elbo),
@@ -68,6 +83,135 @@ def compute_elbo(call: Call, request: pb.ComputeElboRequest) -> pb.ComputeElboRe
         kl=call.encode(result.kl),
         execution=call.execution(result.precision, result.path),
     )
+
+
+def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse]:
+    check_range("epochs", request.epochs, 1, MAX_EPOCHS)
+    with call.hold(Vae, request.id) as vae:
+        trainer = _trainer(call, vae, request)
+        execution = call.execution(vae.weights.dtype, trainer.path)
+        # A repeat after a lost connection goes on from the epochs that were kept.
+        kept = list(call.resumed or ())
+        history = [Epoch(*figures) for figures in kept]
+
+        def report(rows_done: int = 0) -> pb.FitVaeResponse:
+            latest = vars(history[-1]) if history else {}
+            return pb.FitVaeResponse(
+                vae=_describe(vae), done=len(history), rows_done=rows_done, execution=execution, **latest
+            )
+
+        yield report()
+        reported, rows_done, left = time.monotonic(), 0, request.epochs - len(history)
+        for rows in trainer.run(left) if left else ():
+            metrics.VAE_TRAINING_ROWS.inc(rows)
+            rows_done += rows
+            if trainer.state is not vae.state:
+                epoch, rows_done = trainer.history[-1], 0
+                vae.record(trainer.state, epoch)
+                history.append(epoch)
+                kept.append(astuple(epoch))
+                call.changed_state, call.progress = True, kept
+                call.save_if_due()
+            call.checkpoint()
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                yield report(rows_done)
+                reported = time.monotonic()
+        last = report()
+        last.history.CopyFrom(_encode_history(call, history))
+        last.diverged = trainer.diverged
+        last.warnings.extend(training_warnings(vae.weights, history, trainer.diverged))
+    yield last
+
+
+def get_vae_history(call: Call, request: pb.GetVaeHistoryRequest) -> pb.GetVaeHistoryResponse:
+    with call.hold(Vae, request.id) as vae:
+        return pb.GetVaeHistoryResponse(history=_encode_history(call, vae.history))
+
+
+def encode_vae(call: Call, request: pb.EncodeVaeRequest) -> pb.EncodeVaeResponse:
+    weights = call.get(Vae, request.id).weights
+    x = call.tensor("x", request.x, weights.dtype)
+    _require_room(call, weights, _rows(x), 3 * weights.sizes[2], "the posteriors")
+    mean, log_var = coding.encode(weights, x, _pause(call, request.id))
+    return pb.EncodeVaeResponse(
+        mu=call.encode(mean), log_var=call.encode(log_var), execution=call.execution(weights.dtype, "batched")
+    )
+
+
+def decode_vae(call: Call, request: pb.DecodeVaeRequest) -> pb.DecodeVaeResponse:
+    weights, source = call.get(Vae, request.id).weights, request.WhichOneof("source")
+    if source is None:
+        raise InvalidArgumentError("there is nothing to decode; set one of z, x and n")
+    pause, row_values = _pause(call, request.id), weights.sizes[0] + 2 * weights.sizes[2] + 3
+    if source == "n":
+        check_range("n", request.n, 1, MAX_ROWS)
+        _require_room(call, weights, request.n, row_values, "the samples")
+        means = coding.sample(weights, request.n, request.seed, pause)
+    else:
+        given = call.tensor(source, getattr(request, source), weights.dtype)
+        _require_room(call, weights, _rows(given), row_values, "the decoded rows")
+        means = coding.decode(
+            weights, given if source == "z" else coding.encode(weights, given, pause)[0], pause
+        )
+    return pb.DecodeVaeResponse(means=call.encode(means), execution=call.execution(weights.dtype, "batched"))
+
+
+def compute_log_likelihood(
+    call: Call, request: pb.ComputeLogLikelihoodRequest
+) -> pb.ComputeLogLikelihoodResponse:
+    check_range("n", request.n, 1, MAX_DRAWS)
+    weights = call.get(Vae, request.id).weights
+    x = call.tensor("x", request.x, weights.dtype)
+    size = likelihood_bytes(call.backend, weights, _rows(x), request.n)
+    require_memory(call.device, size, "the log-likelihood", "send fewer rows")
+    result = log_likelihood(
+        weights, x, request.n, seed=request.seed, between_batches=_pause(call, request.id)
+    )
+    metrics.IMPORTANCE_SAMPLES.inc(len(x) * request.n)
+    return pb.ComputeLogLikelihoodResponse(
+        log_likelihood=call.encode(result.values),
+        ess=call.encode(result.ess),
+        execution=call.execution(weights.dtype, "batched"),
+    )
+
+
+def _trainer(call: Call, vae: Vae, request: pb.FitVaeRequest) -> Trainer:
+    weights, batch_size = vae.weights, request.batch_size or DEFAULT_BATCH_SIZE
+    check_range("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+    x, held_out = call.tensor("X", request.x, weights.dtype), None
+    size = training_bytes(weights, _rows(x), batch_size)
+    if request.HasField("validation"):
+        held_out = call.tensor("validation", request.validation, weights.dtype)
+        size += workspace_bytes(call.backend, weights, _rows(held_out))
+    require_memory(call.device, size, "training", "use a smaller batch_size or smaller layers")
+    rate = request.learning_rate if request.HasField("learning_rate") else DEFAULT_LEARNING_RATE
+    return Trainer(
+        vae.state, x, validation=held_out, batch_size=batch_size, learning_rate=rate, seed=request.seed,
+        between_batches=call.checkpoint,
+    )  # fmt: skip
+
+
+def _rows(x: torch.Tensor) -> int:
+    """The kernels refuse any other shape."""
+    return len(x) if x.ndim == 2 else 0
+
+
+def _require_room(call: Call, weights: VaeWeights, rows: int, row_values: int, what: str) -> None:
+    size = workspace_bytes(call.backend, weights, rows) + rows * row_values * weights.dtype.itemsize
+    require_memory(call.device, size, what, "ask for fewer rows")
+
+
+def _pause(call: Call, vae_id: str) -> Callable[[], None]:
+    def checkpoint() -> None:
+        call.checkpoint()
+        call.get(Vae, vae_id)  # raises once the VAE is deleted
+
+    return checkpoint
+
+
+def _encode_history(call: Call, history: Sequence[Epoch]) -> pb.VaeHistory:
+    own, held_out = history_table(history).T
+    return pb.VaeHistory(elbo=call.encode(own), validation_elbo=call.encode(held_out))
 
 
 def _describe(vae: Vae) -> pb.Vae:
@@ -78,4 +222,5 @@ def _describe(vae: Vae) -> pb.Vae:
         hidden_dim=hidden_dim,
         latent_dim=latent_dim,
         precision=str(vae.weights.dtype).removeprefix("torch."),
+        epochs=vae.state.epochs,
     )

@@ -3,13 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.distributions import Bernoulli, Normal, kl_divergence
-from torch.nn.functional import linear
 
 from mixwell_kernels import InputError, LimitError, VaeWeights, elbo
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.variational import batched, fused
 from tests import philox
+from tests.kernels.variational.networks import Reference, problem
 
 TOLERANCE = {"tf32": 1e-3, "float32": 1e-4, "float64": 1e-10}
 LONG = pytest.mark.long
@@ -22,29 +21,6 @@ def path(request, device, monkeypatch):
     elif not backend_for(device).gpu:
         pytest.skip("the CPU has only the batched path")
     return request.param
-
-
-def problem(rows, sizes, dtype, device, gain=3):
-    """Weights large enough that the logits and the posterior depend on x."""
-    state = VaeWeights.initial(*sizes, seed=1).state_dict()
-    weights = VaeWeights.of({key: gain * value for key, value in state.items()}, device, dtype)
-    generator = torch.Generator().manual_seed(0)
-    x = (1.4 * torch.rand(rows, sizes[0], generator=generator) - 0.2).clamp(0, 1)
-    return weights, x.to(device, dtype), torch.randn(rows, sizes[2], generator=generator).to(device, dtype)
-
-
-def reference(weights, x, noise):
-    state, x = {key: value.double() for key, value in weights.state_dict().items()}, x.double()
-
-    def layer(name, inputs):
-        return linear(inputs, state[f"{name}.weight"], state[f"{name}.bias"])
-
-    hidden = layer("encoder.0", x).relu()
-    posterior = Normal(layer("fc_mu", hidden), (layer("fc_logvar", hidden) / 2).exp())
-    logits = layer("decoder.2", layer("decoder.0", posterior.loc + posterior.scale * noise.to(x)).relu())
-    recon = -Bernoulli(logits=logits, validate_args=False).log_prob(x).sum(1)
-    kl = kl_divergence(posterior, Normal(0.0, 1.0)).sum(1)
-    return -(recon + kl), recon, kl
 
 
 def assert_matches(result, expected):
@@ -68,14 +44,14 @@ def test_terms_match_float64_torch(device, path, dtype, sizes):
     result = elbo(weights, x, noise=noise)
     assert f"torch.{result.precision}" == str(dtype)
     assert result.path == path
-    assert_matches(result, reference(weights, x, noise))
+    assert_matches(result, Reference(weights).terms(x, noise))
 
 
 def test_a_network_too_wide_for_one_block_is_batched(device):
     weights, x, noise = problem(3, (9001, 9, 11), torch.float32, device)
     result = elbo(weights, x, noise=noise)
     assert result.path == "batched"
-    assert_matches(result, reference(weights, x, noise))
+    assert_matches(result, Reference(weights).terms(x, noise))
 
 
 def test_a_seed_gives_each_row_its_noise_however_rows_are_batched(device, path, monkeypatch):
@@ -83,7 +59,7 @@ def test_a_seed_gives_each_row_its_noise_however_rows_are_batched(device, path, 
     monkeypatch.setattr(batched, "CPU_BATCH_BYTES", 1)
     weights, x, _ = problem(37, (13, 9, 11), torch.float32, device)
     noise, pauses = philox.normals(7, philox.LATENT_NOISE, 37, 11), []
-    expected = reference(weights, x, noise)
+    expected = Reference(weights).terms(x, noise)
     assert_matches(elbo(weights, x, seed=7, between_batches=lambda: pauses.append(1)), expected)
     assert_matches(elbo(weights, x, noise=noise.to(x)), expected)
     assert len(pauses) == (2 if path == "batched" else 0)
@@ -107,7 +83,7 @@ def test_precision_is_per_call_whatever_torchs_flag_and_other_threads_say(monkey
     alone = {tf32: elbo(weights, x, noise=noise, tf32=tf32) for tf32 in (False, True)}
     assert [result.precision for result in alone.values()] == ["float32", "tf32"]
     for result in alone.values():
-        assert_matches(result, reference(weights, x, noise))
+        assert_matches(result, Reference(weights).terms(x, noise))
     assert not torch.equal(alone[False].kl, alone[True].kl)
 
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
