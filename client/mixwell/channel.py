@@ -12,7 +12,7 @@ from mixwell.errors import InvalidArgumentError, emit
 
 _OPTIONS: tuple[tuple[str, Any], ...] = (("grpc.max_receive_message_length", -1),)
 _LOCAL = ("unix:", "localhost", "127.", "[::1]")
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}  # fmt: skip
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 File = str | os.PathLike[str]
 
@@ -30,6 +30,12 @@ class Tls:
     cert: File | None = None
     key: File | None = None
     server_name: str | None = None
+
+    def if_wanted(self, wanted: bool | None) -> "Tls | bool | None":
+        """A `tls` argument. Where nobody has said yes or no, any file or name means yes."""
+        if wanted is None:
+            return self if self != Tls() else None
+        return wanted and self
 
     def credentials(self) -> grpc.ChannelCredentials:
         for field in fields(self):
@@ -54,8 +60,7 @@ def tls_from_environment() -> Tls | bool | None:
     if switch and switch not in _SWITCH:
         raise InvalidArgumentError("MIXWELL_TLS is neither 1 nor 0; a CA file belongs in MIXWELL_TLS_CA")
     names = "MIXWELL_TLS_CA", "MIXWELL_CLIENT_CERT", "MIXWELL_CLIENT_KEY", "MIXWELL_TLS_SERVER_NAME"
-    tls = Tls(*(os.environ.get(name) or None for name in names))
-    return _SWITCH.get(switch, tls != Tls() or None) and tls
+    return Tls(*(os.environ.get(name) or None for name in names)).if_wanted(_SWITCH.get(switch))
 
 
 def checked_token(token: object) -> str | None:
@@ -81,6 +86,8 @@ def open_channel(address: str, tls: TlsChoice) -> grpc.Channel:
         options.append(("grpc.enable_http_proxy", 0))
     if tls is None or tls is False:
         return grpc.insecure_channel(address, options)
+    if tls == "":
+        raise InvalidArgumentError("tls is empty; pass a CA file's path, True or False")
     if tls is True:
         tls = Tls()
     elif isinstance(tls, str | os.PathLike):

@@ -36,6 +36,10 @@ class Info:
     limits: dict[str, int]
     free_memory: int
     total_memory: int
+    owner: str
+    uptime_seconds: float
+    durable: bool
+    ttl_seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,12 @@ class Connection(
         return self._transport.address
 
     def info(self) -> Info:
-        """The server's device, version and limits."""
+        """The server's device, version and limits, and whom it takes you for."""
         reply = self._transport.call(info_pb2.GetInfoRequest(), _CONNECT_SECONDS)
-        limits = dict(sorted(reply.limits.items()))
-        return Info(reply.device, reply.version, limits, reply.free_memory, reply.total_memory)
+        return Info(
+            reply.device, reply.version, dict(sorted(reply.limits.items())), reply.free_memory,
+            reply.total_memory, reply.owner, reply.uptime_seconds, reply.durable, reply.ttl_seconds or None,
+        )  # fmt: skip
 
     def resources(self, kind: str = "") -> list[ResourceInfo]:
         """Your resources on the server, oldest first: all, or those of a kind such as "chains"."""

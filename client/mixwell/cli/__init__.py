@@ -8,7 +8,9 @@ import typer
 
 from mixwell.cli.demo import demo
 from mixwell.cli.fit_gmm import fit_gmm
+from mixwell.cli.remote import with_remote
 from mixwell.cli.sample import sample
+from mixwell.cli.status import jobs, status
 from mixwell.errors import MixwellError, MixwellWarning
 from mixwell.private_server import server_command
 
@@ -25,9 +27,8 @@ def _before_any_command() -> None:
     warnings.simplefilter("ignore", MixwellWarning)  # commands print a result's warnings themselves
 
 
-app.command()(demo)
-app.command()(fit_gmm)
-app.command()(sample)
+for _command in demo, fit_gmm, sample, status, jobs:
+    app.command()(with_remote(_command))
 
 
 @app.command(

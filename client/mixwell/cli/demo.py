@@ -3,15 +3,13 @@
 import importlib.util
 import time
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
-import typer
 from rich.console import Console
 from rich.table import Table
 
+from mixwell.cli.remote import Remote
 from mixwell.cli.report import print_posterior
-from mixwell.connection import connect
 from mixwell.errors import PreconditionError
 from mixwell.targets import Regression
 
@@ -23,11 +21,7 @@ _MEASURES = {
 }
 
 
-def demo(
-    address: Annotated[
-        str | None, typer.Option(help="By default MIXWELL_ADDRESS, or a private server.")
-    ] = None,
-) -> None:
+def demo(*, remote: Remote) -> None:
     """Fit a mixture and sample a regression posterior, on the Palmer penguins."""
     import pandas
 
@@ -39,7 +33,7 @@ def demo(
     )
     console = Console(markup=False, highlight=False)
     with console.status("Connecting"):
-        mw = connect(address)
+        mw = remote.connect()
     with mw:
         info = mw.info()
         console.print(f"Mixwell {info.version} on {info.device}", style="bold")

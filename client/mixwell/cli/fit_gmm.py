@@ -13,8 +13,9 @@ import typer
 from numpy.typing import NDArray
 
 from mixwell.cli.ellipses import MOST_PANELS, save_plot
+from mixwell.cli.remote import Remote
 from mixwell.cli.tables import Reading, Table, read_table
-from mixwell.connection import Connection, connect
+from mixwell.connection import Connection
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.export import import_extra
 from mixwell.gmm import GMM
@@ -71,9 +72,8 @@ def fit_gmm(
     separator: Annotated[str | None, typer.Option(help="One character, or tab; by default found.")] = None,
     decimal: Annotated[str | None, typer.Option(help="The decimal mark; by default found.")] = None,
     header: Annotated[bool | None, typer.Option(help="Whether there is a row of names.")] = None,
-    address: Annotated[
-        str | None, typer.Option(help="By default MIXWELL_ADDRESS, or a private server.")
-    ] = None,
+    *,
+    remote: Remote,
 ) -> None:
     """Fit a Gaussian mixture to a table, or one to each file or group."""
     separator = "\t" if separator in ("tab", "\\t") else separator
@@ -94,7 +94,7 @@ def fit_gmm(
         "reg_covar": reg_covar,
         "seed": seed,
     }
-    with connect(address) as mw:
+    with remote.connect() as mw:
         _fit([part for part in parts if part.table], mw, options)
         if not batch and isinstance(parts[0].result, MixwellError):
             raise type(parts[0].result)(f"{files[0]}: {parts[0].result}")

@@ -14,8 +14,8 @@ import typer
 from rich.console import Console
 
 from mixwell.chains import NUTS
+from mixwell.cli.remote import Remote
 from mixwell.cli.report import print_posterior
-from mixwell.connection import connect
 from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
 from mixwell.export import import_extra
 from mixwell.posterior import Posterior
@@ -36,14 +36,13 @@ def sample(
     output: Annotated[Path | None, typer.Option(help="Save the draws: .npz, or .nc for ArviZ.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Save densities and traces, as in trace.png.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
-    address: Annotated[
-        str | None, typer.Option(help="By default MIXWELL_ADDRESS, or a private server.")
-    ] = None,
+    *,
+    remote: Remote,
 ) -> None:
     """Sample the model that a Python file defines, and print its summary."""
     _check_outputs(output, plot)
     target = _load(file)
-    with connect(address) as mw:
+    with remote.connect() as mw:
         posterior = mw.sample(
             target, chains, draws, warmup, NUTS(target_accept), seed=seed, precision=precision, thin=thin,
             variables=variables and [name.strip() for name in variables.split(",")], until_ess=until_ess,

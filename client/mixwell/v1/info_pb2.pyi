@@ -10,7 +10,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetInfoResponse(_message.Message):
-    __slots__ = ("device", "version", "limits", "free_memory", "total_memory")
+    __slots__ = ("device", "version", "limits", "free_memory", "total_memory", "owner", "uptime_seconds", "durable", "ttl_seconds")
     class LimitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -23,9 +23,17 @@ class GetInfoResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     FREE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     TOTAL_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     device: str
     version: str
     limits: _containers.ScalarMap[str, int]
     free_memory: int
     total_memory: int
-    def __init__(self, device: _Optional[str] = ..., version: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., free_memory: _Optional[int] = ..., total_memory: _Optional[int] = ...) -> None: ...
+    owner: str
+    uptime_seconds: float
+    durable: bool
+    ttl_seconds: float
+    def __init__(self, device: _Optional[str] = ..., version: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., free_memory: _Optional[int] = ..., total_memory: _Optional[int] = ..., owner: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., durable: bool = ..., ttl_seconds: _Optional[float] = ...) -> None: ...

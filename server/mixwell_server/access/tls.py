@@ -36,7 +36,8 @@ def server_credentials(certificates: Watched[Any], mutual: bool) -> grpc.ServerC
 def certificate_owner(context: grpc.aio.ServicerContext[Any, Any]) -> str:
     """The common name; else the first alternative name; else a digest, which no renewal keeps."""
     facts: Any = context.auth_context()
-    if names := facts.get("x509_common_name") or facts.get("x509_subject_alternative_name"):
-        return names[0].decode(errors="backslashreplace")
+    for name in *facts.get("x509_common_name", ()), *facts.get("x509_subject_alternative_name", ()):
+        if name:  # gRPC reports a missing common name as an empty one
+            return name.decode(errors="backslashreplace")
     certificate = ssl.PEM_cert_to_DER_cert(facts["x509_pem_cert"][0].decode())
     return f"sha256:{hashlib.sha256(certificate).hexdigest()}"

@@ -16,7 +16,7 @@ from mixwell_server.access.watched import Watched
 from mixwell_server.logs import CallLog
 
 MIN_TOKEN_LENGTH = 16
-_LINE = re.compile(r"(\w[\w.@+-]{0,127})\s*[:=,\s]\s*([!-~]+)")
+_LINE = re.compile(r"(\w[\w.@+-]{0,127})\s*[:=,\s]\s*([!#-&(-~]+)")  # no quotes
 _HEALTH = f"/{health.SERVICE_NAME}/"
 _OTHER = "other"  # a caller must not be able to invent label values
 
@@ -41,7 +41,7 @@ def parse_tokens(content: bytes) -> dict[bytes, str]:
         if not (entry := _LINE.fullmatch(line)):
             raise InvalidArgumentError(
                 f"{place} is not OWNER:TOKEN; write the owner with letters, digits and _.@+-, and the token "
-                "in ASCII with no spaces"
+                "in ASCII with no spaces or quotes"
             )
         owner, token = entry.groups()
         if len(token) < MIN_TOKEN_LENGTH:

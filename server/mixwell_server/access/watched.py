@@ -50,6 +50,6 @@ class Watched(Generic[T]):
             except OSError as error:
                 # The path is left out: it may be the secret itself, given where its file belongs.
                 raise InvalidArgumentError(
-                    f"{flag} cannot be read ({error.strerror}); give the path of a file that this user can read"
+                    f"{flag} cannot be read ({error.strerror}); give the path of a readable file"
                 ) from None
         return contents

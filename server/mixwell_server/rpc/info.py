@@ -1,13 +1,23 @@
 """InfoService."""
 
+import time
+
 from mixwell.v1 import info_pb2 as pb
 from mixwell.version import __version__
 from mixwell_server.limits import LIMITS
 from mixwell_server.rpc.call import Call
 
+_STARTED = time.monotonic()
+
 
 def get_info(call: Call, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
     free, total = call.backend.memory()
     return pb.GetInfoResponse(
-        device=call.device_name, version=__version__, limits=LIMITS, free_memory=free, total_memory=total
+        device=call.device_name,
+        version=__version__,
+        limits=LIMITS,
+        free_memory=free,
+        total_memory=total,
+        owner=call.owner,
+        uptime_seconds=time.monotonic() - _STARTED,
     )
