@@ -1,12 +1,14 @@
 """Every stated limit, by the name under which clients see it."""
 
 from mixwell.codec import MAX_AXES
-from mixwell_kernels.compiler import model, scalars
+from mixwell_kernels.compiler import model, scalars, scans
 from mixwell_kernels.importance import estimate
 from mixwell_kernels.mcmc import chains, samplers
 from mixwell_kernels.mixture.limits import LIMITS as GMM_LIMITS
 from mixwell_kernels.runtime.child import COMPILE_SECONDS
 from mixwell_kernels.variational import draws as latent_draws
+from mixwell_kernels.variational import likelihood as vae_likelihood
+from mixwell_kernels.variational import training as vae_training
 from mixwell_kernels.variational import weights as vae_weights
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -30,8 +32,11 @@ LIMITS = {
     "graph_nodes": model.MAX_NODES,
     "graph_node_axes": model.MAX_AXES,
     "graph_node_elements": model.MAX_NODE_ELEMENTS,
-    "graph_work_elements": model.MAX_WORK,
-    "graph_folded_elements": model.MAX_FOLDED_ELEMENTS,
+    "graph_work_elements": scans.MAX_WORK,
+    "graph_folded_elements": scans.MAX_FOLDED_ELEMENTS,
+    "scan_carries": scans.MAX_CARRIES,
+    "scan_nesting": scans.MAX_NESTING,
+    "scan_serial_operations": scans.MAX_SERIAL_NODES,
     "graph_scalar_operations": scalars.MAX_EXPRESSIONS,
     "compile_seconds": int(COMPILE_SECONDS),
     **GMM_LIMITS,
@@ -44,4 +49,7 @@ LIMITS = {
     "reparameterize_dim": latent_draws.MAX_DIM,
     "vae_width": vae_weights.MAX_WIDTH,
     "vae_parameters": vae_weights.MAX_PARAMETERS,
+    "vae_batch_size": vae_training.MAX_BATCH_SIZE,
+    "vae_epochs": vae_training.MAX_EPOCHS,
+    "vae_likelihood_draws": vae_likelihood.MAX_DRAWS,
 }

@@ -12,13 +12,18 @@ import numpy as np
 import torch
 
 from mixwell_kernels.compiler.operations import OPERATIONS, Shape
+from mixwell_kernels.errors import LimitError
 
+MAX_EXPANDED_NODES = 400_000
 VIEWS = ("broadcast", "reshape", "transpose", "slice")
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """Leaves are "parameter" (attributes: its offset), "data" (its number) and "constant" (its value)."""
+    """Leaves: "parameter" (attributes: its offset), "data" (its number), "constant" (its value), "argument".
+
+    Arguments, "recurrence" and "history" belong to scans; see recurrence.py.
+    """
 
     graph: "Graph"
     number: int  # inputs have smaller numbers
@@ -26,7 +31,7 @@ class Node:
     inputs: tuple["Node", ...]
     attributes: tuple[Any, ...]
     shape: Shape
-    varies: bool  # depends on a parameter
+    varies: bool  # depends on a parameter, or on a scan's step
     source: str = ""
 
     @property
@@ -61,6 +66,9 @@ class Node:
     def __truediv__(self, other: "Node | float") -> "Node":
         return self.apply("div", other)
 
+    def __matmul__(self, other: "Node") -> "Node":
+        return self.apply("matmul", other)
+
     def __neg__(self) -> "Node":
         return self * -1.0
 
@@ -75,6 +83,11 @@ class Node:
 
     def transpose(self, *order: int) -> "Node":
         return self.apply("transpose", attributes=order)
+
+    def transposed(self) -> "Node":
+        """Each matrix in the last two axes, transposed."""
+        last = len(self.shape) - 1
+        return self.transpose(*range(last - 1), last, last - 1)
 
     def slice(self, axis: int, start: int, stop: int) -> "Node":
         return self.apply("slice", attributes=(axis, start, stop))
@@ -95,24 +108,39 @@ class Graph:
     data: list[torch.Tensor] = field(default_factory=list)  # float64, on the CPU
     dim: int = 0  # parameter elements so far
     source: str = ""  # given to the nodes made next
+    patterns: dict[tuple[Shape, bytes], Node] = field(default_factory=dict)
     _nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self._nodes)
 
     def parameter(self, *shape: int) -> Node:
-        node = self._node("parameter", (), (self.dim,), shape)
+        node = self.node("parameter", (), (self.dim,), shape)
         self.dim += node.size
         return node
 
     def add_data(self, tensor: torch.Tensor) -> Node:
         self.data.append(tensor.detach().to("cpu", torch.float64))
-        return self._node("data", (), (len(self.data) - 1,), tuple(tensor.shape))
+        return self.node("data", (), (len(self.data) - 1,), tuple(tensor.shape))
+
+    def pattern(self, tensor: torch.Tensor) -> Node:
+        """Data that shapes alone decide, such as a mask. Its values may appear in generated code."""
+        key = tuple(tensor.shape), tensor.double().numpy().tobytes()
+        if key not in self.patterns:
+            self.patterns[key] = self.add_data(tensor)
+        return self.patterns[key]
+
+    def counting(self, count: int) -> Node:
+        return self.pattern(torch.arange(count))
+
+    def argument(self, *shape: int) -> Node:
+        """A scan's carry, or its entry of a sequence, at one step."""
+        return self.node("argument", (), (len(self),), shape)
 
     def constant(self, value: float, shape: Shape = ()) -> Node:
         # The text tells -0.0 from 0.0, and makes NaN equal to itself.
-        scalar = self._node("constant", (), (float(value), repr(float(value))), ())
-        return self._node("broadcast", (scalar,), shape, shape) if shape else scalar
+        scalar = self.node("constant", (), (float(value), repr(float(value))), ())
+        return self.node("broadcast", (scalar,), shape, shape) if shape else scalar
 
     def apply(self, op: str, operands: Sequence["Node | float"], attributes: Iterable[int] = ()) -> Node:
         """Raises ValueError if the operation does not fit its inputs."""
@@ -126,7 +154,7 @@ class Graph:
         simpler = _simpler_structure(op, inputs, attributes, shape)
         if simpler is None and operation.definition:
             simpler = operation.definition(*inputs, *attributes)
-        return simpler or self._node(op, tuple(inputs), attributes, shape)
+        return simpler or self.node(op, tuple(inputs), attributes, shape)
 
     def _elementwise(self, op: str, inputs: list[Node], shape: Shape) -> Node:
         """Works at the smallest shape and broadcasts afterwards, so that nothing is computed twice."""
@@ -138,13 +166,18 @@ class Graph:
             )
         if result is None:
             common = np.broadcast_shapes(*(x.shape for x in cores))
-            result = self._node(op, tuple(x.broadcast(*common) for x in cores), (), common)
+            result = self.node(op, tuple(x.broadcast(*common) for x in cores), (), common)
         return result.broadcast(*shape)
 
-    def _node(self, op: str, inputs: tuple[Node, ...], attributes: tuple[Any, ...], shape: Shape) -> Node:
+    def node(self, op: str, inputs: tuple[Node, ...], attributes: tuple[Any, ...], shape: Shape) -> Node:
         key = op, inputs, attributes[1:] if op == "constant" else attributes, shape
         if key not in self._nodes:
-            varies = op == "parameter" or any(x.varies for x in inputs)
+            if len(self) >= MAX_EXPANDED_NODES:
+                raise LimitError(
+                    f"with its gradient, the graph passes the limit of {MAX_EXPANDED_NODES:,} nodes; replace "
+                    "Python loops with tensor operations, or with mixwell.scan"
+                )
+            varies = op in ("parameter", "argument") or any(x.varies for x in inputs)
             self._nodes[key] = Node(self, len(self), op, inputs, attributes, shape, varies, self.source)
         return self._nodes[key]
 
@@ -188,14 +221,17 @@ def _simpler_structure(op: str, inputs: list[Node], attributes: tuple[int, ...],
     return None
 
 
-def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The roots and everything that they depend on, inputs first. Does not look behind `known` nodes."""
-    found = set(roots)
+def ancestors(roots: Iterable[Node], known: Container[Node] = (), since: int = 0) -> list[Node]:
+    """The roots and everything that they depend on, inputs first.
+
+    Does not look behind `known` nodes, and leaves out those with numbers below `since`.
+    """
+    found = {root for root in roots if root.number >= since}
     pending = list(found)
     while pending:
         latest = pending.pop()
         for node in () if latest in known else latest.inputs:
-            if node not in found:
+            if node not in found and node.number >= since:
                 found.add(node)
                 pending.append(node)
     return sorted(found, key=lambda node: node.number)

@@ -1,9 +1,10 @@
 """A model: a graph with named parameters, terms and variables. `check_model` builds one from a client's."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,16 +12,17 @@ import torch
 
 from mixwell_kernels.compiler.graph import VIEWS, Graph, Node, ancestors
 from mixwell_kernels.compiler.interpret import Interpreter
+from mixwell_kernels.compiler.matrices import MATRIX_OPERATIONS, has_factor
 from mixwell_kernels.compiler.operations import OPERATIONS, Shape
+from mixwell_kernels.compiler.scans import MAX_NODE_ELEMENTS, SCAN_OPERATIONS, Scans, Scope, Watched
 from mixwell_kernels.errors import InputError, LimitError
 
 MAX_NODES = 20_000
 MAX_DIM = 16_384
 MAX_AXES = 8
-MAX_NODE_ELEMENTS = 1 << 28
-MAX_WORK = 1 << 32  # elements computed in one evaluation
-MAX_FOLDED_ELEMENTS = 1 << 30
 MAX_NAME_LENGTH = 200
+_FACTORING_SPEED = 64  # multiplications that a factorisation of data makes in the time of one element
+_FACTOR = "the Cholesky factor, which needs a positive definite matrix,"
 
 # A "requirement" adds nothing, but the density is zero unless all its elements are true.
 Role = Literal["prior", "likelihood", "jacobian", "requirement"]
@@ -133,22 +135,27 @@ def check_model(
     check_graph_size(max(len(specs), len(data), len(terms), len(variables)))
     model = Model(Graph(), {}, [], {})
     nodes: list[Node] = []
-    work = folded = 0
+    scans, learned = Scans(model.graph), set()  # the nodes that a parameter reaches
+    factors: list[Watched] = []
     for number, spec in enumerate(specs):
         model.graph.source = spec.source[:MAX_NAME_LENGTH]
-        place = f"node {number} ({spec.op[:40]}{', ' if spec.source else ''}{model.graph.source})"
-        try:
-            nodes.append(_add_node(model, spec, nodes, data))
-        except ValueError as error:
-            raise (LimitError if isinstance(error, LimitError) else InputError)(f"{place}: {error}") from None
-        if spec.op not in VIEWS:
-            size = _work(spec, nodes)
-            work, folded = (work + size, folded) if nodes[-1].varies else (work, folded + size)
-        if work > MAX_WORK or folded > MAX_FOLDED_ELEMENTS:
-            raise LimitError(
-                f"{place}: the model computes more than the limit of {MAX_WORK:,} elements from parameters, "
-                f"or {MAX_FOLDED_ELEMENTS:,} from data alone; use less data or a smaller model"
-            )
+        with _blaming(number, spec):
+            node, scope = _add_node(model, spec, nodes, data, scans)
+            nodes.append(node)
+            scans.admit(scope)
+            if spec.op == "parameter" or not learned.isdisjoint(spec.inputs):
+                learned.add(number)
+            varies = node.varies and number in learned
+            size = _work(spec, nodes, varies)
+            scope.charge(size * varies, size * (not varies), scope is not scans.whole, node.size)
+        while scans.whole.watched:
+            watched = scans.whole.watched.pop(0)
+            if watched.size is None:
+                factors.append(watched)
+                continue
+            with _blaming(watched.number, specs[watched.number]):
+                _check_index(model, watched.node, watched.size)
+    scans.finish()
     model.graph.source = ""
 
     def output(name: str, number: int) -> Node:
@@ -156,9 +163,15 @@ def check_model(
             raise InputError(
                 f"the output {name[:MAX_NAME_LENGTH]!r} names node {number}, which does not exist"
             )
+        if not scans.is_outside(number):
+            raise InputError(
+                f"the output {name[:MAX_NAME_LENGTH]!r} is from inside a scan; return it from the step"
+            )
         return nodes[number]
 
     model.terms += [Term(name[:MAX_NAME_LENGTH], output(name, number), role) for name, number, role in terms]
+    used = _used(specs, [number for _, number, _ in terms])
+    model.terms += [Term(_FACTOR, x.node, "requirement") for x in factors if x.number in used]
     for name, number in variables:
         model.variables[_new_name("variable", name, model.variables)] = output(name, number)
     if not model.graph.dim or not model.variables:
@@ -174,10 +187,31 @@ def check_graph_size(nodes: int) -> None:
         )
 
 
-def _work(spec: NodeSpec, nodes: list[Node]) -> int:
+@contextlib.contextmanager
+def _blaming(number: int, spec: NodeSpec) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        place = f"node {number} ({spec.op[:40]}{', ' if spec.source else ''}{spec.source[:MAX_NAME_LENGTH]})"
+        raise (LimitError if isinstance(error, LimitError) else InputError)(f"{place}: {error}") from None
+
+
+def _used(specs: Sequence[NodeSpec], roots: list[int]) -> set[int]:
+    used = set(roots)
+    for number in reversed(range(len(specs))):
+        used.update(specs[number].inputs if number in used else ())
+    return used
+
+
+def _work(spec: NodeSpec, nodes: list[Node], varies: bool) -> int:
+    if spec.op in (*VIEWS, "step", "scan"):
+        return 0
     inputs = [nodes[number] for number in spec.inputs]
-    if spec.op == "matmul" and nodes[-1].varies:
+    if spec.op == "matmul" and varies:
         return math.prod(spec.shape) * inputs[0].shape[-1]
+    if spec.op in MATRIX_OPERATIONS:
+        order = inputs[0].shape[-1]
+        return max(inputs[-1].size * (order if varies else 1), inputs[0].size * order // _FACTORING_SPEED)
     return max(node.size for node in [nodes[-1], *inputs])
 
 
@@ -189,11 +223,16 @@ def _new_name(kind: str, name: str, taken: dict[str, Node]) -> str:
     return name
 
 
-def _add_node(model: Model, spec: NodeSpec, nodes: list[Node], data: dict[str, torch.Tensor]) -> Node:
+def _add_node(
+    model: Model, spec: NodeSpec, nodes: list[Node], data: dict[str, torch.Tensor], scans: Scans
+) -> tuple[Node, Scope]:
+    scope = scans.whole
     if len(spec.shape) > MAX_AXES or min(spec.shape, default=0) < 0:
         raise InputError(f"its shape needs at most {MAX_AXES} axes, none of negative length")
     if math.prod(filter(None, spec.shape)) > MAX_NODE_ELEMENTS:
         raise LimitError(f"its shape {spec.shape} is past the limit of {MAX_NODE_ELEMENTS:,} elements")
+    if spec.inputs and not 0 <= min(spec.inputs) <= max(spec.inputs) < len(nodes):
+        raise InputError("it reads itself or a later node; a graph lists inputs first, and has no cycles")
     if spec.op == "parameter":
         node = model.graph.parameter(*spec.shape)
         model.parameters[_new_name("parameter", spec.name, model.parameters)] = node
@@ -209,11 +248,19 @@ def _add_node(model: Model, spec: NodeSpec, nodes: list[Node], data: dict[str, t
         node = model.data[spec.name]
     elif spec.op == "constant":
         node = model.graph.constant(spec.value)
+    elif spec.op in SCAN_OPERATIONS:
+        node, scope = scans.add(spec.op, spec.inputs, [nodes[x] for x in spec.inputs], spec.attributes)
     else:
-        node = _add_operation(model, spec, nodes)
+        node, scope = _add_operation(model, spec, nodes), scans.place(spec.inputs)
+        if spec.op in ("gather", "scatter"):
+            source, index = (nodes[number] for number in spec.inputs)
+            size = (source if spec.op == "gather" else node).shape[spec.attributes[0]]
+            scans.place(spec.inputs[1:]).watched.append(Watched(index, len(nodes), size))
+        elif spec.op == "cholesky":
+            scope.watched.append(Watched(has_factor(node), len(nodes)))
     if node.shape != spec.shape:
         raise InputError(f"it declares shape {spec.shape}, but its shape is {node.shape}")
-    return node
+    return node, scope
 
 
 def _add_operation(model: Model, spec: NodeSpec, nodes: list[Node]) -> Node:
@@ -222,8 +269,6 @@ def _add_operation(model: Model, spec: NodeSpec, nodes: list[Node]) -> Node:
         raise InputError("this server has no such operation")
     if not spec.inputs or operation.arity not in (None, len(spec.inputs)):
         raise InputError(f"it takes {operation.arity or 'one or more'} inputs, not {len(spec.inputs)}")
-    if not 0 <= min(spec.inputs) <= max(spec.inputs) < len(nodes):
-        raise InputError("it reads itself or a later node; a graph lists inputs first, and has no cycles")
     inputs = [nodes[number] for number in spec.inputs]
     shapes = [node.shape for node in inputs]
     try:
@@ -232,16 +277,16 @@ def _add_operation(model: Model, spec: NodeSpec, nodes: list[Node]) -> Node:
         raise InputError(f"it does not fit inputs of shapes {shapes[:4]}: {error}") from None
     if shape != spec.shape:
         raise InputError(f"it declares shape {spec.shape}, but its shape is {shape}")
-    if spec.op in ("gather", "scatter"):
-        size = shapes[0][spec.attributes[0]] if spec.op == "gather" else spec.attributes[1]
-        _check_index(model, inputs[1], size)
     return model.graph.apply(spec.op, inputs, spec.attributes)
 
 
 def _check_index(model: Model, node: Node, size: int) -> None:
     if node.varies:
         raise InputError("its index depends on a parameter; select with `where`, or sum over the choices")
-    index = model.host.fold(node)
+    try:
+        index = model.host.fold(node)
+    except (IndexError, RuntimeError):  # it comes from a scan that itself reads by an index
+        raise InputError("an index in the scan that makes its index is out of range") from None
     wrong = ~((index >= 0) & (index < size) & (index == index.floor()))
     if wrong.any():
         raise InputError(

@@ -1,7 +1,7 @@
 """The table of graph operations: for each, its shape rule, torch form, gradient and C++ form.
 
 Torch forms see one extra leading axis, of points. An operation with a `definition` is replaced by
-simpler ones as the graph is built, and needs nothing else. docs/graph.md lists the attributes.
+simpler ones as the graph is built, unless that returns None. docs/graph.md lists the attributes.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+
+from mixwell_kernels.compiler import incomplete, matrices
 
 if TYPE_CHECKING:
     from mixwell_kernels.compiler.graph import Node
@@ -32,7 +34,7 @@ class Operation:
     cpp: str = ""  # of elementwise operations; lower.py turns the others into loops
     cpp_in_loop: str = ""  # a quicker form, where it is run for every row
     cost: int = 1  # roughly, in instructions
-    definition: Callable[..., Node] | None = None
+    definition: Callable[..., Node | None] | None = None
     internal: bool = False  # not accepted from clients
 
     @property
@@ -123,6 +125,10 @@ def _cumsum_shape(shapes: list[Shape], attributes: Attributes) -> Shape:
     return shapes[0]
 
 
+def _linear_recurrence_shape(shapes: list[Shape], attributes: Attributes) -> Shape:
+    return shapes[1]
+
+
 def _matmul_shape(shapes: list[Shape], attributes: Attributes) -> Shape:
     a, b = shapes
     fits = len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2] and not attributes
@@ -151,6 +157,26 @@ def _torch_cumsum(x: torch.Tensor, axis: int, reverse: int) -> torch.Tensor:
     return x.flip(axis + 1).cumsum(axis + 1).flip(axis + 1) if reverse else x.cumsum(axis + 1)
 
 
+def _torch_linear_recurrence(a: torch.Tensor, b: torch.Tensor, axis: int, reverse: int) -> torch.Tensor:
+    factors, terms = (x.unbind(axis + 1)[:: -1 if reverse else 1] for x in (a, b))
+    states = [terms[0].expand(max(len(a), len(b)), *terms[0].shape[1:])]
+    for factor, term in zip(factors, terms[1:], strict=True):
+        states.append(torch.addcmul(term, factor, states[-1]))
+    return torch.stack(states[:: -1 if reverse else 1], axis + 1)
+
+
+def _linear_recurrence_gradient(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    """Steps whose states are not finite can only be ones that the density drops, and add nothing."""
+    (axis, reverse), steps = y.attributes, a.shape[y.attributes[0]]
+    back = _finite(a).where(a, 0.0).apply("linear_recurrence", g, attributes=(axis, 1 - reverse))
+    before = y.slice(axis, reverse, reverse + steps)
+    return [back.slice(axis, 1 - reverse, 1 - reverse + steps) * _finite(before).where(before, 0.0), back]
+
+
+def _finite(x: Node) -> Node:
+    return x.apply("abs").apply("less", math.inf)
+
+
 def _broadcast_gradient(g: Node, out: Node, x: Node) -> list[Node]:
     padded = (1,) * (len(out.shape) - len(x.shape)) + x.shape
     return [g.sum(*(axis for axis, n in enumerate(padded) if n != out.shape[axis])).reshape(*x.shape)]
@@ -170,9 +196,7 @@ def _maximum_gradient(g: Node, out: Node, x: Node) -> list[Node]:
 
 
 def _matmul_gradient(g: Node, out: Node, a: Node, b: Node) -> list[Node]:
-    last = len(a.shape) - 1
-    order = (*range(last - 1), last, last - 1)
-    return [g.apply("matmul", b.transpose(*order)), a.transpose(*order).apply("matmul", g)]
+    return [g @ b.transposed(), a.transposed() @ g]
 
 
 def _pow_gradient(g: Node, out: Node, x: Node, y: Node) -> list[Node]:
@@ -186,7 +210,7 @@ def _choice_gradient(g: Node, first_wins: Node, tied: Node) -> list[Node]:
 
 def _logsumexp(x: Node, *axes: int) -> Node:
     peak = x.apply("reduce_max", attributes=axes)
-    shift = peak.apply("abs").apply("less", math.inf).where(peak, 0.0).apply("stop_gradient")
+    shift = _finite(peak).apply("select", peak, 0.0).apply("stop_gradient")
     return (x - shift.spread(axes, x.shape)).apply("exp").sum(*axes).apply("log") + shift
 
 
@@ -236,8 +260,41 @@ def _defined(arity: int, definition: Callable[..., Node]) -> Operation:
     return Operation(arity, _broadcast_inputs, definition=definition)
 
 
+def _matrices(op: str, torch_form: Any, gradient: Gradient | None) -> Operation:
+    shape = matrices.determinant_shape if op in matrices.DETERMINANTS else matrices.square_shape
+    return Operation(1, shape, torch_form, gradient, definition=lambda a: matrices.once_for_each(op, a))
+
+
 def _erf_slope(x: Node) -> Node:
     return (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))
+
+
+def _erfcx_slope(x: Node, y: Node) -> Node:
+    """Far to the right its two terms cancel, and this is the asymptotic series (A&S 7.1.23)."""
+    s, series = (x * x).apply("reciprocal") * 0.5, x.graph.constant(0.0)
+    for odd in range(23, 0, -2):
+        series = (series + 1.0) * s * -float(odd)
+    scale = 2 / math.sqrt(math.pi)
+    return x.apply("less", 8.0).apply("select", x * y * 2.0 - scale, series * scale)
+
+
+def _iterated(arity: int, torch_form: Any, cpp: str, gradient: Gradient | None = None) -> Operation:
+    """From distribution_functions.cuh. One with no gradient is itself a slope."""
+    return _elementwise(arity, torch_form, f"real(mw::{cpp})", gradient, cost=600, internal=not gradient)
+
+
+def _i1e_gradient(g: Node, y: Node, x: Node) -> list[Node]:
+    return [g * x.apply("select", x.apply("i0e") - y * (x.apply("sign") + x.apply("reciprocal")), 0.5)]
+
+
+def _gammainc_gradient(g: Node, _: Node, a: Node, x: Node) -> list[Node]:
+    return [g * a.apply("gammainc_slope", x), g * ((a - 1.0).apply("xlogy", x) - x - a.apply("lgamma")).apply("exp")]
+
+
+def _betainc_gradient(g: Node, _: Node, a: Node, b: Node, x: Node) -> list[Node]:
+    density = (a - 1.0).apply("xlogy", x) + (b - 1.0).apply("xlogy", 1.0 - x)
+    density = density + (a + b).apply("lgamma") - a.apply("lgamma") - b.apply("lgamma")
+    return [g * a.apply("betainc_slope_a", b, x), g * a.apply("betainc_slope_b", b, x), g * density.apply("exp")]
 
 
 OPERATIONS: dict[str, Operation] = {
@@ -278,14 +335,60 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "erf": _unary(torch.erf, "erf", lambda x, y: _erf_slope(x), 25),
     "erfc": _unary(torch.erfc, "erfc", lambda x, y: -_erf_slope(x), 50),
-    "log_ndtr": _unary(
-        torch.special.log_ndtr,
-        "log_ndtr",
-        lambda x, y: (x * x * -0.5 - y).apply("exp") * (2 * math.pi) ** -0.5,
-        80,
+    "erfcx": _unary(torch.special.erfcx, "erfcx", _erfcx_slope, 50),
+    "log_ndtr": _unary(torch.special.log_ndtr, "log_ndtr", lambda x, y: x.apply("log_ndtr_slope", y), 80),
+    "log_ndtr_slope": _elementwise(
+        2,
+        lambda x, _: math.sqrt(2 / math.pi) / torch.special.erfcx(x * -math.sqrt(0.5)),
+        "mw::log_ndtr_slope({0}, {1})",
+        None,
+        cost=10,
+        internal=True,
+    ),
+    "erfinv": _iterated(1, torch.erfinv, "inverse_erf({0})", lambda g, y, _: [g / _erf_slope(y)]),
+    "ndtri": _iterated(
+        1,
+        torch.special.ndtri,
+        "normal_quantile({0})",
+        lambda g, y, _: [g * (y * y * 0.5).apply("exp") * math.sqrt(2 * math.pi)],
+    ),
+    "i0e": _iterated(
+        1,
+        torch.special.i0e,
+        "scaled_bessel(0, {0})",
+        lambda g, y, x: [g * (x.apply("i1e") - x.apply("sign") * y)],
+    ),
+    "i1e": _iterated(1, torch.special.i1e, "scaled_bessel(1, {0})", _i1e_gradient),
+    "gammainc": _iterated(
+        2,
+        lambda a, x: incomplete.gamma(a, x, upper=False)[0],
+        "incomplete_gamma({0}, {1}, false).value",
+        _gammainc_gradient,
+    ),
+    "gammaincc": _iterated(
+        2,
+        lambda a, x: incomplete.gamma(a, x, upper=True)[0],
+        "incomplete_gamma({0}, {1}, true).value",
+        lambda g, *nodes: _gammainc_gradient(-g, *nodes),
+    ),
+    "gammainc_slope": _iterated(
+        2,
+        lambda a, x: incomplete.gamma(a, x, upper=False)[1],
+        "incomplete_gamma(mw::Dual({0}, 1), {1}, false).slope",
+    ),
+    "betainc": _iterated(
+        3, lambda *x: incomplete.beta(*x)[0], "incomplete_beta({0}, {1}, {2}).value", _betainc_gradient
+    ),
+    "betainc_slope_a": _iterated(
+        3, lambda *x: incomplete.beta(*x)[1], "incomplete_beta(mw::Dual({0}, 1), {1}, {2}).slope"
+    ),
+    "betainc_slope_b": _iterated(
+        3,
+        lambda a, b, x: incomplete.beta(a, b, x, slope_in_b=True)[1],
+        "incomplete_beta({0}, mw::Dual({1}, 1), {2}).slope",
     ),
     "floor": _elementwise(1, torch.floor, "mw::floor({0})", None),
-    "stop_gradient": _elementwise(1, torch.detach, "{0}", None, internal=True),
+    "stop_gradient": _elementwise(1, torch.detach, "{0}", None),
     "sign": _defined(1, lambda x: (-x).apply("less", 0.0) - x.apply("less", 0.0)),
     "xlogy": _defined(2, _xlogy),
     "logaddexp": _defined(2, _logaddexp),
@@ -349,5 +452,22 @@ OPERATIONS: dict[str, Operation] = {
         _torch_cumsum,
         lambda g, out, x: [g.apply("cumsum", attributes=(out.attributes[0], 1 - out.attributes[1]))],
     ),
+    # y[0] = b[0] and y[t + 1] = a[t] * y[t] + b[t + 1] along an axis, or the same from the other end.
+    "linear_recurrence": Operation(
+        2, _linear_recurrence_shape, _torch_linear_recurrence, _linear_recurrence_gradient, internal=True
+    ),
     "matmul": Operation(2, _matmul_shape, torch.matmul, _matmul_gradient),
+    "cholesky": _matrices("cholesky", matrices.torch_cholesky, matrices.cholesky_gradient),
+    "inverse": _matrices("inverse", lambda a: torch.linalg.inv_ex(a)[0], matrices.inverse_gradient),
+    "log_abs_det": _matrices(
+        "log_abs_det", lambda a: torch.linalg.slogdet(a)[1], matrices.log_determinant_gradient
+    ),
+    "det_sign": _matrices("det_sign", lambda a: torch.linalg.slogdet(a)[0], None),
+    "triangular_solve": Operation(
+        2,
+        matrices.solve_shape,
+        matrices.torch_solve,
+        matrices.solve_gradient,
+        definition=matrices.simpler_solve,
+    ),
 }

@@ -34,6 +34,27 @@ template <class T> MW_INLINE T log_ndtr(T x) {
   return x < 0 ? log(tail) : log1p(-tail);
 }
 
+// The derivative of log_ndtr, given its value. Far to the left the two would cancel.
+template <class T> MW_INLINE T log_ndtr_slope(T x, T value) {
+  if (x < -12) {
+    T s = 1 / (x * x);
+    return -x / (1 + s * (-1 + s * (3 + s * (-15 + s * (105 + s * (-945 + s * 10395))))));
+  }
+  return fast_exp(T(-0.5) * x * x - value - T(LOG_2PI / 2));
+}
+
+// exp(x^2) erfc(x). The C library has none; past 25 this is the asymptotic series (A&S 7.1.23).
+#ifdef __CUDACC__
+MW_INLINE float erfcx(float x) { return ::erfcxf(x); }
+MW_INLINE double erfcx(double x) { return ::erfcx(x); }
+#else
+template <class T> MW_INLINE T erfcx(T argument) {
+  const double x = argument, s = 0.5 / (x * x);
+  if (!(x > 25)) return T(exp(x * x) * erfc(x));
+  return T((1 + s * (-1 + s * (3 + s * (-15 + s * (105 + s * (-945 + s * 10395)))))) / (x * sqrt(PI)));
+}
+#endif
+
 // Recurrence up to 10, then the asymptotic series (Abramowitz and Stegun 6.3.18 and 6.4.12).
 template <class T> MW_INLINE T digamma(T x) {
   T sum = 0;
