@@ -9,7 +9,8 @@ from mixwell.transport import Sender
 from mixwell_kernels.compiler.gradient import gradients
 from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.runtime import backend_for
-from mixwell_server.resources.registry import Registry
+from mixwell_server.core import Core
+from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.targets import decode_recipe
 
@@ -27,7 +28,7 @@ def message_of(target):
 
 
 def recipe_of(message):
-    return decode_recipe(Call(backend_for(torch.device("cpu")), Registry(), "tester"), message)
+    return decode_recipe(Call(Core(backend_for(torch.device("cpu")), Retention()), "tester"), message)
 
 
 def density_of(target):

@@ -21,6 +21,7 @@ from mixwell.gmm import GmmCalls
 from mixwell.importance import ImportanceCalls
 from mixwell.jobs import JobCalls
 from mixwell.private_server import PrivateServer
+from mixwell.retries import checked_retry_seconds
 from mixwell.transport import Transport
 from mixwell.v1 import info_pb2, resources_pb2
 from mixwell.vae import VaeCalls
@@ -119,17 +120,23 @@ def _stop_own(server: PrivateServer, parent: int) -> None:
 
 
 def connect(
-    address: str | None = None, *, token: str | None = None, tls: TlsChoice = None, device: str | None = None
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: TlsChoice = None,
+    device: str | None = None,
+    retry_seconds: float | None = None,
 ) -> Connection:
     """Connect to `address`, else to MIXWELL_ADDRESS, else to a private server that ends with us.
 
     `token` is a bearer token, by default MIXWELL_TOKEN. `tls` is True for the public certificate
     authorities, the path of a CA file, a `Tls`, or gRPC channel credentials; by default it comes from
     the environment too. `device` ("auto", "cpu" or "cuda:N") starts a private server on that device.
+    A call whose server goes away waits `retry_seconds` (MIXWELL_RETRY_SECONDS, or 30) for it to return.
     """
     if address is not None and device is not None:
         raise InvalidArgumentError("device applies to a private server; leave out device or address")
-    token = checked_token(token)
+    token, patience = checked_token(token), checked_retry_seconds(retry_seconds)
     if address is None and device is None:
         address = os.environ.get("MIXWELL_ADDRESS") or None
     server = None
@@ -150,4 +157,6 @@ def connect(
         if isinstance(error, UnavailableError) and not server and (advice := tls_advice(str(error), tls)):
             raise UnavailableError(f"{error}. {advice}") from None
         raise
+    if not server:
+        connection._transport.outlast(patience)
     return connection

@@ -59,6 +59,12 @@ class CancelledError(MixwellError):
     code = "CANCELLED"
 
 
+class DataLossError(MixwellError):
+    """A file that holds a resource on the server is damaged."""
+
+    code = "DATA_LOSS"
+
+
 class MixwellWarning(UserWarning):
     """A result needs a second look."""
 

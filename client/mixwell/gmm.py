@@ -45,6 +45,7 @@ class GMM(Target):
     def _read(self, message: pb.Gmm) -> None:
         parameters, report, fitted = message.parameters, message.report, message.HasField("report")
         self._id, self._settings, self._candidates = message.resource.id, message.settings, report.candidates
+        self._report = report if fitted else None
         self.weights = self._transport.array(parameters.weights)
         self.means = self._transport.array(parameters.means)
         self.covariances = self._transport.array(parameters.covariances)
@@ -64,7 +65,13 @@ class GMM(Target):
         """A fit from a batch belongs to its job. Reading this makes it a resource of its own."""
         if not self._id:
             with self._transport.sending() as send:
-                request = pb.CreateGmmRequest(parameters=self._target_message(send), settings=self._settings)
+                request = pb.CreateGmmRequest(
+                    parameters=self._target_message(send),
+                    settings=self._settings,
+                    report=self._report,
+                    warnings=self.warnings,
+                    execution={"precision": self.precision, "path": self.path},
+                )
                 self._id = self._transport.call(request).gmm.resource.id
         return self._id
 

@@ -1,12 +1,11 @@
-"""Calls over one channel: request ids, error mapping, and tensors of any size."""
+"""Calls over one channel: request ids, retries, error mapping, and tensors of any size."""
 
 import contextlib
 import itertools
-import queue
 import secrets
-import threading
+import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import grpc
@@ -17,10 +16,10 @@ from numpy.typing import NDArray
 
 from mixwell import codec
 from mixwell.arguments import as_array
-from mixwell.errors import InvalidArgumentError, UnavailableError, error_for
-from mixwell.v1 import data_pb2, resources_pb2, tensor_pb2
-
-_RELEASE_SECONDS = 10.0
+from mixwell.errors import InvalidArgumentError, UnavailableError
+from mixwell.releaser import Releaser
+from mixwell.retries import Retries
+from mixwell.v1 import data_pb2, info_pb2, resources_pb2, tensor_pb2
 
 
 class Transport:
@@ -37,37 +36,78 @@ class Transport:
         self._download: Any = channel.unary_stream(
             "/mixwell.v1.DataService/DownloadData", data_pb2.DownloadDataRequest.SerializeToString, None
         )
-        self._released: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        # The thread holds no reference to the transport, which can then be collected.
-        delete = self._method(resources_pb2.DeleteResourceRequest())
-        self._releaser = threading.Thread(
-            target=_delete_released, args=(self._released, delete, self._metadata), daemon=True
+        self._retry_seconds = 0.0
+        # The releaser holds no reference to the transport, which can then be collected.
+        chores = (
+            resources_pb2.DeleteResourceRequest,
+            resources_pb2.LeaseResourcesRequest,
+            resources_pb2.ReleaseStreamRequest,
         )
-        self._releaser.start()
-        self._finish_releasing = weakref.finalize(self, _finish_releasing, self._released, self._releaser)
+        self.releaser = Releaser({kind: self._method(kind()) for kind in chores}, self._metadata)
+        self._finish_releasing = weakref.finalize(self, self.releaser.finish)
         # Results that must fetch or free something before the connection ends.
         self.dependents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
+    def outlast(self, retry_seconds: float) -> None:
+        """The server is shared: wait for it when it goes away, and lease what should not outlive us."""
+        self._retry_seconds, self.releaser.leasing = retry_seconds, True
+
     def call(self, request: Message, timeout: float | None = None) -> Any:
-        """Send a unary request and return its response."""
-        with self._translating():
-            return self._method(request)(request, timeout=timeout, metadata=self._metadata)
+        """Send a unary request and return its response. `timeout` covers retries too."""
+        return self._repeating(self._method(request), request, timeout)
 
     def call_for_array(self, request: Message, response: Message, field: str) -> NDArray[Any]:
         """Like `call`, into `response`, with fewer copies of the one large tensor that it returns."""
-        with self._translating():
-            serialised = self._method(request, parse=False)(request, metadata=self._metadata)
+        serialised = self._repeating(self._method(request, parse=False), request)
         array = codec.parse_with(response, field, serialised)
         return self.array(getattr(response, field)) if array is None else array
 
-    def stream(self, request: Message) -> Generator[Any, None, None]:
-        """Yield a streaming call's responses. Closing the generator cancels the call."""
-        with self._translating():
-            responses = self._method(request)(request, metadata=self._metadata)
+    def stream(self, request: Any, release: bool = False) -> Generator[Any, None, None]:
+        """Yield a streaming call's responses. Closing the generator cancels the call.
+
+        With `release`, tell the server at the end that it need not hold the latest ones any longer.
+        """
+        method = self._method(request)
+        try:
+            yield from self._resuming(lambda metadata: method(request, metadata=metadata))
+        finally:
+            if release:
+                self.releaser.release_stream(request.request_id)
+
+    def _repeating(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Any:
+        began = None if timeout is None else time.monotonic()
+        metadata, retries = self._metadata, None
+        while True:
+            self._require_open()
             try:
-                yield from responses
+                return method(request, timeout=timeout, metadata=metadata)
+            except grpc.RpcError as error:
+                retries = retries or self._retries(None if began is None else began + (timeout or 0))
+                metadata = retries.wait(error, received=0)
+                timeout = retries.time_left()
+
+    def _resuming(self, start: Callable[[Any], Any]) -> Generator[Any, None, None]:
+        metadata, retries, received = self._metadata, self._retries(), 0
+        while True:
+            self._require_open()
+            responses = start(metadata)
+            try:
+                for response in responses:
+                    received += 1
+                    yield response
+                return
+            except grpc.RpcError as error:
+                metadata = retries.wait(error, received)
             finally:
                 responses.cancel()
+
+    def _retries(self, deadline: float | None = None) -> Retries:
+        return Retries(self.address, self._probe, self._metadata, self._retry_seconds, deadline)
+
+    def _probe(self, timeout: float) -> None:
+        self._require_open()
+        request = info_pb2.GetInfoRequest()
+        self._method(request)(request, timeout=timeout, metadata=self._metadata)
 
     @contextlib.contextmanager
     def sending(self) -> Iterator["Sender"]:
@@ -96,39 +136,38 @@ class Transport:
             temporary=temporary,
         )
         first = data_pb2.UploadDataRequest(header=header).SerializeToString()
-        with self._translating():
-            upload = self._upload.future(
-                itertools.chain([first], codec.frame_chunks(array)), metadata=self._metadata
-            )
+
+        def attempt(first: bytes, **options: Any) -> data_pb2.Data:
+            upload = self._upload.future(itertools.chain([first], codec.frame_chunks(array)), **options)
             try:
                 return upload.result().data
             finally:
                 upload.cancel()
 
+        return self._repeating(attempt, first)
+
     def download(self, data_id: str, dtype: int, shape: tuple[int, ...]) -> NDArray[Any]:
         element, shape, size = codec.layout("the response", dtype, shape)
         array = np.empty(shape, element)
         content, filled = codec.bytes_of(array), 0
-        with self._translating():
-            chunks = self._download(data_pb2.DownloadDataRequest(id=data_id), metadata=self._metadata)
-            try:
-                for serialised in chunks:
-                    chunk = codec.unframe_chunk(serialised)
-                    if chunk is None:
-                        chunk = np.frombuffer(
-                            data_pb2.DownloadDataResponse.FromString(serialised).chunk, "u1"
-                        )
-                    content[filled : filled + len(chunk)] = chunk
-                    filled += len(chunk)
-            finally:
-                chunks.cancel()
+
+        def rest(metadata: Any) -> Any:
+            return self._download(data_pb2.DownloadDataRequest(id=data_id, offset=filled), metadata=metadata)
+
+        with contextlib.closing(self._resuming(rest)) as chunks:
+            for serialised in chunks:
+                chunk = codec.unframe_chunk(serialised)
+                if chunk is None:
+                    chunk = np.frombuffer(data_pb2.DownloadDataResponse.FromString(serialised).chunk, "u1")
+                content[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
         if filled != size:
             raise UnavailableError(f"the download of {data_id} ended after {filled:,} of {size:,} bytes")
         return array
 
     def release(self, resource_id: str) -> None:
         """Delete a resource soon, without waiting. Safe inside a finalizer."""
-        self._released.put(resource_id)
+        self.releaser.release(resource_id)
 
     def close(self) -> None:
         self._finish_releasing()
@@ -140,6 +179,7 @@ class Transport:
             request.request_id = secrets.token_hex(16)
         kind = type(request)
         if (kind, parse) not in self._methods:
+            self._require_open()
             services = request.DESCRIPTOR.file.services_by_name.values()
             method = next(m for s in services for m in s.methods if m.input_type is request.DESCRIPTOR)
             bind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
@@ -150,32 +190,9 @@ class Transport:
             )
         return self._methods[kind, parse]
 
-    @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _require_open(self) -> None:
         if self.closed:
             raise UnavailableError("the connection is closed; open a new one with mixwell.connect()")
-        try:
-            yield
-        except grpc.RpcError as error:
-            code, message = error.code().name, error.details() or ""
-            if code == "UNAVAILABLE":
-                message = (
-                    f"no server answers at {self.address}; check the address and that it runs ({message})"
-                )
-            raise error_for(code, message) from None
-
-
-def _finish_releasing(released: queue.SimpleQueue[str | None], releaser: threading.Thread) -> None:
-    released.put(None)
-    if releaser is not threading.current_thread():
-        releaser.join(_RELEASE_SECONDS)
-
-
-def _delete_released(released: queue.SimpleQueue[str | None], delete: Any, metadata: Any) -> None:
-    while (resource_id := released.get()) is not None:
-        with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: the channel has closed
-            request = resources_pb2.DeleteResourceRequest(id=resource_id)
-            delete(request, timeout=_RELEASE_SECONDS, metadata=metadata)
 
 
 class Uploaded:

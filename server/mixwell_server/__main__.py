@@ -36,7 +36,7 @@ def serve(**flags: Any) -> None:
         settings = dataclasses.replace(settings, **_PRIVATE)
     try:
         start_logging(settings.log_format, settings.log_level)
-        asyncio.run(_run(settings))
+        status = asyncio.run(_run(settings))
     except (MixwellError, KernelError) as error:
         print(error if private else f"error: {error}", file=sys.stdout if private else sys.stderr)
         raise typer.Exit(1) from None
@@ -44,10 +44,10 @@ def serve(**flags: Any) -> None:
         with contextlib.suppress(OSError):  # a killed client cannot remove the socket's folder
             os.rmdir(os.path.dirname(settings.listen.removeprefix("unix:")))
     logging.shutdown()
-    os._exit(0)  # a worker may be waiting for a compiler
+    os._exit(status)  # a worker may be waiting for a compiler
 
 
-async def _run(settings: Settings) -> None:
+async def _run(settings: Settings) -> int:
     from mixwell_kernels.runtime import backend_for, select_device
     from mixwell_server import metrics, preload, server
     from mixwell_server.access import Access
@@ -61,7 +61,7 @@ async def _run(settings: Settings) -> None:
         loop.add_signal_handler(number, stop.set)
     if settings.private:
         loop.add_reader(sys.stdin, stop.set)  # the client never writes: readable means that it has ended
-    await server.serve(backend, settings, access, stop)
+    return await server.serve(backend, settings, access, stop)
 
 
 if __name__ == "__main__":

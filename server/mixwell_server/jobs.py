@@ -1,78 +1,142 @@
 """Runs jobs in the background, in turns of about a second."""
 
 import contextlib
-import functools
 import logging
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass
 
 import torch
 
-from mixwell.errors import CancelledError
+from mixwell.errors import CancelledError, LimitError
 from mixwell_kernels.runtime import Backend
 from mixwell_server import metrics
-from mixwell_server.resources.job import Job, State
+from mixwell_server.faults import Faults
+from mixwell_server.limits import MAX_UNFINISHED_JOBS
+from mixwell_server.resources.job import Job, Save, State
+from mixwell_server.resources.registry import Registry, Slot
+from mixwell_server.store import DiskError
+from mixwell_server.turns import Turns
 
+_THREADS = 3  # more than one, so that a job of huge fits does not hold up the rest
 _TURN_SECONDS = 1.0
 _FIRST_TURN = {True: 512, False: 4}  # entries, by whether the device is a GPU
 _LONGEST_TURN = 16384
+_DISK_RETRY_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
+class _Run:
+    job: Job
+    slot: Slot
+    count: int  # the entries of its next turn
+
+
 class Runner:
-    """One thread, alive while there are jobs. It has its own CUDA stream, so calls need not wait for it."""
+    """Owners take turns, and so do each owner's jobs. Every thread has a CUDA stream of its own, so
+    calls need not wait for it."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._stream = torch.cuda.Stream(backend.device) if backend.device.type == "cuda" else None
-        self._waiting: deque[tuple[Job, int]] = deque()  # each with the entries of its next turn
+    def __init__(self, backend: Backend, registry: Registry, turns: Turns, faults: Faults) -> None:
+        self._backend, self._registry, self._turns, self._faults = backend, registry, turns, faults
+        on_cuda = backend.device.type == "cuda"
+        self._streams = [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS)]
+        self._waiting: dict[str, deque[_Run]] = {}
+        self._running: set[_Run] = set()
         self._lock = threading.Lock()
-        self._working = False
+        self._stopping = False
 
-    def submit(self, job: Job) -> None:
+    def unfinished(self, owner: str | None = None) -> int:
         with self._lock:
-            self._waiting.append((job, _FIRST_TURN[self._backend.gpu]))
-            if not self._working:
-                self._working = True
-                threading.Thread(target=self._work, name="mixwell-jobs").start()
+            runs = [*self._running, *(run for runs in self._waiting.values() for run in runs)]
+        return sum(not run.job.ended and owner in (None, run.job.owner) for run in runs)
 
-    def _work(self) -> None:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            while turn := self._next_turn():
-                self._take(*turn)
+    def require_room(self, owner: str) -> None:
+        if self.unfinished(owner) >= MAX_UNFINISHED_JOBS:
+            raise LimitError(
+                f"you have {MAX_UNFINISHED_JOBS:,} unfinished jobs, the limit; wait for some, cancel some, "
+                "or put more data sets in each"
+            )
 
-    def _next_turn(self) -> tuple[Job, int] | None:
+    def submit(self, job: Job, slot: Slot) -> None:
         with self._lock:
-            self._working = bool(self._waiting) and not _exiting()
-            return self._waiting.popleft() if self._working else None
+            self._waiting.setdefault(job.owner, deque()).append(
+                _Run(job, slot, _FIRST_TURN[self._backend.gpu])
+            )
+            self._hire()
 
-    def _take(self, job: Job, count: int) -> None:
-        def watch(rows: int) -> None:
-            metrics.EM_ROWS.inc(rows)
-            if job.ended or _exiting():
+    def stop(self) -> None:
+        """Turns that are under way are dropped. If the device has failed, their jobs are suspects."""
+        with self._lock:
+            self._stopping, running = True, list(self._running)
+        for run in running if self._faults.fatal else ():
+            with contextlib.suppress(DiskError):
+                run.job.blame(self._faults.fatal, self._saver(run))
+
+    def _saver(self, run: _Run) -> Save:
+        return lambda: self._registry.commit([run.slot])
+
+    def _hire(self) -> None:
+        while self._streams and (run := self._next()):
+            arguments = run, self._streams.pop()
+            threading.Thread(target=self._work, args=arguments, name="mixwell-jobs", daemon=True).start()
+
+    def _next(self) -> _Run | None:
+        if self._stopping or not self._waiting:
+            return None
+        owner, runs = next(iter(self._waiting.items()))
+        # A suspect runs alone, so that another fault is known to be its own.
+        if self._running and any(run.job.strikes for run in (runs[0], *self._running)):
+            return None
+        self._running.add(run := runs.popleft())
+        del self._waiting[owner]
+        if runs:
+            self._waiting[owner] = runs
+        return run
+
+    def _work(self, run: _Run | None, stream: torch.cuda.Stream | None) -> None:
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            while run:
+                self._take(run)
+                if self._faults.fatal:
+                    return  # `stop` finds the job among the running
+                with self._lock:
+                    self._running.remove(run)
+                    if not run.job.ended:
+                        self._waiting.setdefault(run.job.owner, deque()).append(run)
+                    if not (run := self._next()):
+                        self._streams.append(stream)
+                    self._hire()
+
+    def _take(self, run: _Run) -> None:
+        job, start = run.job, time.monotonic()
+        due = start
+
+        def check() -> None:
+            if job.ended or self._stopping or self._faults.fatal:
                 raise CancelledError
 
-        start = time.perf_counter()
+        def watch(rows: int) -> None:
+            nonlocal due
+            metrics.EM_ROWS.inc(rows)
+            check()
+            if time.monotonic() >= due:
+                due = self._turns.take(run, check)
+
         try:
-            job.take_turn(count, self._backend.device, watch)
+            job.take_turn(run.count, self._backend.device, watch, self._saver(run))
+            growth = min(8, _TURN_SECONDS / max(time.monotonic() - start, 1e-3))
+            run.count = max(1, min(_LONGEST_TURN, round(run.count * growth)))
         except CancelledError:
-            return
+            pass
+        except DiskError:
+            time.sleep(_DISK_RETRY_SECONDS)
         except Exception as error:
-            if not _exiting():
-                _log.error("%s failed", job.id, exc_info=error)
-                job.end(State.FAILED, f"{type(error).__name__}: {error}"[:1000])
-            return
-        if not job.ended:
-            growth = min(8, _TURN_SECONDS / (time.perf_counter() - start))
-            with self._lock:
-                self._waiting.append((job, max(1, min(_LONGEST_TURN, round(count * growth)))))
-
-
-def _exiting() -> bool:
-    return not threading.main_thread().is_alive()
-
-
-@functools.cache
-def runner_for(backend: Backend) -> Runner:
-    return Runner(backend)
+            if not self._faults.is_fatal(error):
+                _log.error("a job failed", exc_info=error, extra={"job": job.id})
+                with contextlib.suppress(DiskError):
+                    job.end(State.FAILED, f"{type(error).__name__}: {error}"[:1000], self._saver(run))
+        finally:
+            self._turns.leave(run)
+            run.slot.last_use = time.time()

@@ -14,7 +14,11 @@ from mixwell_kernels.variational import weights as vae_weights
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_TENSOR_BYTES = 1 << 38
 MAX_RESOURCES = 100_000
+MAX_OPEN_CALLS = 512
+MAX_OWNER_CALLS = 256
 MAX_WAITING_CALLS = 128
+MAX_UNFINISHED_JOBS = 1024  # for each owner
+UPLOAD_STALL_SECONDS = 60
 MAX_JOB_ENTRIES = 1 << 18
 
 LIMITS = {
@@ -22,6 +26,10 @@ LIMITS = {
     "tensor_bytes": MAX_TENSOR_BYTES,
     "tensor_axes": MAX_AXES,
     "resources": MAX_RESOURCES,
+    "open_calls": MAX_OPEN_CALLS,
+    "owner_open_calls": MAX_OWNER_CALLS,
+    "upload_stall_seconds": UPLOAD_STALL_SECONDS,
+    "unfinished_jobs": MAX_UNFINISHED_JOBS,
     "waiting_calls": MAX_WAITING_CALLS,
     "job_entries": MAX_JOB_ENTRIES,
     "chains": chains.MAX_CHAINS,

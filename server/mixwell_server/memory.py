@@ -1,4 +1,11 @@
-"""Refuses work that cannot fit, before it starts."""
+"""Refuses work that cannot fit, before it starts, and gives unused memory back."""
+
+import contextlib
+import ctypes
+import resource
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 import torch
@@ -9,14 +16,82 @@ from mixwell_kernels.runtime import backend_for
 HOST = torch.device("cpu")
 # Asking the device costs more than a small allocation does.
 _ALWAYS_FITS = 16 << 20
+# The limit, the use, and the name in memory.stat of the use that can be reclaimed: cgroup v2, then v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
+)
+CGROUP = Path("/sys/fs/cgroup")
+
+# Hold this during a CUDA graph's capture, which freeing the allocator's cache would break.
+keep_cache = threading.Lock()
+# Each frees what it can when work does not fit.
+reliefs: list[Callable[[], object]] = []
+_relieving = threading.Lock()
+_promised: dict[object, int] = {}
 
 
 def require_memory(device: torch.device, size: int, what: str, remedy: str = "use a smaller size") -> None:
     if size <= _ALWAYS_FITS:
         return
-    free = psutil.virtual_memory().available if device == HOST else backend_for(device).memory()[0]
+    free, total = memory_of(device)
+    if 0.9 * free < size <= 0.9 * total and _relieving.acquire(blocking=False):
+        try:
+            for relieve in reliefs:
+                relieve()
+        finally:
+            _relieving.release()
+        free, _ = memory_of(device)
     if size > 0.9 * free:
         raise LimitError(
             f"{what} would take {size / 2**30:,.2f} GiB of {device} memory, and {free / 2**30:,.2f} GiB "
             f"is free; {remedy}, or delete resources that you no longer need"
         )
+
+
+def memory_of(device: torch.device) -> tuple[int, int]:
+    """Free bytes and all bytes. On the host, within the container's limit and the process's."""
+    if device != HOST:
+        return backend_for(device).memory()
+    machine = psutil.virtual_memory()
+    bounds = [(machine.available, machine.total), *_container_bounds(), *_process_bounds()]
+    free = min(free for free, _ in bounds) - sum(_promised.copy().values())
+    return max(0, free), min(total for _, total in bounds)
+
+
+def promise(holder: object, size: int) -> None:
+    """Count host memory that `holder` has yet to fill, and that the system still shows as free."""
+    if size:
+        _promised[holder] = size
+    else:
+        _promised.pop(holder, None)
+
+
+def _container_bounds() -> Iterator[tuple[int, int]]:
+    for limit_file, use_file, reclaimable in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no limit reads "max"
+            limit, use = (int((CGROUP / name).read_text()) for name in (limit_file, use_file))
+            lines = (CGROUP / limit_file).with_name("memory.stat").read_text().splitlines()
+            yield limit - use + int(dict(map(str.split, lines))[reclaimable]), limit
+
+
+def _process_bounds() -> Iterator[tuple[int, int]]:
+    for kind, use in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - getattr(psutil.Process().memory_info(), use, 0), limit
+
+
+def give_back(device: torch.device) -> None:
+    """Return what the allocators cache to the driver and the system."""
+    if device.type == "cuda":
+        with keep_cache, torch.cuda.device(device):
+            torch.cuda.empty_cache()
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )

@@ -1,6 +1,6 @@
 """Prometheus metrics. Their names and labels are public; docs/server.md lists them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram
@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from mixwell_kernels.runtime import Backend, statistics
+from mixwell_server.memory import memory_of
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -18,6 +19,13 @@ RPC_RECEIVED = Counter("mixwell_rpc_received_bytes", "Bytes of request messages.
 RPC_SENT = Counter("mixwell_rpc_sent_bytes", "Bytes of response messages.", ["method"])
 RESOURCES = Gauge("mixwell_resources", "Live resources.", ["kind"])
 CREDENTIALS_STALE = Gauge("mixwell_credentials_stale", "1 while a changed token or TLS file cannot be used.")
+OPEN_CALLS = Gauge("mixwell_open_calls", "Calls that have started and not ended.")
+UNFINISHED_JOBS = Gauge("mixwell_unfinished_jobs", "Jobs that are queued or running.")
+OFFLOADS = Counter("mixwell_offloads", "Idle resources moved off the device.")
+EXPIRED = Counter("mixwell_expired", "Resources deleted because a lease or the ttl ran out.")
+STATE_COMMIT_SECONDS = Histogram("mixwell_state_commit_seconds", "Time to save a change.", buckets=_SECONDS)
+STATE_ERRORS = Counter("mixwell_state_errors", "Failed writes, and reads of damaged files.", ["cause"])
+STATE_DISK = Gauge("mixwell_state_disk_bytes", "The state folder's disk; 0 without one.", ["state"])
 
 DRAWS = Counter("mixwell_draws", "MCMC transitions, over all chains, warm-up included.")
 GRADIENTS = Counter("mixwell_gradient_evaluations", "Leapfrog steps, over all chains.")
@@ -41,13 +49,24 @@ class _Runtime(Collector):
         )
         yield CounterMetricFamily("mixwell_kernel_cache_hits", "Programs found on disk.", statistics.hits)
         device = self._backend.device
-        free, total = self._backend.memory()
+        free, total = memory_of(device)
         memory = GaugeMetricFamily("mixwell_device_memory_bytes", "Device memory.", labels=["state"])
         memory.add_metric(["free"], free)
         memory.add_metric(["total"], total)
         if device.type == "cuda":
             memory.add_metric(["allocated"], torch.cuda.memory_allocated(device))
         yield memory
+
+
+def watch_load(
+    calls: Callable[[], int], jobs: Callable[[], int], disk: Callable[[], tuple[int, int]] | None
+) -> None:
+    OPEN_CALLS.set_function(calls)
+    UNFINISHED_JOBS.set_function(jobs)
+    for cause in "write", "damaged":
+        STATE_ERRORS.labels(cause)
+    STATE_DISK.labels("free").set_function(lambda: disk()[0] if disk else 0)
+    STATE_DISK.labels("total").set_function(lambda: disk()[1] if disk else 0)
 
 
 def watch_runtime(backend: Backend) -> None:

@@ -1,8 +1,8 @@
 """The gRPC server: services, health, reflection, and an orderly end."""
 
 import asyncio
-import contextlib
 import logging
+from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,35 +12,46 @@ from mixwell.version import __version__
 from mixwell_kernels.runtime import Backend
 from mixwell_server import listeners
 from mixwell_server.access import Access
+from mixwell_server.core import Core
+from mixwell_server.faults import EXIT_STATUS
 from mixwell_server.limits import MAX_MESSAGE_BYTES
-from mixwell_server.resources.registry import Registry
+from mixwell_server.resources.retention import Retention, parse_duration, parse_duration_or_off
 from mixwell_server.rpc.dispatch import Dispatcher
 from mixwell_server.rpc.services import SERVICES
 from mixwell_server.settings import Settings
 
-_GRACE_SECONDS = 5.0
-_SWEEP_SECONDS = 60.0
+_LAST_ANSWER_SECONDS = 0.5
 _OPTIONS = (
     listeners.NO_SHARED_PORT,
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Pings find peers that vanished without closing their connection, and so stop their work.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
 )
 _log = logging.getLogger(__name__)
 
 
-async def serve(backend: Backend, settings: Settings, access: Access, stop: asyncio.Event) -> None:
-    """Serve until `stop` is set."""
-    registry = Registry()
+async def serve(backend: Backend, settings: Settings, access: Access, stop: asyncio.Event) -> int:
+    """Serve until `stop` is set, or the device fails. Returns the exit status."""
+    retention = Retention(
+        ttl=parse_duration_or_off("--ttl", settings.ttl),
+        idle=parse_duration_or_off("--idle", settings.idle),
+        lease=parse_duration("--lease", settings.lease),
+    )
+    grace = 0 if settings.private else parse_duration("--grace", settings.grace, least=0)
+    core = Core(backend, retention, Path(settings.state_dir) if settings.state_dir else None)
     checker = health.aio.HealthServicer()
-    server = await _call_server(Dispatcher(backend, registry, access.owner_of), access, checker)
+    server = await _call_server(Dispatcher(core, access.owner_of), access, checker)
     probes = await _start(server, checker, backend, settings, access)
-    while not stop.is_set():
-        registry.drop_abandoned()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), _SWEEP_SECONDS)
+    await core.run(stop)
     await checker.enter_graceful_shutdown()
-    await server.stop(0 if settings.private else _GRACE_SECONDS)
+    _log.info("draining")
+    await core.drain(grace)
+    await server.stop(0 if settings.private else _LAST_ANSWER_SECONDS)
     if probes:
         await probes.stop(0)
+    return EXIT_STATUS if core.faults.fatal else 0
 
 
 async def _call_server(

@@ -24,6 +24,13 @@ class Settings:
     metrics_listen: Annotated[str, Option(help="HOST:PORT for Prometheus, or 'off'.")] = "127.0.0.1:9464"
     health_listen: Annotated[str, Option(help="HOST:PORT for plaintext gRPC health alone, or 'off'.")] = "off"
     device: Annotated[str, Option(envvar="MIXWELL_DEVICE", help="auto, cuda:N or cpu.")] = "auto"
+    state_dir: Annotated[
+        str | None, Option(metavar="FOLDER", help="Keep resources and jobs here, across restarts.")
+    ] = None
+    ttl: Annotated[str, Option(help="Delete resources unused for this long, such as 30d, or 'off'.")] = "off"
+    idle: Annotated[str, Option(help="Move resources unused for this long off the GPU, or 'off'.")] = "5m"
+    lease: Annotated[str, Option(help="How long one-shot results outlive a client that vanished.")] = "1h"
+    grace: Annotated[str, Option(help="How long running calls may go on after SIGTERM.")] = "5s"
     tls_cert: Annotated[str | None, Option(metavar="FILE", help="The server's certificate chain.")] = None
     tls_key: Annotated[str | None, Option(metavar="FILE", help="The key of --tls-cert.")] = None
     tls_client_ca: Annotated[

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -96,8 +98,9 @@ def test_deleting_a_job_stops_its_work(mw, server):
     job = submit_long(mw)
     next(status for status in job.watch() if status.done)
     job.delete()
-    mw.submit_gmm_batch(tables(10), 1).result()  # its turn comes once the deleted job's has ended
+    time.sleep(1)  # for the launch that was under way
     rows = server.metric("mixwell_em_rows_total")
+    time.sleep(0.3)
     with pytest.raises(mx.NotFoundError):
         job.status()
     assert server.metric("mixwell_em_rows_total") == rows

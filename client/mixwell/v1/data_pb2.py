@@ -26,7 +26,7 @@ from mixwell.v1 import resources_pb2 as mixwell_dot_v1_dot_resources__pb2
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mixwell/v1/data.proto\x12\nmixwell.v1\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/tensor.proto\"_\n\x04\x44\x61ta\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.mixwell.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\"f\n\x0cUploadHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.mixwell.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x11\n\ttemporary\x18\x04 \x01(\x08\"X\n\x11UploadDataRequest\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x18.mixwell.v1.UploadHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"4\n\x12UploadDataResponse\x12\x1e\n\x04\x64\x61ta\x18\x01 \x01(\x0b\x32\x10.mixwell.v1.Data\"!\n\x13\x44ownloadDataRequest\x12\n\n\x02id\x18\x01 \x01(\t\"%\n\x14\x44ownloadDataResponse\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x1c\n\x0eGetDataRequest\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x0fGetDataResponse\x12\x1e\n\x04\x64\x61ta\x18\x01 \x01(\x0b\x32\x10.mixwell.v1.Data2\xf5\x01\n\x0b\x44\x61taService\x12M\n\nUploadData\x12\x1d.mixwell.v1.UploadDataRequest\x1a\x1e.mixwell.v1.UploadDataResponse(\x01\x12S\n\x0c\x44ownloadData\x12\x1f.mixwell.v1.DownloadDataRequest\x1a .mixwell.v1.DownloadDataResponse0\x01\x12\x42\n\x07GetData\x12\x1a.mixwell.v1.GetDataRequest\x1a\x1b.mixwell.v1.GetDataResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mixwell/v1/data.proto\x12\nmixwell.v1\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/tensor.proto\"_\n\x04\x44\x61ta\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.mixwell.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\"f\n\x0cUploadHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.mixwell.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x11\n\ttemporary\x18\x04 \x01(\x08\"X\n\x11UploadDataRequest\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x18.mixwell.v1.UploadHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"4\n\x12UploadDataResponse\x12\x1e\n\x04\x64\x61ta\x18\x01 \x01(\x0b\x32\x10.mixwell.v1.Data\"1\n\x13\x44ownloadDataRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"%\n\x14\x44ownloadDataResponse\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x1c\n\x0eGetDataRequest\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x0fGetDataResponse\x12\x1e\n\x04\x64\x61ta\x18\x01 \x01(\x0b\x32\x10.mixwell.v1.Data2\xf5\x01\n\x0b\x44\x61taService\x12M\n\nUploadData\x12\x1d.mixwell.v1.UploadDataRequest\x1a\x1e.mixwell.v1.UploadDataResponse(\x01\x12S\n\x0c\x44ownloadData\x12\x1f.mixwell.v1.DownloadDataRequest\x1a .mixwell.v1.DownloadDataResponse0\x01\x12\x42\n\x07GetData\x12\x1a.mixwell.v1.GetDataRequest\x1a\x1b.mixwell.v1.GetDataResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,13 +42,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPLOADDATARESPONSE']._serialized_start=381
   _globals['_UPLOADDATARESPONSE']._serialized_end=433
   _globals['_DOWNLOADDATAREQUEST']._serialized_start=435
-  _globals['_DOWNLOADDATAREQUEST']._serialized_end=468
-  _globals['_DOWNLOADDATARESPONSE']._serialized_start=470
-  _globals['_DOWNLOADDATARESPONSE']._serialized_end=507
-  _globals['_GETDATAREQUEST']._serialized_start=509
-  _globals['_GETDATAREQUEST']._serialized_end=537
-  _globals['_GETDATARESPONSE']._serialized_start=539
-  _globals['_GETDATARESPONSE']._serialized_end=588
-  _globals['_DATASERVICE']._serialized_start=591
-  _globals['_DATASERVICE']._serialized_end=836
+  _globals['_DOWNLOADDATAREQUEST']._serialized_end=484
+  _globals['_DOWNLOADDATARESPONSE']._serialized_start=486
+  _globals['_DOWNLOADDATARESPONSE']._serialized_end=523
+  _globals['_GETDATAREQUEST']._serialized_start=525
+  _globals['_GETDATAREQUEST']._serialized_end=553
+  _globals['_GETDATARESPONSE']._serialized_start=555
+  _globals['_GETDATARESPONSE']._serialized_end=604
+  _globals['_DATASERVICE']._serialized_start=607
+  _globals['_DATASERVICE']._serialized_end=852
 # @@protoc_insertion_point(module_scope)

@@ -44,10 +44,12 @@ class UploadDataResponse(_message.Message):
     def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ...) -> None: ...
 
 class DownloadDataRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "offset")
     ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    offset: int
+    def __init__(self, id: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class DownloadDataResponse(_message.Message):
     __slots__ = ("chunk",)

@@ -105,14 +105,20 @@ class GmmSource(_message.Message):
     def __init__(self, id: _Optional[str] = ..., target: _Optional[_Union[_target_pb2.Target, _Mapping]] = ...) -> None: ...
 
 class CreateGmmRequest(_message.Message):
-    __slots__ = ("request_id", "parameters", "settings")
+    __slots__ = ("request_id", "parameters", "settings", "report", "warnings", "execution")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     parameters: _target_pb2.Target
     settings: GmmSettings
-    def __init__(self, request_id: _Optional[str] = ..., parameters: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., settings: _Optional[_Union[GmmSettings, _Mapping]] = ...) -> None: ...
+    report: GmmReport
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    execution: _tensor_pb2.Execution
+    def __init__(self, request_id: _Optional[str] = ..., parameters: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., settings: _Optional[_Union[GmmSettings, _Mapping]] = ..., report: _Optional[_Union[GmmReport, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ...) -> None: ...
 
 class CreateGmmResponse(_message.Message):
     __slots__ = ("gmm",)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amixwell/v1/resources.proto\x12\nmixwell.v1\"H\n\x08Resource\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x13\n\x0b\x63reate_time\x18\x04 \x01(\x01\"K\n\x14ListResourcesRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x15ListResourcesResponse\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.mixwell.v1.Resource\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"7\n\x15\x44\x65leteResourceRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x18\n\x16\x44\x65leteResourceResponse2\xc0\x01\n\x0fResourceService\x12T\n\rListResources\x12 .mixwell.v1.ListResourcesRequest\x1a!.mixwell.v1.ListResourcesResponse\x12W\n\x0e\x44\x65leteResource\x12!.mixwell.v1.DeleteResourceRequest\x1a\".mixwell.v1.DeleteResourceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amixwell/v1/resources.proto\x12\nmixwell.v1\"H\n\x08Resource\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x13\n\x0b\x63reate_time\x18\x04 \x01(\x01\"K\n\x14ListResourcesRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x15ListResourcesResponse\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.mixwell.v1.Resource\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"7\n\x15\x44\x65leteResourceRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x18\n\x16\x44\x65leteResourceResponse\"$\n\x15LeaseResourcesRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\")\n\x16LeaseResourcesResponse\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"!\n\x13KeepResourceRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x16\n\x14KeepResourceResponse\"1\n\x14ReleaseStreamRequest\x12\x19\n\x11stream_request_id\x18\x01 \x01(\t\"\x17\n\x15ReleaseStreamResponse2\xc2\x03\n\x0fResourceService\x12T\n\rListResources\x12 .mixwell.v1.ListResourcesRequest\x1a!.mixwell.v1.ListResourcesResponse\x12W\n\x0e\x44\x65leteResource\x12!.mixwell.v1.DeleteResourceRequest\x1a\".mixwell.v1.DeleteResourceResponse\x12W\n\x0eLeaseResources\x12!.mixwell.v1.LeaseResourcesRequest\x1a\".mixwell.v1.LeaseResourcesResponse\x12Q\n\x0cKeepResource\x12\x1f.mixwell.v1.KeepResourceRequest\x1a .mixwell.v1.KeepResourceResponse\x12T\n\rReleaseStream\x12 .mixwell.v1.ReleaseStreamRequest\x1a!.mixwell.v1.ReleaseStreamResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,6 +41,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELETERESOURCEREQUEST']._serialized_end=339
   _globals['_DELETERESOURCERESPONSE']._serialized_start=341
   _globals['_DELETERESOURCERESPONSE']._serialized_end=365
-  _globals['_RESOURCESERVICE']._serialized_start=368
-  _globals['_RESOURCESERVICE']._serialized_end=560
+  _globals['_LEASERESOURCESREQUEST']._serialized_start=367
+  _globals['_LEASERESOURCESREQUEST']._serialized_end=403
+  _globals['_LEASERESOURCESRESPONSE']._serialized_start=405
+  _globals['_LEASERESOURCESRESPONSE']._serialized_end=446
+  _globals['_KEEPRESOURCEREQUEST']._serialized_start=448
+  _globals['_KEEPRESOURCEREQUEST']._serialized_end=481
+  _globals['_KEEPRESOURCERESPONSE']._serialized_start=483
+  _globals['_KEEPRESOURCERESPONSE']._serialized_end=505
+  _globals['_RELEASESTREAMREQUEST']._serialized_start=507
+  _globals['_RELEASESTREAMREQUEST']._serialized_end=556
+  _globals['_RELEASESTREAMRESPONSE']._serialized_start=558
+  _globals['_RELEASESTREAMRESPONSE']._serialized_end=581
+  _globals['_RESOURCESERVICE']._serialized_start=584
+  _globals['_RESOURCESERVICE']._serialized_end=1034
 # @@protoc_insertion_point(module_scope)

@@ -46,3 +46,35 @@ class DeleteResourceRequest(_message.Message):
 class DeleteResourceResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class LeaseResourcesRequest(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LeaseResourcesResponse(_message.Message):
+    __slots__ = ("seconds",)
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    def __init__(self, seconds: _Optional[float] = ...) -> None: ...
+
+class KeepResourceRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class KeepResourceResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReleaseStreamRequest(_message.Message):
+    __slots__ = ("stream_request_id",)
+    STREAM_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    stream_request_id: str
+    def __init__(self, stream_request_id: _Optional[str] = ...) -> None: ...
+
+class ReleaseStreamResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

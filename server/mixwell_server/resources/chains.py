@@ -1,9 +1,10 @@
 """Chains that live between calls."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Generator, Iterator
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -13,7 +14,7 @@ from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.mcmc.warmup import warm_up, window_bytes
-from mixwell_kernels.runtime import backend_for
+from mixwell_kernels.runtime import Backend, backend_for
 from mixwell_server import metrics
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.recipes import load_recipe, save_recipe
@@ -29,6 +30,19 @@ class ChainSet(Resource):
         super().__init__()
         self.recipe, self.chains, self.warmup_seconds = recipe, chains, warmup_seconds
         self.mirrored: list[torch.Tensor] = []
+        # While the last thing that the chains did is part of a warm-up: their state before it.
+        self.before_warm_up: ChainState | None = None
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """An error puts the chains back where they were."""
+        chains, before = self.chains, self.before_warm_up
+        state, accepted = _copy(chains.state), chains.accepted.clone()
+        try:
+            yield
+        except Exception:
+            chains.state, chains.accepted, self.before_warm_up = state, accepted, before
+            raise
 
     def mirror(self) -> None:
         """Queue copies of the positions and acceptances into `mirrored`, which is pinned for speed."""
@@ -41,21 +55,30 @@ class ChainSet(Resource):
     def advance(self, iterations: int, thin: int = 0, mirror: bool = False) -> Iterator[Trace]:
         for trace in self.chains.advance(iterations, thin, after_last_launch=self.mirror if mirror else None):
             self._count(trace)
+            self.before_warm_up = None
             if trace.divergences:
                 metrics.DIVERGENCES.inc(trace.divergences)
             yield trace
 
-    def warm_up(self, iterations: int) -> Generator[Trace, None, None]:
+    def warm_up(self, iterations: int, again: bool = False) -> Generator[Trace, None, None]:
+        """With `again`, first undo the warm-up that was interrupted: it cannot go on from its middle."""
         chains = self.chains
         chains.check_iterations("warmup", iterations)
         require_memory(
             chains.backend.device, window_bytes(chains, iterations), "the warm-up", "use fewer chains"
         )
-        began = time.perf_counter()
+        found, earlier, began = chains.state, self.before_warm_up, time.perf_counter()
+        start = earlier if again and earlier else found
+        chains.state, moved = _copy(start), False
         try:
             for trace in warm_up(chains, iterations):
                 self._count(trace)
+                self.before_warm_up, moved = start, True
                 yield trace
+            self.before_warm_up = None
+        except Exception:
+            chains.state = chains.state if moved else found
+            raise
         finally:
             self.warmup_seconds += time.perf_counter() - began
 
@@ -64,34 +87,48 @@ class ChainSet(Resource):
         metrics.GRADIENTS.inc(trace.steps)
 
     def snapshot(self) -> Snapshot:
-        state = self.chains.state
-        fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
-        fields |= {
-            "sampler": dataclasses.asdict(state.sampler),
-            "warnings": list(state.warnings),
-            "warmup_seconds": self.warmup_seconds,
-        }
-        tensors = {
-            "positions": state.positions,
-            "step_sizes": state.step_sizes,
-            "accepted": self.chains.accepted,
-        }
-        tensors |= {part.name: getattr(state.metric, part.name) for part in dataclasses.fields(Metric)}
+        fields, tensors = _saved(self.chains.state)
+        if self.before_warm_up:
+            fields["before"], earlier = _saved(self.before_warm_up, "before/")
+            tensors |= earlier
+        fields["warmup_seconds"], tensors["accepted"] = self.warmup_seconds, self.chains.accepted
         return save_recipe(self.recipe, fields, tensors)
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
         recipe, tensors = load_recipe(snapshot, device)
         fields, backend = snapshot.fields, backend_for(device)
-        state = ChainState(
-            Sampler(**fields["sampler"]),
-            positions=tensors["positions"],
-            metric=Metric(tensors["scales"], tensors["directions"], tensors["stretches"]),
-            step_sizes=tensors["step_sizes"],
-            warnings=list(fields["warnings"]),
-            **{name: fields[name] for name in _PLAIN_FIELDS},
-        )
-        state.team = state.team if backend.gpu else 1
-        chains = Chains(recipe.build(), backend, state)
+        chains = Chains(recipe.build(), backend, _restored(fields, tensors, backend))
         chains.accepted = tensors["accepted"]
-        return cls(recipe, chains, fields["warmup_seconds"])
+        restored = cls(recipe, chains, fields["warmup_seconds"])
+        if "before" in fields:
+            restored.before_warm_up = _restored(fields["before"], tensors, backend, "before/")
+        return restored
+
+
+def _copy(state: ChainState) -> ChainState:
+    changing = {"positions": state.positions.clone(), "step_sizes": state.step_sizes.clone()}
+    return dataclasses.replace(state, **changing, warnings=list(state.warnings))  # type: ignore[arg-type]
+
+
+def _saved(state: ChainState, prefix: str = "") -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
+    fields |= {"sampler": dataclasses.asdict(state.sampler), "warnings": list(state.warnings)}
+    tensors = {"positions": state.positions, "step_sizes": state.step_sizes}
+    tensors |= {part.name: getattr(state.metric, part.name) for part in dataclasses.fields(Metric)}
+    return fields, {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _restored(
+    fields: dict[str, Any], tensors: dict[str, torch.Tensor], backend: Backend, prefix: str = ""
+) -> ChainState:
+    state = ChainState(
+        Sampler(**fields["sampler"]),
+        positions=tensors[f"{prefix}positions"],
+        metric=Metric(*(tensors[prefix + part.name] for part in dataclasses.fields(Metric))),
+        step_sizes=tensors[f"{prefix}step_sizes"],
+        warnings=list(fields["warnings"]),
+        **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
+    )
+    state.team = state.team if backend.gpu else 1
+    return state

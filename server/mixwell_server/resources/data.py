@@ -21,5 +21,9 @@ class Data(Resource):
         return Snapshot({"temporary": self.temporary}, {"host": self.host})
 
     @classmethod
+    def restored_bytes(cls, snapshot: Snapshot) -> int:
+        return 0
+
+    @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
         return cls(snapshot.tensors["host"], snapshot.fields["temporary"])

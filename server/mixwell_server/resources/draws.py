@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Generator, Sequence
@@ -19,8 +20,8 @@ from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.mcmc.trace import STATISTICS, Trace
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.chains import ChainSet
-from mixwell_server.resources.recipes import load_recipe, save_recipe
-from mixwell_server.resources.resource import Resource, Snapshot
+from mixwell_server.resources.recipes import host_copies, load_target, save_recipe
+from mixwell_server.resources.resource import Pieces, Resource, Snapshot, joined, split_target
 
 _REMEDY = "take fewer draws, raise thin, choose fewer variables, or stream them"
 
@@ -85,6 +86,7 @@ class Draws(Resource):
         # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
         self._values, self._statistics = values, statistics
         self._summary: tuple[int, torch.Tensor, list[str]] | None = None
+        self._cuts = [0]  # where the saved parts begin and end
 
     @classmethod
     def empty(cls, source: ChainSet, variables: Sequence[str]) -> Self:
@@ -125,16 +127,21 @@ class Draws(Resource):
         values[:, :kept], statistics[:, :kept] = self._values[:, :kept], self._statistics[:, :kept]
         self._values, self._statistics = values, statistics
 
-    def fill(self, source: ChainSet, draws: int, thin: int) -> Generator[Trace, None, None]:
-        """Sample into the room that was made. Stopping at any yield keeps the draws so far."""
+    def fill(self, source: ChainSet, draws: int, thin: int, done: int = 0) -> Generator[Trace, None, None]:
+        """Sample into the room that was made. Stopping at any yield keeps the draws so far.
+
+        `done` is how many of the iterations an earlier attempt made.
+        """
         record, began = self.record, time.perf_counter()
         record.warmup_seconds, record.warnings = source.warmup_seconds, list(source.chains.state.warnings)
-        try:
-            for trace in source.advance(draws * thin, thin):
-                self._append(trace)
-                yield trace
-        finally:
-            record.sampling_seconds += time.perf_counter() - began
+        rest = -done % thin  # to the next draw that is kept
+        for trace in itertools.chain(
+            source.advance(rest, rest) if rest else (), source.advance(draws * thin - done - rest, thin)
+        ):
+            self._append(trace)
+            now = time.perf_counter()
+            record.sampling_seconds, began = record.sampling_seconds + now - began, now
+            yield trace
         record.warnings += source.chains.precision_warnings()
 
     def _append(self, trace: Trace) -> None:
@@ -210,14 +217,31 @@ class Draws(Resource):
         return element_name(name, node.shape, row - starts[place])
 
     def snapshot(self) -> Snapshot:
-        count = self.record.count
-        tensors = {"values": self._values[:, :count], "statistics": self._statistics[:, :count]}
-        return save_recipe(self.recipe, {"record": dataclasses.asdict(self.record)}, tensors)
+        return joined(piece() for piece in self.parts().values())
+
+    def parts(self) -> Pieces:
+        if len(self._cuts) == 1 or self._cuts[-1] < self.record.count:
+            self._cuts.append(self.record.count)
+        fields = {"record": dataclasses.asdict(self.record), "cuts": list(self._cuts)}
+        return split_target(save_recipe(self.recipe, fields, {})) | {
+            f"draws-{first}-{end}": functools.partial(self._saved_draws, first, end)
+            for first, end in itertools.pairwise(self._cuts)
+        }
+
+    def _saved_draws(self, first: int, end: int) -> Snapshot:
+        tensors = {"values": self._values, "statistics": self._statistics}
+        return Snapshot({}, host_copies({f"{name}.{end}": x[:, first:end] for name, x in tensors.items()}))
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        recipe, tensors = load_recipe(snapshot, device)
-        return cls(recipe, recipe.build(), Record(**snapshot.fields["record"]), **tensors)
+        recipe, cuts = load_target(snapshot), snapshot.fields["cuts"]
+        values, statistics = (
+            torch.cat([snapshot.tensors[f"{name}.{end}"] for end in cuts[1:]], 1).to(device)
+            for name in ("values", "statistics")
+        )
+        draws = cls(recipe, recipe.build(), Record(**snapshot.fields["record"]), values, statistics)
+        draws._cuts = list(cuts)
+        return draws
 
 
 def _side_by_side(variables: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -134,6 +134,7 @@ def _name(precision: torch.dtype) -> str:
 
 class Gmm(Resource):
     kind = "gmm"
+    uses_device = False
 
     def __init__(self, state: GmmState) -> None:
         super().__init__()

@@ -2,7 +2,10 @@
 
 import dataclasses
 import enum
+import functools
+import itertools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,10 +16,14 @@ from mixwell_kernels.mixture.engine import Watch
 from mixwell_kernels.mixture.fitting import fit_batch
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows, as_floats
+from mixwell_server.memory import is_out_of_memory
 from mixwell_server.resources.gmm import GmmState, mixture_tensors, restore_mixture
-from mixwell_server.resources.resource import Resource, Snapshot
+from mixwell_server.resources.resource import CHANGING, Pieces, Resource, Snapshot, joined
+from mixwell_server.store import DiskError
 
+MAX_STRIKES = 3
 _TURN_BYTES = 1 << 28
+_PART_RESULTS = 1024
 
 # A table's index, a first row and a number of rows, or None for the whole table.
 Slice = tuple[int, int, int | None]
@@ -48,6 +55,11 @@ class Refusal:
 
 
 Result = GmmState | Refusal
+Save = Callable[[], None]
+
+
+def _unsaved() -> None:
+    """The `Save` of a job that lives only in memory."""
 
 
 class Job(Resource):
@@ -55,6 +67,7 @@ class Job(Resource):
     or a restart between two of them, gives the same results."""
 
     kind = "job"
+    uses_device = False
 
     def __init__(
         self, tables: list[torch.Tensor], entries: list[Entry], options: FitOptions, missing: str
@@ -63,41 +76,79 @@ class Job(Resource):
         self.entries, self.options, self.missing = entries, options, missing
         self.results: list[Result] = []
         self.state, self.failed, self.error = State.QUEUED, 0, ""
+        self.strikes = 0  # fatal faults of the device since it last finished a turn
+        self.delay = ""  # why it is not getting on
         self.changed = threading.Condition()
         self._tables = tables
+        self._cuts = [0]  # where the saved parts of the results begin and end
+        self._unpublished: list[Result] = []
+
+    @property
+    def busy(self) -> bool:
+        with self.changed:  # its end counts only once it is saved
+            return not self.ended
 
     @property
     def ended(self) -> bool:
         return self.deleted or self.state not in (State.QUEUED, State.RUNNING)
 
-    def take_turn(self, count: int, device: torch.device, watch: Watch) -> None:
-        """Fit the next `count` entries, or fewer if they are large."""
+    def take_turn(self, count: int, device: torch.device, watch: Watch, save: Save = _unsaved) -> None:
+        """Fit the next `count` entries, or fewer if they are large. Nobody sees them before `save`."""
         with self.changed:
             if self.ended:
                 return
             self.state, first, tables = State.RUNNING, len(self.results), self._tables
+        if not self._unpublished:
+            self._unpublished = self._fit(self._inputs(first, count, tables), device, watch)
+        results = self.results + self._unpublished
+        try:
+            self._change(
+                save,
+                results=results,
+                failed=self.failed + sum(isinstance(result, Refusal) for result in self._unpublished),
+                strikes=0,
+                state=State.DONE if len(results) == len(self.entries) else State.RUNNING,
+                _cuts=[*self._cuts, *range(first + _PART_RESULTS, len(results), _PART_RESULTS), len(results)],
+            )
+        except DiskError as error:
+            self.delay = f"it waits, because {error}"
+            raise
+        self._unpublished = []
+
+    def end(self, state: State, error: str = "", save: Save = _unsaved) -> None:
+        """Does nothing to a job that has ended already."""
+        self._change(save, state=state, error=error)
+
+    def blame(self, fault: str, save: Save) -> None:
+        """The device failed during this job's turn."""
+        if self.strikes + 1 < MAX_STRIKES:
+            self._change(save, strikes=self.strikes + 1)
+        else:
+            self.end(State.FAILED, f"the device failed in {MAX_STRIKES} turns of it in a row: {fault}", save)
+
+    def _change(self, save: Save, **values: Any) -> None:
+        with self.changed:
+            if self.ended:
+                return
+            before = {name: getattr(self, name) for name in (*values, "_tables")}
+            vars(self).update(values)
+            self._tables = [] if self.ended else self._tables
+            try:
+                save()
+            except BaseException:
+                vars(self).update(before)
+                raise
+            self.delay = ""
+            self.changed.notify_all()
+
+    def _inputs(self, first: int, count: int, tables: list[torch.Tensor]) -> list[Rows | InputError]:
         inputs, size = [], 0
         for entry in self.entries[first : first + count]:
             inputs.append(rows := self._rows(entry, tables))
             size += rows.values.nbytes if isinstance(rows, Rows) else 0
             if size >= _TURN_BYTES:
                 break
-        results = self._fit(inputs, device, watch)
-        with self.changed:
-            if self.ended:
-                return
-            self.results += results
-            self.failed += sum(isinstance(result, Refusal) for result in results)
-            if len(self.results) == len(self.entries):
-                self.end(State.DONE)
-            self.changed.notify_all()
-
-    def end(self, state: State, error: str = "") -> None:
-        """Does nothing to a job that has ended already."""
-        with self.changed:
-            if not self.ended:
-                self.state, self.error, self._tables = state, error, []
-                self.changed.notify_all()
+        return inputs
 
     def result(self, index: int) -> Result:
         """Of a job that has ended."""
@@ -112,7 +163,9 @@ class Job(Resource):
             fits = iter(
                 fit_batch([rows for rows in inputs if isinstance(rows, Rows)], self.options, device, watch)
             )
-        except (MemoryError, torch.OutOfMemoryError) as error:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             message = f"the server ran out of memory for it; delete resources, or use fewer rows ({error})"
         else:
             return [
@@ -139,28 +192,29 @@ class Job(Resource):
             return error.with_traceback(None)
 
     def snapshot(self) -> Snapshot:
+        whole = joined(piece() for piece in self.parts().values())
+        # How the results were split into turns is no part of the state.
+        return Snapshot(whole.fields | {"cuts": sorted({0, whole.fields["cuts"][-1]})}, whole.tensors)
+
+    def parts(self) -> Pieces:
         with self.changed:
-            results, tables, state, error = list(self.results), self._tables, self.state, self.error
-        tensors = {f"table.{index}": table for index, table in enumerate(tables)}
-        if self.options.init:
-            tensors |= {f"init.{name}": tensor for name, tensor in mixture_tensors(self.options.init).items()}
-        saved: list[dict[str, Any]] = []
-        for index, result in enumerate(results):
-            if isinstance(result, Refusal):
-                saved.append({"refusal": dataclasses.asdict(result)})
-                continue
-            snapshot = result.snapshot()
-            saved.append({"gmm": snapshot.fields})
-            tensors |= {f"{index}.{name}": tensor for name, tensor in snapshot.tensors.items()}
+            results, tables, cuts = self.results, self._tables, self._cuts
+            state = {"state": str(self.state), "error": self.error, "strikes": self.strikes, "cuts": cuts}
+        pieces: Pieces = {"entries": self._saved_entries, CHANGING: lambda: Snapshot(state, {})}
+        if tables:
+            pieces["tables"] = lambda: Snapshot({}, {f"table.{at}": table for at, table in enumerate(tables)})
+        for first, end in itertools.pairwise(cuts):
+            pieces[f"results-{first}-{end}"] = functools.partial(_saved_results, results, first, end)
+        return pieces
+
+    def _saved_entries(self) -> Snapshot:
+        init = mixture_tensors(self.options.init) if self.options.init else {}
         fields = {
-            "entries": [dataclasses.astuple(entry) for entry in self.entries],
+            "entries": [(entry.x, entry.sample_weight, entry.refusal) for entry in self.entries],
             "options": vars(self.options) | {"init": None},
             "missing": self.missing,
-            "results": saved,
-            "state": str(state),
-            "error": error,
         }
-        return Snapshot(fields, tensors)
+        return Snapshot(fields, {f"init.{name}": tensor for name, tensor in init.items()})
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
@@ -180,12 +234,26 @@ class Job(Resource):
         job = cls(
             tables, [Entry(*entry) for entry in fields["entries"]], FitOptions(**options), fields["missing"]
         )
+        saved = (fields[f"result.{index}"] for index in range(fields["cuts"][-1]))
         job.results = [
-            Refusal(**saved["refusal"])
-            if "refusal" in saved
-            else GmmState.restore(saved["gmm"], groups[str(index)])
-            for index, saved in enumerate(fields["results"])
+            Refusal(**result["refusal"])
+            if "refusal" in result
+            else GmmState.restore(result["gmm"], groups[str(index)])
+            for index, result in enumerate(saved)
         ]
         job.failed = sum(isinstance(result, Refusal) for result in job.results)
         job.state, job.error = State(fields["state"]), fields["error"]
+        job.strikes, job._cuts = fields["strikes"], fields["cuts"]
         return job
+
+
+def _saved_results(results: list[Result], first: int, end: int) -> Snapshot:
+    fields, tensors = {}, {}
+    for index, result in enumerate(results[first:end], first):
+        if isinstance(result, Refusal):
+            fields[f"result.{index}"] = {"refusal": dataclasses.asdict(result)}
+        else:
+            saved = result.snapshot()
+            fields[f"result.{index}"] = {"gmm": saved.fields}
+            tensors.update({f"{index}.{name}": tensor for name, tensor in saved.tensors.items()})
+    return Snapshot(fields, tensors)

@@ -5,24 +5,34 @@ from typing import Any
 import torch
 
 from mixwell_kernels.mcmc.recipe import Recipe
-from mixwell_server.resources.resource import Snapshot
+from mixwell_server.memory import HOST, require_memory
+from mixwell_server.resources.resource import TARGET, Snapshot
 
-_PREFIX = "target/"
+_PREFIX = f"{TARGET}/"
+
+
+def host_copies(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    require_memory(HOST, sum(tensor.nbytes for tensor in tensors.values()), "a copy to save")
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def save_recipe(recipe: Recipe, fields: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Snapshot:
     """The target, with copies of the resource's own fields and tensors."""
-    saved = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    saved = host_copies(tensors)
     saved |= {_PREFIX + name: tensor for name, tensor in recipe.tensors.items()}
-    return Snapshot(fields | {"target": {"kind": recipe.kind, "fields": recipe.fields}}, saved)
+    return Snapshot(fields | {TARGET: {"kind": recipe.kind, "fields": recipe.fields}}, saved)
+
+
+def load_target(snapshot: Snapshot) -> Recipe:
+    tensors = {
+        name.removeprefix(_PREFIX): tensor
+        for name, tensor in snapshot.tensors.items()
+        if name.startswith(_PREFIX)
+    }
+    return Recipe(tensors=tensors, **snapshot.fields[TARGET])
 
 
 def load_recipe(snapshot: Snapshot, device: torch.device) -> tuple[Recipe, dict[str, torch.Tensor]]:
     """The target, and the resource's own tensors on the device."""
-    target, own = {}, {}
-    for name, tensor in snapshot.tensors.items():
-        if name.startswith(_PREFIX):
-            target[name.removeprefix(_PREFIX)] = tensor
-        else:
-            own[name] = tensor.to(device, copy=True)
-    return Recipe(tensors=target, **snapshot.fields["target"]), own
+    own = {name: tensor for name, tensor in snapshot.tensors.items() if not name.startswith(_PREFIX)}
+    return load_target(snapshot), {name: tensor.to(device, copy=True) for name, tensor in own.items()}

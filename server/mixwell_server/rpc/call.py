@@ -1,82 +1,32 @@
 """One call, as its handler sees it: the caller's resources, tensors in and out, and cancellation."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from google.protobuf.message import Message
 
 from mixwell import codec
-from mixwell.errors import CancelledError, InvalidArgumentError, LimitError, NotFoundError
+from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import resources_pb2, tensor_pb2
 from mixwell_kernels.checks import check_finite
-from mixwell_kernels.runtime import Backend
-from mixwell_server.limits import MAX_WAITING_CALLS
+from mixwell_server.core import Core
 from mixwell_server.memory import HOST, require_memory
 from mixwell_server.resources.data import Data
-from mixwell_server.resources.registry import R, Registry
+from mixwell_server.resources.registry import Slot
 from mixwell_server.resources.resource import Resource
-
-_LOCK_POLL_SECONDS = 0.05
-# A waiting call occupies a worker. Were all workers to wait, the holder of the lock could never go on.
-_waiting_room = threading.Semaphore(MAX_WAITING_CALLS)
+from mixwell_server.transaction import Transaction
 
 
-class Call:
-    def __init__(self, backend: Backend, registry: Registry, owner: str) -> None:
-        self.backend, self.device = backend, backend.device
-        self.registry, self.owner = registry, owner
-        self.request_id, self.cancelled = "", False
-        # A handler that can fail after changing a resource sets this, so that a retry is not run again.
-        self.changed_state = False
-        # A streaming handler whose earlier messages are more than progress clears this.
-        self.last_message_suffices = True
-        self.parked: list[Data] = []  # response tensors that wait to be downloaded
-        self._held: list[Resource] = []
+class Call(Transaction):
+    request_id = ""
+    # A streaming handler whose earlier messages are more than progress clears this.
+    last_message_suffices = True
+    received = 0  # messages of this stream that the caller had before it reconnected
+
+    def __init__(self, core: Core, owner: str) -> None:
+        super().__init__(core, owner)
+        self.backend, self.device = core.backend, core.backend.device
+        self.parked: list[Slot] = []  # this message's tensors that wait to be downloaded
         self._room = codec.INLINE_BYTES
-
-    def add(self, resource: R) -> R:
-        self.checkpoint()  # a caller that has gone would never learn the id
-        return self.registry.add(resource, self.owner)
-
-    def get(self, kind: type[R], resource_id: str) -> R:
-        return self.registry.get(kind, resource_id, self.owner)
-
-    @contextlib.contextmanager
-    def hold(self, kind: type[R], resource_id: str) -> Iterator[R]:
-        """A resource for this call alone. Waits while another call holds it."""
-        resource = self.get(kind, resource_id)
-        if not resource.lock.acquire(blocking=False):
-            self._wait_for(resource)
-        self._held.append(resource)
-        try:
-            self.checkpoint()
-            yield resource
-        finally:
-            self._held.remove(resource)
-            resource.lock.release()
-
-    def _wait_for(self, resource: Resource) -> None:
-        if not _waiting_room.acquire(blocking=False):
-            raise LimitError(
-                f"{resource.id} is busy, and {MAX_WAITING_CALLS} calls, the limit, are waiting for "
-                "resources; try again later"
-            )
-        try:
-            while not resource.lock.acquire(timeout=_LOCK_POLL_SECONDS):
-                self.checkpoint()
-        finally:
-            _waiting_room.release()
-
-    def checkpoint(self) -> None:
-        """Call between launches. Raises once the caller has gone, or a held resource is deleted."""
-        if self.cancelled:
-            raise CancelledError("the call was cancelled")
-        for resource in self._held:
-            if resource.deleted:
-                raise NotFoundError(f"{resource.id} was deleted while this call ran")
 
     def host_tensor(self, name: str, message: tensor_pb2.Tensor) -> torch.Tensor:
         """A request's tensor as it was sent, on the CPU, unchecked. It may be shared: do not write to it."""
@@ -112,7 +62,7 @@ class Call:
         # NumPy asks for huge pages, which makes a large first write several times quicker.
         host = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
         held = self.add(Data(host.copy_(tensor.detach()), temporary=True))
-        self.parked.append(held)
+        self.parked.append(self.find(Data, held.id))
         return codec.encode(host.numpy(), held.id)
 
     def serialise_with(self, response: Message, field: str, tensor: torch.Tensor) -> bytes:
@@ -127,15 +77,9 @@ class Call:
         self._room -= tensor.nbytes * fits
         return fits
 
-    def drop_parked(self) -> None:
-        """The caller will never learn these ids."""
-        for data in self.parked:
-            with contextlib.suppress(NotFoundError):
-                self.registry.delete(data.id, self.owner)
-
     def start_message(self) -> None:
         """Each message of a stream has its own room for inline tensors."""
-        self._room = codec.INLINE_BYTES
+        self._room, self.parked = codec.INLINE_BYTES, []
 
     @property
     def device_name(self) -> str:
@@ -146,7 +90,7 @@ class Call:
         return tensor_pb2.Execution(device=self.device_name, precision=name, path=path)
 
 
-def describe(resource: Resource) -> resources_pb2.Resource:
+def describe(resource: Resource | Slot) -> resources_pb2.Resource:
     return resources_pb2.Resource(
         id=resource.id, kind=resource.kind, owner=resource.owner, create_time=resource.create_time
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -16,12 +16,13 @@ from mixwell_kernels.mcmc.diagnostics import RunningMoments
 from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.teams import choose_team
-from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_kernels.mcmc.trace import STATISTICS
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, choose_variables, require_room, split_statistics
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.draws import encode_named
+from mixwell_server.rpc.repeats import spent
 from mixwell_server.rpc.targets import decode_probe, decode_recipe
 
 _DEFAULT_CHAINS = {True: 64, False: 4}  # on a GPU, where more cost no time, and on the CPU
@@ -64,13 +65,21 @@ def get_chains(call: Call, request: pb.GetChainsRequest) -> pb.GetChainsResponse
 
 def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
     with call.hold(ChainSet, request.id) as held:
-        chains = held.chains
-        chains.check_iterations("n", request.iterations)
+        chains, call.answers_from_progress = held.chains, True
+        done, divergences, cut_short, iteration = call.resumed or (0, 0, 0, chains.state.iteration)
+        left = request.iterations - done
+        if not left and iteration != chains.state.iteration:
+            raise spent(call)
+        chains.check_iterations("n", left)
         positions, accepted = chains.state.positions, chains.accepted
-        mirror = request.iterations > 0 and positions.is_cuda and positions.nbytes <= codec.CHUNK_BYTES
-        divergences = cut_short = 0
-        for trace in _watched(call, held.advance(request.iterations, mirror=mirror)):
+        mirror = left > 0 and positions.is_cuda and positions.nbytes <= codec.CHUNK_BYTES
+        for trace in held.advance(left, mirror=mirror):
+            done += trace.iterations
             divergences, cut_short = divergences + trace.divergences, cut_short + trace.cut_short
+            _reached(call, done, divergences, cut_short, chains.state.iteration)
+            if done < request.iterations:
+                call.save_if_due()
+                call.checkpoint()
         transitions, depth = chains.count * request.iterations, chains.state.sampler.length
         if mirror:
             positions, accepted = held.mirrored
@@ -85,70 +94,92 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
 
 
 def warm_up_chains(call: Call, request: pb.WarmUpChainsRequest) -> Iterator[pb.WarmUpChainsResponse]:
-    with (
-        call.hold(ChainSet, request.id) as held,
-        contextlib.closing(held.warm_up(request.iterations)) as traces,
-    ):
-        for done, _ in _progress(call, traces):
-            yield pb.WarmUpChainsResponse(done=done)
+    with call.hold(ChainSet, request.id) as held:
+        if call.resumed and not (held.before_warm_up and held.chains.state.iteration == call.resumed[0]):
+            raise spent(call)
+        done, pace = 0, _Pace()
+        with contextlib.closing(held.warm_up(request.iterations, again=bool(call.resumed))) as traces:
+            for trace in traces:
+                done += trace.iterations
+                _reached(call, held.chains.state.iteration)
+                call.checkpoint()
+                if pace.due():
+                    yield pb.WarmUpChainsResponse(done=done)
         last = pb.WarmUpChainsResponse(done=request.iterations, chains=_describe(call, held))
     yield last
 
 
 def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.SampleChainsResponse]:
-    thin = request.thin or 1
+    thin, pace = request.thin or 1, _Pace()
+    draws_id, done, divergences = call.resumed or (request.draws_id, 0, 0)
     with call.hold(ChainSet, request.id) as held:
-        held.chains.check_iterations("draws times thin", request.draws * thin)
-        draws_id = request.draws_id
-        if not draws_id:
-            draws = Draws.empty(held, request.variables)
-            draws.make_room(held, request.draws)
-            draws_id = call.add(draws).id
+        held.chains.check_iterations("draws times thin", request.draws * thin - done)
+        draws_id = draws_id or call.add(Draws.empty(held, request.variables)).id
         with call.hold(Draws, draws_id) as draws:
-            if request.draws_id:
-                draws.make_room(held, request.draws)
-            call.changed_state, before = True, draws.record.divergences
-            yield pb.SampleChainsResponse(draws_id=draws_id)
-            with contextlib.closing(draws.fill(held, request.draws, thin)) as traces:
-                for done, divergences in _progress(call, traces):
-                    yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
-            divergences = draws.record.divergences - before
-    yield pb.SampleChainsResponse(draws_id=draws_id, done=request.draws * thin, divergences=divergences)
+            draws.make_room(held, request.draws - done // thin)
+            _reached(call, draws_id, done, divergences)
+            if draws_id != request.draws_id and not call.resumed:
+                call.save()  # the first message acknowledges the new id
+            yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
+            with contextlib.closing(draws.fill(held, request.draws, thin, done)) as traces:
+                for trace in traces:
+                    done, divergences = done + trace.iterations, divergences + trace.divergences
+                    _reached(call, draws_id, done, divergences)
+                    call.save_if_due()
+                    call.checkpoint()
+                    if pace.due():
+                        yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
+    yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
 
 
 def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.StreamChainsResponse]:
-    call.last_message_suffices = False
-    chains, thin = call.get(ChainSet, request.id).chains, request.thin or 1
+    call.last_message_suffices, thin, moments = False, request.thin or 1, RunningMoments()
+    if call.received and not call.resumed:
+        raise spent(call)
+    sent, divergences, cut_short = call.resumed or (0, 0, 0)
+    names, block = _plan_blocks(call, request, request.draws - sent)
+    while sent < request.draws:
+        # Held for one block at a time, so that a slow reader keeps nobody from the chains. Part of a
+        # block is undone, since its draws would be lost to a caller who resumes.
+        with call.hold(ChainSet, request.id) as held, held.all_or_nothing():
+            chains, count, traces = held.chains, min(block, request.draws - sent), []
+            for trace in held.advance(count * thin, thin):
+                traces.append(trace)
+                call.checkpoint()
+            positions = torch.cat([trace.draws for trace in traces if trace.draws is not None], 1)
+            statistics = torch.cat([trace.statistics for trace in traces if trace.statistics is not None], 1)
+            response = pb.StreamChainsResponse(
+                variables=encode_named(
+                    call, zip(names, chains.density.outputs(names, positions), strict=True)
+                ),
+                statistics=encode_named(call, split_statistics(statistics).items()),
+                iteration=chains.state.iteration,
+            )
+            moments.add(positions)
+            sent += count
+            divergences += sum(trace.divergences for trace in traces)
+            cut_short += sum(trace.cut_short for trace in traces)
+            if sent == request.draws:
+                transitions, depth = chains.count * request.draws * thin, chains.state.sampler.length
+                response.warnings.extend(sampler_warnings(transitions, divergences, cut_short, depth))
+                response.warnings.extend(chains.precision_warnings() + stream_warnings(moments))
+            _reached(call, sent, divergences, cut_short)
+        del held, chains, traces, trace, positions, statistics  # a stalled reader pins nothing to the device
+        yield response
+
+
+def _plan_blocks(call: Call, request: pb.StreamChainsRequest, draws: int) -> tuple[list[str], int]:
+    """The variables of a stream, and the draws in each of its blocks."""
+    chains = call.get(ChainSet, request.id).chains
     names = choose_variables(chains.density, request.variables)
     reported = sum(chains.density.model.variables[name].size for name in names)
     draw_bytes = chains.count * (
         max(reported, chains.density.dim) * chains.dtype.itemsize + 8 * len(STATISTICS)
     )
-    block = min(request.block or max(1, codec.CHUNK_BYTES // draw_bytes), max(request.draws, 1))
-    chains.check_iterations("draws times thin", request.draws * thin)
+    block = min(request.block or max(1, codec.CHUNK_BYTES // draw_bytes), max(draws, 1))
+    chains.check_iterations("draws times thin", draws * (request.thin or 1))
     require_memory(call.device, 4 * block * draw_bytes, "a block of draws", "use a smaller block")
-    divergences, cut_short, moments = 0, 0, RunningMoments()
-    for sent in range(0, request.draws, block):
-        # Held for one block at a time, so that a slow reader keeps nobody from the chains.
-        with call.hold(ChainSet, request.id) as held:
-            traces = list(_watched(call, held.advance(min(block, request.draws - sent) * thin, thin)))
-            response = pb.StreamChainsResponse(iteration=chains.state.iteration)
-            divergences += sum(trace.divergences for trace in traces)
-            cut_short += sum(trace.cut_short for trace in traces)
-            if sent + block >= request.draws:
-                transitions, depth = chains.count * request.draws * thin, chains.state.sampler.length
-                response.warnings.extend(sampler_warnings(transitions, divergences, cut_short, depth))
-                response.warnings.extend(chains.precision_warnings())
-        positions = torch.cat([trace.draws for trace in traces if trace.draws is not None], 1)
-        statistics = torch.cat([trace.statistics for trace in traces if trace.statistics is not None], 1)
-        response.variables.extend(
-            encode_named(call, zip(names, chains.density.outputs(names, positions), strict=True))
-        )
-        moments.add(positions)
-        if moments.count == request.draws:
-            response.warnings.extend(stream_warnings(moments))
-        response.statistics.extend(encode_named(call, split_statistics(statistics).items()))
-        yield response
+    return names, block
 
 
 def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.EvaluateDensityResponse:
@@ -183,22 +214,20 @@ def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.Evalu
     )
 
 
-def _watched(call: Call, traces: Iterable[Trace]) -> Iterator[Trace]:
-    for trace in traces:
-        call.changed_state = True
-        yield trace
-        call.checkpoint()
+def _reached(call: Call, *progress: object) -> None:
+    call.changed_state, call.progress = True, progress
 
 
-def _progress(call: Call, traces: Iterable[Trace]) -> Iterator[tuple[int, int]]:
-    """Iterations and divergences so far, a few times a second."""
-    done = divergences = 0
-    reported = time.monotonic()
-    for trace in _watched(call, traces):
-        done, divergences = done + trace.iterations, divergences + trace.divergences
-        if time.monotonic() - reported > _PROGRESS_SECONDS:
-            yield done, divergences
-            reported = time.monotonic()
+class _Pace:
+    """Progress is reported a few times a second."""
+
+    def __init__(self) -> None:
+        self._reported = time.monotonic()
+
+    def due(self) -> bool:
+        if due := (now := time.monotonic()) - self._reported > _PROGRESS_SECONDS:
+            self._reported = now
+        return due
 
 
 def _decode_sampler(message: pb.Sampler) -> Sampler:

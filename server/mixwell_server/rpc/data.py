@@ -8,8 +8,9 @@ import torch
 from mixwell import codec
 from mixwell.errors import InvalidArgumentError, LimitError
 from mixwell.v1 import data_pb2 as pb
+from mixwell_kernels.checks import check_range
 from mixwell_server.limits import MAX_TENSOR_BYTES
-from mixwell_server.memory import HOST, require_memory
+from mixwell_server.memory import HOST, promise, require_memory
 from mixwell_server.resources.data import Data
 from mixwell_server.rpc.call import Call, describe
 
@@ -27,6 +28,7 @@ class Upload:
         self._call, self._temporary = call, header.temporary
         self._array = np.empty(shape, dtype)
         self._content, self._filled = codec.bytes_of(self._array), 0
+        promise(self, size)
 
     def receive(self, serialised: bytes) -> None:
         chunk = codec.unframe_chunk(serialised)
@@ -39,6 +41,10 @@ class Upload:
         if self._filled > len(self._content):
             raise self._mismatch()
         self._content[start : self._filled] = chunk != 0 if self._array.dtype == bool else chunk
+        promise(self, len(self._content) - self._filled)
+
+    def close(self) -> None:
+        promise(self, 0)
 
     def finish(self) -> pb.UploadDataResponse:
         if self._filled != len(self._content):
@@ -60,7 +66,9 @@ def upload_data(call: Call, first: pb.UploadDataRequest) -> Upload:
 
 
 def download_data(call: Call, request: pb.DownloadDataRequest) -> Iterator[bytes]:
-    yield from codec.frame_chunks(call.get(Data, request.id).host.numpy())
+    content = codec.bytes_of(call.get(Data, request.id).host.numpy())
+    check_range("offset", request.offset, 0, len(content))
+    yield from codec.frame_chunks(content[request.offset :])
 
 
 def get_data(call: Call, request: pb.GetDataRequest) -> pb.GetDataResponse:

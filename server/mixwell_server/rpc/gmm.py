@@ -1,5 +1,6 @@
 """GmmService."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
 from mixwell_server import metrics
 from mixwell_server.memory import HOST, require_memory
 from mixwell_server.resources.data import Data
-from mixwell_server.resources.gmm import DEFAULT_DECAY, Gmm, GmmState, Settings, mixture_tensors
+from mixwell_server.resources.gmm import DEFAULT_DECAY, Gmm, GmmState, Report, Settings, mixture_tensors
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.targets import decode_mixture
 
@@ -28,8 +29,22 @@ def create_gmm(call: Call, request: pb.CreateGmmRequest) -> pb.CreateGmmResponse
     settings = Settings(
         _optional(sent, "reg_covar"), sent.missing or "error", tuple(sent.column_names), sent.rows_seen
     )
-    gmm = call.add(Gmm(GmmState.given(mixture, settings, tuple(sent.floors))))
-    return pb.CreateGmmResponse(gmm=_encode_gmm(call, gmm))
+    state = dataclasses.replace(
+        GmmState.given(mixture, settings, tuple(sent.floors)),
+        report=_decode_report(request.report) if request.HasField("report") else None,
+        warnings=tuple(request.warnings),
+        precision=request.execution.precision,
+        path=request.execution.path,
+    )
+    return pb.CreateGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(state))))
+
+
+def _decode_report(message: pb.GmmReport) -> Report:
+    def values(source: Any, kind: Any) -> dict[str, Any]:
+        return {field.name: getattr(source, field.name) for field in dataclasses.fields(kind)}
+
+    candidates = tuple(fitting.Candidate(**values(row, fitting.Candidate)) for row in message.candidates)
+    return Report(**values(message, Report) | {"candidates": candidates})
 
 
 def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:

@@ -5,13 +5,14 @@ import time
 from mixwell.v1 import info_pb2 as pb
 from mixwell.version import __version__
 from mixwell_server.limits import LIMITS
+from mixwell_server.memory import memory_of
 from mixwell_server.rpc.call import Call
 
 _STARTED = time.monotonic()
 
 
 def get_info(call: Call, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
-    free, total = call.backend.memory()
+    free, total = memory_of(call.device)
     return pb.GetInfoResponse(
         device=call.device_name,
         version=__version__,

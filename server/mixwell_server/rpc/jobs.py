@@ -7,7 +7,6 @@ from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionErro
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.mixture.rows import check_missing
-from mixwell_server.jobs import runner_for
 from mixwell_server.limits import MAX_JOB_ENTRIES
 from mixwell_server.resources.job import Entry, Job, Refusal, Slice, State
 from mixwell_server.rpc.call import Call, describe
@@ -18,6 +17,7 @@ _WAIT_SECONDS = 1.0
 
 def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.SubmitGmmBatchResponse:
     check_range("the number of data sets", len(request.entries), 1, MAX_JOB_ENTRIES)
+    call.core.runner.require_room(call.owner)
     options, missing = decode_options(call, request.options), request.options.missing or "error"
     check_missing(missing)
     tables, gone = [], {}
@@ -31,7 +31,8 @@ def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.Submit
         _entry(f"entries[{index}]", entry, tables, gone) for index, entry in enumerate(request.entries)
     ]
     job = call.add(Job(tables, entries, options, missing))
-    runner_for(call.backend).submit(job)
+    slot = call.find(Job, job.id)
+    call.after_commit(lambda: call.core.runner.submit(job, slot))
     return pb.SubmitGmmBatchResponse(job=_encode_job(job))
 
 
@@ -44,15 +45,17 @@ def get_job(call: Call, request: pb.GetJobRequest) -> pb.GetJobResponse:
 
 
 def cancel_job(call: Call, request: pb.CancelJobRequest) -> pb.CancelJobResponse:
-    job = call.get(Job, request.id)
-    job.end(State.CANCELLED)
+    job, slot = call.get(Job, request.id), call.find(Job, request.id)
+    # The job commits by itself, since the runner changes it too. A second cancel has no effect anyway.
+    job.end(State.CANCELLED, save=lambda: call.registry.commit([slot]))
     return pb.CancelJobResponse(job=_encode_job(job))
 
 
 def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJobResultsResponse:
     job = call.get(Job, request.id)
-    if not job.ended:
-        raise PreconditionError(f"{job.id} is still {job.state}; wait for it to end, or cancel it")
+    with job.changed:
+        if not job.ended:
+            raise PreconditionError(f"{job.id} is still {job.state}; wait for it to end, or cancel it")
     results, size = [], 0
     for index in range(request.first, len(job.entries)):
         result = job.result(index)
@@ -103,5 +106,5 @@ def _encode_job(job: Job) -> pb.Job:
             done=len(job.results),
             failed=job.failed,
             seed=job.options.seed,
-            error=job.error,
+            error=job.error or job.delay,
         )

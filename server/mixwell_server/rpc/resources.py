@@ -1,6 +1,8 @@
 """ResourceService."""
 
-from mixwell.errors import InvalidArgumentError
+import contextlib
+
+from mixwell.errors import InvalidArgumentError, NotFoundError
 from mixwell.v1 import resources_pb2 as pb
 from mixwell_server.resources.resource import Resource
 from mixwell_server.rpc.call import Call, describe
@@ -27,5 +29,24 @@ def list_resources(call: Call, request: pb.ListResourcesRequest) -> pb.ListResou
 
 
 def delete_resource(call: Call, request: pb.DeleteResourceRequest) -> pb.DeleteResourceResponse:
-    call.registry.delete(request.id, call.owner)
+    call.delete(request.id)
     return pb.DeleteResourceResponse()
+
+
+def lease_resources(call: Call, request: pb.LeaseResourcesRequest) -> pb.LeaseResourcesResponse:
+    slots = []
+    for resource_id in set(request.ids):
+        with contextlib.suppress(NotFoundError):
+            slots.append(call.find(Resource, resource_id))
+    call.registry.lease(slots)
+    return pb.LeaseResourcesResponse(seconds=call.registry.retention.lease)
+
+
+def keep_resource(call: Call, request: pb.KeepResourceRequest) -> pb.KeepResourceResponse:
+    call.registry.keep(call.find(Resource, request.id))
+    return pb.KeepResourceResponse()
+
+
+def release_stream(call: Call, request: pb.ReleaseStreamRequest) -> pb.ReleaseStreamResponse:
+    call.core.ledger.release((call.owner, request.stream_request_id))
+    return pb.ReleaseStreamResponse()

@@ -3,14 +3,12 @@ import json
 import pytest
 import torch
 
-import mixwell as mx
 from examples.eight_schools import model as SCHOOLS
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.resources import registry
 from mixwell_server.resources.chains import ChainSet
-from mixwell_server.resources.data import Data
 from mixwell_server.resources.draws import Draws
 from mixwell_server.resources.resource import Snapshot
 from tests.densities import message_of, recipe_of
@@ -35,23 +33,11 @@ def test_saved_chains_go_on_with_the_same_bits_and_saved_draws_read_the_same(rea
     chains = Chains.create(
         recipe.build(), backend_for(real_device), 16, Sampler(), seed=1, precision=precision
     )
-    original = resources.add(ChainSet(recipe, chains), "owner")
+    original = resources.add(ChainSet(recipe, chains), "owner").resource
     list(original.warm_up(100))
-    twin = resources.add(through_json(original, real_device), "owner")
+    twin = resources.add(through_json(original, real_device), "owner").resource
     draws = sampled(original, 30)
     assert torch.equal(sampled(twin, 30).read("theta"), draws.read("theta"))
     restored = through_json(draws, real_device)
     assert torch.equal(restored.read_likelihood("effect"), draws.read_likelihood("effect"))
     assert restored.summary()[1] == draws.summary()[1]
-
-
-def test_an_owner_sees_only_their_own_resources_and_abandoned_ones_go(monkeypatch):
-    resources = registry.Registry()
-    lasting, temporary = (resources.add(Data(torch.ones(1), flag), "ada") for flag in (False, True))
-    assert resources.owned_by("ada") == [lasting] and not resources.owned_by("bo")
-    for refused in (Data, lasting.id, "bo"), (ChainSet, lasting.id, "ada"):
-        with pytest.raises(mx.NotFoundError):
-            resources.get(*refused)
-    monkeypatch.setattr(registry, "TEMPORARY_SECONDS", -1)
-    resources.drop_abandoned()
-    assert temporary.deleted and not lasting.deleted

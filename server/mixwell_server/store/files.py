@@ -1,0 +1,52 @@
+"""A snapshot as a safetensors file. Tensors are stored by number, and "json" holds their names."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import safetensors.torch
+from numpy.typing import NDArray
+
+from mixwell_server.resources.resource import Snapshot
+
+
+def write_snapshot(path: Path, snapshot: Snapshot) -> int:
+    """Returns a checksum, once the file's contents are on the disk."""
+    text = json.dumps([snapshot.format_version, snapshot.fields, list(snapshot.tensors)]).encode()
+    arrays = {
+        str(number): np.asarray(tensor.numpy(force=True), order="C")
+        for number, tensor in enumerate(snapshot.tensors.values())
+    }
+    arrays["json"] = np.frombuffer(text, np.uint8)
+    safetensors.numpy.save_file(arrays, path)
+    sync(path)
+    return _checksum(arrays)
+
+
+def read_snapshot(path: Path, checksum: int) -> Snapshot:
+    # Mapped and then copied by torch: the NumPy reader holds the GIL for the whole file.
+    mapped = safetensors.torch.load_file(path)
+    if _checksum({name: tensor.numpy() for name, tensor in mapped.items()}) != checksum:
+        raise ValueError("its checksum is wrong")
+    version, fields, names = json.loads(mapped["json"].numpy().tobytes())
+    return Snapshot(fields, {name: mapped[str(number)].clone() for number, name in enumerate(names)}, version)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(arrays: dict[str, NDArray[Any]]) -> int:
+    checksum = 0
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+    return checksum
