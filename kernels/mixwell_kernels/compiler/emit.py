@@ -16,6 +16,8 @@ _CPU_TILE = 256
 _GPU_TILE_INSTRUCTIONS = 200
 _HEADER = """\
 #include "compiler/collective.cuh"
+#include "compiler/distribution_functions.cuh"
+#include "compiler/matrices.cuh"
 #include "compiler/special.cuh"
 
 struct Density {
@@ -69,6 +71,7 @@ class _Writer:
         self._scratch = 0
         self._wide: set[Expr] = set()
         self._unsynced: set[Region] = set()
+        self._alone = False  # only the first member runs the statements being written
         self._grouping: Grouping | None = None  # orders the rows of the shared loop being written
 
     def write(self, lowered: Lowered, statements: list[Statement]) -> Source:
@@ -125,7 +128,7 @@ class _Writer:
         return f"w{expr.number}" if expr in self._wide else f"double({self._name(expr)})"
 
     def _sync(self) -> None:
-        if not self._lines[-1].endswith("Team::sync();"):
+        if not self._alone and not self._lines[-1].endswith("Team::sync();"):
             self._line("Team::sync();")
         self._unsynced.clear()
 
@@ -135,22 +138,26 @@ class _Writer:
                 self._statement(statement)
             elif statement.shared:
                 self._shared_loop(statement)
+            elif statement.serial:
+                self._serial_loop(statement)
             else:
                 self._own_loop(statement)
 
     def _statement(self, expr: Expr) -> None:
         if expr.op == "store":
-            self._line(f"if (Team::lane() == 0) {self._cell(expr)} = {self._name(expr.args[0])};")
+            guard = "" if self._alone else "if (Team::lane() == 0) "
+            self._line(f"{guard}{self._cell(expr)} = {self._name(expr.args[0])};")
             self._unsynced.add(expr.detail[0])
         elif expr.op == "buffer":
             if expr.detail in self._unsynced:
                 self._sync()
-        elif expr.op == "running_sums":
-            region, length = expr.detail
-            memory = f"{self._memory(region)}, {self._memory(Region(self._team))}"
-            self._line(f"running_sums<{region.size // length}, {length}>({memory});")
+        elif expr.op == "routine":
+            routine = expr.detail
+            regions = [*routine.regions, *[Region(routine.spare * self._team)] * bool(routine.spare)]
+            sizes, memory = ", ".join(str(int(n)) for n in routine.sizes), map(self._memory, regions)
+            self._line(f"{routine.name}<{sizes}>({', '.join(memory)});")
             self._sync()
-        elif expr.op != "literal" and (expr.op != "variable" or expr.detail[1] == 0):
+        elif expr.op not in ("literal", "carry") and (expr.op != "variable" or expr.detail[1] == 0):
             self._line(
                 f"const {'int' if expr.op in INTEGERS else 'real'} {self._name(expr)} = {self._form(expr)};"
             )
@@ -212,6 +219,25 @@ class _Writer:
             self._statements(loop.body)
             for result in loop.results:
                 self._accumulate(result, self._name(result))
+
+    def _serial_loop(self, loop: Loop) -> None:
+        turn, updates, was_alone = self._name(loop.variable), loop.results[0].detail, self._alone
+        self._sync()
+        self._line(f"// {loop.variable.extent} steps")
+        self._alone = not loop.collective
+        with self._block("if (Team::lane() == 0)" if self._alone else ""):
+            for carry, _ in updates:
+                self._line(f"real {self._name(carry)} = {self._name(carry.args[0])};")
+            self._line(f"MW_UNROLL_BY({self._gpu_tile(loop) if self._alone else 1})")
+            with self._block(f"for (int {turn} = 0; {turn} < {loop.variable.extent}; ++{turn})"):
+                self._statements(loop.body)
+                for carry, value in updates:
+                    self._line(f"const real next{carry.number} = {self._name(value)};")
+                for carry, _ in updates:
+                    self._line(f"{self._name(carry)} = next{carry.number};")
+                self._sync()
+        self._alone = was_alone
+        self._sync()
 
     def _gpu_tile(self, loop: Loop) -> int:
         """Rows in flight at once: enough to hide latency, few enough to spare the registers."""

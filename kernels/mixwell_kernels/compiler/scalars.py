@@ -1,9 +1,9 @@
 """Scalar expressions over loop variables. Equal expressions are one object, which is what fuses work.
 
 Values: literal, constant (an element of folded data), load (from scratch memory), any elementwise
-operation, reduce (a loop in one thread) and total (a loop that the team shares).
+operation, reduce (a loop in one thread), total (a loop that the team shares) and carry (a scan's register).
 Integers: variable, affine, quotient, remainder, lookup (an element of an index tensor).
-Effects: store, buffer (its stores are done), group_sums and running_sums.
+Effects: store, buffer (its stores are done), group_sums, routine and recurrence (a scan's loop).
 """
 
 from collections.abc import Sequence
@@ -74,7 +74,7 @@ class Scalars:
             if len(self._made) >= MAX_EXPRESSIONS:
                 raise LimitError(
                     f"the model unrolls to more than the limit of {MAX_EXPRESSIONS:,} scalar operations; "
-                    "replace Python loops with tensor operations"
+                    "replace Python loops with tensor operations, or with mixwell.scan"
                 )
             self._made[key] = Expr(len(self._made), op, tuple(args), detail, free(*args) - {loop}, loop)
         return self._made[key]
@@ -84,6 +84,10 @@ class Scalars:
         variable = self.make("variable", detail=(extent, depth))
         variable.free, variable.bounds = frozenset([variable]), (0, extent - 1)
         return variable
+
+    def serial_variable(self, extent: int) -> Expr:
+        """Of a scan. Its depth is negative, and its own: scans never fuse."""
+        return self.variable(extent, -len(self._made))
 
     def affine(self, terms: Sequence[tuple[Index, int]], offset: int = 0) -> Index:
         factors: dict[Expr, int] = {}
@@ -156,7 +160,7 @@ class Scalars:
             return self.add(*args)
         if op == "mul":
             return self.mul(*args)
-        if op == "where" and args[0].op == "literal":
+        if op in ("where", "select") and args[0].op == "literal":
             return args[1] if args[0].detail else args[2]
         return args[0] if op == "stop_gradient" else self.make(op, args)
 

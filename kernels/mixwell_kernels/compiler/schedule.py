@@ -8,16 +8,29 @@ from dataclasses import dataclass
 from mixwell_kernels.compiler.operations import OPERATIONS
 from mixwell_kernels.compiler.scalars import Expr
 
+_SYNC_INSTRUCTIONS = 20  # the wait for what other members have stored
+
 
 @dataclass(frozen=True)
 class Loop:
     variable: Expr
-    results: list[Expr]  # what binds the variable: totals, reductions, stores and group sums
+    results: list[Expr]  # what binds the variable: totals, reductions, stores, group sums, or a recurrence
     body: list["Expr | Loop"]
 
     @property
     def shared(self) -> bool:
         return self.variable.detail[1] == 0
+
+    @property
+    def serial(self) -> bool:
+        return self.variable.detail[1] < 0
+
+    @property
+    def collective(self) -> bool:
+        """Whether the members of a team work together anywhere in it."""
+        return self.shared or any(
+            each.collective if isinstance(each, Loop) else each.op == "routine" for each in self.body
+        )
 
 
 Statement = Expr | Loop
@@ -96,17 +109,18 @@ def _reachable(roots: Iterable[Expr], known: frozenset[Expr]) -> list[Expr]:
 
 
 def instructions(statements: list[Statement], team: int) -> float:
-    """Roughly what one member of a team executes."""
+    """Roughly what one member of a team executes. No team shortens a scan's run of steps."""
     count = 0.0
     for statement in statements:
         if isinstance(statement, Expr):
             count += (
                 OPERATIONS[statement.op].cost if statement.op in OPERATIONS else statement.op != "literal"
             )
-            if statement.op == "running_sums":
-                count += 8 * statement.detail[0].size / team + min(team, statement.detail[1])
+            if statement.op == "routine":
+                count += statement.detail.instructions(team)
             continue
         turns = -(-statement.variable.extent // team) if statement.shared else statement.variable.extent
         count += turns * (instructions(statement.body, team) + len(statement.results) + 1)
+        count += turns * _SYNC_INSTRUCTIONS * (statement.serial and statement.collective)
         count += 2 * (team.bit_length() - 1) * sum(result.op == "total" for result in statement.results)
     return count

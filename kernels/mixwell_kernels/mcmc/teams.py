@@ -28,5 +28,8 @@ def choose_team(density: Density, chains: int, backend: Backend, nuts: bool) -> 
         return work * max(_LONE_WARP_CYCLES, chains * team / 32 / (_SCHEDULERS * backend.processors))
 
     # Registers bound a thread's coordinates, and shared memory its part of the scratch.
-    least = min(max(density.dim / (6 if nuts else 8), density.code(32, True).scratch / 96), TEAMS[-1])
+    crowd = density.code(32, True).scratch / 96
+    if crowd > 32 and 2 * density.instructions(TEAMS[-1]) > density.instructions(32):
+        crowd = 32  # the work is mostly a scan's steps, which more warps would only watch
+    least = min(max(density.dim / (6 if nuts else 8), crowd), TEAMS[-1])
     return min((team for team in TEAMS if team >= least), key=cycles)

@@ -18,7 +18,7 @@ INDEX = NodeSpec("data", shape=(2,), name="index")
     [
         ([X, NodeSpec("exp", (2,), shape=(3,)), NodeSpec("exp", (1,), shape=(3,))], InputError, "no cycles"),
         ([X, NodeSpec("system", (0,), shape=(3,))], InputError, "no such operation"),
-        ([X, NodeSpec("stop_gradient", (0,), shape=(3,))], InputError, "no such operation"),
+        ([X, NodeSpec("trigamma", (0,), shape=(3,))], InputError, "no such operation"),
         ([X, NodeSpec("add", (0,), shape=(3,))], InputError, "takes 2 inputs"),
         (
             [X, NodeSpec("exp", (0,), shape=(4,), source="m.py:7")],
