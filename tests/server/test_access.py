@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import mixwell as mx
 from mixwell.channel import open_channel, warn_of_plain_token
 from mixwell.cli import app
-from mixwell.v1 import data_pb2, tensor_pb2
+from mixwell.v1 import data_pb2, resources_pb2, tensor_pb2
 from mixwell_server.access import Access
 from mixwell_server.access.tokens import parse_tokens
 from mixwell_server.access.watched import Watched
@@ -52,7 +52,7 @@ def team(authority, tmp_path_factory):
         "DEVICE": "cpu",
         "LOG_LEVEL": "debug",
     }
-    variables["HEALTH_LISTEN"] = "127.0.0.1:0"
+    variables |= {"HEALTH_LISTEN": "127.0.0.1:0", "STATE_DIR": folder / "state", "TTL": "2d"}
     for service in "", "METRICS_", "HEALTH_":
         variables |= {f"{service}PORT": "tcp://127.0.0.1:1", f"{service}SERVICE_HOST": "127.0.0.1"}
     env = os.environ | {f"MIXWELL_{name}": str(value) for name, value in variables.items()}
@@ -141,6 +141,14 @@ def test_an_owner_sees_only_their_own(team):
                 attempt()
         assert bob.resources() == [] and {resource.owner for resource in ada.resources()} == {"ada"}
         np.testing.assert_array_equal(data.download(), values)
+
+
+def test_a_repeated_request_id_does_not_fetch_another_owners_answer(team):
+    with team.connect(ADA) as ada, team.connect(BOB) as bob:
+        request = resources_pb2.DeleteResourceRequest(request_id="shared", id=ada.upload([1.0]).id)
+        assert ada._transport.call(request) == ada._transport.call(request)
+        with pytest.raises(mx.NotFoundError):
+            bob._transport.call(request)
 
 
 def test_calls_at_the_same_time_keep_their_own_owners(team):
@@ -247,6 +255,7 @@ def test_commands_take_credentials_from_flags_and_variables(team, mutual, author
     }.items():
         monkeypatch.setenv(f"MIXWELL_{name}", str(value))
     assert (owner(), owner("--token", ADA), owner_or_none(mx.connect)) == ("bob", "ada", "bob")
+    assert "on disk, and expires after 2 days" in CliRunner().invoke(app, ["status"]).stdout
     assert not owner_or_none(mx.connect, tls=False)
 
 

@@ -21,4 +21,6 @@ def get_info(call: Call, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
         total_memory=total,
         owner=call.owner,
         uptime_seconds=time.monotonic() - _STARTED,
+        durable=call.registry.durable,
+        ttl_seconds=call.registry.retention.ttl,
     )

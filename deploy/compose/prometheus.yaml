@@ -1,0 +1,8 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: mixwell
+    static_configs:
+      - targets: ["mixwell:9464"]
