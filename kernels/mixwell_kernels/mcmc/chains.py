@@ -12,7 +12,7 @@ from mixwell_kernels.errors import InputError
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.metric import Metric
-from mixwell_kernels.mcmc.precision import SAMPLING_TOLERANCE, float32_error
+from mixwell_kernels.mcmc.precision import CHAIN_TOLERANCE, SAMPLING_TOLERANCE, chain_errors, float32_error
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.start import find_start
 from mixwell_kernels.mcmc.teams import choose_team
@@ -50,6 +50,7 @@ class ChainState:
     warmed_up: bool = False
     chosen_start: bool = False  # the user gave the initial points
     warnings: list[str] = field(default_factory=list)
+    informed: bool = False  # the points and the metric came from a variational fit
 
 
 class Chains:
@@ -115,16 +116,26 @@ class Chains:
         single, double = self.compiled(torch.float32), self.compiled(torch.float64)
         return float32_error(single, double, state.positions, state.metric, state.seed)
 
-    def choose_precision(self, tolerance: float) -> None:
+    def chain_errors(self) -> torch.Tensor:
+        return chain_errors(self.compiled(torch.float32), self.compiled(torch.float64), self.state.positions)
+
+    def choose_precision(self, tolerance: float, every_chain: bool = False) -> None:
+        """`every_chain` is for chains that have arrived: on the way, a few are always somewhere wild."""
         dtype = PRECISIONS[self.state.precision]
         if dtype is None:
-            dtype = torch.float32 if self.backend.gpu and self.float32_error() <= tolerance else torch.float64
+            enough = self.backend.gpu and self.float32_error() <= tolerance
+            enough = enough and not (every_chain and self.chain_errors().abs().max() > CHAIN_TOLERANCE)
+            dtype = torch.float32 if enough else torch.float64
         self.state.positions = self.state.positions.to(dtype)
 
     def precision_warnings(self) -> list[str]:
         """Chains can reach places that the check at their start never saw."""
-        if self.dtype == torch.float64 or (error := self.float32_error()) <= 10 * SAMPLING_TOLERANCE:
+        if self.dtype == torch.float64:
             return []
+        if (error := self.float32_error()) <= 10 * SAMPLING_TOLERANCE:
+            error = self.chain_errors().abs().max().item() if self.state.iteration else 0.0
+            if error <= 2 * CHAIN_TOLERANCE:
+                return []
         return [
             f"float32 misjudges the log density by {error:.2g} where the chains now are, so the draws may be "
             "biased. Run a warm-up with precision='auto', or use precision='float64'."

@@ -12,6 +12,8 @@ from mixwell_kernels.mcmc.metric import Metric
 SAMPLING_TOLERANCE = 0.005
 # Far from the posterior, chains need only accept and reject sensibly.
 APPROACH_TOLERANCE = 0.5
+# Rounding can make a false peak, which holds a chain for good. One chain misjudged by this much is too many.
+CHAIN_TOLERANCE = 0.5
 _POINTS = 64
 
 
@@ -33,3 +35,9 @@ def float32_error(
     if not len(errors) or not np.isfinite(errors).all():
         return math.inf
     return float(np.quantile(np.abs(errors - np.median(errors)), 0.9))
+
+
+def chain_errors(single: CompiledDensity, double: CompiledDensity, positions: torch.Tensor) -> torch.Tensor:
+    """How much float32 overrates the log density at each chain's point, beyond what it does at most."""
+    errors = (single.evaluate(positions)[0] - double.evaluate(positions)[0]).nan_to_num(1e30, 1e30, -1e30)
+    return errors - errors.median()

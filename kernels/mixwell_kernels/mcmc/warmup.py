@@ -29,12 +29,15 @@ class Window:
     learns: Literal["own", "pooled", "step"]
 
 
-def schedule(iterations: int) -> list[Window]:
-    """A fifth to reach the posterior, doubling windows for the metric, and a tenth for the step size."""
+def schedule(iterations: int, informed: bool = False) -> list[Window]:
+    """A fifth to reach the posterior, doubling windows for the metric, and a tenth for the step size.
+
+    `informed` chains are at the posterior already, and have a metric.
+    """
     if iterations < 2 * _SHORTEST_WINDOW:
         return [Window(iterations, "step")] if iterations else []
     last = max(_SHORTEST_WINDOW, iterations // 10)
-    early = iterations // 5 if iterations >= 5 * _SHORTEST_WINDOW else 0
+    early = iterations // 5 if iterations >= 5 * _SHORTEST_WINDOW and not informed else 0
     own = [Window(length, "own") for length in _growing(early, _SHORTEST_WINDOW, 1.3)]
     lengths = _growing(iterations - early - last, max(_SHORTEST_WINDOW, iterations // 20), 2.0)
     return [*own, *(Window(length, "pooled") for length in lengths), Window(last, "step")]
@@ -51,7 +54,8 @@ def _growing(total: int, first: int, ratio: float) -> list[int]:
 
 def window_bytes(chains: Chains, iterations: int) -> int:
     """Memory that a warm-up needs: a window's draws and gradients, with float64 working copies."""
-    longest = max((window.length // _thinning(chains, window) for window in schedule(iterations)), default=0)
+    windows = schedule(iterations, chains.state.informed)
+    longest = max((window.length // _thinning(chains, window) for window in windows), default=0)
     return 96 * chains.count * longest * chains.density.dim
 
 
@@ -61,7 +65,9 @@ def _thinning(chains: Chains, window: Window) -> int:
 
 def warm_up(chains: Chains, iterations: int) -> Iterator[Trace]:
     """Adapt the step size, the metric and the precision. Stopping early leaves usable chains."""
-    state, windows = chains.state, schedule(iterations)
+    state, windows = chains.state, schedule(iterations, chains.state.informed)
+    if windows and state.informed and not state.warmed_up:
+        state.step_sizes = torch.full_like(state.step_sizes, _fresh_step(chains))
     if windows and windows[0].learns == "own" and not state.warmed_up:
         # With these scales, a first step moves each coordinate by about 1, however steep the start.
         _, gradients = chains.compiled(torch.float64).evaluate(state.positions)
@@ -70,7 +76,7 @@ def warm_up(chains: Chains, iterations: int) -> Iterator[Trace]:
     depth = _EARLY_DEPTH if len(windows) > 2 else state.sampler.length
     for before, window in zip([None, *windows], windows, strict=False):
         if window.learns == "step":
-            chains.choose_precision(SAMPLING_TOLERANCE)
+            chains.choose_precision(SAMPLING_TOLERANCE, every_chain=before is not None)
         elif chains.dtype == torch.float64 or not before or before.learns != window.learns:
             chains.choose_precision(APPROACH_TOLERANCE)
         log_steps = state.step_sizes.log().float()
@@ -109,7 +115,7 @@ def warm_up(chains: Chains, iterations: int) -> Iterator[Trace]:
                 chains, scatter, statistics[..., 0], tuned if window.learns == "step" else None
             )
     if windows:
-        chains.choose_precision(SAMPLING_TOLERANCE)
+        chains.choose_precision(SAMPLING_TOLERANCE, every_chain=True)
 
 
 def _fresh_step(chains: Chains) -> float:
@@ -140,6 +146,8 @@ def _restart_stragglers(
     widths = torch.stack([scales.minimum(widths[0]), scales, scales.maximum(widths[1])])
     log_volumes = torch.where(widths.isnan(), state.metric.scales, widths).log().sum(2)
     heights = log_densities[:, log_densities.shape[1] // 2 :].mean(1)
+    if chains.dtype == torch.float32:
+        heights = heights - chains.chain_errors()
     least, likely, most = (heights + log_volumes).numpy(force=True)
     noise = math.sqrt(chains.density.dim)
     lost = most < np.quantile(least, 0.75, method="higher") - 25 - 5 * noise

@@ -145,6 +145,32 @@ def test_auto_precision_keeps_float32_only_where_it_is_enough(device):
     assert "float32 misjudges" in forced.precision_warnings()[0]
 
 
+def false_peak(depth):
+    """A standard normal, and a mode at 50 that is `depth` nats lower, though float32 sees it as level."""
+    graph = mx.Graph()
+    x = graph.parameter("x", mx.real())
+    lost_in_rounding = ((x * 1e-3).apply("maximum", 0.04) + 1e10).apply("abs") - 1e10
+    graph.term("x", (-0.5 * x * x).apply("logaddexp", -0.5 * (x - 50) * (x - 50)))
+    graph.term("depth", -depth * (100 * lost_in_rounding).apply("maximum", 4.0).apply("minimum", 4.5) * 2)
+    return density_of(graph)
+
+
+def test_one_chain_on_a_peak_that_rounding_made_is_noticed(device):
+    init = torch.zeros(100, 1).index_fill(0, torch.tensor([90]), 50.0)
+    forced = make(false_peak(300), device, 100, init=init, precision="float32")
+    draws_of(forced, 1)
+    assert "misjudges the log density by 3e+02" in forced.precision_warnings()[0]
+    assert warmed(make(forced.density, device, 100, init=init), 2).dtype == torch.float64
+
+
+def test_warm_up_restarts_a_chain_on_a_peak_that_rounding_made(real_device):
+    init = torch.zeros(100, 1).index_fill(0, torch.tensor([90]), 50.0)
+    chains = make(false_peak(300), real_device, 100, init=init, precision="float32")
+    chains.state.chosen_start = False
+    assert warmed(chains, 200).state.positions.max() < 6
+    assert "restarted 1 of 100" in chains.state.warnings[0] and not chains.precision_warnings()
+
+
 def test_warm_up_restarts_chains_in_a_negligible_mode_but_not_in_a_wide_one(real_device):
     def warm(log_weight, width):
         graph = mx.Graph()
