@@ -190,13 +190,17 @@ class Value:
         return self.graph.value(other) @ self
 
     def logcumsumexp(self, axis: int = -1) -> "Value":
+        return self.accumulate("logaddexp", axis)
+
+    def accumulate(self, op: str, axis: int = -1) -> "Value":
+        """The running results of an elementwise operation on two values, such as "mul"."""
         if not self.ndim or self.shape[axis := self.axis(axis)] < 2:
             return self
         order = [axis, *(other for other in range(self.ndim) if other != axis)]
         rows = self.transpose(order)
 
         def step(carries: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
-            total = carries[0].apply("logaddexp", inputs[0])
+            total = carries[0].apply(op, inputs[0])
             return [total], [total]
 
         _, (later,) = self.graph.scan(step, [rows[0]], [rows[1:]])
@@ -395,7 +399,7 @@ class Graph(Target):
             if len(self._message.nodes) >= MAX_NODES:
                 raise LimitError(
                     f"{self.source or 'the model'}: the graph passes the limit of {MAX_NODES:,} nodes; "
-                    "replace Python loops with tensor operations"
+                    "replace Python loops with tensor operations, or with mixwell.scan"
                 )
             self._message.nodes.add(
                 op=op, inputs=numbers, attributes=attributes, shape=shape, source=self.source, **more

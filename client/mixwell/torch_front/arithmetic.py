@@ -14,7 +14,7 @@ import numpy as np
 from mixwell.graph import Value
 
 Rule = Callable[..., Any]
-_UNROLLED_PRODUCT = 64
+_UNROLLED_PRODUCT = 8
 
 
 class Unsupported(Exception):
@@ -165,7 +165,7 @@ def _log_softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
 
 def _cumprod(x: Value, dim: int, dtype: Any = None) -> Value:
     if x.ndim and x.shape[dim] > _UNROLLED_PRODUCT:
-        raise Unsupported(f"for more than {_UNROLLED_PRODUCT} factors, sum their logarithms")
+        return x.accumulate("mul", dim)
     products = [x.narrow(dim, 0, 1)] if x.ndim else [x]
     for at in range(1, x.shape[dim] if x.ndim else 0):
         products.append(products[-1] * x.narrow(dim, at, 1))
@@ -249,6 +249,11 @@ RULES: dict[str, Rule] = {
     "atanh": lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5,
     "asin": _asin,
     "acos": lambda x: math.pi / 2 - _asin(x),
+    "special_erfcx": _same("erfcx"),
+    "mvlgamma": lambda x, p: (
+        sum((x - k / 2).apply("lgamma") for k in range(p)) + p * (p - 1) / 4 * math.log(math.pi)
+    ),
+    "logcumsumexp": lambda x, dim: x.logcumsumexp(dim),
     "special_log_ndtr": _same("log_ndtr"),
     "nansum": lambda x, *args, **kwargs: _sum(x.apply("equal", x).where(x, 0), *args, **kwargs),
     "logit": _logit,

@@ -3,6 +3,7 @@
 A rule takes a `Step`, then ATen's own arguments, with tensors as they are.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,18 @@ class Step:
     memory: Memory
     value: Callable[[Any], Value]
     result: Any  # what torch returns for it
+    in_scan: bool
+
+    def moves(self, index: Any) -> bool:
+        """Whether an index changes with a scan's step. The server checks that only data decide it."""
+        return self.in_scan and self.memory.varies(index) and index.dtype in (torch.int32, torch.int64)
+
+    def positions(self, index: torch.Tensor, size: int) -> Any:
+        """An index along an axis, counted from 0."""
+        if not self.moves(index):
+            return self.fixed(index).numpy() % size
+        value = self.value(index)
+        return (value < 0).where(value + size, value)
 
     def fixed(self, index: Any) -> Any:
         """An index or a mask, which must not depend on a parameter."""
@@ -56,7 +69,12 @@ def by_numbering(operator: Any, *moved: int) -> Callable[..., Value]:
             sources.append(_flat(step.value(args[place])))
         tree_map(step.fixed, numbered)
         numbers = operator(*numbered, **kwargs).numpy()
-        if len(sources) == 2 and operator in (aten.index, aten.gather, aten.take):  # these never fill
+        if len(sources) == 2 and operator in (
+            aten.take,
+            aten.flip,
+            aten.roll,
+            aten.repeat,
+        ):  # these never fill
             return sources[1].take(numbers - 1)
         return step.graph.concat(sources).take(numbers)
 
@@ -121,19 +139,43 @@ def _stack(step: Step, pieces: Sequence[torch.Tensor], dim: int = 0) -> Value:
 
 
 def _take(step: Step, x: torch.Tensor, dim: int, index: torch.Tensor) -> Value:
-    return step.value(x).take(step.fixed(index).numpy() % x.shape[dim], dim) if x.ndim else step.value(x)
+    return step.value(x).take(step.positions(index, x.shape[dim]), dim) if x.ndim else step.value(x)
 
 
 def _index(step: Step, x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Value:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype in (torch.int32, torch.int64):
         return _take(step, x, *given[0])
-    return by_numbering(aten.index, 0)(step, x, indices)
+    return _flat(step.value(x)).take(_places(step, x, aten.index, indices))
 
 
-def _added_at(step: Step, x: torch.Tensor, places: torch.Tensor, addends: Value) -> Value:
-    sums = _flat(addends.broadcast(places.shape)).group_sums(places.flatten().numpy(), x.numel())
-    return step.value(x) + sums.reshape(x.shape)
+def _gather(step: Step, x: torch.Tensor, dim: int, index: torch.Tensor, sparse_grad: bool = False) -> Value:
+    return _flat(step.value(x)).take(_gathered_places(step, x, dim, index))
+
+
+def _gathered_places(step: Step, x: torch.Tensor, dim: int, index: torch.Tensor) -> Value:
+    indices = [None] * (dim % max(x.ndim, 1)) + [index]
+    return _places(step, x, lambda source, given: source.gather(dim, given[-1]), indices)
+
+
+def _places(step: Step, x: torch.Tensor, read: Any, indices: Sequence[Any]) -> Value:
+    """The row-major places in `x` of what `read(x, indices)` gives."""
+    still = [torch.zeros_like(index) if step.moves(index) else step.fixed(index) for index in indices]
+    places, axis = step.graph.value(read(_numbered(x), still).numpy()), 0
+    for at, index in enumerate(indices):
+        if step.moves(index):
+            # Reading a tensor that counts along this axis shows where each entry of the index lands.
+            counting = torch.arange(index.numel()).reshape(-1, *[1] * (x.ndim - axis - 1))
+            counting = counting.expand(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+            landed = read(counting, [*still[:at], _numbered(index), *still[at + 1 :]]).numpy()
+            moved = _flat(step.positions(index, x.shape[axis])).take(landed)
+            places = places + moved * math.prod(x.shape[axis + 1 :])
+        axis += index.ndim if index is not None and index.dtype == torch.bool else 1
+    return places
+
+
+def _sums_at(x: torch.Tensor, places: Value, addends: Value) -> Value:
+    return _flat(addends.broadcast(places.shape)).group_sums(_flat(places), x.numel()).reshape(x.shape)
 
 
 def _index_put(
@@ -144,24 +186,28 @@ def _index_put(
         condition = step.value(mask).reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))
         return condition.where(step.value(values).reshape(()), step.value(x))
     if accumulate:
-        return _added_at(step, x, aten.index(_numbered(x), tree_map(step.fixed, indices)), step.value(values))
+        return step.value(x) + _sums_at(x, _places(step, x, aten.index, indices), step.value(values))
+    if any(map(step.moves, indices)):
+        places = _places(step, x, aten.index, indices)
+        writes = _sums_at(x, places, step.value(1))
+        return writes.where(
+            _sums_at(x, places, step.value(values)) / writes.apply("maximum", 1), step.value(x)
+        )
     return by_numbering(aten.index_put, 0, 2)(step, x, indices, values)
 
 
 def _index_add(
     step: Step, x: torch.Tensor, dim: int, index: torch.Tensor, source: Any, alpha: float = 1
 ) -> Value:
-    return (
-        step.value(x)
-        + step.value(source).group_sums(step.fixed(index).flatten().numpy(), x.shape[dim], dim) * alpha
-    )
+    groups = _flat(step.graph.value(step.positions(index, x.shape[dim])))
+    return step.value(x) + step.value(source).group_sums(groups, x.shape[dim], dim) * alpha
 
 
 def _scatter_add(step: Step, x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> Value:
     addends = step.value(source)
     for axis, length in enumerate(index.shape):
         addends = addends.narrow(axis, 0, length)
-    return _added_at(step, x, _numbered(x).gather(dim, step.fixed(index)), addends)
+    return step.value(x) + _sums_at(x, _gathered_places(step, x, dim, index), addends)
 
 
 def _scatter(
@@ -196,9 +242,9 @@ def _triangle(operator: Any) -> Callable[..., Value]:
 
 
 def _class_loss(step: Step, x: torch.Tensor, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
-    if weight is not None or (step.fixed(target) == ignored).any():
+    if weight is not None or (not step.moves(target) and (step.fixed(target) == ignored).any()):
         raise Unsupported("leave out weight and ignore_index, and weigh the terms yourself")
-    losses = -by_numbering(aten.gather, 0)(step, x, -1, target[..., None])
+    losses = -_gather(step, x, -1, target[..., None])
     return losses if reduction == 0 else ARITHMETIC["mean" if reduction == 1 else "sum"](losses), None
 
 
@@ -207,7 +253,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"], _reshape),
     **{
         name: by_numbering(getattr(aten, name), 0)
-        for name in ["gather", "take", "flip", "roll", "repeat", "diag_embed"]
+        for name in ["take", "flip", "roll", "repeat", "diag_embed"]
     },
     "copy": lambda step, x, source, *_: _copy(step, source).broadcast(x.shape),
     "fill": lambda step, x, value: step.value(value).broadcast(x.shape),
@@ -224,6 +270,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "cat": _cat,
     "stack": _stack,
     "index": _index,
+    "gather": _gather,
     "index_select": _take,
     "embedding": lambda step, x, index, *_: _take(step, x, 0, index),
     "masked_select": by_numbering(aten.masked_select, 0),

@@ -4,6 +4,7 @@ Stock tracers freeze a value without a word when Python reads it. Here every suc
 and the refusal stands even if the user's code catches it.
 """
 
+import itertools
 import linecache
 import os
 import sys
@@ -20,10 +21,11 @@ from torch.utils._pytree import tree_leaves
 import mixwell
 from mixwell.errors import MixwellError, ModelError
 from mixwell.graph import Graph, Value
-from mixwell.torch_front import arithmetic, rearranging
+from mixwell.torch_front import arithmetic, linear_algebra, rearranging
 from mixwell.torch_front.arithmetic import Unsupported
 from mixwell.torch_front.inputs import DataFlow
 from mixwell.torch_front.memory import Memory
+from mixwell.torch_front.positions import is_position, read_at, write_at
 
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, mixwell))
 _SHAPE_ONLY = {
@@ -47,6 +49,7 @@ _READS = {
     **dict.fromkeys(["item", "tolist", "__float__", "__int__", "__index__", "__complex__"], _NUMBER),
     **dict.fromkeys(["numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_"], _ARRAY),
 }
+_IN_SCAN = " (in a scan's step, so are the carry and the entries of xs)"
 _BUILDERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -63,8 +66,14 @@ def located(place: tuple[str, str], problem: str) -> ModelError:
     return ModelError(f"{place[0]}: {problem}" + (f"\n    {place[1]}" if place[1] else ""))
 
 
-def _here() -> tuple[str, str]:
+def here() -> tuple[str, str]:
     return user_line(traceback.walk_stack(sys._getframe()))
+
+
+def _checks_symmetry() -> bool:
+    """torch's check of a covariance branches on its symmetry, which parameters' values do not change."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
+    return any(frame.f_globals is vars(torch.distributions.constraints) for frame, _ in frames)
 
 
 class Recorder(TorchDispatchMode):
@@ -74,6 +83,8 @@ class Recorder(TorchDispatchMode):
         self.refusal: MixwellError | None = None
         self.requirements: dict[int, tuple[str, Value]] = {}
         self.rounded = False  # some value passed through less than float64
+        self.factored = False  # a matrix was factored, which magnifies rounding by its condition number
+        self.open_scans = 0
         self.detached = False  # autograd will not see every dependence
 
     @classmethod
@@ -81,7 +92,7 @@ class Recorder(TorchDispatchMode):
         return False  # else the first call imports torch._dynamo, which takes seconds
 
     def refuse(self, problem: str) -> NoReturn:
-        self.refusal = self.refusal or located(_here(), problem)
+        self.refusal = self.refusal or located(here(), problem + _IN_SCAN * bool(self.open_scans))
         raise self.refusal
 
     def value(self, operand: Any) -> Value:
@@ -92,6 +103,14 @@ class Recorder(TorchDispatchMode):
         if operand.is_complex() or operand.layout != torch.strided:
             raise Unsupported("use dense, real tensors")
         return self.memory.read(operand)
+
+    def stand_in(self, example: torch.Tensor, value: Value) -> torch.Tensor:
+        """A new tensor that stands for `value`, filled with the example's numbers."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            tensor = example.expand(value.shape).clone(memory_format=torch.contiguous_format)
+            self.memory.define(tensor, value)
+            self.flow.follow([example], [tensor])
+        return tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -114,7 +133,7 @@ class Recorder(TorchDispatchMode):
     def _record_or_refuse(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "_local_scalar_dense":
             self.refuse(_NUMBER)
-        self.graph.source = _here()[0]
+        self.graph.source = here()[0]
         self.detached |= name == "detach" or not torch.is_grad_enabled()
         try:
             return self._record(func, name, args, kwargs)
@@ -128,6 +147,9 @@ class Recorder(TorchDispatchMode):
         if name == "_is_all_true":
             self._require(self.value(args[0]))
             return torch.ones((), dtype=torch.bool)
+        if name == "_linalg_check_errors":
+            return None  # the density is zero where a factorisation fails
+        self.factored |= name in linear_algebra.RULES
         in_place = name.endswith("_")
         written = args[0] if in_place else kwargs.get("out")
         if func.is_view and not (self.memory.is_known_view(args[0]) and name in rearranging.RULES):
@@ -169,12 +191,11 @@ class Recorder(TorchDispatchMode):
 
     def _values(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if name in rearranging.RULES:
-            return rearranging.RULES[name](
-                rearranging.Step(self.graph, self.memory, self.value, result), *args, **kwargs
-            )
+            step = rearranging.Step(self.graph, self.memory, self.value, result, bool(self.open_scans))
+            return rearranging.RULES[name](step, *args, **kwargs)
         logical = isinstance(result, torch.Tensor) and result.dtype == torch.bool
         rule = arithmetic.RULES.get("logical_or" if logical and name == "add" else name)
-        rule = rule or (arithmetic.BITWISE.get(name) if logical else None)
+        rule = rule or linear_algebra.RULES.get(name) or (arithmetic.BITWISE.get(name) if logical else None)
         if rule is None:
             raise Unsupported(
                 "it is not among the supported operations; write it with those in docs/models.md"
@@ -210,7 +231,14 @@ class ReadGuard(TorchFunctionMode):
         if name in ("__repr__", "__format__"):
             with _disable_current_modes():
                 return func(*args, **(kwargs or {}))
+        if name in ("__getitem__", "__setitem__") and self._recorder.open_scans:
+            key = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(varies(x) and is_position(x) for x in key):
+                return (read_at if name == "__getitem__" else write_at)(args[0], key, *args[2:])
         if name in _READS and any(map(varies, args)):
+            if name == "__bool__" and _checks_symmetry():
+                with _disable_current_modes():
+                    return func(*args)
             self._recorder.refuse(_READS[name])
         if name in _BUILDERS:
             listed = [

@@ -46,7 +46,7 @@ class _TorchOps:
         return torch.cat(pieces, axis)
 
 
-def trace(model: Model) -> tuple[Graph, Probe]:
+def trace(model: Model) -> tuple[Graph, Probe | None]:
     data = data_tensors(model)
     graph = Graph()
     values = {name: graph.parameter(name, support) for name, support in model.params.items()}
@@ -76,7 +76,10 @@ def trace(model: Model) -> tuple[Graph, Probe]:
                 graph.term(name, recorder.value(term), likelihood)
         for name, condition in recorder.requirements.values():
             graph.require(name, condition)
-        exact_gradients, tolerance = not recorder.detached, 1e-4 if recorder.rounded else 1e-7
+        exact_gradients, tolerance = (
+            not recorder.detached,
+            1e-4 if recorder.rounded or recorder.factored else 1e-7,
+        )
         if model.derived:
             derived = record(model.derived)
             if not isinstance(derived, Mapping) or set(derived) & set(model.params):
@@ -86,11 +89,22 @@ def trace(model: Model) -> tuple[Graph, Probe]:
                     graph.derived(name, recorder.value(tensor))
         positions = points[1:] * torch.tensor(_PROBE_SCALES)[:, None]
         with _explaining(data, recorder):
-            probed, gradients = zip(*(_evaluate(model, data, point) for point in positions), strict=True)
+            rows = _probe(model, data, positions)
     for warning in recorder.flow.warnings:
         graph.warn(warning)
-    slopes = torch.stack(gradients) if exact_gradients else torch.full_like(positions, math.nan)
-    return graph, Probe(positions, torch.stack(probed), slopes, tolerance)
+    if not rows:
+        return graph, None
+    positions, probed, slopes = map(torch.stack, zip(*rows, strict=True))
+    return graph, Probe(positions, probed, slopes if exact_gradients else slopes * math.nan, tolerance)
+
+
+def _probe(model: Model, data: dict[str, Any], positions: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    """Leaves out points where torch cannot factor a matrix: at the edge, rounding decides who can."""
+    rows: list[tuple[torch.Tensor, ...]] = []
+    for point in positions:
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            rows.append((point, *_evaluate(model, data, point)))
+    return rows
 
 
 @contextlib.contextmanager
@@ -178,5 +192,7 @@ def _evaluate(model: Model, data: dict[str, Any], point: torch.Tensor) -> tuple[
             total = log_density(position := point.clone().requires_grad_())
             return total.detach(), torch.autograd.grad(total, position)[0]
         return log_density(point).detach(), unknown
-    except ValueError:
+    except ValueError as error:
+        if "PositiveDefinite" in str(error):
+            raise torch.linalg.LinAlgError from None
         return torch.tensor(-math.inf), unknown

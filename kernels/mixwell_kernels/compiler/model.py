@@ -183,7 +183,7 @@ def check_graph_size(nodes: int) -> None:
     if nodes > MAX_NODES:
         raise LimitError(
             f"the graph has {nodes:,} nodes, past the limit of {MAX_NODES:,}; replace Python loops with "
-            "tensor operations"
+            "tensor operations, or with mixwell.scan"
         )
 
 

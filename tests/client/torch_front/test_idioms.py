@@ -60,6 +60,19 @@ def correlation(x):
     return torch.stack([torch.stack([one, rho]), torch.stack([rho, one])]) @ x[1:3]
 
 
+def covariance(x):
+    return torch.outer(x[:3], x[:3]) + torch.diag(x[3:].exp())
+
+
+def square(x):
+    return torch.outer(x[:3], x[3:]).sin() + 3 * torch.eye(3).flip(0)
+
+
+def lower(x):
+    return torch.linalg.cholesky(covariance(x))
+
+
+ROWS = random_points(8, 3, 3)
 RIGHT = [
     filled_in_a_loop,
     written_through_views,
@@ -117,6 +130,25 @@ RIGHT = [
     lambda x: d.MixtureSameFamily(d.Categorical(logits=x[:3]), d.Normal(x[3:], 1.0)).log_prob(COUNTS),
     lambda x: x.tanh().asin() + 2 * x.sigmoid().acos() + torch.special.log_ndtr(x) + (x * 2).nansum(),
     lambda x: d.Independent(d.Normal(x.reshape(2, 3), 1.0), 1).log_prob(UNIT[:3]),
+    lambda x: d.MultivariateNormal(x[:3], covariance(x)).log_prob(ROWS),
+    lambda x: d.MultivariateNormal(ROWS * x[0], precision_matrix=covariance(x)).log_prob(x[3:]),
+    lambda x: d.MultivariateNormal(x.reshape(2, 3), scale_tril=lower(x)).log_prob(ROWS[:, None]),
+    lambda x: d.MultivariateNormal(torch.ones(3), ROWS.T @ ROWS).log_prob(x.reshape(2, 3)),
+    lambda x: d.LowRankMultivariateNormal(x[:3], x.reshape(3, 2), x[3:].exp()).log_prob(ROWS),
+    lambda x: d.LKJCholesky(3, x[0].exp()).log_prob(f.normalize(lower(x), dim=1)),
+    lambda x: d.Wishart(torch.tensor(4.5), covariance(-x)).log_prob(covariance(x)),
+    lambda x: d.MixtureSameFamily(
+        d.Categorical(x[:2].softmax(0)),
+        d.MultivariateNormal(x.reshape(2, 3), torch.stack([covariance(x), covariance(-x)])),
+    ).log_prob(ROWS),
+    lambda x: torch.linalg.cholesky(covariance(x), upper=True) + torch.cholesky_inverse(lower(x)),
+    lambda x: torch.cholesky_solve(ROWS.T, lower(x).T, upper=True),
+    lambda x: torch.linalg.solve_triangular(square(x), ROWS, upper=True, left=False, unitriangular=True),
+    lambda x: torch.linalg.solve(square(x), x[:3]) + torch.linalg.solve(square(x), ROWS, left=False),
+    lambda x: torch.linalg.solve(torch.stack([square(x), covariance(x)]), x.reshape(2, 3)),
+    lambda x: square(x).inverse() + square(x).det() + covariance(x).logdet() + square(x).slogdet()[1],
+    lambda x: torch.linalg.matrix_power(square(x), -2) + torch.kron(x[:3, None], x[None, 3:]),
+    lambda x: x.logcumsumexp(0) + torch.special.erfcx(x) + x.repeat(3).cos().cumprod(0)[::3],
 ]
 
 
@@ -170,6 +202,12 @@ WRONG = [
     (lambda x: x + torch.randn(6), "pass them in as data"),
     (lambda x: x[INDEX + 2], "index 6 is out of bounds for dimension 0 with size 6"),
     (lambda x: x + torch.ones(5), "must match"),
+    (lambda x: torch.linalg.eigvalsh(torch.outer(x, x)), "`_linalg_eigh`"),
+    (lambda x: mx.scan(lambda c, y: (c + y, None), 0.0, x[:, None] * x)[0], r"returns carry of shape (6,)"),
+    (lambda x: mx.scan(lambda c, y: c + y, 0.0, x), "must return (carry, output)"),
+    (lambda x: mx.scan(lambda c, y: (c, None), x, (x, x[1:])), "first axis of the same length"),
+    (lambda x: mx.scan(lambda c, y: (c, None), x), "pass length"),
+    (lambda x: mx.scan(lambda c, y: (c if y > 0 else -c, None), x, COUNTS)[0], "the entries of xs"),
 ]
 
 

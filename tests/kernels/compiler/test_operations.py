@@ -1,18 +1,25 @@
 """Each entry of the table: its compiled value and gradient against torch's own function."""
 
+import numpy as np
 import pytest
 import torch
+from scipy import integrate, special
 from torch.nn import functional
 
 import mixwell as mx
+from mixwell_kernels.compiler.matrices import MATRIX_OPERATIONS
 from mixwell_kernels.compiler.operations import OPERATIONS
 from tests.densities import assert_matches, by_autograd, compiled, density_of, random_points
 
-ELEMENTWISE = sorted(name for name, op in OPERATIONS.items() if op.elementwise and not op.internal)
+# These have their own test, against SciPy, in test_distribution_functions.py.
+ITERATED = {"erfinv", "ndtri", "i0e", "i1e", "gammainc", "gammaincc", "betainc"}
+ELEMENTWISE = sorted({n for n, op in OPERATIONS.items() if op.elementwise and not op.internal} - ITERATED)
 POSITIVE = {"log", "log1p", "sqrt", "pow", "xlogy"}
 SPELLED = {
     "softplus": lambda x: functional.softplus(x, threshold=700),
     "equal": torch.eq,
+    "stop_gradient": torch.detach,
+    "erfcx": torch.special.erfcx,
     "log_ndtr": torch.special.log_ndtr,
     "where": lambda c, x, y: torch.where(c != 0, x, y),
 }
@@ -88,7 +95,7 @@ def test_where_drops_the_untaken_branch_from_the_gradient(device):
 
 @pytest.mark.parametrize("team", [4, 32, 128])
 def test_the_structural_operations(device, team):
-    """Crossed groups, with empty and lopsided ones, and every other operation that is not elementwise."""
+    """Crossed groups, with empty and lopsided ones, and the other operations that move or reduce."""
     generator, graph = torch.Generator().manual_seed(0), mx.Graph()
     first, second = (torch.rand(701, generator=generator) ** 3 * 40).long() * 2, torch.arange(701) % 5
     mixing = random_points(2, 2, 3)
@@ -106,7 +113,8 @@ def test_the_structural_operations(device, team):
         return sums.sin().logsumexp(1).sum() + torch.cat([a[3:70], 2 * b.flatten()]).max()
 
     used = {node.op for node in graph._message.nodes}
-    assert used >= {name for name, op in OPERATIONS.items() if not op.elementwise}
+    listed = {name for name, op in OPERATIONS.items() if not op.elementwise and not op.internal}
+    assert used >= listed - set(MATRIX_OPERATIONS)
     points = random_points(3, 93)
     assert_matches(compiled(density_of(graph), points, device, team), by_autograd(log_prob, points))
 
@@ -118,3 +126,22 @@ def test_log_ndtr_in_both_tails(device, dtype):
     wanted = by_autograd(lambda q: torch.special.log_ndtr(q[0]), points)
     for got, exact in zip(compiled(density_of(graph), points, device, dtype=dtype), wanted, strict=True):
         torch.testing.assert_close(got, exact, rtol=1e-4 if dtype == torch.float32 else 1e-9, atol=0)
+
+
+def test_slopes_far_out_in_the_tails(device, dtype):
+    """Against SciPy. Autograd's own forms cancel there."""
+    graph, x = mx.Graph(), np.array([-2, 0.5, 7.9, 8.1, 24, 26, 1e3, 1e6])
+    graph.term("erfcx", graph.parameter("a", mx.real(8)).apply("erfcx"))
+    graph.term("log_ndtr", graph.parameter("b", mx.real(8)).apply("log_ndtr"))
+    _, slopes = compiled(density_of(graph), torch.tensor(np.r_[x, -x][None]), device, dtype=dtype)
+    # erfcx(x) is the Laplace transform, at 2x, of 2 exp(-t^2) / sqrt(pi).
+    scales = np.maximum(x, 1)
+    moments = [
+        integrate.quad(lambda u, at=at, s=s: u * np.exp(-((u / s) ** 2) - 2 * at * u / s), 0, 60, epsabs=0)[0]
+        / s**2
+        for at, s in zip(x, scales, strict=True)
+    ]
+    wanted = np.r_[
+        -4 / np.sqrt(np.pi) * np.array(moments), np.sqrt(2 / np.pi) / special.erfcx(x / np.sqrt(2))
+    ]
+    np.testing.assert_allclose(slopes[0], wanted, rtol=2e-4 if dtype == torch.float32 else 1e-9)
