@@ -77,7 +77,7 @@ def check(work: Path, options: Namespace) -> None:
             passed(f"server-side dry run with {name}")
         plant(_FAULTS, CHART, work, lambda chart: _check_release(cluster, chart, _VALUES["everything on"]))
         for values, symptom in ("auth.owners=null", "no authentication"), ("tls.secrets=a", "secrets"):
-            refused(symptom, lambda values=values: cluster.helm("template", CHART, "--set", values))  # type: ignore[misc]
+            refused(symptom, lambda values=values: cluster.helm("template", CHART, "--set", values))
         passed("no authentication and a misspelt value are refused")
         _check_upgrade(cluster)
         passed("an upgrade keeps the tokens, and uninstalling keeps the volume")

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import resource
 import secrets
 import shutil
 import ssl
@@ -30,11 +29,8 @@ _LOOPBACK = {f"MIXWELL_{port}LISTEN": "127.0.0.1:0" for port in ("", "HEALTH_", 
 
 class _Buildah:
     def __init__(self, store: Path) -> None:
-        files, processes = (
-            resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC)
-        )
         # The default limits are higher than a process inside a container may ask for.
-        limits = [f"nofile={files}:{files}", f"nproc={processes}:{processes}"]
+        limits = ["nofile=4096:4096", "nproc=4096:4096"]
         (store / "containers.conf").write_text(f"[containers]\ndefault_ulimits = {json.dumps(limits)}\n")
         self.command = (
             "buildah",

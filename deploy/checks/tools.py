@@ -70,7 +70,7 @@ def plant(faults: Iterable[Fault], folder: Path, work: Path, check: Callable[[Pa
         text = (copy / fault.file).read_text()
         require(fault.right in text, f"cannot plant {fault.name}: {fault.file} has no {fault.right!r}")
         (copy / fault.file).write_text(text.replace(fault.right, fault.wrong, 1))
-        refused(fault.symptom, lambda copy=copy: check(copy))  # type: ignore[misc]
+        refused(fault.symptom, lambda copy=copy: check(copy))
         passed(f"caught {fault.name}")
 
 

@@ -117,7 +117,7 @@ class CallLog:
         level = {"OK": logging.INFO, "INTERNAL": logging.ERROR}.get(code, logging.WARNING)
         if not _calls.isEnabledFor(level):
             return
-        given = request_id or dict(context.invocation_metadata() or ()).get("x-request-id")  # type: ignore[arg-type]
+        given = request_id or dict(context.invocation_metadata() or ()).get("x-request-id")
         fields = {
             "request_id": (given or secrets.token_hex(16))[:128],
             "method": self._method,

@@ -21,7 +21,7 @@ class Watched(Generic[T]):
         self.value = parse(*contents)
         self.stale = False
         self._seen: list[bytes] | str = contents  # the bytes, or why there were none
-        self._handled = self._seen
+        self._handled: list[bytes] | str = contents
 
     def poll(self) -> None:
         """A change counts once two polls agree, so that files caught half-written lock nobody out."""
