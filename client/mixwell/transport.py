@@ -37,6 +37,8 @@ class Transport:
             "/mixwell.v1.DataService/DownloadData", data_pb2.DownloadDataRequest.SerializeToString, None
         )
         self._retry_seconds = 0.0
+        # Once glibc has freed a block this large, it keeps smaller ones. Replies then cause no page faults.
+        np.empty(4 * codec.CHUNK_BYTES, np.uint8)
         # The releaser holds no reference to the transport, which can then be collected.
         chores = (
             resources_pb2.DeleteResourceRequest,

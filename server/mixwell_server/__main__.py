@@ -49,10 +49,11 @@ def serve(**flags: Any) -> None:
 
 async def _run(settings: Settings) -> int:
     from mixwell_kernels.runtime import backend_for, select_device
-    from mixwell_server import metrics, preload, server
+    from mixwell_server import memory, metrics, preload, server
     from mixwell_server.access import Access
 
     access = Access(settings)
+    memory.keep_freed_buffers()
     backend = backend_for(select_device(settings.device))
     metrics.watch_runtime(backend)
     preload.start_preloading(backend.device)

@@ -21,6 +21,7 @@ _CGROUP_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 CGROUP = Path("/sys/fs/cgroup")
 
 # Hold this during a CUDA graph's capture, which freeing the allocator's cache would break.
@@ -79,6 +80,18 @@ def _process_bounds() -> Iterator[tuple[int, int]]:
     for kind, use in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield limit - getattr(psutil.Process().memory_info(), use, 0), limit
+
+
+def keep_freed_buffers() -> None:
+    """Start glibc's two thresholds at the ceilings that it would move them to over time.
+
+    Below those, each call's message buffers go back to the system and are faulted in again, which in a
+    virtual machine costs more than a step does.
+    """
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def give_back(device: torch.device) -> None:
