@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 import mixwell as mx
-from benchmarks.posteriors import MODELS, Statements, load
+from benchmarks.posteriors import MODELS, SERIES, Statements, load
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, summarize
 from mixwell_kernels.runtime import select_device
 from tests.serving import running_server
@@ -67,9 +67,9 @@ class Terms(Statements):
         self.terms["y"] = distribution.log_prob(y)
 
 
-def torch_model(name: str, data: dict) -> mx.Model:
+def torch_model(name: str, data: dict, kind: type[Terms] = Terms) -> mx.Model:
     def state(values: dict | None, arrays: dict) -> Terms:
-        MODELS[name](terms := Terms(values), **{key: arrays[key] for key in data})
+        (MODELS | SERIES)[name](terms := kind(values), **{key: arrays[key] for key in data})
         return terms
 
     tensors = {key: torch.as_tensor(x) if isinstance(x, np.ndarray) else x for key, x in data.items()}
@@ -90,14 +90,16 @@ def ours(mw: mx.Connection, model: mx.Model, chains: int, device: torch.device) 
 
 
 @contextlib.contextmanager
-def peer(options, library: str, name: str, chains: int, on_gpu: bool, precision: str) -> Iterator[Callable]:
+def peer(
+    options, library: str, name: str, chains: int, on_gpu: bool, precision: str, iterations: int = ITERATIONS
+) -> Iterator[Callable]:
     """Starts compiling. Gives a function that waits for that, and returns one that makes the timed run."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "draws.npz")
         command = [options.peer_python, "-m", "benchmarks.nuts_peer", library, options.data, name, chains]
-        command += [ITERATIONS, precision, output]
+        command += [iterations, precision, output]
         env = os.environ | {
-            "JAX_PLATFORMS": "cuda" if on_gpu else "cpu",
+            "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         pipe = subprocess.PIPE

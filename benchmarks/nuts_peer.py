@@ -11,21 +11,29 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.posteriors import MODELS, Statements, load
+from benchmarks.posteriors import MODELS, SERIES, Statements, load
 
 CORES = len(os.sched_getaffinity(0))
 
 
-def run_numpyro(model, data, chains, iterations, precision):
+def numpyro_model(model, data, chains, precision):
+    """NumPyro's potential, starting points and way back to named values, with a key for each chain."""
     import numpyro
 
     numpyro.set_host_device_count(chains if chains <= 8 else 1)
     numpyro.enable_x64(precision == "float64")
     import jax
-    from numpyro.infer.hmc import hmc
     from numpyro.infer.util import initialize_model
 
     class Sites(Statements):
+        xp, scan, logsumexp = jax.numpy, staticmethod(jax.lax.scan), staticmethod(jax.nn.logsumexp)
+
+        def uniform(self, name, *shape):
+            return numpyro.sample(name, self.d.Uniform().expand(shape))
+
+        def factor(self, log_likelihood):
+            numpyro.factor("y", log_likelihood)
+
         def variable(self, name, distribution, shape, positive):
             return numpyro.sample(name, distribution.expand(shape))
 
@@ -34,7 +42,14 @@ def run_numpyro(model, data, chains, iterations, precision):
 
     arrays = {key: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for key, x in data.items()}
     keys = jax.random.split(jax.random.PRNGKey(1), chains)
-    info = initialize_model(keys, lambda: model(Sites(numpyro.distributions), **arrays))
+    return initialize_model(keys, lambda: model(Sites(numpyro.distributions), **arrays)), keys
+
+
+def run_numpyro(model, data, chains, iterations, precision):
+    info, keys = numpyro_model(model, data, chains, precision)
+    import jax
+    from numpyro.infer.hmc import hmc
+
     start, transition = hmc(info.potential_fn, algo="NUTS")
 
     def chain(key, point):
@@ -46,10 +61,45 @@ def run_numpyro(model, data, chains, iterations, precision):
 
     # On the CPU each chain gets a core; on the GPU the chains are vectorised.
     run = jax.pmap(chain) if jax.default_backend() == "cpu" else jax.jit(jax.vmap(chain))
-    compiled = run.lower(keys, info.param_info.z).compile()
+    return timed(run, info, keys, info.param_info.z)
+
+
+def run_tuned_numpyro(model, data, chains, iterations, precision):
+    """Times draws alone. One untimed chain on the CPU finds the step size, the metric and the starts."""
+    import jax
+    from numpyro.infer import MCMC, NUTS
+    from numpyro.infer.hmc import hmc
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        info, keys = numpyro_model(model, data, 1, precision)
+        pilot = MCMC(
+            NUTS(potential_fn=info.potential_fn),
+            num_warmup=1000,
+            num_samples=4 * chains,
+            thinning=4,
+            progress_bar=False,
+        )
+        pilot.run(keys[0], init_params=jax.tree.map(lambda x: x[0], info.param_info.z))
+        points, tuned = jax.device_get((pilot.get_samples(), pilot.last_state.adapt_state))
+    start, transition = hmc(info.potential_fn, algo="NUTS")
+
+    def chain(key, point):
+        settings = {"step_size": tuned.step_size, "inverse_mass_matrix": tuned.inverse_mass_matrix}
+        fixed = {"adapt_step_size": False, "adapt_mass_matrix": False, "trajectory_length": None}
+        state = start(point, 0, **settings, **fixed, rng_key=key)
+        return jax.lax.scan(lambda now, _: (after := transition(now), after.z), state, length=iterations)[1]
+
+    keys = jax.random.split(jax.random.PRNGKey(2), chains)
+    return timed(jax.jit(jax.vmap(chain)), info, keys, jax.device_put(points))
+
+
+def timed(run, info, *arguments):
+    import jax
+
+    compiled = run.lower(*arguments).compile()
     wait_for_turn()
     began = time.perf_counter()
-    points = jax.block_until_ready(compiled(keys, info.param_info.z))
+    points = jax.block_until_ready(compiled(*arguments))
     seconds = time.perf_counter() - began
     return seconds, jax.vmap(jax.vmap(info.postprocess_fn))(jax.device_get(points))
 
@@ -99,6 +149,8 @@ def wait_for_turn():
 
 if __name__ == "__main__":
     library, folder, name, chains, iterations, precision, output = sys.argv[1:]
-    run = {"numpyro": run_numpyro, "nutpie": run_nutpie}[library]
-    seconds, draws = run(MODELS[name], load(Path(folder), name), int(chains), int(iterations), precision)
+    run = {"numpyro": run_numpyro, "tuned-numpyro": run_tuned_numpyro, "nutpie": run_nutpie}[library]
+    seconds, draws = run(
+        (MODELS | SERIES)[name], load(Path(folder), name), int(chains), int(iterations), precision
+    )
     np.savez(output, seconds=seconds, **{name: np.asarray(values) for name, values in draws.items()})

@@ -16,18 +16,26 @@ template <int BATCH, int SPAN> struct Shares {
   static MW_INLINE int across() { return member() / ALONG; }
 };
 
-#define FOR_MATRICES(m) MW_UNROLL_BY(1) for (int m = Share::matrix(); m < BATCH; m += Share::MATRICES)
+// Unrolling and inlining these nests only makes compiling slow. CUDA inlines them to know their address space.
+#ifdef __CUDACC__
+#define ROLLED MW_UNROLL_BY(1)
+#define ROUTINE MW_INLINE
+#else
+#define ROLLED _Pragma("GCC unroll 1")
+#define ROUTINE MW_NOINLINE
+#endif
+#define FOR_MATRICES(m) ROLLED for (int m = Share::matrix(); m < BATCH; m += Share::MATRICES)
 
 // Column-major. A matrix that is not positive definite gives NaN from its first bad pivot on.
-template <int BATCH, int N> MW_INLINE void cholesky(real* matrices) {
+template <int BATCH, int N> ROUTINE void cholesky(real* matrices) {
   using Share = Shares<BATCH, (N + 1) / 2>;
   auto positive = [](real pivot) { return pivot > 0 ? pivot : mw::not_a_number<real>(); };
-  MW_UNROLL_BY(1)
+  ROLLED
   for (int j = 0; j + 1 < N; ++j) {
     FOR_MATRICES(m) {
       real *a = matrices + m * N * N, *done = a + j * N;
       const real inverse = 1 / positive(done[j]);
-      MW_UNROLL_BY(1)
+      ROLLED
       for (int k = j + 1 + Share::across(); k < N; k += Share::ACROSS) {
         const real factor = done[k] * inverse;
         MW_SIMD()
@@ -37,7 +45,7 @@ template <int BATCH, int N> MW_INLINE void cholesky(real* matrices) {
     Team::sync();
   }
   FOR_MATRICES(m) {
-    MW_UNROLL_BY(1)
+    ROLLED
     for (int j = Share::across(); j < N; j += Share::ACROSS) {
       real* column = matrices + (m * N + j) * N;
       const real scale = 1 / mw::sqrt(positive(column[j]));
@@ -54,9 +62,9 @@ template <int BATCH, int N> MW_INLINE void cholesky(real* matrices) {
 
 // `solutions`, (BATCH, N, COLUMNS), holds the right-hand sides at first.
 template <int BATCH, int N, int COLUMNS, bool LOWER, bool COLUMN_MAJOR>
-MW_INLINE void triangular_solve(real* solutions, const real* matrices) {
+ROUTINE void triangular_solve(real* solutions, const real* matrices) {
   using Share = Shares<BATCH, COLUMNS>;
-  MW_UNROLL_BY(1)
+  ROLLED
   for (int turn = 0; turn + 1 < N; ++turn) {
     const int j = LOWER ? turn : N - 1 - turn, begin = LOWER ? j + 1 : 0, end = LOWER ? N : j;
     FOR_MATRICES(m) {
@@ -71,7 +79,7 @@ MW_INLINE void triangular_solve(real* solutions, const real* matrices) {
     }
     Team::sync();
   }
-  MW_UNROLL_BY(1)
+  ROLLED
   for (int at = Team::lane(); at < BATCH * N * COLUMNS; at += TEAM) {
     const int row = at / COLUMNS;
     solutions[at] /= matrices[row * N + row % N];
@@ -80,12 +88,12 @@ MW_INLINE void triangular_solve(real* solutions, const real* matrices) {
 
 // Gauss-Jordan elimination with row pivoting. Each matrix has N + 3 `notes`: the logarithm of the size of
 // its determinant, its sign, the current pivot's reciprocal, and the row of each pivot.
-template <int BATCH, int N> MW_INLINE void invert(real* matrices, real* all_notes) {
+template <int BATCH, int N> ROUTINE void invert(real* matrices, real* all_notes) {
   using Share = Shares<BATCH, N>;
   auto exchange = [](real& x, real& y) { const real first = x; x = y, y = first; };
-  MW_UNROLL_BY(1)
+  ROLLED
   for (int k = 0; k < N; ++k) {
-    MW_UNROLL_BY(1)
+    ROLLED
     for (int m = Team::lane(); m < BATCH; m += TEAM) {
       real *a = matrices + m * N * N, *notes = all_notes + m * (N + 3), pivot = a[k * N + k];
       int row = k;
@@ -105,7 +113,7 @@ template <int BATCH, int N> MW_INLINE void invert(real* matrices, real* all_note
     Team::sync();
     FOR_MATRICES(m) {
       real* a = matrices + m * N * N;
-      MW_UNROLL_BY(1)
+      ROLLED
       for (int i = Share::across(); i < N; i += Share::ACROSS) {
         const real factor = a[i * N + k] * all_notes[m * (N + 3) + 2];
         for (int j = Share::along(); j < N && i != k; j += Share::ALONG)
@@ -122,7 +130,7 @@ template <int BATCH, int N> MW_INLINE void invert(real* matrices, real* all_note
     }
     Team::sync();
   }
-  MW_UNROLL_BY(1)
+  ROLLED
   for (int i = Team::lane(); i < BATCH * N; i += TEAM) {
     real* row = matrices + i * N;
     for (int k = N - 1; k >= 0; --k) exchange(row[k], row[int(all_notes[i / N * (N + 3) + 3 + k])]);
@@ -130,3 +138,5 @@ template <int BATCH, int N> MW_INLINE void invert(real* matrices, real* all_note
 }
 
 #undef FOR_MATRICES
+#undef ROLLED
+#undef ROUTINE
