@@ -74,6 +74,9 @@ class SeededArray(np.ndarray):
     def __getitem__(self, key: Any) -> Any:
         return np.asarray(self)[key]
 
+    def __array_finalize__(self, source: Any) -> None:
+        vars(self).update(getattr(source, "__dict__", ()))
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array if array is self else np.asarray(array)[()]
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import pickle
 import re
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import mixwell as mx
+from mixwell.retries import RESUME
 from mixwell.v1 import vae_pb2
 from tests.kernels.variational.networks import network
 from tests.serving import eventually
@@ -91,6 +93,21 @@ def test_a_repeated_request_trains_once_with_the_defaults(mw, create):
     assert first == second
     twin.fit(X, epochs=2, seed=0)
     np.testing.assert_equal(vae.state_dict(), twin.state_dict())
+
+
+def test_a_dropped_call_resumes_around_another_callers_epoch(mw, create):
+    vae, transport = create(), mw._transport
+    epochs = 500 if mw.info().device.startswith("cuda") else 60  # a second or two
+    with transport.sending() as send:
+        request = vae_pb2.FitVaeRequest(request_id=f"fit-{vae.id}", id=vae.id, x=send("X", X), epochs=epochs)
+        request.batch_size = 2
+        with contextlib.closing(transport.stream(request)) as replies:
+            next(reply for reply in replies if reply.done)
+        kept = len(vae.history().elbo)
+        vae.fit(X, epochs=1)
+        *_, last = transport._method(request)(request, metadata=[(RESUME, "0")])
+    assert 0 < kept < last.done == vae.epochs - 1 == epochs
+    np.testing.assert_equal(transport.array(last.history.elbo), np.delete(vae.history().elbo, kept))
 
 
 def test_refusals_and_divergence_change_nothing(create):

@@ -116,7 +116,7 @@ class Trainer:
             yield self._rows - first * self._batch_size
 
     def _assess(self, weights: VaeWeights) -> Epoch | None:
-        figures = [self._step.losses.sum() / -self._rows, self._packed.values.sum(dtype=torch.float64)]
+        figures = [self._step.losses.sum() / -self._rows, self._packed.values.sum().double()]
         if self._validation is not None:
             bounds = elbo(
                 weights, self._validation, seed=self.seed, validate=False, between_batches=self._pause

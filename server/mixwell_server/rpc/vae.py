@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
 
 import torch
 
@@ -90,9 +89,9 @@ def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse
     with call.hold(Vae, request.id) as vae:
         trainer = _trainer(call, vae, request)
         execution = call.execution(vae.weights.dtype, trainer.path)
-        # A repeat after a lost connection goes on from the epochs that were kept.
-        kept = list(call.resumed or ())
-        history = [Epoch(*figures) for figures in kept]
+        # A repeat after a lost connection goes on from the spans of epochs that earlier attempts kept.
+        spans, first = call.resumed or [], vae.state.epochs
+        history = [epoch for start, end in spans for epoch in vae.history[start:end]]
 
         def report(rows_done: int = 0) -> pb.FitVaeResponse:
             latest = vars(history[-1]) if history else {}
@@ -109,8 +108,7 @@ def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse
                 epoch, rows_done = trainer.history[-1], 0
                 vae.record(trainer.state, epoch)
                 history.append(epoch)
-                kept.append(astuple(epoch))
-                call.changed_state, call.progress = True, kept
+                call.changed_state, call.progress = True, [*spans, [first, vae.state.epochs]]
                 call.save_if_due()
             call.checkpoint()
             if time.monotonic() - reported > _PROGRESS_SECONDS:
