@@ -130,13 +130,13 @@ class Runner:
             run.count = max(1, min(_LONGEST_TURN, round(run.count * growth)))
         except CancelledError:
             pass
-        except DiskError:
-            time.sleep(_DISK_RETRY_SECONDS)
         except Exception as error:
-            if not self._faults.is_fatal(error):
+            if not (isinstance(error, DiskError) or self._faults.is_fatal(error)):
                 _log.error("a job failed", exc_info=error, extra={"job": job.id})
                 with contextlib.suppress(DiskError):
                     job.end(State.FAILED, f"{type(error).__name__}: {error}"[:1000], self._saver(run))
+            if not job.ended:
+                time.sleep(_DISK_RETRY_SECONDS)
         finally:
             self._turns.leave(run)
             run.slot.last_use = time.time()

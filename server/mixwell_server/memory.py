@@ -24,8 +24,6 @@ _CGROUP_FILES = (
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 CGROUP = Path("/sys/fs/cgroup")
 
-# Hold this during a CUDA graph's capture, which freeing the allocator's cache would break.
-keep_cache = threading.Lock()
 # Each frees what it can when work does not fit.
 reliefs: list[Callable[[], object]] = []
 _relieving = threading.Lock()
@@ -97,7 +95,7 @@ def keep_freed_buffers() -> None:
 def give_back(device: torch.device) -> None:
     """Return what the allocators cache to the driver and the system."""
     if device.type == "cuda":
-        with keep_cache, torch.cuda.device(device):
+        with torch.cuda.device(device):
             torch.cuda.empty_cache()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)

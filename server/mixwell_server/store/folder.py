@@ -52,10 +52,12 @@ class Store:
         path = folder / "index.sqlite"
         try:
             self._files.mkdir(0o700, parents=True, exist_ok=True)
-            self._claim = _claim(folder)
-            path.touch(0o600)
-            self._index = Index(path)
-            self._open(path)
+            with contextlib.ExitStack() as opened:
+                opened.callback(os.close, _claim(folder))
+                path.touch(0o600)
+                self._index = opened.enter_context(contextlib.closing(Index(path)))
+                self._open()
+                self._opened = opened.pop_all()
         except (OSError, sqlite3.OperationalError) as error:
             raise PreconditionError(
                 f"--state-dir {folder} cannot be used ({error}); give a folder with free space that this "
@@ -68,7 +70,7 @@ class Store:
             ) from None
         self._reserved = self._reserve()
 
-    def _open(self, path: Path) -> None:
+    def _open(self) -> None:
         present, version = set(os.listdir(self._files)), self._index.version()
         if version > FORMAT_VERSION:
             raise PreconditionError(
@@ -97,8 +99,7 @@ class Store:
 
     def close(self) -> None:
         with self._lock:
-            self._index.close()
-            os.close(self._claim)
+            self._opened.close()
 
     def load(self, resource_id: str) -> Snapshot:
         paths = [(self._files / file, checksum) for file, checksum in self._parts(resource_id).values()]
@@ -107,7 +108,7 @@ class Store:
             for path, checksum in paths:
                 require_memory(HOST, path.stat().st_size, f"the saved state of {resource_id}", "try later")
                 snapshots.append(read_snapshot(path, checksum))
-        except (FileNotFoundError, SafetensorError, ValueError, TypeError) as error:
+        except (OSError, SafetensorError, ValueError, TypeError) as error:
             self._parts(resource_id)  # it may have been deleted meanwhile
             metrics.STATE_ERRORS.labels("damaged").inc()
             _log.error("a state file is damaged", extra={"file": str(path), "cause": str(error)})

@@ -1,0 +1,138 @@
+"""The state folder, through a real server: full disks, damage, orderly stops and expiry."""
+
+import resource
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import mixwell as mx
+from mixwell.v1 import chains_pb2
+from tests.server.restarts import restartable
+from tests.server.workloads import GAUSSIAN, WIDE, job_results, table
+from tests.serving import eventually
+
+UNLIMITED = resource.RLIM_INFINITY
+
+
+@pytest.fixture(scope="module")
+def durable():
+    with restartable("--grace", "0", "--idle", "0.2s", "--lease", "2s") as server:
+        yield server.start()
+
+
+@pytest.fixture
+def client(durable):
+    with durable.connect() as connection:
+        yield connection
+
+
+@pytest.fixture
+def steady(servers):
+    with mx.connect(servers("cpu").address) as connection:
+        yield connection
+
+
+def test_a_second_server_is_refused(durable):
+    second = subprocess.run(durable.command("127.0.0.1:0"), capture_output=True, text=True, timeout=100)
+    assert second.returncode == 1 and "in use by another server" in second.stderr
+
+
+def test_a_disk_that_takes_no_more_refuses_changes_and_harms_nothing(durable, client, steady):
+    chains, twin = (mw.create_chains(WIDE, 4200, mx.HMC(), seed=1) for mw in (client, steady))
+    first, listed = chains.step(), client.resources()
+    durable.process.rlimit(resource.RLIMIT_FSIZE, (100_000, UNLIMITED))
+    try:
+        for change in chains.step, lambda: chains.sample(2), lambda: client.upload(np.ones(20_000)):
+            with pytest.raises(mx.LimitError, match=r"could not write to its state folder.*MiB free"):
+                change()
+        assert chains.iteration == 1 and client.resources() == listed
+        np.testing.assert_array_equal(chains.step(0).positions, first.positions)
+    finally:
+        durable.process.rlimit(resource.RLIMIT_FSIZE, (UNLIMITED, UNLIMITED))
+    np.testing.assert_array_equal(chains.step().positions, twin.step(2).positions)
+    assert durable.metric("mixwell_state_errors_total", cause="write") >= 3
+    assert len(durable.files(chains.id)) == 2
+    chains.delete()
+    assert not durable.files(chains.id)
+
+
+def test_a_job_waits_for_the_disk(durable, client, steady):
+    sets = [table(seed) for seed in range(150)]
+    client.fit_gmm(sets[0], 2)  # loading a kernel writes a file too
+    job = client.submit_gmm_batch(sets, 2, seed=0)
+    durable.process.rlimit(resource.RLIMIT_FSIZE, (100, UNLIMITED))
+    try:
+        held_up = eventually(lambda: (status := job.status()).error and status)
+        assert held_up.state == "running" and "could not write" in held_up.error
+        with pytest.raises(mx.LimitError):
+            job.cancel()
+    finally:
+        durable.process.rlimit(resource.RLIMIT_FSIZE, (UNLIMITED, UNLIMITED))
+    expected = job_results(steady, steady.submit_gmm_batch(sets, 2, seed=0).id)
+    np.testing.assert_equal(job_results(client, job.id), expected)
+    assert job.status().error == ""
+
+
+def test_a_damaged_file_loses_only_its_own_resource(durable, client):
+    arrays = [np.arange(1000.0) + number for number in range(4)]
+    before = durable.metric("mixwell_offloads_total")
+    flipped, cut, removed, whole = (client.upload(array) for array in arrays)
+    eventually(lambda: durable.metric("mixwell_offloads_total") >= before + 4)
+    time.sleep(0.4)
+    content = bytearray(durable.files(flipped.id)[0].read_bytes())
+    content[4000] ^= 1
+    durable.files(flipped.id)[0].write_bytes(content)
+    durable.files(cut.id)[0].write_bytes(content[:4000])
+    durable.files(removed.id)[0].unlink()
+    for data in flipped, cut, removed:
+        with pytest.raises(mx.DataLossError, match=f"{data.id} is damaged.*delete the resource"):
+            data.download()
+        data.delete()
+    np.testing.assert_array_equal(whole.download(), arrays[3])
+
+
+def test_sigterm_saves_a_long_call_which_then_goes_on(durable, client, steady):
+    chains, twin = (mw.create_chains(GAUSSIAN, 16, seed=2) for mw in (client, steady))
+    answered = chains_pb2.StepChainsRequest(id=chains.id, iterations=2)
+    first = client._transport.call(answered)
+    twin.step(2)
+    began = time.perf_counter()
+    twin.step(2000)
+    chains.step(2000)
+    thin = round(2000 / (time.perf_counter() - began) / 2)  # about two seconds in all
+    before = durable.metric("mixwell_draws_total")
+    with ThreadPoolExecutor() as threads:
+        sampling = threads.submit(chains.sample, 10, thin=thin)
+        eventually(lambda: durable.metric("mixwell_draws_total") > before + 16 * thin)
+        assert durable.stop(signal.SIGTERM) == 0
+        durable.start()
+        np.testing.assert_array_equal(sampling.result()["x"], twin.sample(10, thin=thin)["x"])
+    assert 0 < durable.metric("mixwell_draws_total") < 16 * 9 * thin
+    assert client._transport.call(answered) == first and chains.iteration == twin.iteration
+
+
+def test_a_killed_client_loses_its_one_shot_results_and_a_live_one_does_not(durable, client):
+    code = (
+        "import os, sys, time, mixwell as mx; from tests.server.workloads import GAUSSIAN\n"
+        "mw = mx.connect(sys.argv[1])\n"
+        "lost, kept = (mw.sample(GAUSSIAN, 16, 20, 20) for _ in range(2))\n"
+        "kept.keep(); print(kept.id, flush=True); time.sleep(0.5); os._exit(0)"
+    )
+    live = client.sample(GAUSSIAN, 16, 20, 20)
+    before = {held.id for held in client.resources()}
+    kept = subprocess.check_output([sys.executable, "-Wignore", "-c", code, durable.address], text=True)
+    eventually(lambda: {held.id for held in client.resources()} == before | {kept.strip()})
+    assert live.extend(5).num_draws == 25
+
+
+def test_a_fit_from_a_batch_keeps_its_report_under_its_id(steady):
+    (fit,) = steady.submit_gmm_batch([table(0)], [1, 2], max_iter=1, seed=7).result()
+    reopened = steady.gmm(fit.id)
+    for name in "log_likelihood", "bic", "converged", "iterations", "seed", "warnings", "precision", "path":
+        assert getattr(reopened, name) == getattr(fit, name) is not None
+    assert reopened.selection.equals(fit.selection)
