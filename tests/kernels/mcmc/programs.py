@@ -20,7 +20,21 @@ def walk_with_groups():
     return density_of(graph)
 
 
+def filtered_with_factors():
+    graph = mx.Graph()
+    x = graph.parameter("x", mx.real(6, 6))
+
+    def step(carries, entries):
+        return [(carries[0] * entries[0]).tanh(), carries[1] * x[1][0] + entries[0]], carries
+
+    _, (rough, smooth) = graph.scan(step, [x[0][0], 0], [np.ones(50)])
+    graph.term("series", (rough * smooth).apply("erfcx"))
+    graph.term("matrices", x.cholesky().triangular_solve(x[0]) * x.slogdet()[1])
+    return density_of(graph)
+
+
 MCMC_PROGRAMS = [
+    CompiledDensity(filtered_with_factors(), GPU, 32, torch.float32).program("evaluate"),
     CompiledDensity(density_of(mx.Gaussian(np.ones(37))), GPU, 8, torch.float32).program("hmc"),
     CompiledDensity(density_of(mx.Gaussian(np.ones(64))), GPU, 8, torch.float32).program("plain_hmc"),
     CompiledDensity(walk_with_groups(), GPU, 32, torch.float32).program("nuts"),
