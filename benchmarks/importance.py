@@ -1,12 +1,15 @@
 """Importance sampling against eager PyTorch, and against the time to read the samples."""
 
 import math
+import resource
+import time
 from collections.abc import Iterator
 
 import torch
 
 from benchmarks.timing import Row, bandwidth, run_rows, wall_seconds
 from mixwell_kernels import Mixture, importance
+from mixwell_kernels.importance.smoothed import weigh_mixture
 
 
 def problem(dim: int, count: int, kind: str) -> tuple[Mixture, Mixture]:
@@ -69,6 +72,37 @@ def measure_drawn(device: torch.device, n: int) -> Row:
     return Row(f"importance, {n:,} drawn, D 16 K 3", ours, "eager PyTorch", theirs)
 
 
+def measure_smoothed(device: torch.device, n: int) -> Row:
+    """What the server's default adds to the single pass: variances, errors, k-hat and smoothing."""
+    target, proposal = problem(16, 3, "diag")
+    samples = 3 * torch.randn(n, 16, device=device)
+    eager = Eager(target, proposal, device)
+    ours = wall_seconds(lambda: weigh_mixture(target, proposal, samples), device)
+    theirs = wall_seconds(lambda: eager(samples), device, 0.1)
+    return Row(f"importance N {n:,}, all diagnostics", ours, "eager PyTorch, with none", theirs)
+
+
+def many_draws(device: torch.device) -> Iterator[str]:
+    """Time and peak memory as the number of draws grows, with all diagnostics."""
+    target, _ = problem(16, 3, "diag")
+    proposal = Mixture.of(target.weights, target.means + 0.1, 1.3 * target.covariances, "diag")
+    weigh_mixture(target, proposal, n=10**6, device=device)
+    for n in 10**7, 10**8, 10**9:
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        began = time.perf_counter()
+        result = weigh_mixture(target, proposal, n=n, device=device)
+        seconds, raw = time.perf_counter() - began, result.raw
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else host
+        miss = ((raw.mean - target.moments[0]) / raw.mean_error).abs().max()
+        yield (
+            f"{n:13,} draws from a mixture, D 16: {seconds:7.3f} s, peak memory {peak / 2**20:,.0f} MiB, "
+            f"log evidence {raw.log_evidence:.1e} +/- {raw.log_evidence_error:.1e}, "
+            f"mean off by {miss:.1f} errors"
+        )
+
+
 def rows(device: torch.device) -> Iterator[Row]:
     on_gpu, rate = device.type == "cuda", bandwidth(device)
     n = 1 << (24 if on_gpu else 17)
@@ -78,7 +112,8 @@ def rows(device: torch.device) -> Iterator[Row]:
     yield from measure(device, n + 1, 7, 5, "diag", rate, None)
     yield from measure(device, n // 8, 101, 3, "diag", rate, None)
     yield measure_drawn(device, n)
+    yield measure_smoothed(device, n)
 
 
 if __name__ == "__main__":
-    run_rows(__doc__, rows)
+    run_rows(__doc__, many_draws, rows)

@@ -2,6 +2,8 @@
 
 from mixwell_kernels.errors import CompileError, InputError, KernelError, LimitError, ToolchainError
 from mixwell_kernels.importance.estimate import ImportanceEstimate, importance
+from mixwell_kernels.importance.smoothed import psis
+from mixwell_kernels.importance.tally import SmoothedEstimate
 from mixwell_kernels.mcmc.hmc import HmcStep, hmc_step
 from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.step import EmStep, em_step
@@ -20,11 +22,13 @@ __all__ = [
     "LatentDraws",
     "LimitError",
     "Mixture",
+    "SmoothedEstimate",
     "ToolchainError",
     "VaeWeights",
     "elbo",
     "em_step",
     "hmc_step",
     "importance",
+    "psis",
     "reparameterize",
 ]

@@ -3,6 +3,7 @@
 from mixwell.codec import MAX_AXES
 from mixwell_kernels.compiler import model, scalars, scans
 from mixwell_kernels.importance import estimate
+from mixwell_kernels.importance.reservoir import MAX_RESAMPLED
 from mixwell_kernels.mcmc import chains, samplers
 from mixwell_kernels.mixture.limits import LIMITS as GMM_LIMITS
 from mixwell_kernels.runtime.child import COMPILE_SECONDS
@@ -10,6 +11,7 @@ from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import likelihood as vae_likelihood
 from mixwell_kernels.variational import training as vae_training
 from mixwell_kernels.variational import weights as vae_weights
+from mixwell_kernels.vi import options as vi_options
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_TENSOR_BYTES = 1 << 38
@@ -52,6 +54,11 @@ LIMITS = {
     "importance_dim": estimate.MAX_DIM,
     "importance_components": estimate.MAX_COMPONENTS,
     "importance_matrix_entries": estimate.MAX_MATRIX_ENTRIES,
+    "importance_resample": MAX_RESAMPLED,
+    "vi_components": vi_options.MAX_COMPONENTS,
+    "vi_full_covariance_dim": vi_options.MAX_FULL_DIM,
+    "vi_draw_elements": vi_options.MAX_ELEMENTS,
+    "vi_steps": vi_options.MAX_STEPS,
     "reparameterize_rows": latent_draws.MAX_ROWS,
     "reparameterize_components": latent_draws.MAX_COMPONENTS,
     "reparameterize_dim": latent_draws.MAX_DIM,

@@ -32,6 +32,8 @@ GRADIENTS = Counter("mixwell_gradient_evaluations", "Leapfrog steps, over all ch
 DIVERGENCES = Counter("mixwell_divergences", "Divergent transitions outside warm-up.")
 EM_ROWS = Counter("mixwell_em_rows", "Rows read by EM, once for each iteration of each start.")
 IMPORTANCE_SAMPLES = Counter("mixwell_importance_samples", "Samples weighed by importance sampling.")
+VI_STEPS = Counter("mixwell_vi_steps", "Steps of variational fits.")
+VI_FITS = Counter("mixwell_vi_fits", "Variational fits that stopped by themselves.", ["status"])
 ELBO_ROWS = Counter("mixwell_elbo_rows", "Rows whose ELBO was evaluated.")
 VAE_TRAINING_ROWS = Counter("mixwell_vae_training_rows", "Rows that VAEs were trained on, in each epoch.")
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from mixwell_kernels.importance import moments
 from mixwell_kernels.importance.layout import choose_layout as choose_importance_layout
+from mixwell_kernels.importance.proposal import NOISE_PROGRAM
 from mixwell_kernels.runtime import nvrtc
 from mixwell_kernels.runtime.program import SOURCE_ROOT
 from mixwell_kernels.variational import batched as batched_elbo
@@ -19,6 +21,8 @@ PROGRAMS = [
     *MCMC_PROGRAMS,
     choose_importance_layout(True, 16, False, False, torch.float32, torch.float32).program,
     choose_importance_layout(True, 37, True, True, torch.float64, None).program,
+    moments.program(torch.float32),
+    NOISE_PROGRAM,
     latent_draws.design("forward", True, torch.float32, 4, 64)[1],
     latent_draws.design("backward", True, torch.float64, 19, 13)[1],
     batched_elbo.program(True, torch.float32, 784),

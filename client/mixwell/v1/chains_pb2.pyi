@@ -45,7 +45,7 @@ class Chains(_message.Message):
     def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., count: _Optional[int] = ..., dim: _Optional[int] = ..., iteration: _Optional[int] = ..., seed: _Optional[int] = ..., step_size: _Optional[float] = ..., metric_rank: _Optional[int] = ..., team: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CreateChainsRequest(_message.Message):
-    __slots__ = ("request_id", "target", "count", "sampler", "init", "seed", "precision", "plan")
+    __slots__ = ("request_id", "target", "count", "sampler", "init", "seed", "precision", "plan", "init_fit_id")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,7 @@ class CreateChainsRequest(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    INIT_FIT_ID_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     target: _target_pb2.Target
     count: int
@@ -62,7 +63,8 @@ class CreateChainsRequest(_message.Message):
     seed: int
     precision: str
     plan: SamplingPlan
-    def __init__(self, request_id: _Optional[str] = ..., target: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., count: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., init: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., seed: _Optional[int] = ..., precision: _Optional[str] = ..., plan: _Optional[_Union[SamplingPlan, _Mapping]] = ...) -> None: ...
+    init_fit_id: str
+    def __init__(self, request_id: _Optional[str] = ..., target: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., count: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., init: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., seed: _Optional[int] = ..., precision: _Optional[str] = ..., plan: _Optional[_Union[SamplingPlan, _Mapping]] = ..., init_fit_id: _Optional[str] = ...) -> None: ...
 
 class SamplingPlan(_message.Message):
     __slots__ = ("draws", "thin", "variables")

@@ -26,7 +26,7 @@ from mixwell.v1 import target_pb2 as mixwell_dot_v1_dot_target__pb2
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmixwell/v1/importance.proto\x12\nmixwell.v1\x1a\x17mixwell/v1/target.proto\x1a\x17mixwell/v1/tensor.proto\"\xc4\x01\n\x19\x45stimateImportanceRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Target\x12$\n\x08proposal\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Target\x12%\n\x07samples\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.TensorH\x00\x12\x0b\n\x01n\x18\x04 \x01(\x03H\x00\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x11\n\tprecision\x18\x06 \x01(\tB\x08\n\x06source\"\xa8\x01\n\x1a\x45stimateImportanceResponse\x12 \n\x04mean\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0b\n\x03\x65ss\x18\x02 \x01(\x01\x12\x14\n\x0clog_evidence\x18\x03 \x01(\x01\x12\t\n\x01n\x18\x04 \x01(\x03\x12\x10\n\x08warnings\x18\x05 \x03(\t\x12(\n\texecution\x18\x06 \x01(\x0b\x32\x15.mixwell.v1.Execution2x\n\x11ImportanceService\x12\x63\n\x12\x45stimateImportance\x12%.mixwell.v1.EstimateImportanceRequest\x1a&.mixwell.v1.EstimateImportanceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmixwell/v1/importance.proto\x12\nmixwell.v1\x1a\x17mixwell/v1/target.proto\x1a\x17mixwell/v1/tensor.proto\"\xd9\x02\n\x19\x45stimateImportanceRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Target\x12$\n\x08proposal\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Target\x12%\n\x07samples\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.TensorH\x00\x12\x0b\n\x01n\x18\x04 \x01(\x03H\x00\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x11\n\tprecision\x18\x06 \x01(\t\x12\x13\n\x0bproposal_id\x18\x07 \x01(\t\x12\'\n\x0blog_weights\x18\x08 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x10\n\x08resample\x18\t \x01(\x04\x12\x16\n\x0ereturn_weights\x18\n \x01(\x08\x12\x11\n\tvariables\x18\x0b \x03(\t\x12\x18\n\x10skip_diagnostics\x18\x0c \x01(\x08\x42\x08\n\x06source\"\xee\x01\n\x11WeightedEstimates\x12 \n\x04mean\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12&\n\nmean_error\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12$\n\x08variance\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12*\n\x0evariance_error\x18\x04 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0b\n\x03\x65ss\x18\x05 \x01(\x01\x12\x14\n\x0clog_evidence\x18\x06 \x01(\x01\x12\x1a\n\x12log_evidence_error\x18\x07 \x01(\x01\"?\n\x11\x45stimatedVariable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x66irst\x18\x03 \x01(\x03\"\xc8\x03\n\x1a\x45stimateImportanceResponse\x12 \n\x04mean\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0b\n\x03\x65ss\x18\x02 \x01(\x01\x12\x14\n\x0clog_evidence\x18\x03 \x01(\x01\x12\t\n\x01n\x18\x04 \x01(\x03\x12\x10\n\x08warnings\x18\x05 \x03(\t\x12(\n\texecution\x18\x06 \x01(\x0b\x32\x15.mixwell.v1.Execution\x12*\n\x03raw\x18\x07 \x01(\x0b\x32\x1d.mixwell.v1.WeightedEstimates\x12/\n\x08smoothed\x18\x08 \x01(\x0b\x32\x1d.mixwell.v1.WeightedEstimates\x12\x10\n\x08pareto_k\x18\t \x01(\x01\x12\x30\n\tvariables\x18\n \x03(\x0b\x32\x1d.mixwell.v1.EstimatedVariable\x12%\n\tresampled\x18\x0b \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12-\n\x11resampled_indices\x18\x0c \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\'\n\x0blog_weights\x18\r \x01(\x0b\x32\x12.mixwell.v1.Tensor2x\n\x11ImportanceService\x12\x63\n\x12\x45stimateImportance\x12%.mixwell.v1.EstimateImportanceRequest\x1a&.mixwell.v1.EstimateImportanceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mixwell.v1.importance_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ESTIMATEIMPORTANCEREQUEST']._serialized_start=94
-  _globals['_ESTIMATEIMPORTANCEREQUEST']._serialized_end=290
-  _globals['_ESTIMATEIMPORTANCERESPONSE']._serialized_start=293
-  _globals['_ESTIMATEIMPORTANCERESPONSE']._serialized_end=461
-  _globals['_IMPORTANCESERVICE']._serialized_start=463
-  _globals['_IMPORTANCESERVICE']._serialized_end=583
+  _globals['_ESTIMATEIMPORTANCEREQUEST']._serialized_end=439
+  _globals['_WEIGHTEDESTIMATES']._serialized_start=442
+  _globals['_WEIGHTEDESTIMATES']._serialized_end=680
+  _globals['_ESTIMATEDVARIABLE']._serialized_start=682
+  _globals['_ESTIMATEDVARIABLE']._serialized_end=745
+  _globals['_ESTIMATEIMPORTANCERESPONSE']._serialized_start=748
+  _globals['_ESTIMATEIMPORTANCERESPONSE']._serialized_end=1204
+  _globals['_IMPORTANCESERVICE']._serialized_start=1206
+  _globals['_IMPORTANCESERVICE']._serialized_end=1326
 # @@protoc_insertion_point(module_scope)

@@ -96,19 +96,40 @@ struct Tile {
   }
 };
 
+// Places past the last row get no weight. Returns the number of rows.
+MW_NOINLINE int weigh_tile(const AccumulateArgs& a, i64 first, Tile& tile, real (&log_weights)[ROWS]) {
+  const int count = int(mw::min<i64>(a.end - first, ROWS));
+  if constexpr (DRAWN) tile.draw(a, first);
+  else tile.read(a.samples + first * DIM, count);
+  real log_q[ROWS];
+  tile.log_density<TARGET_DENSE>(a.target, int(a.target_count), log_weights);
+  tile.log_density<PROPOSAL_DENSE>(a.proposal, int(a.proposal_count), log_q);
+  FOR_EACH_SAMPLE() log_weights[r] = r < count ? log_weights[r] - log_q[r] : -mw::infinity<real>();
+  return count;
+}
+
 MW_INLINE void accumulate_block(const AccumulateArgs& a, double* record) {
   Tile& tile = *mw::shared_memory<Tile>();
   double sums[RECORD] = {mw::lowest<real>()};  // a copy: neighbouring records share cache lines
   if (a.begin > 0) __builtin_memcpy(sums, record, sizeof sums);
   for (i64 first = a.begin + mw::block_index() * ROWS; first < a.end; first += mw::block_count() * ROWS) {
-    const int count = int(mw::min<i64>(a.end - first, ROWS));
-    if constexpr (DRAWN) tile.draw(a, first);
-    else tile.read(a.samples + first * DIM, count);
-    real log_weights[ROWS], log_q[ROWS];
-    tile.log_density<TARGET_DENSE>(a.target, int(a.target_count), log_weights);
-    tile.log_density<PROPOSAL_DENSE>(a.proposal, int(a.proposal_count), log_q);
-    FOR_EACH_SAMPLE() log_weights[r] = r < count ? log_weights[r] - log_q[r] : -mw::infinity<real>();
+    real log_weights[ROWS];
+    weigh_tile(a, first, tile, log_weights);
     tile.add_to(sums, log_weights, a.centre);
   }
   __builtin_memcpy(record, sums, sizeof sums);
+}
+
+MW_INLINE void write_weights(const AccumulateArgs& a) {
+  Tile& tile = *mw::shared_memory<Tile>();
+  for (i64 first = a.begin + mw::block_index() * ROWS; first < a.end; first += mw::block_count() * ROWS) {
+    real log_weights[ROWS];
+    const int count = weigh_tile(a, first, tile, log_weights);
+    for (int r = 0; r < count; ++r) {
+      const i64 place = first - a.begin + r;
+      a.log_weights[place] = log_weights[r];
+      for (int column = 0; column < DIM * DRAWN; ++column)
+        a.offsets[place * DIM + column] = tile.minus(r, column, a.centre[column]);
+    }
+  }
 }

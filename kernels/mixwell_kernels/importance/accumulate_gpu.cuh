@@ -184,28 +184,55 @@ struct Sums {
   }
 };
 
+constexpr int TILE = ROWS * TEAMS;
+
+// Teams past the end repeat the last row with no weight, so that warps stay in step.
+MW_INLINE void weigh_tile(const AccumulateArgs& a, i64 tile, Points& points, real (&log_weights)[ROWS]) {
+  const int last = int(mw::min<i64>(a.end - tile, TILE)) - 1;
+  MW_UNROLL
+  for (int r = 0; r < ROWS; ++r) {
+    const i64 row = tile + mw::min(r * TEAMS + Team::index_in_block(), last);
+    if constexpr (DRAWN) points.draw(r, a, row);
+    else points.read(r, a.samples + row * DIM);
+  }
+  real log_q[ROWS];
+  log_density<TARGET_DENSE>(a.target, int(a.target_count), points, log_weights);
+  log_density<PROPOSAL_DENSE>(a.proposal, int(a.proposal_count), points, log_q);
+  MW_UNROLL
+  for (int r = 0; r < ROWS; ++r) {
+    const bool live = r * TEAMS + Team::index_in_block() <= last;
+    log_weights[r] = live ? log_weights[r] - log_q[r] : -mw::infinity<real>();
+  }
+}
+
 MW_INLINE void accumulate_block(const AccumulateArgs& a, double* record) {
-  constexpr int TILE = ROWS * TEAMS;
   Sums sums;
   for (i64 tile = a.begin + mw::block_index() * TILE; tile < a.end; tile += mw::block_count() * TILE) {
-    // Teams past the end repeat the last row with no weight, so that warps stay in step.
-    const int last = int(mw::min<i64>(a.end - tile, TILE)) - 1;
     Points points;
-    MW_UNROLL
-    for (int r = 0; r < ROWS; ++r) {
-      const i64 row = tile + mw::min(r * TEAMS + Team::index_in_block(), last);
-      if constexpr (DRAWN) points.draw(r, a, row);
-      else points.read(r, a.samples + row * DIM);
-    }
-    real log_weights[ROWS], log_q[ROWS];
-    log_density<TARGET_DENSE>(a.target, int(a.target_count), points, log_weights);
-    log_density<PROPOSAL_DENSE>(a.proposal, int(a.proposal_count), points, log_q);
-    MW_UNROLL
-    for (int r = 0; r < ROWS; ++r) {
-      const bool live = r * TEAMS + Team::index_in_block() <= last;
-      log_weights[r] = live ? log_weights[r] - log_q[r] : -mw::infinity<real>();
-    }
+    real log_weights[ROWS];
+    weigh_tile(a, tile, points, log_weights);
     sums.add(points, log_weights, a.centre);
   }
   sums.write(record, a.begin > 0);
+}
+
+MW_INLINE void write_weights(const AccumulateArgs& a) {
+  for (i64 tile = a.begin + mw::block_index() * TILE; tile < a.end; tile += mw::block_count() * TILE) {
+    Points points;
+    real log_weights[ROWS];
+    weigh_tile(a, tile, points, log_weights);
+    MW_UNROLL
+    for (int r = 0; r < ROWS; ++r) {
+      const i64 place = tile - a.begin + r * TEAMS + Team::index_in_block();
+      if (place >= a.end - a.begin) continue;
+      if (Team::lane() == 0) a.log_weights[place] = log_weights[r];
+      MW_UNROLL
+      for (int quad = 0; quad < QUADS * DRAWN; ++quad) {
+        Quad offsets = own_quad(a.centre, quad);
+        MW_UNROLL
+        for (int i = 0; i < 4; ++i) offsets[i] = points.minus(r, 4 * quad + i, offsets[i]);
+        mw::store_piece<DIM % 4 == 0>(a.offsets + place * DIM, column_of(4 * quad), DIM, offsets);
+      }
+    }
+  }
 }

@@ -52,11 +52,8 @@ class ImportanceEstimate:
     @property
     def warnings(self) -> list[str]:
         """Reasons not to trust the estimates."""
-        if self.ess < _LEAST_ESS:
-            return [
-                f"the effective sample size is {self.ess:.3g} of {self.n:,}, too small to trust the "
-                "estimates; use more samples, or a proposal closer to the target"
-            ]
+        if few := ess_warnings(self.ess, self.n):
+            return few
         # Both densities are normalised, so the weights' mean should be 1, up to its standard error.
         error = math.sqrt(max(0, 1 / self.ess - 1 / self.n))
         if abs(self.log_evidence) > 5 * error + _ROUNDING:
@@ -73,6 +70,15 @@ class ImportanceEstimate:
                 "sample size explains: the proposal misses part of the target. Widen the proposal"
             ]
         return []
+
+
+def ess_warnings(ess: float, n: int) -> list[str]:
+    if ess >= _LEAST_ESS:
+        return []
+    return [
+        f"the effective sample size is {ess:.3g} of {n:,}, too small to trust the estimates; use more "
+        "samples, or a proposal closer to the target"
+    ]
 
 
 def importance(
@@ -93,60 +99,114 @@ def importance(
     the log densities. By default it is float32, unless the samples are float64 or a mixture needs
     more. `between_launches` may raise to stop a long call.
     """
-    _check_mixtures(target, proposal)
-    if samples is not None and n is None:
-        check_float("samples", samples)
-        check_shape("samples", samples, "n", target.dim)
-        if device is not None and select_device(str(device)) != samples.device:
-            raise InputError(f"device is {device}, but samples is on {samples.device}; leave device out")
-        samples, n, device, seed = aligned(samples), samples.shape[0], samples.device, None
-    elif samples is None and n is not None:
-        device, seed = select_device(str(device or "auto")), resolve_seed(seed)
-    else:
-        raise InputError("give exactly one of samples (draws from the proposal) and n (how many to draw)")
-    check_range("n", n, 1, MAX_SAMPLES)
-    stored = None if samples is None else samples.dtype
-    dtype = _choose_dtype(target, proposal, stored, dtype)
-
-    backend, dim = backend_for(device), target.dim
-    plan = _plan(backend, dim, not target.diagonal, not proposal.diagonal, dtype, stored)
-    layout = plan.layout
-    p, q = (table_of(mixture, backend.device, dtype, layout.padded) for mixture in (target, proposal))
-    work = p.count * _work(target) + (q.count + (samples is None)) * _work(proposal)
-    blocks, launch_rows = _divide(backend, plan, n, work)
-    records = p.cumulative_weights.new_empty((blocks, 3 + dim))
+    problem = FusedProblem(target, proposal, samples, n, seed, device, dtype)
+    backend, plan, n, dim = problem.backend, problem.plan, problem.n, target.dim
+    blocks, launch_rows = problem.divide(n)
+    records = torch.empty((blocks, 3 + dim), dtype=torch.float64, device=backend.device)
     for begin in range(0, n, launch_rows):
         if begin and between_launches:
             backend.synchronize()
             between_launches()
-        plan.accumulate(
-            blocks, layout.threads, layout.shared, samples=samples, target=p.values, proposal=q.values,
-            cumulative_weights=q.cumulative_weights, centre=p.centre, records=records,
-            target_count=p.count, proposal_count=q.count,
-            begin=begin, end=min(n, begin + launch_rows), seed=seed or 0,
-        )  # fmt: skip
+        problem.launch(plan.accumulate, blocks, begin, min(n, begin + launch_rows), records=records)
     mean, mailbox = records.new_empty(dim), mailbox_for(backend)
     plan.finish(
         dim,
-        layout.threads,
+        plan.layout.threads,
         records=records,
-        centre=p.centre,
+        centre=problem.target.centre,
         mean=mean,
         mailbox=mailbox.address,
         count=blocks,
     )
 
     ess, log_total, *_ = mailbox.collect()
-    precision = str(dtype).removeprefix("torch.")
     if not math.isfinite(ess + log_total):
-        if samples is not None:
-            check_finite("samples", samples)
-        raise InputError(
-            f"the importance weights overflow {precision}: the samples are too many standard deviations "
+        raise problem.overflow()
+    log_evidence = log_total + problem.log_constant - math.log(n)
+    return ImportanceEstimate(mean, ess, log_evidence, n, problem.precision, problem.seed, target)
+
+
+def resolve_source(
+    dim: int, samples: torch.Tensor | None, n: int | None, seed: int | None, device: torch.device | str | None
+) -> tuple[int, int | None, torch.device]:
+    """The number of samples, the seed of those that are to be drawn, and where the work runs."""
+    if samples is not None and n is None:
+        check_float("samples", samples)
+        check_shape("samples", samples, "n", dim)
+        if device is not None and select_device(str(device)) != samples.device:
+            raise InputError(f"device is {device}, but samples is on {samples.device}; leave device out")
+        n, device, seed = samples.shape[0], samples.device, None
+    elif samples is None and n is not None:
+        device, seed = select_device(str(device or "auto")), resolve_seed(seed)
+    else:
+        raise InputError("give exactly one of samples (draws from the proposal) and n (how many to draw)")
+    check_range("n", n, 1, MAX_SAMPLES)
+    return n, seed, device
+
+
+class FusedProblem:
+    """Two mixtures and a source of samples, checked and laid out for importance.cu."""
+
+    def __init__(
+        self,
+        target: Mixture,
+        proposal: Mixture,
+        samples: torch.Tensor | None,
+        n: int | None,
+        seed: int | None,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        _check_mixtures(target, proposal)
+        self.n, self.seed, device = resolve_source(target.dim, samples, n, seed, device)
+        self.samples, stored = (None, None) if samples is None else (aligned(samples), samples.dtype)
+        self.dtype, self.backend = _choose_dtype(target, proposal, stored, dtype), backend_for(device)
+        self.precision = str(self.dtype).removeprefix("torch.")
+        self.plan = _plan(
+            self.backend, target.dim, not target.diagonal, not proposal.diagonal, self.dtype, stored
+        )
+        p, q = (
+            table_of(m, self.backend.device, self.dtype, self.plan.layout.padded) for m in (target, proposal)
+        )
+        self.target, self.proposal = p, q
+        self.log_constant = p.log_peak - q.log_peak  # which the kernels leave out of the log weights
+        self._work = p.count * _work(target) + (q.count + (samples is None)) * _work(proposal)
+
+    def divide(self, rows: int) -> tuple[int, int]:
+        """The number of blocks, and the rows of one launch: the same whole number of tiles for each block."""
+        tile, work = self.plan.layout.tile, self._work
+        blocks = min(self.plan.most_blocks, -(-rows // tile))
+        if not self.backend.gpu:
+            blocks = min(blocks, -(-rows * work // _CPU_BLOCK_WORK))
+        budget = GPU_LAUNCH_WORK if self.backend.gpu else CPU_LAUNCH_WORK
+        return blocks, blocks * tile * max(1, budget // (work * blocks * tile))
+
+    def launch(
+        self,
+        kernel: Kernel,
+        blocks: int,
+        begin: int,
+        end: int,
+        records: torch.Tensor | None = None,
+        log_weights: torch.Tensor | None = None,
+        offsets: torch.Tensor | None = None,
+    ) -> None:
+        layout, p, q = self.plan.layout, self.target, self.proposal
+        kernel(
+            blocks, layout.threads, layout.shared, samples=self.samples, target=p.values, proposal=q.values,
+            cumulative_weights=q.cumulative_weights, centre=p.centre,
+            records=records, log_weights=log_weights, offsets=offsets,
+            target_count=p.count, proposal_count=q.count, begin=begin, end=end, seed=self.seed or 0,
+        )  # fmt: skip
+
+    def overflow(self) -> InputError:
+        """Why the sums are not finite."""
+        if self.samples is not None:
+            check_finite("samples", self.samples)
+        return InputError(
+            f"the importance weights overflow {self.precision}: the samples are too many standard deviations "
             "from the target or the proposal. Check their scales and locations"
         )
-    log_evidence = log_total + p.log_peak - q.log_peak - math.log(n)
-    return ImportanceEstimate(mean, ess, log_evidence, n, precision, seed, target)
 
 
 @dataclass(frozen=True)
@@ -177,16 +237,6 @@ def _work(mixture: Mixture) -> int:
     return _SCALAR_WORK + mixture.dim * (3 if mixture.diagonal else 2 + mixture.dim // 2)
 
 
-def _divide(backend: Backend, plan: _Plan, n: int, work: int) -> tuple[int, int]:
-    """The number of blocks, and the rows of one launch: the same whole number of tiles for each block."""
-    tile = plan.layout.tile
-    blocks = min(plan.most_blocks, -(-n // tile))
-    if not backend.gpu:
-        blocks = min(blocks, -(-n * work // _CPU_BLOCK_WORK))
-    budget = GPU_LAUNCH_WORK if backend.gpu else CPU_LAUNCH_WORK
-    return blocks, blocks * tile * max(1, budget // (work * blocks * tile))
-
-
 def _choose_dtype(
     target: Mixture, proposal: Mixture, stored: torch.dtype | None, asked: torch.dtype | None
 ) -> torch.dtype:
@@ -207,7 +257,11 @@ def _check_mixtures(target: Mixture, proposal: Mixture) -> None:
         check_range(f"the number of components of {name}", count, 1, MAX_COMPONENTS)
         if not mixture.diagonal:
             check_range(f"components x dim x dim of {name}", count * dim * dim, 1, MAX_MATRIX_ENTRIES)
-    if target.dim != proposal.dim:
+    check_same_dimension(target.dim, proposal.dim)
+
+
+def check_same_dimension(target: int, proposal: int) -> None:
+    if target != proposal:
         raise InputError(
-            f"target has dimension {target.dim} and proposal has dimension {proposal.dim}; they must agree"
+            f"target has dimension {target} and proposal has dimension {proposal}; they must agree"
         )

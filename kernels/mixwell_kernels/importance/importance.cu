@@ -1,5 +1,5 @@
 // Self-normalised importance sampling in one pass. `accumulate` leaves one record a block, and
-// `finish` merges the records in a fixed order.
+// `finish` merges the records in a fixed order. `weigh` writes out each sample's log weight instead.
 //
 // Constants: real (the terms' type), stored (the samples' type), DIM, PADDED, TARGET_DENSE,
 // PROPOSAL_DENSE, DRAWN (make the samples here), THREADS, and for the GPU, TEAM and ROWS.
@@ -15,7 +15,9 @@ struct AccumulateArgs {
   const real* proposal;
   const double* cumulative_weights;  // the proposal's
   const real* centre;                // (PADDED,)
-  double* records;
+  double* records;                   // of `accumulate`
+  double* log_weights;               // of `weigh`, (end - begin,)
+  real* offsets;                     // of `weigh` if DRAWN: the draws less the centre, (end - begin, DIM)
   i64 target_count;
   i64 proposal_count;
   i64 begin;                         // a launch that does not begin at row 0 adds to the records
@@ -35,6 +37,8 @@ MW_INLINE double rescaling(int entry, double ratio) { return entry == SQUARES ? 
 MW_KERNEL(accumulate, AccumulateArgs, THREADS) {
   accumulate_block(a, a.records + mw::block_index() * RECORD);
 }
+
+MW_KERNEL(weigh, AccumulateArgs, THREADS) { write_weights(a); }
 
 struct FinishArgs {
   const double* records;

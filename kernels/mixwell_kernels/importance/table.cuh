@@ -4,7 +4,7 @@
 // A mean is split into its nearest `real` and a small remainder. Subtracting the first from a
 // point is exact near the component, so large offsets cost no accuracy.
 #pragma once
-#include "runtime/philox.cuh"
+#include "importance/proposal_random.cuh"
 #include "runtime/piece.cuh"
 
 template <bool DENSE> struct Component {
@@ -20,26 +20,4 @@ template <bool DENSE> struct Component {
   MW_INLINE const real* shift() const { return remainder() + PADDED; }  // -whitener * remainder
   MW_INLINE const real* whitener() const { return shift() + PADDED; }
   MW_INLINE const real* scale() const { return whitener() + MATRIX; }
-};
-
-// The random numbers of one draw from the proposal.
-struct ProposalRandom {
-  u64 seed;
-  i64 row;
-
-  MW_INLINE mw::Bits noise_bits(int quad) const {
-    return mw::Random{seed, mw::Purpose::proposal_draw, u64(row), 0}.bits(quad);
-  }
-  MW_INLINE int component(const double* cumulative_weights, int count) const {
-    if (count == 1) return 0;
-    mw::Bits bits = mw::Random{seed, mw::Purpose::proposal_draw, u64(row), 1}.bits(0);
-    double uniform = mw::to_uniform<double>(bits.word[0]);
-    int low = 0, high = count - 1;
-    while (low < high) {
-      int middle = (low + high) / 2;
-      if (uniform < cumulative_weights[middle]) high = middle;
-      else low = middle + 1;
-    }
-    return low;
-  }
 };

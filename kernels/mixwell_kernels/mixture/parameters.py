@@ -61,6 +61,14 @@ class Mixture:
         _check_covariances("cov", cov, dense)
         return cls(mean.new_ones(1), mean[None], cov[None], "full" if dense else "diag")
 
+    @classmethod
+    def of_scales(cls, weights: torch.Tensor, means: torch.Tensor, scales: torch.Tensor) -> "Mixture":
+        """Unchecked, from `scales`, which keep digits that a nearly singular covariance loses."""
+        dense = scales.ndim == 3
+        mixture = cls(weights, means, scales @ scales.mT if dense else scales**2, "full" if dense else "diag")
+        vars(mixture)["scales"] = scales
+        return mixture
+
     @property
     def components(self) -> int:
         return self.means.shape[0]

@@ -20,7 +20,7 @@ from mixwell_server.memory import require_memory
 from mixwell_server.resources.recipes import load_recipe, save_recipe
 from mixwell_server.resources.resource import Resource, Snapshot
 
-_PLAIN_FIELDS = ("seed", "team", "precision", "iteration", "warmed_up", "chosen_start")
+_PLAIN_FIELDS = ("seed", "team", "precision", "iteration", "warmed_up", "chosen_start", "informed")
 
 
 class ChainSet(Resource):
@@ -43,6 +43,9 @@ class ChainSet(Resource):
         except Exception:
             chains.state, chains.accepted, self.before_warm_up = state, accepted, before
             raise
+
+    def interrupt(self) -> None:
+        self.chains.brake.pull()
 
     def mirror(self) -> None:
         """Queue copies of the positions and acceptances into `mirrored`, which is pinned for speed."""

@@ -23,6 +23,7 @@ from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.recipes import host_copies, load_target, save_recipe
 from mixwell_server.resources.resource import Pieces, Resource, Snapshot, joined, split_target
 
+INDEPENDENT_STATISTICS = ("lp", "log_q")  # the target's log density, and the fit's
 _REMEDY = "take fewer draws, raise thin, choose fewer variables, or stream them"
 
 
@@ -42,6 +43,7 @@ class Record:
     warmup_seconds: float = 0.0
     sampling_seconds: float = 0.0
     warnings: list[str] = field(default_factory=list)  # the chains' own
+    independent: bool = False  # draws from a variational fit, which `chains_id` then names
 
 
 def choose_variables(density: Density, names: Sequence[str]) -> list[str]:
@@ -182,6 +184,8 @@ class Draws(Resource):
         return self.density.outputs([name], positions, terms)[0]
 
     def statistics(self) -> dict[str, torch.Tensor]:
+        if self.record.independent:
+            return dict(zip(INDEPENDENT_STATISTICS, self._statistics.unbind(2), strict=True))
         return split_statistics(self._statistics[:, : self.record.count])
 
     def summary(self) -> tuple[torch.Tensor, list[str]]:
@@ -189,6 +193,8 @@ class Draws(Resource):
         record = self.record
         if self._summary is None or self._summary[0] != record.count:
             table = diagnostics.summarize(_side_by_side([self.read(name) for name in self.variables]))
+            if record.independent:  # there is no mixing to judge
+                return table, record.warnings
             statistics = self.statistics()
             warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
             warnings += advice.summary_warnings(table, self._varying(), self._row_name, record.count)

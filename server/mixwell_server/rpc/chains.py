@@ -17,9 +17,11 @@ from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.teams import choose_team
 from mixwell_kernels.mcmc.trace import STATISTICS
+from mixwell_kernels.vi.handover import chains_from_fit
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, choose_variables, require_room, split_statistics
+from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.draws import encode_named
 from mixwell_server.rpc.repeats import spent
@@ -44,9 +46,14 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         plan, dtype = request.plan, likely_dtype(request.precision or "auto", call.backend)
         check_range("draws times thin", plan.draws * (plan.thin or 1), 0, MAX_ITERATIONS)
         require_room(density, plan.variables, count, plan.draws, dtype, call.device)
-    chains = Chains.create(
-        density, call.backend, count, sampler, request.seed, init, request.precision or "auto"
-    )
+    precision = request.precision or "auto"
+    if request.init_fit_id and init is not None:
+        raise InvalidArgumentError("both init and init_fit_id are set; leave one out")
+    if request.init_fit_id:
+        fitted = call.get(ViFit, request.init_fit_id).fit.state.approximation
+        chains = chains_from_fit(fitted, density, call.backend, count, sampler, request.seed, precision)
+    else:
+        chains = Chains.create(density, call.backend, count, sampler, request.seed, init, precision)
     if probe:
         probe.verify(chains.compiled(torch.float64))
     chains.state.warnings += [warning[:500] for warning in request.target.graph.warnings[:16]]

@@ -1,27 +1,78 @@
 """ImportanceService."""
 
+from collections.abc import Sequence
+
+import torch
+
+from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import importance_pb2 as pb
 from mixwell.v1 import target_pb2
 from mixwell_kernels import InputError, Mixture, importance
+from mixwell_kernels.checks import check_range
+from mixwell_kernels.compiler.model import Model
+from mixwell_kernels.importance.estimate import MAX_SAMPLES
+from mixwell_kernels.importance.moments import Estimates
+from mixwell_kernels.importance.smoothed import psis, weigh_mixture, weigh_model
+from mixwell_kernels.importance.tally import SmoothedEstimate, Wanted
+from mixwell_kernels.vi.fit import compile_for_points
 from mixwell_server import metrics
+from mixwell_server.memory import require_memory
+from mixwell_server.resources.draws import choose_variables
+from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.precision import decode_precision
-from mixwell_server.rpc.targets import decode_mixture
+from mixwell_server.rpc.targets import decode_mixture, decode_probe, decode_recipe
+
+Request, Response = pb.EstimateImportanceRequest, pb.EstimateImportanceResponse
 
 
-def estimate_importance(call: Call, request: pb.EstimateImportanceRequest) -> pb.EstimateImportanceResponse:
+def estimate_importance(call: Call, request: Request) -> Response:
+    if request.HasField("log_weights"):
+        response = _from_weights(call, request)
+    elif request.target.WhichOneof("kind") in ("regression", "graph"):
+        response = _for_model(call, request)
+    else:
+        response = _for_mixture(call, request)
+    metrics.IMPORTANCE_SAMPLES.inc(response.n)
+    return response
+
+
+def _from_weights(call: Call, request: Request) -> Response:
+    if request.proposal_id or any(map(request.HasField, ("target", "proposal", "n"))):
+        raise InvalidArgumentError("log_weights takes the place of target, proposal and n; leave those out")
+    _refuse_options(request, "log_weights")
+    log_weights, (samples, _) = call.host_tensor("log_weights", request.log_weights), _source(call, request)
+    dim = samples.shape[-1] if samples is not None and samples.ndim else 0
+    _wanted(call, request, log_weights.numel(), dim, log_weights=True)
+    log_weights = log_weights.to(call.device, torch.float64)
+    result = psis(log_weights, samples, resample=request.resample, seed=request.seed, pause=call.checkpoint)
+    variables = [pb.EstimatedVariable(name="x", shape=[dim])] if dim else []
+    return _encode(call, request, result, dim, dim, variables, "batched")
+
+
+def _for_mixture(call: Call, request: Request) -> Response:
+    target, proposal = _decode(call, "target", request.target), _proposal(call, request)
+    (samples, n), dtype = _source(call, request), decode_precision(request.precision)
+    if not request.skip_diagnostics or request.resample or request.return_weights:
+        _refuse_options(request, "a Gaussian or a mixture")
+        wanted = _wanted(call, request, n if samples is None else len(samples), target.dim)
+        result = weigh_mixture(
+            target,
+            proposal,
+            samples,
+            n,
+            wanted=wanted,
+            device=call.device,
+            dtype=dtype,
+            pause=call.checkpoint,
+        )
+        variables = [pb.EstimatedVariable(name="x", shape=[target.dim])]
+        return _encode(call, request, result, target.dim, target.dim, variables, "fused")
     estimate = importance(
-        _decode(call, "target", request.target),
-        _decode(call, "proposal", request.proposal),
-        call.tensor("samples", request.samples) if request.HasField("samples") else None,
-        request.n if request.HasField("n") else None,
-        seed=request.seed,
-        device=call.device,
-        dtype=decode_precision(request.precision),
-        between_launches=call.checkpoint,
-    )
-    metrics.IMPORTANCE_SAMPLES.inc(estimate.n)
-    return pb.EstimateImportanceResponse(
+        target, proposal, samples, n,
+        seed=request.seed, device=call.device, dtype=dtype, between_launches=call.checkpoint,
+    )  # fmt: skip
+    return Response(
         mean=call.encode(estimate.mean),
         ess=estimate.ess,
         log_evidence=estimate.log_evidence,
@@ -31,9 +82,113 @@ def estimate_importance(call: Call, request: pb.EstimateImportanceRequest) -> pb
     )
 
 
+def _for_model(call: Call, request: Request) -> Response:
+    _refuse_options(request, "")
+    density, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
+    proposal, (samples, n) = _proposal(call, request), _source(call, request)
+    variables, computed, width = _place(density.model, choose_variables(density, request.variables))
+    wanted = _wanted(call, request, n if samples is None else len(samples), width)
+    exact = compile_for_points(density, call.backend)
+    if probe:
+        probe.verify(exact)
+    rough = decode_precision(request.precision) == torch.float32
+    compiled = compile_for_points(density, call.backend, torch.float32) if rough else exact
+    result = weigh_model(
+        compiled, proposal, samples, n, variables=computed, wanted=wanted, pause=call.checkpoint
+    )
+    result.warnings.extend(warning[:500] for warning in request.target.graph.warnings[:16])
+    return _encode(call, request, result, density.dim, width, variables, "batched")
+
+
+def _refuse_options(request: Request, source: str) -> None:
+    """`source` names a source whose only variable is "x"."""
+    if request.skip_diagnostics:
+        raise InvalidArgumentError(
+            "diagnostics=False applies to a Gaussian or mixture target, without resample or return_weights; "
+            "leave it out"
+        )
+    if source and set(request.variables) - {"x"}:
+        raise InvalidArgumentError(
+            f"variables is {list(request.variables)}, but {source} has only 'x'; leave it out"
+        )
+
+
+def _place(model: Model, names: Sequence[str]) -> tuple[list[pb.EstimatedVariable], list[str], int]:
+    """Each variable's columns, the variables that are not simply coordinates, and the number of columns."""
+    variables, computed, width = [], [], model.graph.dim
+    for name in names:
+        node = model.variables[name]
+        if node.op == "parameter":
+            first = node.attributes[0]
+        else:
+            first, width = width, width + node.size
+            computed.append(name)
+        variables.append(pb.EstimatedVariable(name=name, shape=node.shape, first=first))
+    return variables, computed, width
+
+
+def _source(call: Call, request: Request) -> tuple[torch.Tensor | None, int | None]:
+    samples = call.tensor("samples", request.samples) if request.HasField("samples") else None
+    if samples is not None and not samples.ndim:
+        raise InvalidArgumentError("samples is one number; it must have shape (n, dim)")
+    return samples, request.n if request.HasField("n") else None
+
+
+def _wanted(call: Call, request: Request, n: int | None, width: int, log_weights: bool = False) -> Wanted:
+    wanted = Wanted(request.resample, log_weights or request.return_weights, request.seed)
+    if n:
+        check_range("n", n, 1, MAX_SAMPLES)
+        remedy = "resample fewer, choose fewer variables, or leave return_weights out"
+        require_memory(
+            call.device, wanted.bytes_needed(call.backend, n, width), "importance sampling", remedy
+        )
+    return wanted
+
+
+def _proposal(call: Call, request: Request) -> Mixture:
+    if not request.proposal_id:
+        return _decode(call, "proposal", request.proposal)
+    if request.HasField("proposal"):
+        raise InvalidArgumentError("both proposal and proposal_id are set; leave one out")
+    return call.get(ViFit, request.proposal_id).fit.state.approximation.mixture()
+
+
 def _decode(call: Call, name: str, message: target_pb2.Target) -> Mixture:
     """Says which of the two densities is at fault."""
     try:
         return decode_mixture(call, name, message)
     except InputError as error:
         raise type(error)(f"{name}: {error}") from None
+
+
+def _encode(
+    call: Call,
+    request: Request,
+    result: SmoothedEstimate,
+    dim: int,
+    width: int,
+    variables: list[pb.EstimatedVariable],
+    path: str,
+) -> Response:
+    def encoded(estimates: Estimates) -> pb.WeightedEstimates:
+        fields = vars(estimates).items()
+        return pb.WeightedEstimates(
+            **{k: v if isinstance(v, float) else call.encode(v[:width]) for k, v in fields}
+        )
+
+    resampled, rows, log_weights = result.resampled, result.resampled_rows, result.log_weights
+    return Response(
+        mean=call.encode(result.raw.mean[:dim]),
+        ess=result.raw.ess,
+        log_evidence=result.raw.log_evidence,
+        n=result.n,
+        warnings=result.warnings,
+        execution=call.execution(result.precision, path),
+        raw=encoded(result.raw),
+        smoothed=encoded(result.smoothed),
+        pareto_k=result.pareto_k,
+        variables=variables,
+        resampled=None if resampled is None else call.encode(resampled[:, :width].contiguous()),
+        resampled_indices=None if rows is None else call.encode(rows),
+        log_weights=call.encode(log_weights) if log_weights is not None and request.return_weights else None,
+    )

@@ -11,8 +11,21 @@ from mixwell.v1 import (
     resources_pb2,
     vae_pb2,
     variational_pb2,
+    vi_pb2,
 )
-from mixwell_server.rpc import chains, data, draws, gmm, importance, info, jobs, resources, vae, variational
+from mixwell_server.rpc import (
+    chains,
+    data,
+    draws,
+    gmm,
+    importance,
+    info,
+    jobs,
+    resources,
+    vae,
+    variational,
+    vi,
+)
 
 SERVICES = (
     (chains_pb2, chains),
@@ -25,4 +38,5 @@ SERVICES = (
     (resources_pb2, resources),
     (vae_pb2, vae),
     (variational_pb2, variational),
+    (vi_pb2, vi),
 )

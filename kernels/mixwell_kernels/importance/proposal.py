@@ -1,0 +1,52 @@
+"""A Gaussian mixture on the device, in float64, for draws that a model's compiled density then weighs."""
+
+import torch
+
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.runtime import Backend, Program
+
+NOISE_PROGRAM = Program.of("importance/noise.cu")
+_PASS_ELEMENTS = 1 << 22
+
+
+class Proposal:
+    def __init__(self, mixture: Mixture, backend: Backend) -> None:
+        self._backend, self._diagonal, self._dim = backend, mixture.diagonal, mixture.dim
+        kept = mixture.weights > 0
+        self._cumulative_weights = mixture.weights[kept].cumsum(0).to(backend.device)
+        self._means, self._scales, self._whiteners, self._log_peaks = (
+            part[kept].to(backend.device)
+            for part in (mixture.means, mixture.scales, mixture.whiteners, mixture.log_peaks)
+        )
+
+    def draw(self, seed: int, first: int, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The seed's draws from number `first` on, and their log densities."""
+        noise = self._means.new_empty(rows, self._dim)
+        components = torch.empty(rows, dtype=torch.int64, device=noise.device)
+        threads, block_quads = (128, 128) if self._backend.gpu else (1, 8192)
+        self._backend.kernel(NOISE_PROGRAM, "noise")(
+            -(-rows * -(-self._dim // 4) // block_quads), threads,
+            cumulative_weights=self._cumulative_weights, noise=noise, components=components,
+            count=len(self._means), first=first, rows=rows, dim=self._dim, block_quads=block_quads, seed=seed,
+        )  # fmt: skip
+        if len(self._means) == 1:
+            return self._placed(0, noise), self._log_peaks[0] - 0.5 * noise.square().sum(1)
+        for component in components.unique().tolist():
+            own = (components == component).nonzero()[:, 0]
+            noise[own] = self._placed(component, noise[own])
+        return noise, self.log_density(noise)
+
+    def _placed(self, component: int, noise: torch.Tensor) -> torch.Tensor:
+        scale = self._scales[component]
+        return (noise * scale if self._diagonal else noise @ scale.T).add_(self._means[component])
+
+    def log_density(self, points: torch.Tensor) -> torch.Tensor:
+        group = max(1, _PASS_ELEMENTS // points.numel())
+        total = points.new_full((len(points),), -torch.inf)
+        for means, whiteners, log_peaks in zip(
+            *(part.split(group) for part in (self._means, self._whiteners, self._log_peaks)), strict=True
+        ):
+            offsets = points - means[:, None]
+            white = offsets.mul_(whiteners[:, None]) if self._diagonal else offsets @ whiteners.mT
+            total = total.logaddexp((log_peaks[:, None] - 0.5 * white.square_().sum(2)).logsumexp(0))
+        return total

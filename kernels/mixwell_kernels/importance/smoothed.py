@@ -1,0 +1,187 @@
+"""Pareto-smoothed importance sampling: between two mixtures, for a model, or from log weights."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mixwell_kernels.checks import check_finite, check_float, check_shape
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.importance.estimate import (
+    FusedProblem,
+    ImportanceEstimate,
+    check_same_dimension,
+    ess_warnings,
+    resolve_source,
+)
+from mixwell_kernels.importance.moments import Estimates
+from mixwell_kernels.importance.pareto import trusted_k
+from mixwell_kernels.importance.proposal import Proposal
+from mixwell_kernels.importance.tally import (
+    SmoothedEstimate,
+    Tally,
+    UnusableWeightsError,
+    Wanted,
+    batch_rows,
+)
+from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.runtime import backend_for
+
+Pause = Callable[[], None]  # runs between launches, and may raise to stop the work
+_ESTIMATES_ONLY = Wanted()
+_PAUSE_INSTRUCTIONS = {True: 1 << 35, False: 1 << 30}  # some tens of milliseconds on a GPU, and on the CPU
+_rows_between_pauses: weakref.WeakKeyDictionary[CompiledDensity, int] = weakref.WeakKeyDictionary()
+
+
+def no_pause() -> None:
+    pass
+
+
+def rows_between_pauses(compiled: CompiledDensity) -> int:
+    """Not by the core count, so that sums over batches have the same bits on any number of cores."""
+    if compiled not in _rows_between_pauses:
+        gpu, work = compiled.backend.gpu, 1 + compiled.density.instructions(1)
+        _rows_between_pauses[compiled] = max(128 if gpu else 16, int(_PAUSE_INSTRUCTIONS[gpu] / work))
+    return _rows_between_pauses[compiled]
+
+
+def weigh_mixture(
+    target: Mixture,
+    proposal: Mixture,
+    samples: torch.Tensor | None = None,
+    n: int | None = None,
+    *,
+    wanted: Wanted = _ESTIMATES_ONLY,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    pause: Pause = no_pause,
+) -> SmoothedEstimate:
+    """Like `importance`, from the same draws, with everything else that the weights can tell."""
+    problem = FusedProblem(target, proposal, samples, n, wanted.seed, device, dtype)
+    backend, n, given = problem.backend, problem.n, problem.samples
+    weigh = backend.kernel(problem.plan.layout.program, "weigh")
+    row_bytes = 0 if given is not None else target.dim * problem.dtype.itemsize
+    rows = min(n, batch_rows(backend, row_bytes), problem.divide(n)[1])
+    log_weights = torch.empty(rows, dtype=torch.float64, device=backend.device)
+    offsets = log_weights.new_empty(rows, target.dim, dtype=problem.dtype) if given is None else None
+    tally, blocks = Tally(backend, n, wanted), problem.divide(rows)[0]
+    try:
+        for begin in range(0, n, rows):
+            pause()
+            end = min(n, begin + rows)
+            problem.launch(weigh, blocks, begin, end, log_weights=log_weights, offsets=offsets)
+            values = given[begin:end] if given is not None else offsets[: end - begin]  # type: ignore[index]
+            tally.add(values, log_weights[: end - begin])
+        result = tally.finish()
+    except UnusableWeightsError:
+        raise problem.overflow() from None
+    origin = problem.target.centre[: target.dim].double() * (given is None)
+
+    def moved(estimates: Estimates) -> Estimates:
+        log_evidence = estimates.log_evidence + problem.log_constant
+        return dataclasses.replace(estimates, mean=estimates.mean + origin.cpu(), log_evidence=log_evidence)
+
+    raw = moved(result.raw)
+    checked = ImportanceEstimate(raw.mean, raw.ess, raw.log_evidence, n, problem.precision, None, target)
+    return dataclasses.replace(
+        result,
+        raw=raw,
+        smoothed=moved(result.smoothed),
+        resampled=None if result.resampled is None else result.resampled + origin,
+        precision=problem.precision,
+        warnings=checked.warnings + _tail_warnings(result),
+    )
+
+
+def weigh_model(
+    compiled: CompiledDensity,
+    proposal: Mixture,
+    samples: torch.Tensor | None = None,
+    n: int | None = None,
+    *,
+    variables: Sequence[str] = (),
+    wanted: Wanted = _ESTIMATES_ONLY,
+    pause: Pause = no_pause,
+) -> SmoothedEstimate:
+    """The proposal is over unconstrained coordinates. The estimates' columns are those, then `variables`."""
+    density, backend = compiled.density, compiled.backend
+    check_same_dimension(density.dim, proposal.dim)
+    n = resolve_source(density.dim, samples, n, wanted.seed, backend.device)[0]
+    width = density.dim + sum(density.model.variables[name].size for name in variables)
+    rows = min(batch_rows(backend, 16 * width), rows_between_pauses(compiled))
+    source, tally = Proposal(proposal, backend), Tally(backend, n, wanted)
+    undefined = torch.zeros((), dtype=torch.int64, device=backend.device)
+    try:
+        for begin in range(0, n, rows):
+            pause()
+            if samples is None:
+                points, log_q = source.draw(wanted.seed, begin, min(rows, n - begin))
+            else:
+                points = samples[begin : begin + rows].double().contiguous()
+                log_q = source.log_density(points)
+            log_p = compiled.evaluate(points)[0]
+            if variables:
+                outputs = (output.reshape(len(points), -1) for output in density.outputs(variables, points))
+                points = torch.cat([points, *outputs], 1)
+            undefined += log_p.isnan().sum()
+            tally.add(points, log_p.nan_to_num_(-math.inf, math.inf, -math.inf) - log_q)
+        result = tally.finish()
+    except UnusableWeightsError as error:
+        where = points[(~log_p.isfinite()).byte().argmax(), : density.dim]
+        cause = "the samples are too far from it" if log_p.isfinite().all() else density.model.explain(where)
+        raise UnusableWeightsError(
+            f"{error}: {cause}. Use a proposal that covers the target, in unconstrained coordinates"
+        ) from None
+    warnings = ess_warnings(result.raw.ess, n) + _tail_warnings(result)
+    if count := int(undefined):
+        warnings.append(f"the target's log density is NaN at {count:,} of {n:,} samples, which got no weight")
+    return dataclasses.replace(
+        result, precision=str(compiled.dtype).removeprefix("torch."), warnings=warnings
+    )
+
+
+def psis(
+    log_weights: torch.Tensor,
+    samples: torch.Tensor | None = None,
+    *,
+    resample: int = 0,
+    seed: int = 0,
+    pause: Pause = no_pause,
+) -> SmoothedEstimate:
+    """Smooth `log_weights` (n,), and estimate the moments of `samples` (n, dim) if they are given.
+
+    `resample` rows are drawn with replacement by the smoothed weights.
+    """
+    check_float("log_weights", log_weights)
+    check_shape("log_weights", log_weights, "n")
+    check_finite("log_weights", log_weights.clamp(min=0))
+    n, backend = len(log_weights), backend_for(log_weights.device)
+    values = log_weights.new_zeros(n, 1) if samples is None else samples
+    check_float("samples", values)
+    check_shape("samples", values, n, "dim")
+    check_finite("samples", values)
+    if values.device != log_weights.device:
+        raise InputError(f"samples is on {values.device}; move it to {log_weights.device}, like log_weights")
+    tally, rows = Tally(backend, n, Wanted(resample, True, seed)), batch_rows(backend, values[0].nbytes)
+    for part, weights in zip(values.detach().split(rows), log_weights.detach().split(rows), strict=True):
+        pause()
+        tally.add(part.contiguous(), weights.double())
+    try:
+        result = tally.finish()
+    except UnusableWeightsError:
+        raise InputError("log_weights are all -inf; at least one sample must have some weight") from None
+    return dataclasses.replace(result, warnings=ess_warnings(result.raw.ess, n) + _tail_warnings(result))
+
+
+def _tail_warnings(result: SmoothedEstimate) -> list[str]:
+    if result.reliable:
+        return []
+    if math.isinf(result.pareto_k):
+        return ["k-hat is infinite: too few samples carry weight to fit the weights' tail. Use more samples"]
+    return [
+        f"k-hat is {result.pareto_k:.2f}, above {trusted_k(result.n):.2f}: a few weights dominate, so "
+        "neither the estimates nor their errors can be trusted. Use a wider proposal, or a closer one"
+    ]

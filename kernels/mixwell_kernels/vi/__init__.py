@@ -1,0 +1,1 @@
+"""Variational inference: Gaussians and their mixtures, fitted to a compiled density."""

@@ -1,0 +1,77 @@
+"""Where to move next: a natural-gradient step with Newton's step for the means, refined by L-BFGS.
+
+Everything is whitened by the approximation itself, so nothing here depends on the parameters' units.
+"""
+
+import numpy as np
+
+from mixwell_kernels.vi.curvature import LEAST_CURVATURE, MOST_CURVATURE, Curvature
+from mixwell_kernels.vi.family import Array, joined
+from mixwell_kernels.vi.objective import Evaluation
+
+Pair = tuple[Array, Array]  # a move, and the fall of the gradient over it
+
+_LARGEST_LOGIT_MOVE = 2.0
+
+
+def direction(at: Evaluation, history: list[Pair]) -> Array:
+    """A move along which the ELBO rises. Without a history, it is exact for a Gaussian target."""
+    preconditioner = _Preconditioner(at)
+    if not history:
+        return preconditioner.jump()
+    vector, factors = at.gradient, []
+    for move, fall in reversed(history):
+        factors.append(move @ vector / (move @ fall))
+        vector = vector - factors[-1] * fall
+    vector = preconditioner(vector)
+    if at.curvature is None:
+        move, fall = history[-1]
+        vector *= move @ fall / (fall @ preconditioner(fall))
+    for (move, fall), factor in zip(history, reversed(factors), strict=True):
+        vector += (factor - fall @ vector / (move @ fall)) * move
+    return vector
+
+
+class _Preconditioner:
+    """A positive definite guess at the inverse Hessian of -ELBO."""
+
+    def __init__(self, at: Evaluation) -> None:
+        self._at, q = at, at.approximation
+        gradient, self._weights = q.split(at.gradient), q.weights[:, None]
+        if q.dense:
+            self._scale_factors = (1 - np.eye(q.means.shape[1]) / 2) / self._weights[:, None]
+        else:
+            # Times the gradient, this moves a deviation to curvature^(-1/2).
+            self._diagonals = np.maximum(1 - gradient.scales / self._weights, LEAST_CURVATURE)
+            roots = np.maximum(np.sqrt(self._diagonals), self._diagonals * MOST_CURVATURE**-0.5)
+            self._scale_factors = 1 / ((roots + self._diagonals) * self._weights)
+        self._logit_factors = 1 / np.maximum(q.weights, np.abs(gradient.logits) / _LARGEST_LOGIT_MOVE)
+        if at.curvature is not None:
+            slopes = self._whitened(gradient.means)
+            self._curvatures = [
+                Curvature(m, far=g @ g > 1) for m, g in zip(at.curvature, slopes, strict=True)
+            ]
+
+    def _whitened(self, gradients: Array) -> Array:
+        q = self._at.approximation
+        return ((gradients[:, None] @ q.scales)[:, 0] if q.dense else gradients * q.scales) / self._weights
+
+    def __call__(self, vector: Array) -> Array:
+        q = self._at.approximation
+        parts = q.split(vector)
+        white = self._whitened(parts.means)
+        if self._at.curvature is None:
+            white /= self._diagonals
+        else:
+            for k, curvature in enumerate(self._curvatures):
+                white[k] = curvature.solve(white[k])
+        means = q.scales @ white[..., None] if q.dense else q.scales * white
+        return joined(means, parts.scales * self._scale_factors, parts.logits * self._logit_factors)
+
+    def jump(self) -> Array:
+        """The preconditioned gradient, but a dense scale goes all the way to the curvature's."""
+        q, vector = self._at.approximation, self(self._at.gradient)
+        if q.dense:
+            for scale, curvature in zip(q.split(vector).scales, self._curvatures, strict=True):
+                scale[:] = curvature.matching_scale() - np.eye(len(scale))
+        return vector

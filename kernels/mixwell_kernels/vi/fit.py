@@ -1,0 +1,212 @@
+"""A fit: its state, and the stages through which it decides that it has finished.
+
+Each stage maximises the ELBO on fixed draws, four times as many as the stage before. What a stage
+gains on its fresh draws measures the error that the last one's draws had left.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+
+from mixwell_kernels.checks import check_finite
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.importance.smoothed import Pause, no_pause
+from mixwell_kernels.mcmc.density import Density
+from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.start import find_start
+from mixwell_kernels.mcmc.teams import choose_team
+from mixwell_kernels.runtime import Backend
+from mixwell_kernels.vi.ascent import Climb, climb
+from mixwell_kernels.vi.direction import Pair
+from mixwell_kernels.vi.evaluator import Evaluator
+from mixwell_kernels.vi.family import Approximation, Array
+from mixwell_kernels.vi.objective import Evaluation, Objective, matched_noise
+from mixwell_kernels.vi.options import GROWTH, Options
+from mixwell_kernels.vi.starts import best_point, mixture_start, narrow_start, no_start
+
+Status = Literal["running", "converged", "not_finite", "unbounded", "stalled", "noisy"]
+
+_TOLERANCE = 5e-5  # nats for each parameter: an error of 1% of a standard deviation
+_TOLERABLE = 25  # tolerances, once no more draws can be added
+_LEAST_DRAWS = 1024
+_TEAM_POINTS = 256
+_START_POINTS = 8
+_SEARCH_STREAM, _STAGE_STREAMS = 0, 1
+
+
+@dataclass(frozen=True)
+class FitState:
+    """Everything that decides the next steps, besides the density."""
+
+    options: Options
+    seed: int
+    team: int
+    approximation: Approximation
+    trace: tuple[float, ...]  # the ELBO at the start and after each step, on that stage's draws
+    warnings: list[str]  # from the start
+    status: Status = "running"
+    stage: int = 0
+    stage_start: float = -math.inf  # the ELBO with which the stage began
+    quiet_steps: int = 0
+    history: list[Pair] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return len(self.trace) - 1
+
+
+def compile_for_points(
+    density: Density, backend: Backend, dtype: torch.dtype = torch.float64
+) -> CompiledDensity:
+    """One program serves fits and importance sampling."""
+    return CompiledDensity(density, backend, choose_team(density, _TEAM_POINTS, backend, nuts=False), dtype)
+
+
+def _random(seed: int, stream: int) -> np.random.Generator:
+    return np.random.Generator(np.random.Philox(key=seed + (stream << 64)))
+
+
+def _objective(evaluator: Evaluator, options: Options, seed: int, stage: int) -> Objective:
+    count = options.draw_counts(evaluator.dim)[stage]
+    noise = matched_noise(_random(seed, _STAGE_STREAMS + stage), count, evaluator.dim)
+    return Objective(evaluator, noise, options.dense)
+
+
+class Fit:
+    """A seed gives the same bits however the steps are split. A step that is stopped changes nothing."""
+
+    def __init__(self, evaluator: Evaluator, state: FitState) -> None:
+        self.evaluator, self.state = evaluator, state
+        self.compiled, self.density = evaluator.compiled, evaluator.compiled.density
+        self._counts = state.options.draw_counts(evaluator.dim)
+        self._tolerance = _TOLERANCE * state.approximation.free_parameters
+        self._current: tuple[Objective, Evaluation] | None = None
+
+    @classmethod
+    def of(cls, compiled: CompiledDensity, state: FitState) -> "Fit":
+        return cls(Evaluator(compiled), state)
+
+    @classmethod
+    def create(
+        cls,
+        compiled: CompiledDensity,
+        options: Options,
+        seed: int,
+        init: torch.Tensor | None = None,
+        pause: Pause = no_pause,
+    ) -> "Fit":
+        """`init` is unconstrained: (dim), or for a mixture also (starts, dim), in place of its search."""
+        evaluator = Evaluator(compiled)
+        evaluator.pause = pause
+        objective = _objective(evaluator, options, seed, 0)
+        if init is None:
+            start = find_start(compiled, _START_POINTS, seed, None)
+            points, warnings = best_point(evaluator, start.positions)[None], start.warnings
+        else:
+            points, warnings = _checked_init(init, compiled.density.dim, options), []
+        with np.errstate(all="ignore"):
+            if options.components == 1:
+                at = narrow_start(objective, points[0], options.dense)
+            else:
+                single = _objective(evaluator, Options("fullrank" if options.dense else "meanfield"), seed, 0)
+                random = _random(seed, _SEARCH_STREAM)
+                q, found = mixture_start(
+                    single, points, init is None, options.components, options.dense, random
+                )
+                at, warnings = objective(q), warnings + found
+                while not math.isfinite(at.value) and q.runaway() is None:
+                    at = objective(q := dataclasses.replace(q, scales=q.scales / 4))
+        if not math.isfinite(at.value):
+            raise no_start(evaluator, points[0])
+        fit = cls(evaluator, FitState(options, seed, compiled.team, at.approximation, (at.value,), warnings))
+        fit._current = objective, at
+        return fit
+
+    @property
+    def draws(self) -> int:
+        """For each component, in the present stage."""
+        return self._counts[self.state.stage]
+
+    def step(self, pause: Pause = no_pause) -> None:
+        """Does nothing once the fit has stopped."""
+        state = self.state
+        if state.status != "running":
+            return
+        self.evaluator.pause = pause
+        with np.errstate(all="ignore"):
+            if self._current is None:
+                objective = _objective(self.evaluator, state.options, state.seed, state.stage)
+                self._current = objective, objective(state.approximation)
+            objective, at = self._current
+            tolerance, resolution, patience = self._stopping_rule(at)
+            step = climb(objective, at, state.history, resolution)
+            state = dataclasses.replace(
+                state,
+                approximation=step.at.approximation,
+                history=step.history,
+                trace=(*state.trace, step.at.value),
+                quiet_steps=(state.quiet_steps + 1) * (max(step.promised, step.rise) < tolerance),
+            )
+            at = step.at
+            if at.approximation.runaway() is not None:
+                state = dataclasses.replace(state, status="unbounded")
+            elif not step.rise or state.quiet_steps >= patience:
+                state = dataclasses.replace(state, status=self._verdict(step))
+                if state.status == "running":
+                    objective = _objective(self.evaluator, state.options, state.seed, state.stage + 1)
+                    at = objective(at.approximation)
+                    state = dataclasses.replace(
+                        state, stage=state.stage + 1, stage_start=at.value, quiet_steps=0
+                    )
+                    if not math.isfinite(at.value):
+                        state = dataclasses.replace(state, status="not_finite")
+        running = state.status == "running"
+        self.state = state if running else dataclasses.replace(state, history=[])
+        self._current = (objective, at) if running else None
+
+    def _stopping_rule(self, at: Evaluation) -> tuple[float, float, int]:
+        """The rise below which a step is quiet, the least worth seeking, and how many quiet steps end it."""
+        tolerance = self._tolerance / 10
+        if at.curvature is None:
+            # A long, narrow ridge shows only once the steep directions have been settled far beyond need.
+            return (tolerance, 1e-8 * tolerance, 50) if self.state.stage == 0 else (tolerance, tolerance, 5)
+        if self.state.options.components > 1:
+            return tolerance, tolerance, 3
+        return (tolerance, tolerance, 1) if self.draws >= _LEAST_DRAWS else (10 * tolerance, tolerance, 1)
+
+    def _verdict(self, step: Climb) -> Status:
+        """At the end of a stage."""
+        state, tolerance = self.state, self._tolerance
+        stalled = not step.rise and step.promised > _TOLERABLE * tolerance
+        if step.met_wall and step.promised > tolerance:
+            return "not_finite"
+        error = (step.at.value - state.stage_start) / (1 + GROWTH)
+        if state.stage + 1 < len(self._counts):
+            return (
+                "converged"
+                if self.draws >= _LEAST_DRAWS and error <= tolerance and not stalled
+                else "running"
+            )
+        return "stalled" if stalled else "converged" if error <= _TOLERABLE * tolerance else "noisy"
+
+
+def _checked_init(init: torch.Tensor, dim: int, options: Options) -> Array:
+    several = options.components > 1
+    if (
+        init.shape[-1:] != (dim,)
+        or not init.numel()
+        or (init.numel() > dim and not (several and init.ndim == 2))
+    ):
+        others = f", or (starts, {dim}) for several" if several else ""
+        raise InputError(
+            f"init has shape {tuple(init.shape)}; it must have shape ({dim},), one unconstrained "
+            f"point{others}"
+        )
+    points = np.array(init.numpy(force=True), np.float64).reshape(-1, dim)
+    if not np.isfinite(points).all():
+        check_finite("init", init)
+    return points

@@ -1,0 +1,177 @@
+"""First approximations: a narrow Gaussian at a starting point, and for a mixture, a search for modes."""
+
+import math
+
+import numpy as np
+import torch
+
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.importance.proposal import Proposal
+from mixwell_kernels.vi.ascent import climb
+from mixwell_kernels.vi.direction import Pair
+from mixwell_kernels.vi.evaluator import Evaluator
+from mixwell_kernels.vi.family import Approximation, Array
+from mixwell_kernels.vi.objective import Evaluation, Objective
+
+_FIRST_DEVIATIONS = (0.1, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12)
+_STEEP = 1e6  # nats lost to the width
+_SEARCH_TOLERANCE = 0.01
+_FIRST_SEARCH_STEPS, _SEARCH_STEPS = 300, 40
+_STARTS, _STARTS_PER_COMPONENT = 16, 6
+_SCREENED = 1024
+_NEGLIGIBLE = 10.0  # nats below the best mode
+_SAME, _APART = 1.0, 4.0  # standard deviations
+_PROBES = 512
+
+
+def narrow_start(objective: Objective, point: Array, dense: bool) -> Evaluation:
+    """Narrowed while the density overflows, or nearly does, at its draws. Its value is -inf if that fails."""
+    best = None
+    for deviation in _FIRST_DEVIATIONS:
+        at = objective(Approximation.around(point, np.full_like(point, deviation), dense))
+        if best is not None and math.isfinite(best.value) and not best.value - at.value < -_STEEP:
+            break
+        best = at
+        if math.isfinite(at.value) and np.abs(at.approximation.split(at.gradient).scales).max() < _STEEP:
+            break
+    assert best is not None
+    return best
+
+
+def best_point(evaluator: Evaluator, points: torch.Tensor) -> Array:
+    """Of random points, and the same ones drawn in, where steep likelihoods have not yet saturated."""
+    start = evaluator.compiled.density.start
+    origin = 0 if start is None else evaluator.to_device(start)
+    points = torch.cat([points, origin + (points - origin) / 10])
+    values, slopes = evaluator(points)
+    return points[(values + 0 * slopes.sum(1)).nan_to_num(-math.inf, -math.inf).argmax()].cpu().numpy()
+
+
+def no_start(evaluator: Evaluator, point: Array) -> InputError:
+    nearby = torch.from_numpy(point + 1e-9 * np.random.default_rng(0).standard_normal((64, len(point))))
+    worst = nearby[int((~evaluator(nearby)[0].isfinite()).byte().argmax())]
+    cause = evaluator.compiled.density.model.explain(worst)
+    return InputError(
+        f"no Gaussian around the starting point has a finite ELBO: {cause}. Pass an init inside the support"
+    )
+
+
+def mixture_start(
+    objective: Objective, points: Array, search: bool, count: int, dense: bool, random: np.random.Generator
+) -> tuple[Approximation, list[str]]:
+    """Fits one Gaussian from each of `points`, and with `search` from many more, and joins the best."""
+    evaluator = objective.evaluator
+    modes: list[Evaluation] = []
+    for point in points:
+        _add_mode(objective, point, dense, modes, _FIRST_SEARCH_STEPS)
+    if not modes:
+        raise no_start(evaluator, points[0])
+    if search:
+        _search(objective, modes, count, random)
+    modes.sort(key=lambda mode: -mode.value)
+    distinct: list[Evaluation] = []
+    for mode in modes:
+        alone = all(max(_distances(mode.approximation, other.approximation)) > _SAME for other in distinct)
+        if alone and mode.value > modes[0].value - _NEGLIGIBLE:
+            distinct.append(mode)
+    kept = [mode.approximation for mode in distinct[:count]]
+    logits = np.array([mode.value - modes[0].value for mode in distinct])
+    q = _together(distinct[:count])
+    while len(q.logits) < count:
+        q = _with_another_component(evaluator, q, random)
+    left = [
+        logit
+        for mode, logit in zip(distinct[count:], logits[count:], strict=True)
+        if all(min(_distances(mode.approximation, other)) > _APART for other in kept)
+    ]
+    share = np.exp(left).sum() / (np.exp(left).sum() + np.exp(logits[:count]).sum())
+    if share < 0.01:
+        return q, []
+    return q, [
+        f"The search found {count + len(left)} separate modes, and those left out hold about {share:.0%} "
+        f"of the mass. Raise n_components to {count + len(left)}."
+    ]
+
+
+def _together(modes: list[Evaluation]) -> Approximation:
+    """Each weighs what its ELBO says of its mass."""
+    values = np.array([mode.value for mode in modes])
+    means, scales = zip(
+        *((mode.approximation.means, mode.approximation.scales) for mode in modes), strict=True
+    )
+    return Approximation(np.concatenate(means), np.concatenate(scales), values - values.max())
+
+
+def _search(objective: Objective, modes: list[Evaluation], count: int, random: np.random.Generator) -> None:
+    """Climbs from random points, then from the highest of many that the known modes do not explain."""
+    evaluator, first = objective.evaluator, modes[0].approximation
+    for point in _scattered(evaluator, first, _STARTS + _STARTS_PER_COMPONENT * count, random):
+        _add_mode(objective, point, first.dense, modes, _SEARCH_STEPS)
+    for _ in range(count + 1):
+        known, best = len(modes), max(modes, key=lambda mode: mode.value)
+        points = _scattered(evaluator, best.approximation, _SCREENED, random)
+        on_device = evaluator.to_device(points)
+        log_p = evaluator(on_device)[0]
+        log_q = Proposal(_together(modes).mixture(), evaluator.compiled.backend).log_density(on_device)
+        heights = torch.where(log_p - log_q > best.value + _NEGLIGIBLE, log_p, -math.inf).cpu().numpy()
+        for place in np.argsort(-heights, kind="stable")[:_STARTS_PER_COMPONENT]:
+            if heights[place] > -math.inf:
+                _add_mode(objective, points[place], first.dense, modes, _SEARCH_STEPS)
+        if len(modes) == known:
+            break
+
+
+def _scattered(evaluator: Evaluator, first: Approximation, count: int, random: np.random.Generator) -> Array:
+    """Half as chains start, but further out too; half around the first mode, in its own units."""
+    usual = evaluator.compiled.density.initial_points(count // 2, random)
+    centre = usual.mean(0)
+    reach = np.resize([1.0, 1.0, 4.0, 20.0], len(usual))[:, None]
+    noise = random.standard_normal((count // 2, evaluator.dim))
+    noise *= np.resize([3.0, 10.0, 30.0], len(noise))[:, None]
+    around = first.means + (noise @ first.scales[0].T if first.dense else noise * first.scales)
+    return np.concatenate([centre + reach * (usual - centre), around])
+
+
+def _add_mode(objective: Objective, point: Array, dense: bool, modes: list[Evaluation], steps: int) -> None:
+    """Gives up as soon as the climb arrives at a known mode."""
+    at = narrow_start(objective, point, dense)
+    history: list[Pair] = []
+    for _ in range(steps if math.isfinite(at.value) else 0):
+        step = climb(objective, at, history, _SEARCH_TOLERANCE)
+        if step.at.approximation.runaway() is not None:
+            break
+        at, history = step.at, step.history
+        near = (m for m in modes if max(_distances(at.approximation, m.approximation)) < _SAME)
+        if any(at.value <= mode.value + 1 for mode in near):
+            return
+        if not step.rise or step.promised < _SEARCH_TOLERANCE:
+            break
+    if at.value > max((mode.value for mode in modes), default=-math.inf) - _NEGLIGIBLE:
+        modes.append(at)
+
+
+def _distances(first: Approximation, second: Approximation) -> list[float]:
+    """Between two Gaussians' means, in the standard deviations of each."""
+    gap = first.means[0] - second.means[0]
+    whitened = (np.linalg.solve(q.scales[0], gap) if q.dense else gap / q.scales[0] for q in (first, second))
+    return [float(np.linalg.norm(white)) for white in whitened]
+
+
+def _with_another_component(
+    evaluator: Evaluator, q: Approximation, random: np.random.Generator
+) -> Approximation:
+    """A light one, towards the draw at which q falls furthest short of the target."""
+    points, log_q = Proposal(q.mixture(), evaluator.compiled.backend).draw(
+        int(random.integers(2**63)), 0, _PROBES
+    )
+    shortfalls = (evaluator(points)[0] - log_q).nan_to_num(-math.inf, -math.inf)
+    point = points[shortfalls.argmax()].cpu().numpy()
+    parent = int(np.square((point - q.means) / q.deviations).sum(1).argmin())
+    gap = point - q.means[parent]
+    distance = np.linalg.norm(np.linalg.solve(q.scales[parent], gap) if q.dense else gap / q.scales[parent])
+    mean = q.means[parent] + gap * min(1, 1.5 / distance)
+    return Approximation(
+        np.concatenate([q.means, mean[None]]),
+        np.concatenate([q.scales, 0.8 * q.scales[parent][None]]),
+        np.append(q.logits, q.logits[parent] - 1),
+    )

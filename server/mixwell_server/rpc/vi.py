@@ -1,0 +1,103 @@
+"""ViService."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from mixwell.v1 import vi_pb2 as pb
+from mixwell_kernels.checks import check_range
+from mixwell_kernels.mcmc.chains import MAX_ITERATIONS
+from mixwell_kernels.vi.assessment import draw_batches
+from mixwell_kernels.vi.fit import Fit, compile_for_points
+from mixwell_kernels.vi.options import DEFAULT_STEPS, MAX_STEPS, Options
+from mixwell_server.memory import require_memory
+from mixwell_server.resources.draws import INDEPENDENT_STATISTICS, Draws, Record, require_room
+from mixwell_server.resources.vi_fit import ViFit
+from mixwell_server.rpc.call import Call, describe
+from mixwell_server.rpc.targets import decode_probe, decode_recipe
+
+_PROGRESS_SECONDS = 0.1
+
+
+def create_vi_fit(call: Call, request: pb.CreateViFitRequest) -> pb.CreateViFitResponse:
+    options = Options(request.family or "meanfield", request.n_components or 1, request.covariance_type)
+    init = call.host_tensor("init", request.init) if request.HasField("init") else None
+    recipe, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
+    density = recipe.build()
+    require_memory(call.device, options.working_bytes(density.dim, 1), "the fit", "use a smaller family")
+    compiled = compile_for_points(density, call.backend)
+    if probe:
+        probe.verify(compiled)
+    fit = Fit.create(compiled, options, request.seed, init, call.checkpoint)
+    fit.state.warnings.extend(warning[:500] for warning in request.target.graph.warnings[:16])
+    return pb.CreateViFitResponse(resource=describe(call.add(ViFit(recipe, fit))))
+
+
+def get_vi_fit(call: Call, request: pb.GetViFitRequest) -> pb.GetViFitResponse:
+    with call.hold(ViFit, request.id) as held:
+        return pb.GetViFitResponse(fit=_describe(call, held))
+
+
+def step_vi_fit(call: Call, request: pb.StepViFitRequest) -> Iterator[pb.StepViFitResponse]:
+    steps = request.max_steps if request.HasField("max_steps") else DEFAULT_STEPS
+    check_range("max_steps", steps, 0, MAX_STEPS)
+    with call.hold(ViFit, request.id) as held:
+        fit, reported, checked = held.fit, time.monotonic(), -1
+        (end,) = call.resumed or [fit.state.steps + steps]
+        while fit.state.status == "running" and fit.state.steps < end:
+            if checked < (stage := fit.state.stage):
+                needed, checked = fit.state.options.working_bytes(fit.density.dim, stage + 1), stage
+                require_memory(call.device, needed, "the fit's draws", "use a smaller family")
+            held.step(call.checkpoint)
+            call.changed_state, call.progress = True, [end]
+            call.save_if_due()
+            call.checkpoint()
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                yield pb.StepViFitResponse(steps=fit.state.steps, elbo=fit.state.trace[-1])
+                reported = time.monotonic()
+        last = pb.StepViFitResponse(
+            steps=fit.state.steps, elbo=fit.state.trace[-1], fit=_describe(call, held)
+        )
+    yield last
+
+
+def sample_vi_fit(call: Call, request: pb.SampleViFitRequest) -> pb.SampleViFitResponse:
+    n = request.draws
+    check_range("n", n, 1, MAX_ITERATIONS)
+    with call.hold(ViFit, request.id) as held:
+        density = held.fit.density
+        require_room(density, (), 1, n, torch.float64, call.device)
+        warnings = held.assessment(call.checkpoint).warnings
+        record = Record(held.id, request.seed, 0, [], count=n, warnings=list(warnings), independent=True)
+        positions = torch.empty(1, n, density.dim, dtype=torch.float64, device=call.device)
+        statistics = positions.new_empty(1, n, len(INDEPENDENT_STATISTICS))
+        began, done = time.perf_counter(), 0
+        for points, log_p, log_q in draw_batches(held.fit, n, request.seed, call.checkpoint):
+            rows = slice(done, done := done + len(points))
+            positions[0, rows], statistics[0, rows] = points, torch.stack([log_p, log_q], 1)
+            call.backend.synchronize()
+        record.sampling_seconds = time.perf_counter() - began
+    return pb.SampleViFitResponse(
+        draws_id=call.add(Draws(held.recipe, density, record, positions, statistics)).id
+    )
+
+
+def _describe(call: Call, held: ViFit) -> pb.ViFit:
+    state, assessment = held.fit.state, held.assessment(call.checkpoint)
+    q = state.approximation
+    return pb.ViFit(
+        resource=describe(held),
+        family=state.options.family,
+        weights=call.encode(torch.from_numpy(q.weights)),
+        means=call.encode(torch.from_numpy(q.means)),
+        scales=call.encode(torch.from_numpy(q.scales)),
+        elbo=assessment.elbo,
+        elbo_error=assessment.elbo_error,
+        elbo_trace=call.encode(torch.tensor(state.trace, dtype=torch.float64)),
+        pareto_k=assessment.pareto_k,
+        status=state.status,
+        seed=state.seed,
+        warnings=assessment.warnings,
+        execution=call.execution(torch.float64),
+    )
