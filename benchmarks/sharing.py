@@ -100,9 +100,9 @@ def rows(device: torch.device) -> Iterator[str]:
                     median, p99, worst = np.quantile(times, [0.5, 0.99, 1]) * 1e3
                     verdict = "met" if p99 < BAR_SECONDS * 1e3 else "MISSED"
                     yield (
-                        f"{name + label:46s} {len(times):6,} calls | median {median:6.2f} ms | p99 {p99:6.2f} ms"
-                        f" | worst {worst:6.1f} ms" + f"  bar 100 ms: {verdict}" * (device.type == "cuda")
-                    )
+                        f"{name + label:46s} {len(times):6,} calls | median {median:6.2f} ms | "
+                        f"p99 {p99:6.2f} ms | worst {worst:6.1f} ms"
+                    ) + f"  bar 100 ms: {verdict}" * (device.type == "cuda")
 
 
 if __name__ == "__main__":

@@ -121,6 +121,9 @@ class Transaction:
     ) -> None:
         """Make the next checkpoint raise."""
         self._stopped = self._stopped or (kind, message)
+        for slot in self._held.copy():
+            if (resource := slot.resource) is not None:
+                resource.interrupt()
 
     def after_commit(self, action: Callable[[], None]) -> None:
         self._after_commit.append(action)

@@ -15,7 +15,7 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut_after(self, size, direction="down"):
-        """Break the connection once this many more bytes have reached the relay, and lose the last of them."""
+        """Break the connection once this many more bytes have come, and lose the last of them."""
         self._allowance[direction] = size
 
     def cut(self, tell_server=True):

@@ -54,6 +54,22 @@ def test_short_calls_and_health_are_answered_beside_many_long_calls(mw, server):
     assert all(chains.iteration for chains in long) and server.metric("mixwell_draws_total") == drawn
 
 
+@pytest.mark.parametrize("how", ["deadline", "delete"])
+def test_a_call_stops_inside_a_transition_that_would_take_minutes(mw, server, how):
+    random = np.random.default_rng(0)
+    target = mx.Regression(random.normal(size=(200_000, 3)), random.random(200_000) < 0.5)
+    count = 2048 if mw.info().device.startswith("cuda") else 64
+    chains = mw.create_chains(target, count, mx.HMC(1e-6, 1 << 15), np.zeros(3), precision="float64")
+    request = chains_pb2.StepChainsRequest(id=chains.id, iterations=1)
+    call = mw._transport._method(request).future(request, timeout=0.5 if how == "deadline" else None)
+    time.sleep(0.5)
+    if how == "delete":
+        chains.delete()
+    eventually(lambda: not server.metric("mixwell_open_calls"), 10)
+    assert call.exception().code().name == {"deadline": "DEADLINE_EXCEEDED", "delete": "NOT_FOUND"}[how]
+    assert how == "delete" or (chains.iteration == 0 and not chains.step(0).positions.any())
+
+
 def test_a_job_of_huge_fits_does_not_hold_up_a_small_one(mw):
     huge = mw.submit_gmm_batch([table(0, 20_000)], 2, n_init=1, tol=0, max_iter=1_000_000)
     try:

@@ -108,4 +108,10 @@ def training(client):
         yield client.keep(vae, lambda mw, id: mw.vae(id).state_dict(), vae.state_dict())
 
 
-SCRIPTS = stepping, stepping_wide, sampling, streaming, uploading, updating, batching, training
+def approximating(client):
+    for seed in itertools.count():
+        fit = client.mw.fit_vi(GAUSSIAN, "fullrank", seed=seed)
+        yield client.keep(fit, lambda mw, id: mw.vi_fit(id).elbo_trace, fit.elbo_trace)
+
+
+SCRIPTS = stepping, stepping_wide, sampling, streaming, uploading, updating, batching, training, approximating

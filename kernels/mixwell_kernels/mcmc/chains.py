@@ -9,6 +9,7 @@ import torch
 
 from mixwell_kernels.checks import check_finite, check_range
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.mcmc.brake import Brake
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.metric import Metric
@@ -64,6 +65,7 @@ class Chains:
         self._totals = torch.zeros(3, dtype=torch.int64, device=backend.device)
         self._counted = [0, 0, 0]
         self._launch_iterations = 1
+        self.brake = Brake(backend.device)
 
     @classmethod
     def create(
@@ -155,7 +157,8 @@ class Chains:
         """Move all chains, in launches of bounded length. At each yield they are at one iteration.
 
         Keeps every `thin`-th draw, or none. With `tuning`, adapts step sizes and keeps gradients too.
-        Copies that `after_last_launch` queues share the wait for that launch.
+        Copies that `after_last_launch` queues share the wait for that launch. A long transition that
+        `brake.pull()` interrupts is undone, and yields a trace of no iterations.
         """
         state, dtype, device = self.state, self.dtype, self.backend.device
         sampler, compiled, metric = state.sampler, self.compiled(dtype), state.metric.to(dtype)
@@ -184,9 +187,17 @@ class Chains:
                 "jitter": _HMC_JITTER * (not sampler.nuts and (state.warmed_up or tuning is not None)),
                 "first_kept": (-done - 1) % (thin or 1), "thin": thin, "kept": kept,
                 "draws": draws, "statistics": statistics, "gradients": gradients,
+                "brake": 0, "brake_period": compiled.brake_period,
             }  # fmt: skip
             began = time.perf_counter()
-            compiled.launch(sampler.kind, self.count, **arguments)
+            if self._launch_iterations > 1:
+                compiled.launch(sampler.kind, self.count, **arguments)
+            else:  # one transition is slow, or has never been timed
+                with self.brake.armed(state.positions, self.accepted, self._totals, tuning):
+                    compiled.launch(sampler.kind, self.count, **arguments | {"brake": self.brake.address})
+                if self.brake.obeyed:
+                    yield Trace(0, 0, 0, 0)
+                    continue
             state.iteration += batch
             done += batch
             if after_last_launch and done == iterations:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mixwell_kernels.errors import LimitError
+from mixwell_kernels.mcmc.brake import COSTLY_INSTRUCTIONS, brake_period
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.samplers import MAX_DEPTH
 from mixwell_kernels.runtime import Backend, Kernel, Program
@@ -29,6 +30,8 @@ class CompiledDensity:
         self._scratch = self._code.scratch and self._code.scratch + (team - self._code.scratch) % 32
         self._shared = self._teams * self._scratch * dtype.itemsize
         self._scratch_is_shared = self._shared <= backend.shared_limit // 2 or not backend.gpu
+        self._instructions = density.instructions(team)
+        self.brake_period = brake_period(self._instructions)
         self._kernels: dict[str, Future[Kernel]] = {}
 
     def program(self, kind: str) -> Program:
@@ -44,6 +47,7 @@ class CompiledDensity:
             USE_NUTS=kind == "nuts",
             IN_STEP=kind == "plain_hmc",
             MAX_DEPTH=MAX_DEPTH,
+            COSTLY=self._instructions >= COSTLY_INSTRUCTIONS,
         )
 
     def prepare(self, kind: str) -> Future[Kernel]:

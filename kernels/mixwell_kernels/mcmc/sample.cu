@@ -32,6 +32,9 @@ struct SampleArgs {
 
   i64* totals;  // leapfrog steps (NUTS only), divergences, trees cut short; added to
 
+  u64 brake;  // 0, or the address of an int that abandons the launch once it is set; see brake.py
+  i64 brake_period;
+
   // Every thin-th transition is kept, from first_kept on. Each array is (chains, kept, ...) or null.
   i64 first_kept;
   i64 thin;
@@ -48,6 +51,10 @@ MW_INLINE void add_count(i64* total, i64 count) {
 #else
   __atomic_fetch_add(total, count, __ATOMIC_RELAXED);
 #endif
+}
+
+MW_INLINE bool braked(const SampleArgs& a) {
+  return a.brake && Team::sum(Team::lane() == 0 ? *reinterpret_cast<const volatile int*>(a.brake) : 0);
 }
 
 MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Outcome& outcome, real step) {
@@ -72,8 +79,13 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
   Uniforms uniforms{};
   i64 steps = 0;
   int done = -1, kept = 0, next_kept = int(a.first_kept), divergences = 0, cut_short = 0;
+  int unbraked = 0;
 
   for (;;) {
+    if (COSTLY && ++unbraked == int(a.brake_period)) {
+      if (braked(a)) return;
+      unbraked = 0;
+    }
     const bool wants_value = done < 0 || sampler.wants_value();
     z.point.log_density = density.evaluate(z.point.position, z.point.gradient, wants_value);
     metric.whiten(z.point.gradient);
@@ -120,5 +132,6 @@ MW_KERNEL(sample, SampleArgs, BLOCK) {
   // Too large for a thread's stack when DIM is large.
   Nuts sampler(int(a.length), reinterpret_cast<Span*>(mw::shared_memory<real>() + SCRATCH));
 #endif
-  for (i64 chain = Team::index(); chain < a.chains; chain += Team::count()) run_chain(a, chain, density, sampler);
+  for (i64 chain = Team::index(); chain < a.chains && !braked(a); chain += Team::count())
+    run_chain(a, chain, density, sampler);
 }

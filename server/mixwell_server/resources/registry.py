@@ -173,7 +173,9 @@ class Registry:
         with slot.moving:
             if slot.resource is not None:
                 slot.resource.deleted = True
-            slot.deleted, slot.resource, slot.offloaded = True, None, None
+            resource, slot.deleted, slot.resource, slot.offloaded = slot.resource, True, None, None
+        if resource is not None:
+            resource.interrupt()
         metrics.RESOURCES.labels(slot.kind).dec()
 
     def lease(self, slots: Iterable[Slot]) -> None:

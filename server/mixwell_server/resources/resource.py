@@ -60,6 +60,9 @@ class Resource(ABC):
         """Whether it works in the background. It then stays in memory, and does not expire."""
         return False
 
+    def interrupt(self) -> None:  # noqa: B027
+        """From any thread: have the call that holds it come to its next checkpoint soon."""
+
     @abstractmethod
     def snapshot(self) -> Snapshot: ...
 
