@@ -3,15 +3,41 @@
 import importlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.errors import PreconditionError, emit
+from mixwell.errors import InvalidArgumentError, PreconditionError, emit
 from mixwell.version import __version__
 
 _PLOTTED_CHAINS = 4
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a model's library knows of it besides its density. It stays on the client."""
+
+    dims: Mapping[str, Sequence[str | None]] = field(default_factory=dict)  # None: an axis with no name
+    coords: Mapping[str, Any] = field(default_factory=dict)
+    observed: dict[str, NDArray[Any]] = field(default_factory=dict)
+    constant: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    def updated(self, dims: Mapping[str, Sequence[str]] | None, coords: Mapping[str, Any] | None) -> "Labels":
+        if not all(x is None or isinstance(x, Mapping) for x in (dims, coords)):
+            raise InvalidArgumentError("dims and coords must be dicts, as in dims={'theta': ['school']}")
+        named = {name: [axes] if isinstance(axes, str) else axes for name, axes in (dims or {}).items()}
+        return replace(self, dims={**self.dims, **named}, coords={**self.coords, **(coords or {})})
+
+    def axes(self, name: str, count: int, partial: bool) -> list[str]:
+        """A likelihood is `partial`: it has only the first axes of a multivariate observation."""
+        given = list(self.dims.get(name, ()))
+        if len(given) > count and not partial:
+            raise InvalidArgumentError(
+                f"dims[{name!r}] names {len(given)} axes of {count}; name at most those"
+            )
+        return [(axis < len(given) and given[axis]) or f"{name}_dim_{axis}" for axis in range(count)]
 
 
 def import_extra(module: str, extra: str) -> Any:
@@ -28,12 +54,16 @@ def element_labels(name: str, shape: tuple[int, ...]) -> Iterator[str]:
     return (f"{name}{list(index)}" if shape else name for index in np.ndindex(*shape))
 
 
-def to_arviz(groups: Mapping[str, Mapping[str, NDArray[Any]]], attributes: dict[str, str]) -> Any:
+def to_arviz(
+    groups: Mapping[str, Mapping[str, NDArray[Any]]], attributes: dict[str, str], labels: Labels | None = None
+) -> Any:
     """Builds the data sets itself, because `from_dict` means different things in ArviZ 0.x and 1.x."""
     arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
     attributes = attributes | {"inference_library": "mixwell", "inference_library_version": __version__}
+    labels = labels or Labels()
+    data = {"observed_data": labels.observed, "constant_data": labels.constant}
     datasets = {}
-    for group, arrays in groups.items():
+    for group, arrays in {**groups, **{group: arrays for group, arrays in data.items() if arrays}}.items():
         if clashes := sorted({"chain", "draw"} & set(arrays)):
             emit(
                 [
@@ -42,14 +72,30 @@ def to_arviz(groups: Mapping[str, Mapping[str, NDArray[Any]]], attributes: dict[
                 ]
             )
             arrays = {name + "_" * (name in clashes): array for name, array in arrays.items()}
+        first = [] if group in data else ["chain", "draw"]
+        names = Labels() if group == "sample_stats" else labels
         variables = {
-            name: (["chain", "draw", *(f"{name}_dim_{axis}" for axis in range(array.ndim - 2))], array)
+            name: (first + names.axes(name, array.ndim - len(first), group == "log_likelihood"), array)
             for name, array in arrays.items()
         }
-        dataset = xarray.Dataset(variables, attrs=attributes)
-        datasets[group] = dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items()})
+        try:
+            dataset = xarray.Dataset(variables, attrs=attributes)
+            coords = {
+                dim: labels.coords.get(dim, np.arange(size))
+                for dim, size in dataset.sizes.items()
+                if dim not in variables
+            }
+            datasets[group] = dataset.assign_coords({dim: _as_coordinate(x) for dim, x in coords.items()})
+        except ValueError as error:
+            raise InvalidArgumentError(f"dims and coords do not fit {group}: {error}; correct them") from None
     old = arviz.__version__.startswith("0.")
     return arviz.InferenceData(**datasets) if old else xarray.DataTree.from_dict(datasets)
+
+
+def _as_coordinate(values: Any) -> Any:
+    """Labels that are tuples, as those of a MultiIndex are, stay one to an entry."""
+    array = np.asarray(values)
+    return array if array.ndim == 1 else np.fromiter(map(tuple, values), object)
 
 
 def plot_traces(draws: Mapping[str, NDArray[Any]], names: Sequence[str], rows: int) -> Any:

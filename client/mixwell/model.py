@@ -1,4 +1,4 @@
-"""A user's own model, written with torch."""
+"""A user's own model, written with torch, PyMC or NumPyro."""
 
 import importlib.util
 from collections.abc import Callable, Mapping
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
+from mixwell.export import import_extra
 from mixwell.graph import unconstrain_all
 from mixwell.supports import Support
 from mixwell.targets import Target
+from mixwell.traced.target import TracedModel
 from mixwell.transport import Sender
 from mixwell.v1 import target_pb2
 
@@ -45,14 +47,13 @@ class Model(Target):
             raise InvalidArgumentError(f"{shared[0]!r} names both a parameter and data; rename one")
 
     def _target_message(self, send: Sender) -> target_pb2.Target:
-        if importlib.util.find_spec("torch") is None:
-            raise PreconditionError(
-                "a Model is traced with torch; run `pip install torch`, or build a mixwell.Graph"
-            )
+        _require_torch()
         from mixwell.torch_front.trace import trace
 
         graph, probe = trace(self)
         target = graph._target_message(send)
+        if probe is None:
+            return target
         for name in "positions", "values", "gradients":
             getattr(target.graph.probe, name).CopyFrom(send(name, getattr(probe, name)))
         target.graph.probe.tolerance = probe.tolerance
@@ -60,3 +61,49 @@ class Model(Target):
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         return unconstrain_all(self.params, values)
+
+
+def from_pymc(model: Any = None) -> TracedModel:
+    """A PyMC model as a target; by default the model of the enclosing `with` block.
+
+    Draws hold its free variables and deterministics, and chains start around its initial point.
+    """
+    import_extra("pymc", "pymc")
+    from mixwell.pymc_front.model import PyMCModel
+
+    return PyMCModel(model)
+
+
+def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TracedModel:
+    """The NumPyro model `fn(*args, **kwargs)` as a target. Draws hold its latent and deterministic sites."""
+    import_extra("numpyro", "numpyro")
+    from mixwell.numpyro_front.model import NumPyroModel
+
+    return NumPyroModel(fn, args, kwargs)
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """A loop for a Model's function that compiles as a loop, however long: (last carry, stacked outputs).
+
+    `step(carry, x)` returns the next carry and an output, for each entry `x` along the first axis of
+    `xs`. Each of these is a tensor, None, or a tuple or dict of them, and the carry keeps its shapes.
+    Without `xs`, pass `length`. With `reverse` the last entry comes first, and outputs keep the order
+    of `xs`. Outside a model this is a plain Python loop.
+    """
+    _require_torch()
+    from mixwell.torch_front import loops
+
+    return loops.scan(step, init, xs, length, reverse)
+
+
+def _require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise PreconditionError(
+            "a Model is traced with torch; run `pip install torch`, or build a mixwell.Graph"
+        )

@@ -51,6 +51,10 @@ class Draws(Mapping[str, NDArray[Any]]):
             raise UnknownVariableError(f"there are no draws of {name!r}; choose from {list(self)}")
         return self._values[name]
 
+    def pooled(self) -> Arrays:
+        """A dict of all chains' draws together, each (chain * draw, ...), as NumPyro's Predictive takes them."""
+        return {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in self.items()}
+
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
 
@@ -68,6 +72,7 @@ class Posterior(Handle, Draws):
         Handle.__init__(self, transport, draws_id, one_shot)
         Draws.__init__(self, {}, {})
         self._chains, self._thin = chains, 1
+        self._labels = export.Labels() if chains is None else chains._labels
         self._likelihoods: Arrays = {}
         self._lost = "the connection was closed first; call load() before closing it"
 
@@ -158,8 +163,18 @@ class Posterior(Handle, Draws):
         self._chains._sample(self, draws, self._thin, (), until_ess, **options)
         return self
 
-    def to_arviz(self, log_likelihood: bool = True) -> Any:
-        """An InferenceData (ArviZ 0.x) or a DataTree (1.x), with the likelihood terms if there are any."""
+    def to_arviz(
+        self,
+        log_likelihood: bool = True,
+        *,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """An InferenceData (ArviZ 0.x) or a DataTree (1.x), with the likelihood terms if there are any.
+
+        `dims` and `coords` add to those of a PyMC or NumPyro model, whose data are included too.
+        """
+        labels = self._labels.updated(dims, coords)
         groups = {"posterior": dict(self.load()), "sample_stats": self.stats}
         try:
             if log_likelihood and self._likelihood_shapes:
@@ -167,7 +182,7 @@ class Posterior(Handle, Draws):
         except UnavailableError:
             emit(["The log-likelihood is left out: call log_likelihood() before the connection closes."])
         return export.to_arviz(
-            groups, {"seed": str(self.seed), "device": self.device, "precision": self.precision}
+            groups, {"seed": str(self.seed), "device": self.device, "precision": self.precision}, labels
         )
 
     def plot(self, variables: Sequence[str] | None = None, rows: int = 12) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mixwell.arguments import as_number, as_text
 from mixwell.errors import InvalidArgumentError
+from mixwell.export import Labels
 from mixwell.transport import Sender
 from mixwell.v1 import target_pb2
 
@@ -17,6 +18,10 @@ class Target(ABC):
     @abstractmethod
     def _target_message(self, send: Sender) -> target_pb2.Target: ...
 
+    def _labels(self) -> Labels:
+        """As of the last message."""
+        return Labels()
+
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         raise InvalidArgumentError(
             "init by name needs a Model or a Graph; pass an array of unconstrained points"
@@ -26,7 +31,8 @@ class Target(ABC):
 def encode_target(name: str, target: Any, send: Sender) -> target_pb2.Target:
     if not isinstance(target, Target):
         raise InvalidArgumentError(
-            f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted GMM"
+            f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted GMM, "
+            "or wrap another library's model with from_pymc or from_numpyro"
         )
     return target._target_message(send)
 

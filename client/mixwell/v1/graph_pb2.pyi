@@ -19,20 +19,22 @@ TERM_ROLE_JACOBIAN: TermRole
 TERM_ROLE_REQUIREMENT: TermRole
 
 class Graph(_message.Message):
-    __slots__ = ("nodes", "data", "terms", "variables", "probe", "warnings")
+    __slots__ = ("nodes", "data", "terms", "variables", "probe", "warnings", "start")
     NODES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     VARIABLES_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     data: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
     terms: _containers.RepeatedCompositeFieldContainer[Term]
     variables: _containers.RepeatedCompositeFieldContainer[Variable]
     probe: Probe
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., data: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[Variable, _Mapping]]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    start: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., data: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[Variable, _Mapping]]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., start: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("op", "inputs", "attributes", "shape", "value", "name", "source")

@@ -32,6 +32,7 @@ class Density:
     def __init__(self, model: Model) -> None:
         self.model, self.dim = model, model.graph.dim
         self.moments: tuple[torch.Tensor, torch.Tensor] | None = None  # exact means and deviations, if known
+        self.start: NDArray[Any] | None = None  # a position that the model's author starts from
         self._interpreters = {torch.device("cpu"): model.host}
 
     @functools.cached_property
@@ -48,7 +49,8 @@ class Density:
         return instructions(self._loops[1], team) + 4 * self.dim / team
 
     def initial_points(self, count: int, random: np.random.Generator) -> NDArray[Any]:
-        return random.uniform(-2, 2, (count, self.dim))
+        points = random.uniform(-2, 2, (count, self.dim))
+        return points if self.start is None else self.start + points / 2
 
     def outputs(
         self, names: Sequence[str], positions: torch.Tensor, terms: bool = False

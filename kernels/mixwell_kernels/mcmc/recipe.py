@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from mixwell_kernels.compiler.model import NodeSpec, check_model
+from mixwell_kernels.errors import InputError
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.targets import mixture_density, regression_density
 from mixwell_kernels.mixture.parameters import Mixture
@@ -32,4 +34,9 @@ class Recipe:
             NodeSpec(op, tuple(inputs), tuple(attributes), tuple(shape), *rest)
             for op, inputs, attributes, shape, *rest in self.fields["nodes"]
         ]
-        return Density(check_model(specs, self.tensors, self.fields["terms"], self.fields["variables"]))
+        density = Density(check_model(specs, self.tensors, self.fields["terms"], self.fields["variables"]))
+        if start := self.fields.get("start"):
+            density.start = np.array(start)
+            if len(start) != density.dim or not np.isfinite(density.start).all():
+                raise InputError(f"the graph's start must be {density.dim} finite numbers, or be left out")
+        return density

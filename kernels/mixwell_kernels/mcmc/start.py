@@ -37,14 +37,15 @@ def find_start(compiled: CompiledDensity, count: int, seed: int, init: torch.Ten
 
     random = np.random.Generator(np.random.Philox(seed))
     found = torch.zeros(count, dtype=torch.bool, device=positions.device)
+    origin = torch.as_tensor(np.zeros(density.dim) if density.start is None else density.start).to(positions)
     for attempt in range(_ATTEMPTS):
         pending = (~found).nonzero()[:, 0]
         if not len(pending):
             break
-        # Later attempts search a narrower box and a wider one in turn.
-        radius = 2.0 ** (attempt // 8 * (-1) ** attempt)
-        points = torch.from_numpy(density.initial_points(len(pending), random) * radius).to(positions)
-        positions[pending], found[pending] = _off_plateaus(compiled, points)
+        # Later attempts search a narrower box and a wider one in turn, or close in on the model's own start.
+        radius = 2.0 ** (attempt // 8 * (-1) ** attempt if density.start is None else -(attempt // 2))
+        points = torch.from_numpy(density.initial_points(len(pending), random)).to(positions)
+        positions[pending], found[pending] = _off_plateaus(compiled, origin, (points - origin) * radius)
     donors, pending = found.nonzero()[:, 0], (~found).nonzero()[:, 0]
     if not len(donors):
         raise InputError(
@@ -60,21 +61,23 @@ def _usable(values: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
     return values.isfinite() & slopes.isfinite().all(1)
 
 
-def _off_plateaus(compiled: CompiledDensity, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _off_plateaus(
+    compiled: CompiledDensity, origin: torch.Tensor, offsets: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The points, with those on a plateau drawn in towards the origin, and which of them will do.
 
     A clamped likelihood is flat where a predictor is large, and a chain that starts there never
     leaves. The sign of one is a density far below the origin's, with no slope to account for it.
     """
-    at_origin, _ = compiled.evaluate(torch.zeros_like(points[:1]))
+    at_origin, _ = compiled.evaluate(origin[None])
     for shrinks_left in reversed(range(_SHRINKS)):
-        values, slopes = compiled.evaluate(points)
+        values, slopes = compiled.evaluate(points := origin + offsets)
         usable = _usable(values, slopes)
-        unexplained = at_origin - values - 10 * (slopes * points).abs().sum(1)
+        unexplained = at_origin - values - 10 * (slopes * offsets).abs().sum(1)
         stranded = usable & unexplained.isfinite() & (unexplained > 50)
         if not shrinks_left or not stranded.any():
             break
-        points = torch.where(stranded[:, None], points / 10, points)
+        offsets = torch.where(stranded[:, None], offsets / 10, offsets)
     return points, usable
 
 

@@ -41,6 +41,7 @@ def decode_recipe(call: Call, target: pb.Target) -> Recipe:
         ],
         "terms": [[term.name, term.node, _ROLES.get(term.role, "prior")] for term in graph.terms],
         "variables": [[variable.name, variable.node] for variable in graph.variables],
+        "start": list(graph.start),
     }
     return Recipe("graph", fields, data)
 

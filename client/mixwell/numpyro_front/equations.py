@@ -1,0 +1,83 @@
+"""What the translator needs of JAX's equations, across the releases that lay them out differently."""
+
+import linecache
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from jax.extend.core import Literal
+
+import mixwell
+
+JAX, NUMPYRO, _OURS = (os.path.dirname(m.__file__ or "") + os.sep for m in (jax, numpyro, mixwell))
+_LIBRARIES = JAX, NUMPYRO, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<"
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def opened(jaxpr: Any) -> tuple[Any, dict[Any, Any]]:
+    """A jaxpr, closed or not, and its constants by variable."""
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    return inner, dict(zip(inner.constvars, map(on_host, getattr(jaxpr, "consts", ())), strict=True))
+
+
+def on_host(x: Any) -> Any:
+    """Random keys have no NumPy form."""
+    return x if jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.extended) else np.asarray(x)
+
+
+def value_of(atom: Any, values: dict[Any, Any]) -> Any:
+    return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+
+def needed(equations: Sequence[Any], outputs: Iterable[Any], given: Iterable[Any] = ()) -> tuple[list, set]:
+    """The equations that the outputs depend on, in order, and every variable that is read."""
+    live, kept, settled = set(variables(outputs)), [], set(given)
+    for equation in reversed(equations):
+        if any(x in live and x not in settled for x in equation.outvars):
+            kept.append(equation)
+            live.update(variables(equation.invars))
+    return kept[::-1], live
+
+
+def bind(equation: Any, *inputs: Any) -> list[Any]:
+    """Let JAX run an equation."""
+    params = equation.primitive.get_bind_params(equation.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    results = equation.primitive.bind(*functions, *inputs, **params)
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carries."""
+    if "ft_in" not in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carries, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+def library_function(jaxpr: Any) -> str:
+    """The name of the function that was traced, if it is JAX's own."""
+    name, _, place = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info.partition(" at ")
+    return name.lstrip("_") if place.startswith(JAX) else ""
+
+
+def callers(equation: Any) -> list[tuple[str, int]]:
+    """Files and lines, innermost first."""
+    frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
+    return [(frame.file_name, frame.line_num) for frame in frames]
+
+
+def user_line(frames: Iterable[tuple[str, int]]) -> tuple[str, str]:
+    """The place and the text of the innermost line of the model itself; empty if there is none."""
+    for path, number in frames:
+        if path.startswith(_OURS + "numpyro_front" + os.sep + "model"):
+            break
+        if not path.startswith(_LIBRARIES) or path.startswith(("<string", "<stdin", "<ipython")):
+            return f"{os.path.basename(path)}:{number}", linecache.getline(path, number).strip()
+    return "", ""
