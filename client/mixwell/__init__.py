@@ -8,6 +8,7 @@ from mixwell.connection import Connection, connect
 from mixwell.data import Data
 from mixwell.errors import (
     CancelledError,
+    DataLossError,
     InvalidArgumentError,
     LimitError,
     MixwellError,
@@ -20,9 +21,9 @@ from mixwell.errors import (
 )
 from mixwell.gmm import GMM
 from mixwell.graph import Graph
-from mixwell.importance import ImportanceEstimate
+from mixwell.importance import ImportanceEstimate, WeightedEstimates
 from mixwell.jobs import Job, JobStatus
-from mixwell.model import Model
+from mixwell.model import Model, from_numpyro, from_pymc, scan
 from mixwell.posterior import Draws, Posterior
 from mixwell.supports import corr_cholesky, interval, ordered, positive, positive_ordered, real, simplex
 from mixwell.targets import Gaussian, Mixture, Regression
@@ -30,6 +31,7 @@ from mixwell.vae import Vae
 from mixwell.vae_results import Elbo, VaeFit
 from mixwell.variational import LatentDraws
 from mixwell.version import __version__
+from mixwell.vi import ViFit
 
 if TYPE_CHECKING:
     from mixwell.estimator import GaussianMixture
@@ -42,6 +44,7 @@ __all__ = [
     "Chains",
     "Connection",
     "Data",
+    "DataLossError",
     "Draws",
     "Elbo",
     "Gaussian",
@@ -68,14 +71,19 @@ __all__ = [
     "UnavailableError",
     "Vae",
     "VaeFit",
+    "ViFit",
+    "WeightedEstimates",
     "__version__",
     "connect",
     "corr_cholesky",
+    "from_numpyro",
+    "from_pymc",
     "interval",
     "ordered",
     "positive",
     "positive_ordered",
     "real",
+    "scan",
     "simplex",
 ]
 

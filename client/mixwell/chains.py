@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from mixwell.arguments import as_count, as_number, as_seed, as_text
 from mixwell.errors import InvalidArgumentError, emit
+from mixwell.export import Labels
 from mixwell.handles import Calls, Handle
 from mixwell.posterior import Draws, Posterior, read_named
 from mixwell.progress import progress_bar
 from mixwell.targets import Target, encode_target
 from mixwell.transport import Transport
 from mixwell.v1 import chains_pb2 as pb
+from mixwell.vi import ViFit
 
 DEFAULT_DRAWS = 1000
 _UINT32 = 2**32 - 1
@@ -76,8 +78,11 @@ def _names(variables: Names) -> list[str]:
 class Chains(Handle):
     """Chains that stay on the server until they are deleted."""
 
-    def __init__(self, transport: Transport, message: pb.Chains, one_shot: bool = False) -> None:
+    def __init__(
+        self, transport: Transport, message: pb.Chains, one_shot: bool = False, labels: Labels | None = None
+    ) -> None:
         super().__init__(transport, message.resource.id, one_shot)
+        self._labels = labels or Labels()
         self.count, self.dim, self.seed = message.count, message.dim, message.seed
         self.device, self.path = message.execution.device, message.execution.path
 
@@ -216,7 +221,7 @@ class Chains(Handle):
         return self._blocks(request)
 
     def _blocks(self, request: pb.StreamChainsRequest) -> Iterator[Draws]:
-        with contextlib.closing(self._transport.stream(request)) as replies:
+        with contextlib.closing(self._transport.stream(request, release=True)) as replies:
             for reply in replies:
                 emit(reply.warnings)
                 yield Draws(
@@ -267,7 +272,7 @@ class ChainCalls(Calls):
         with progress_bar("Compiling", 1, progress) as update:
             created = self._create(target, chains, sampler, init, seed, precision, plan)
             update(1, "")
-        made = Chains(self._transport, created, one_shot=True)
+        made = Chains(self._transport, created, one_shot=True, labels=target._labels())
         try:
             made._warm_up(warmup, progress)
             return made._sample(None, draws, plan.thin, list(plan.variables), until_ess, max_draws, progress)
@@ -287,12 +292,13 @@ class ChainCalls(Calls):
     ) -> Chains:
         """Place chains on a target: by default 64 on a GPU and 4 on the CPU, moved by NUTS.
 
-        `init` is unconstrained, (chains, dim) or (dim), or a dict of constrained values by name.
+        `init` is unconstrained, (chains, dim) or (dim), or a dict of constrained values by name,
+        or a VI fit, which also gives the first metric.
         `precision` is "auto", "float32" or "float64".
         """
         message = self._create(target, chains, sampler, init, seed, precision, None)
         emit(message.warnings)
-        return Chains(self._transport, message)
+        return Chains(self._transport, message, labels=target._labels())
 
     def _create(
         self,
@@ -304,6 +310,7 @@ class ChainCalls(Calls):
         precision: str,
         plan: pb.SamplingPlan | None,
     ) -> pb.Chains:
+        fit_id, init = (init.id, None) if isinstance(init, ViFit) else ("", init)
         with self._transport.sending() as send:
             request = pb.CreateChainsRequest(
                 count=0 if chains is None else as_count("chains", chains, 1, _UINT32),
@@ -312,6 +319,7 @@ class ChainCalls(Calls):
                 precision=as_text("precision", precision),
                 target=encode_target("target", target, send),
                 init=send.optional("init", target._unconstrain(init) if isinstance(init, Mapping) else init),
+                init_fit_id=fit_id,
                 plan=plan,
             )
             return self._transport.call(request).chains
