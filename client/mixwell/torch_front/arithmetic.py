@@ -254,6 +254,12 @@ RULES: dict[str, Rule] = {
         sum((x - k / 2).apply("lgamma") for k in range(p)) + p * (p - 1) / 4 * math.log(math.pi)
     ),
     "logcumsumexp": lambda x, dim: x.logcumsumexp(dim),
+    **{f"special_{name}": _same(name) for name in ("ndtri", "i0e", "i1e")},
+    "erfinv": _same("erfinv"),
+    "i0": lambda x: x.apply("i0e") * x.apply("abs").exp(),
+    "special_i1": lambda x: x.apply("i1e") * x.apply("abs").exp(),
+    "igamma": _same("gammainc"),
+    "igammac": _same("gammaincc"),
     "special_log_ndtr": _same("log_ndtr"),
     "nansum": lambda x, *args, **kwargs: _sum(x.apply("equal", x).where(x, 0), *args, **kwargs),
     "logit": _logit,
