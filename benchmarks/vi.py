@@ -62,7 +62,7 @@ def start_peer(options, name: str, family: str, elbo: float, on_gpu: bool) -> su
         elbo,
     ]
     env = os.environ | {
-        "JAX_PLATFORMS": "cuda" if on_gpu else "cpu",
+        "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
     return subprocess.Popen(
@@ -84,16 +84,15 @@ def report(compiled: CompiledDensity, name: str, family: str, elbo: float, peer:
     )
 
 
-def whole_calls(device: torch.device, models: dict[str, mx.Model]) -> None:
+def whole_calls(mw: mx.Connection, models: dict[str, mx.Model]) -> None:
     """With default settings, from tracing the model until the fit and its k-hat are on the client."""
-    with running_server("--device", str(device)) as server, mx.connect(server.address) as mw:
-        for name, family in CASES:
-            times = []
-            for seed in range(4):
-                began = time.perf_counter()
-                fit = mw.fit_vi(models[name], family, seed=seed, progress=False)
-                times.append(time.perf_counter() - began)
-            print(f"{name}, the whole call: {statistics.median(times[1:]) * 1e3:.0f} ms, {fit}", flush=True)
+    for name, family in CASES:
+        times = []
+        for seed in range(4):
+            began = time.perf_counter()
+            fit = mw.fit_vi(models[name], family, seed=seed, progress=False)
+            times.append(time.perf_counter() - began)
+        print(f"{name}, the whole call: {statistics.median(times[1:]) * 1e3:.0f} ms, {fit}", flush=True)
 
 
 def main() -> None:
@@ -117,13 +116,14 @@ def main() -> None:
         }
         for process in peers.values():
             stack.callback(process.kill)
+        server = stack.enter_context(running_server("--device", str(backend.device)))
         if any(process.stdout.readline() != "ready\n" for process in peers.values()):
             raise RuntimeError("NumPyro failed; see its error above")
         for (name, family), process in peers.items():
             report(
                 compiled[name], name, family, elbos[name, family], json.loads(process.communicate("\n")[0])
             )
-    whole_calls(backend.device, models)
+        whole_calls(stack.enter_context(mx.connect(server.address)), models)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from benchmarks.nuts_peer import wait_for_turn
 from benchmarks.posteriors import MODELS, Statements, load
 
 RATES = (0.03, 0.01, 0.003)
-STEPS = 30_000
+STEPS = 10_000
 JUDGING_DRAWS = 1024
 GUIDES = {"meanfield": autoguide.AutoDiagonalNormal, "fullrank": autoguide.AutoMultivariateNormal}
 
@@ -33,9 +33,8 @@ class Sites(Statements):
 
 
 def race(name: str, data: dict, family: str, particles: int, rival_elbo: float) -> dict:
-    arrays = {key: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for key, x in data.items()}
-
     def model():
+        arrays = {key: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for key, x in data.items()}
         MODELS[name](Sites(numpyro.distributions), **arrays)
 
     guide = GUIDES[family](model, init_loc_fn=init_to_feasible)
@@ -43,6 +42,8 @@ def race(name: str, data: dict, family: str, particles: int, rival_elbo: float) 
     def svi(rate):
         return SVI(model, guide, numpyro.optim.Adam(rate), Trace_ELBO(particles))
 
+    # The search for the best rate is not timed, so it stays off the GPU. The random numbers are the same.
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])
     first = svi(RATES[0])
     start = first.init(jax.random.PRNGKey(1))
 
@@ -52,29 +53,31 @@ def race(name: str, data: dict, family: str, particles: int, rival_elbo: float) 
         return lambda _, state: at_rate.update(state)[0]
 
     @jax.jit
-    def advance_and_judge(state, rate, steps):
-        state = jax.lax.fori_loop(0, steps, stepper(rate), state)
-        loss = Trace_ELBO(JUDGING_DRAWS).loss(jax.random.PRNGKey(2), first.get_params(state), model, guide)
-        return state, -loss
+    def advance(state, rate, steps):
+        return jax.lax.fori_loop(0, steps, stepper(rate), state)
 
-    marks = np.unique(np.geomspace(10, STEPS, 160).astype(int))
-    curves = {}
-    for rate in RATES:
-        state, curves[rate] = start, []
+    @jax.jit
+    def elbo(state):
+        return -Trace_ELBO(JUDGING_DRAWS).loss(jax.random.PRNGKey(2), first.get_params(state), model, guide)
+
+    marks = np.unique(np.geomspace(30, STEPS, 120).astype(int)).tolist()
+    paths = {rate: [start] for rate in RATES}
+    for rate, states in paths.items():
         for steps in np.diff(marks, prepend=0):
-            state, elbo = advance_and_judge(state, rate, steps)
-            curves[rate].append(float(elbo))
-    final = float(np.nanmax([curve[-1] for curve in curves.values()]))
-    goal = max(final, rival_elbo) - 1
-    arrivals = {
-        rate: int(marks[np.argmax(np.array(c) >= goal)]) for rate, c in curves.items() if np.nanmax(c) >= goal
-    }
+            states.append(advance(states[-1], rate, steps))
+    final = float(np.nanmax([elbo(states[-1]) for states in paths.values()]))
+    goal, arrivals = max(final, rival_elbo) - 1, {}
+    for rate, states in paths.items():
+        if mark := next((m for m, state in zip(marks, states[1:], strict=True) if elbo(state) >= goal), None):
+            arrivals[rate] = mark
     rate = min(arrivals, key=arrivals.get, default=RATES[-1])
     steps = arrivals.get(rate, STEPS)
 
     # Timed as one compiled loop of known length, with nothing judged on the way.
+    jax.config.update("jax_default_device", jax.devices()[0])
+    start = jax.device_put(start, jax.devices()[0])
     run = jax.jit(lambda state: jax.lax.fori_loop(0, steps, stepper(rate), state))
-    jax.block_until_ready(run(start))
+    (device,) = jax.block_until_ready(run(start)).rng_key.devices()
     wait_for_turn()
     times = []
     for _ in range(3):
@@ -87,7 +90,7 @@ def race(name: str, data: dict, family: str, particles: int, rival_elbo: float) 
         "rate": rate,
         "arrivals": arrivals,
         "elbo": final,
-        "platform": jax.default_backend(),
+        "platform": device.platform,
     }
 
 

@@ -26,6 +26,7 @@ from mixwell.transport import Transport
 from mixwell.v1 import info_pb2, resources_pb2
 from mixwell.vae import VaeCalls
 from mixwell.variational import VariationalCalls
+from mixwell.vi import ViCalls
 
 _CONNECT_SECONDS = 20.0
 
@@ -59,6 +60,7 @@ class Connection(
     ImportanceCalls,
     VaeCalls,
     VariationalCalls,
+    ViCalls,
 ):
     """An open connection. Make one with `connect`. Threads may share it."""
 

@@ -3,6 +3,7 @@ import pytest
 from scipy import special, stats
 
 import mixwell as mx
+from tests.conjugate import conjugate_regression
 
 MEANS, COV = np.array([[1.0, -2], [3, 0.5]]), np.array([[1, 0.6], [0.6, 2]])
 TARGET, PROPOSAL = mx.Mixture([0.3, 0.7], MEANS, COV, "tied"), mx.Gaussian([2, 0], [6, 8])
@@ -55,7 +56,13 @@ def test_bad_input_is_refused(mw):
             "proposal: cov is not pos",
         ),
         ({"proposal": mx.Gaussian([0])}, mx.InvalidArgumentError, "must agree"),
-        ({"target": mx.Regression([[1.0]], [1])}, mx.InvalidArgumentError, "target is regression"),
+        ({"target": mx.Regression([[1.0]], [1])}, mx.InvalidArgumentError, "must agree"),
+        ({"proposal": mx.Regression([[1.0]], [1])}, mx.InvalidArgumentError, "proposal is regression"),
+        ({"log_weights": [0.0]}, mx.InvalidArgumentError, "takes the place"),
+        ({"variables": "y"}, mx.InvalidArgumentError, "only 'x'"),
+        ({"diagnostics": False, "resample": 5}, mx.InvalidArgumentError, "diagnostics=False"),
+        ({"resample": 2**40}, mx.LimitError, "resample is"),
+        ({"n": 10**12, "return_weights": True}, mx.LimitError, "leave return_weights out"),
         ({"precision": "half"}, mx.InvalidArgumentError, "precision is 'half'"),
     ]:
         with pytest.raises(error, match=message):
@@ -66,3 +73,60 @@ def test_a_light_mode_that_the_proposal_misses_is_flagged(mw):
     target = mx.Mixture([0.999, 0.001], [[0.0], [1000.0]], [1.0, 1.0], "spherical")
     (warning,) = mw.importance(target, mx.Gaussian([0.0], [2.0]), n=100_000, seed=0).warnings
     assert "from the target's own" in warning
+
+
+def test_without_diagnostics_the_same_draws_give_the_same_estimates(mw):
+    full, quick = (mw.importance(TARGET, PROPOSAL, n=50_000, seed=3, diagnostics=on) for on in (True, False))
+    assert (quick.pareto_k, quick.smoothed, quick.variance) == (None, None, None)
+    assert full.pareto_k < 0.5
+    assert [*quick.mean, quick.ess] == pytest.approx([*full.mean, full.ess], rel=1e-5)
+    assert quick.log_evidence == pytest.approx(full.log_evidence, abs=1e-5)
+
+
+def test_a_conjugate_regression_has_its_closed_form_evidence_and_moments(mw):
+    model, exact = conjugate_regression()
+    fit = mw.fit_vi(model, "fullrank", seed=0)
+    gmm = mw.create_gmm([0.5, 0.5], [fit.mean, fit.mean], [fit.cov, 2 * fit.cov])
+    for proposal in fit, gmm, mx.Gaussian(fit.mean, 1.5 * fit.cov):
+        result = mw.importance(model, proposal, n=40_000, resample=5000, seed=1)
+        assert (result.warnings, result.precision, result.path) == ([], "float64", "batched")
+        for estimates in result, result.smoothed:
+            assert abs(estimates.log_evidence - exact.log_evidence) < 4 * estimates.log_evidence_error < 0.02
+            table = estimates.summary()
+            assert list(table.index) == ["beta[0]", "beta[1]", "beta[2]", "variance"]
+            assert (abs(table["mean"] - exact.means) < 4 * table["mean_error"]).all()
+            assert (abs(table["variance"] - exact.variances) < 4 * table["variance_error"]).all()
+            assert estimates.mean[:3] == pytest.approx(table["mean"][:3])
+        assert result.draws["beta"].shape == (1, 5000, 3)
+        error = (exact.variances[3] * (1 / 5000 + 1 / result.ess)) ** 0.5
+        assert abs(result.draws["variance"].mean() - exact.means[3]) < 4 * error
+    assert list(mw.importance(model, fit, n=1000, variables="variance").summary().index) == ["variance"]
+    with pytest.warns(mx.MixwellWarning, match="k-hat is"):
+        mw.importance(model, mx.Gaussian(fit.mean, 0.05 * fit.cov), n=40_000, seed=1)
+    fit.delete(), gmm.delete()
+    with pytest.raises(mx.NotFoundError):
+        mw.importance(model, fit, n=10)
+
+
+def test_the_users_own_log_weights_are_smoothed(mw):
+    x = np.random.default_rng(0).normal(size=(4000, 1))
+    log_weights = stats.norm(0.5, 1.2).logpdf(x[:, 0]) - stats.norm.logpdf(x[:, 0]) - 900
+    result, bare = (
+        mw.importance(log_weights=log_weights, samples=x, resample=9),
+        mw.importance(log_weights=log_weights),
+    )
+    assert result.mean == pytest.approx(special.softmax(log_weights) @ x)
+    assert result.smoothed.mean == pytest.approx(np.exp(result.log_weights) @ x)
+    assert result.log_evidence == pytest.approx(special.logsumexp(log_weights) - np.log(4000))
+    assert np.array_equal(result.draws["x"][0], x[result.indices])
+    assert (bare.pareto_k, bare.mean.shape, bare.seed) == (result.pareto_k, (0,), None)
+    for options, message in [
+        ({"log_weights": [0, np.nan]}, r"log_weights\[1\] is NaN"),
+        ({"log_weights": [0, np.inf]}, r"log_weights\[1\] is inf"),
+        ({"log_weights": [-np.inf] * 3}, "all -inf"),
+        ({"log_weights": [[0.0]]}, "log_weights has shape"),
+        ({"log_weights": []}, "no empty axis"),
+        ({"log_weights": [0, 1], "samples": x}, "samples has shape"),
+    ]:
+        with pytest.raises(mx.InvalidArgumentError, match=message):
+            mw.importance(**options)
