@@ -16,6 +16,7 @@ _MAX_ID_LENGTH = 128
 _SMALL_BYTES = 16 << 10
 _SMALL_ROOM, _LARGE_ROOM, _BLOCK_ROOM = 16 << 20, 32 << 20, 128 << 20
 _STREAM_ROOM = 32 << 20  # more than gRPC lets a stream run ahead of its reader
+_DISK_SHARE = 0.25  # the most that messages may take of a small disk
 _OVERHEAD_BYTES = 200
 
 
@@ -46,7 +47,10 @@ class Ledger:
 
     def __init__(self, store: Store | None = None) -> None:
         self._entries: OrderedDict[tuple[str, str], Entry] = OrderedDict()
-        self._small, self._large, self._blocks = map(_Pool, (_SMALL_ROOM, _LARGE_ROOM, _BLOCK_ROOM))
+        rooms = _SMALL_ROOM, _LARGE_ROOM, _BLOCK_ROOM
+        disk = store.space()[1] if store else 0
+        scale = min(1, _DISK_SHARE * disk / sum(rooms)) if disk else 1
+        self._small, self._large, self._blocks = (_Pool(int(scale * room)) for room in rooms)
         self._forgotten = store.forgotten if store else None
         self._lock = threading.Lock()
 
