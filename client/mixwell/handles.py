@@ -25,9 +25,9 @@ class Handle:
 
     def keep(self) -> None:
         """Keep the resource on the server after this handle is gone, until it is deleted."""
-        if self._finalizer and self._finalizer.alive:
+        if self._finalizer and self._finalizer.alive and self._transport.releaser.leasing:
             self._transport.call(resources_pb2.KeepResourceRequest(id=self.id))
-            self._disown()
+        self._disown()
 
     def delete(self) -> None:
         """Delete the resource from the server."""

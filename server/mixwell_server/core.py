@@ -10,6 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from mixwell.errors import LimitError, MixwellError, UnavailableError
 from mixwell_kernels.runtime import Backend
 from mixwell_server import memory, metrics
@@ -77,7 +79,7 @@ class Core:
         """Resume jobs, and keep house until `stop` is set. A fatal fault of the device sets it too."""
         loop, retention = asyncio.get_running_loop(), self.registry.retention
         self.faults.on_fatal = lambda: loop.call_soon_threadsafe(stop.set)
-        memory.reliefs.append(lambda: self.registry.offload(_IDLE_UNDER_PRESSURE_SECONDS))
+        memory.reliefs.append(self._relieve)
         metrics.watch_load(self._calls.__len__, self.runner.unfinished, self.store and self.store.space)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # a full collection would walk all of torch, with the GIL held
@@ -89,6 +91,12 @@ class Core:
             await asyncio.wait([doing, stopped], return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait([stopped], timeout=period)
             chore = self._sweep
+
+    def _relieve(self, device: torch.device) -> None:
+        # Without a store, offloading would only add to a shortage on the host.
+        helps = self.store or device == self.backend.device
+        if helps and self.registry.offload(_IDLE_UNDER_PRESSURE_SECONDS):
+            gc.collect()
 
     def _resume_jobs(self) -> None:
         for job_id, owner in self._interrupted_jobs:

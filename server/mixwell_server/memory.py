@@ -24,8 +24,8 @@ _CGROUP_FILES = (
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 CGROUP = Path("/sys/fs/cgroup")
 
-# Each frees what it can when work does not fit.
-reliefs: list[Callable[[], object]] = []
+# Each frees what it can of a device on which work does not fit.
+reliefs: list[Callable[[torch.device], None]] = []
 _relieving = threading.Lock()
 _promised: dict[object, int] = {}
 
@@ -37,7 +37,7 @@ def require_memory(device: torch.device, size: int, what: str, remedy: str = "us
     if 0.9 * free < size <= 0.9 * total and _relieving.acquire(blocking=False):
         try:
             for relieve in reliefs:
-                relieve()
+                relieve(device)
         finally:
             _relieving.release()
         free, _ = memory_of(device)

@@ -29,7 +29,7 @@ from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.status import status_of
 from mixwell_server.workers import Workers
 
-_READER_POLL_SECONDS = 0.002
+_READER_POLL_SECONDS = 0.002, 0.1
 # Calls that get through to a full server, since they are how it empties.
 _FREEING = {"DeleteResource", "CancelJob", "LeaseResources", "ReleaseStream", "DownloadData", "GetInfo"}
 
@@ -139,8 +139,9 @@ class _Method:
                 for message in await attempt.advance(responses):
                     await context.write(self._counted(message))
                 # Flow control cannot see tensors that travel by id, so wait for the reader here.
+                pause, longest = _READER_POLL_SECONDS
                 while not call.last_message_suffices and any(not slot.deleted for slot in call.parked):
-                    await asyncio.sleep(_READER_POLL_SECONDS)
+                    await asyncio.sleep(pause := min(1.1 * pause, longest))
 
     async def _upload(self, messages: AsyncIterator[bytes], context: Context) -> bytes:
         """The handler takes the header and returns a receiver, with `receive`, `finish` and `close`."""

@@ -21,7 +21,7 @@ async def claim(
     ledger, fingerprint = call.core.ledger, zlib.crc32(serialised, zlib.crc32(method.encode()))
     entry, new = ledger.open(call.owner, call.request_id, fingerprint)
     received = None if new else received_before(context)
-    while not new and entry.running:
+    while not new and (entry.running or not entry.took_effect):
         # The caller has given the earlier attempt up, although its connection may still look alive here.
         if received is not None and entry.interrupt:
             entry.interrupt()
