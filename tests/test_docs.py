@@ -12,7 +12,17 @@ from mixwell_kernels.compiler.operations import OPERATIONS
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/graph.md", "docs/sampling.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/models.md",
+        "docs/graph.md",
+        "docs/sampling.md",
+        "docs/variational.md",
+        "docs/importance.md",
+    ],
+)
 def test_the_examples_run(page, servers, monkeypatch):
     monkeypatch.setenv("MIXWELL_ADDRESS", servers("cpu").address)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

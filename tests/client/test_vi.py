@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from torch.distributions import Normal
@@ -95,3 +98,15 @@ def test_bad_input_is_refused_and_leaves_nothing(mw):
     assert len(mw.resources("vi")) == before
     start = mw.fit_vi(MODEL, init={"beta": [1, 2, 3], "variance": 4}, max_steps=0)
     assert start.mean == pytest.approx([1, 2, 3, np.log(4)])
+
+
+@pytest.mark.parametrize(
+    "name", ["vi_families", "vi_chains", pytest.param("importance", marks=pytest.mark.long)]
+)
+def test_the_example_draws_its_picture(name, servers, monkeypatch, tmp_path):
+    monkeypatch.setenv("MIXWELL_ADDRESS", servers("cpu").address)
+    monkeypatch.chdir(tmp_path)
+    pytest.importorskip("matplotlib").use("agg")
+    found = runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+    assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+    assert found["fit"].converged
