@@ -121,15 +121,17 @@ def _search(objective: Objective, modes: list[Evaluation], count: int, random: n
             break
 
 
-def _scattered(evaluator: Evaluator, first: Approximation, count: int, random: np.random.Generator) -> Array:
-    """Half as chains start, but further out too; half around the first mode, in its own units."""
-    usual = evaluator.compiled.density.initial_points(count // 2, random)
-    centre = usual.mean(0)
-    reach = np.resize([1.0, 1.0, 4.0, 20.0], len(usual))[:, None]
-    noise = random.standard_normal((count // 2, evaluator.dim))
-    noise *= np.resize([3.0, 10.0, 30.0], len(noise))[:, None]
-    around = first.means + (noise @ first.scales[0].T if first.dense else noise * first.scales)
-    return np.concatenate([centre + reach * (usual - centre), around])
+def _scattered(evaluator: Evaluator, mode: Approximation, count: int, random: np.random.Generator) -> Array:
+    """A quarter each: where chains start; much further out; around a mode, in its own units; and on the
+    line from that mode through the origin, where mirrored and shrunken modes lie."""
+    quarter = count // 4
+    usual = evaluator.compiled.density.initial_points(quarter, random)
+    centre, noise = usual.mean(0), random.standard_normal(usual.shape)
+    further = centre + (usual - centre) * np.resize([4.0, 20.0, 60.0], (quarter, 1))
+    spread = noise @ mode.scales[0].T if mode.dense else noise * mode.scales
+    around = mode.means + spread * np.resize([3.0, 10.0, 30.0], (quarter, 1))
+    along = np.append([-1.0, 0.0], random.uniform(-3, 3, quarter - 2))[:, None] * mode.means + spread / 10
+    return np.concatenate([usual, further, around, along])
 
 
 def _add_mode(objective: Objective, point: Array, dense: bool, modes: list[Evaluation], steps: int) -> None:
