@@ -2,24 +2,28 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from mixwell_kernels.compiler.interpret import Interpreter
 from mixwell_kernels.compiler.lower import Lowered
 from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler.pieces import Piece, check_length, cut, is_long
 from mixwell_kernels.compiler.scalars import INTEGERS, Expr, Region
 from mixwell_kernels.compiler.schedule import Loop, Statement, instructions
 from mixwell_kernels.compiler.tables import Grouping, Tables
 
 _CPU_TILE = 256
+_MAX_WIDE = 500  # operations that are repeated in double
 _GPU_TILE_INSTRUCTIONS = 200
 _HEADER = """\
 #include "compiler/collective.cuh"
 #include "compiler/distribution_functions.cuh"
 #include "compiler/matrices.cuh"
 #include "compiler/special.cuh"
-
+"""
+_DENSITY = """\
 struct Density {
   const real* __restrict__ constants;
   const int* __restrict__ indices;
@@ -42,7 +46,7 @@ def emit(lowered: Lowered, statements: list[Statement], folder: Interpreter, tea
     return _Writer(Tables(folder, team, gpu), team, gpu).write(lowered, statements)
 
 
-def _literal(value: float, kind: str) -> str:
+def literal(value: float, kind: str) -> str:
     if math.isfinite(value):
         return f"{kind}({value!r})"
     return (
@@ -50,36 +54,47 @@ def _literal(value: float, kind: str) -> str:
     )
 
 
-def _value_arithmetic(value: Expr) -> list[Expr]:
+def _function(op: str) -> str:
+    names = [f"x{place}" for place in range(OPERATIONS[op].arity or 0)]
+    body = OPERATIONS[op].cpp.format(*names)
+    return f"MW_NOINLINE real call_{op}({', '.join(f'real {x}' for x in names)}) {{ return {body}; }}"
+
+
+def _value_arithmetic(value: Expr, ops: tuple[str, ...]) -> list[Expr]:
     """The last sums and products of the log density, and the totals in them. These run in double."""
     found, pending = {value}, [value]
     while pending:
         expr = pending.pop()
-        fresh = set(expr.args) - found if expr.op in ("add", "mul") else set()
+        fresh = set(expr.args) - found if expr.op in ops else set()
         found |= fresh
         pending += fresh
-    return sorted(
-        expr for expr in found if expr.op in ("add", "mul") or (expr.op, expr.detail) == ("total", "add")
-    )
+    return sorted(expr for expr in found if expr.op in ops or (expr.op, expr.detail) == ("total", "add"))
 
 
 class _Writer:
     def __init__(self, tables: Tables, team: int, gpu: bool) -> None:
         self._tables, self._team, self._gpu = tables, team, gpu
-        self._lines, self._depth = [_HEADER], 2
+        self._lines, self._depth = [_DENSITY], 2
         self._regions: dict[Region, int] = {}
         self._scratch = 0
         self._wide: set[Expr] = set()
+        self._called: set[str] = set()  # operations that have a function, where an unrolled loop has many
+        self._calling = False
         self._unsynced: set[Region] = set()
         self._alone = False  # only the first member runs the statements being written
         self._grouping: Grouping | None = None  # orders the rows of the shared loop being written
 
     def write(self, lowered: Lowered, statements: list[Statement]) -> Source:
-        wide = _value_arithmetic(lowered.value)
+        check_length(statements)
+        wide = _value_arithmetic(lowered.value, ("add", "mul"))
+        if len(wide) > _MAX_WIDE:
+            wide = _value_arithmetic(lowered.value, ("add",))
         self._wide = set(wide)
         self._line(f"position.store({self._memory(lowered.position)});")
         self._line("Team::sync();")
-        self._statements(statements)
+        terms = [x for x in wide if x.op == "total"]
+        terms += [arg for x in wide if x.op != "total" for arg in x.args if arg not in self._wide]
+        self._statements(statements, [lowered.violations, *(terms or [lowered.value])])
         self._sync()  # also keeps the next evaluation's position from overtaking a slow reader
         self._line(f"gradient.load({self._memory(lowered.gradient)});")
         for expr in wide:
@@ -89,18 +104,19 @@ class _Writer:
         if lowered.violations.op != "literal" or lowered.violations.detail:
             self._line(f"if ({self._name(lowered.violations)} > 0) return -mw::infinity<double>();")
         self._line(f"return {self._double(lowered.value)};")
-        return Source("\n".join([*self._lines, "  }", "};"]), self._scratch, self._tables)
+        text = "\n".join([_HEADER, *map(_function, sorted(self._called)), *self._lines, "  }", "};"])
+        return Source(text, self._scratch, self._tables)
 
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
     @contextlib.contextmanager
-    def _block(self, opening: str) -> Iterator[None]:
+    def _block(self, opening: str, closing: str = "}") -> Iterator[None]:
         self._line(f"{opening} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1
-        self._line("}")
+        self._line(closing)
 
     def _offset(self, region: Region) -> int:
         if region not in self._regions:
@@ -119,12 +135,12 @@ class _Writer:
 
     def _name(self, expr: Expr) -> str:
         if expr.op == "literal":
-            return _literal(expr.detail, "real")
+            return literal(expr.detail, "real")
         return f"{'i' if expr.op in INTEGERS else 'v'}{expr.number}"
 
     def _double(self, expr: Expr) -> str:
         if expr.op == "literal":
-            return _literal(expr.detail, "double")
+            return literal(expr.detail, "double")
         return f"w{expr.number}" if expr in self._wide else f"double({self._name(expr)})"
 
     def _sync(self) -> None:
@@ -132,8 +148,44 @@ class _Writer:
             self._line("Team::sync();")
         self._unsynced.clear()
 
-    def _statements(self, statements: list[Statement]) -> None:
+    def _body(self, loop: Loop) -> None:
+        values = [arg for result in loop.results for arg in result.args]
+        self._statements(
+            loop.body, values + [value for _, value in loop.results[0].detail] if loop.serial else values
+        )
+
+    def _statements(self, statements: list[Statement], read_afterwards: list[Expr]) -> None:
+        if is_long(statements):
+            self._in_pieces(*cut(statements, read_afterwards))
+        else:
+            self._in_turn(statements, calling=False)
+
+    def _in_pieces(self, pieces: list[Piece], read_afterwards: list[Expr]) -> None:
+        """Each piece is a function. Values pass from one to another through arrays."""
+        cells: dict[Expr, list[tuple[str, str, str]]] = {}  # a type, a name and where it is held
+        counts = Counter[str]()
+        for expr in (expr for piece in pieces for expr in piece.exports):
+            names = [("int" if expr.op in INTEGERS else "real", self._name(expr))]
+            names += [("double", self._double(expr))] * (expr.op == "total" and expr in self._wide)
+            cells[expr] = [(kind, name, f"{kind}s{len(self._lines)}[{counts[kind]}]") for kind, name in names]
+            counts.update(kind for kind, _ in names)
+        self._line(" ".join(f"{kind} {kind}s{len(self._lines)}[{count}];" for kind, count in counts.items()))
+
+        def fetch(wanted: Iterable[Expr]) -> None:
+            for kind, name, cell in (entry for expr in wanted for entry in cells[expr]):
+                self._line(f"const {kind} {name} = {cell};")
+
+        for piece in pieces:
+            with self._block("[&]() __attribute__((noinline))", "}();"):
+                fetch(piece.imports)
+                self._in_turn(piece.statements, calling=self._gpu)
+                for _, name, cell in (entry for expr in piece.exports for entry in cells[expr]):
+                    self._line(f"{cell} = {name};")
+        fetch(read_afterwards)
+
+    def _in_turn(self, statements: list[Statement], calling: bool) -> None:
         for statement in statements:
+            self._calling = calling
             if isinstance(statement, Expr):
                 self._statement(statement)
             elif statement.shared:
@@ -191,10 +243,13 @@ class _Writer:
                     address += f" + {turn}" if stride == 1 else f" + {stride} * {turn}"
                 return f"{'indices' if expr.op == 'lookup' else 'constants'}[{address}]"
         operation = OPERATIONS[expr.op]
+        if self._calling and operation.cost > 1:
+            self._called.add(expr.op)
+            return f"call_{expr.op}({', '.join(args)})"
         return (operation.cpp_in_loop if expr.free and operation.cpp_in_loop else operation.cpp).format(*args)
 
     def _start(self, result: Expr, name: str) -> None:
-        self._line(f"real {name} = {_literal(0.0 if result.detail == 'add' else -math.inf, 'real')};")
+        self._line(f"real {name} = {literal(0.0 if result.detail == 'add' else -math.inf, 'real')};")
 
     def _accumulate(self, result: Expr, name: str) -> None:
         term = self._name(result.args[0])
@@ -204,7 +259,7 @@ class _Writer:
 
     def _vectorise(self, loop: Loop, sums: list[str]) -> None:
         """On the CPU, for an innermost loop. OpenMP's maximum would drop NaN."""
-        innermost = not any(isinstance(statement, Loop) for statement in loop.body)
+        innermost = not any(isinstance(statement, Loop) for statement in loop.body) and not is_long(loop.body)
         if not self._gpu and innermost and all(result.detail != "maximum" for result in loop.results):
             self._line(f"MW_SIMD(reduction(+ : {', '.join(sums)}))" if sums else "MW_SIMD()")
 
@@ -216,7 +271,7 @@ class _Writer:
         if self._gpu:
             self._line(f"MW_UNROLL_BY({self._gpu_tile(loop)})")
         with self._block(f"for (int {turn} = 0; {turn} < {loop.variable.extent}; ++{turn})"):
-            self._statements(loop.body)
+            self._body(loop)
             for result in loop.results:
                 self._accumulate(result, self._name(result))
 
@@ -230,7 +285,7 @@ class _Writer:
                 self._line(f"real {self._name(carry)} = {self._name(carry.args[0])};")
             self._line(f"MW_UNROLL_BY({self._gpu_tile(loop) if self._alone else 1})")
             with self._block(f"for (int {turn} = 0; {turn} < {loop.variable.extent}; ++{turn})"):
-                self._statements(loop.body)
+                self._body(loop)
                 for carry, value in updates:
                     self._line(f"const real next{carry.number} = {self._name(value)};")
                 for carry, _ in updates:
@@ -301,7 +356,7 @@ class _Writer:
             self._line("MW_UNROLL")
             with self._block(rows):
                 self._line(f"const int at = first + t * {team};")
-                self._statements(loop.body)
+                self._body(loop)
                 for result in loop.results:
                     if result.op == "store":
                         self._line(f"{self._cell(result)} = {self._name(result.args[0])};")

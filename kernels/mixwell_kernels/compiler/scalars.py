@@ -14,6 +14,7 @@ from mixwell_kernels.errors import LimitError
 
 MAX_EXPRESSIONS = 200_000
 INTEGERS = ("variable", "affine", "quotient", "remainder", "lookup")
+EFFECTS = ("store", "buffer", "group_sums", "routine", "recurrence")
 
 
 @dataclass(eq=False)

@@ -11,6 +11,20 @@ from tests.densities import density_of
 
 X = NodeSpec("parameter", shape=(3,), name="x")
 INDEX = NodeSpec("data", shape=(2,), name="index")
+CARRY = NodeSpec("carry", (0,), (0, 0), (3,))
+SQUARE = NodeSpec("parameter", shape=(2000, 8), name="x")
+
+
+def scanned(steps, last=None):
+    """x, its carry, the sine of that, the scan, and its last carry."""
+    body = [X, CARRY, NodeSpec("sin", (1,), shape=(3,)), NodeSpec("scan", (1, 2), (0, steps, 1, 0))]
+    return [*body, last or NodeSpec("result", (3,), (0,), (3,))]
+
+
+def indexed_by_step(sequence):
+    entry = [NodeSpec("step", (1,), (0,)), NodeSpec("reshape", (2,), (1,), (1,))]
+    loop = NodeSpec("scan", (4,), (0, sequence.shape[0], 0, 0))
+    return [X, sequence, *entry, NodeSpec("gather", (0, 3), (0,), (1,)), loop]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +56,41 @@ INDEX = NodeSpec("data", shape=(2,), name="index")
         ([NodeSpec("parameter", shape=(16_385,), name="x")], LimitError, "16,384 parameter"),
         ([X, NodeSpec("broadcast", (0,), (1 << 40, 3), (1 << 40, 3))], LimitError, "elements"),
         ([X, *[NodeSpec("exp", (0,), shape=(3,))] * MAX_NODES], LimitError, "20,001 nodes"),
+        ([X, CARRY], InputError, "no `scan` node to end it"),
+        (scanned(5, NodeSpec("exp", (2,), shape=(3,))), InputError, "inside a scan that has ended"),
+        (scanned(5, NodeSpec("exp", (3,))), InputError, "only `result` can"),
+        (scanned(5, NodeSpec("result", (3,), (1,), (3,))), InputError, "not a scan with a result 1"),
+        (scanned(5, NodeSpec("result", (0,), (0,), (3,))), InputError, "not a scan with a result 0"),
+        (scanned(5, NodeSpec("result", (3,), (0,), (4,))), InputError, "declares shape"),
+        (scanned(5, CARRY), InputError, "scan 0 has ended"),
+        (scanned(5)[:-1], InputError, "from inside a scan"),
+        (scanned(-1), InputError, "none negative"),
+        (scanned(1 << 40), LimitError, "elements"),
+        (scanned(1 << 23), LimitError, "operations in turn"),
+        ([X, CARRY, NodeSpec("carry", (1,), (0, 1), (3,))], InputError, "inside its own scan"),
+        ([X, CARRY, NodeSpec("scan", (0, 1), (0, 5, 1, 0))], InputError, "must be its carries"),
+        ([X, CARRY, INDEX, NodeSpec("scan", (1, 2), (0, 5, 1, 0))], InputError, "their next values"),
+        (
+            [X, NodeSpec("step", (0,), (0,)), NodeSpec("scan", (1,), (0, 4, 0, 0))],
+            InputError,
+            "another length",
+        ),
+        ([X, *(NodeSpec("carry", (0,), (n, 0), (3,)) for n in range(4))], LimitError, "nested 3 deep"),
+        ([X, *(NodeSpec("carry", (0,), (0, n), (3,)) for n in range(65))], LimitError, "64 carries"),
+        (indexed_by_step(INDEX), InputError, "node 4 .*index 3 is out of range for size 3"),
+        (indexed_by_step(NodeSpec("exp", (0,), shape=(3,))), InputError, "index depends on a parameter"),
+        ([X, NodeSpec("cholesky", (0,), shape=(3,))], InputError, r"\(\.\.\., n, n\)"),
+        ([SQUARE, NodeSpec("triangular_solve", (0, 0), (1,), (2000, 8))], InputError, "does not fit"),
+        (
+            [
+                X,
+                NodeSpec("sum", (0,), (0,)),
+                NodeSpec("broadcast", (1,), (2000, 2000), (2000, 2000)),
+                NodeSpec("inverse", (2,), shape=(2000, 2000)),
+            ],
+            LimitError,
+            "4,294,967,296 elements",
+        ),
     ],
 )
 def test_a_malformed_or_oversized_graph_is_refused(nodes, error, message):

@@ -21,7 +21,51 @@ def random_shape(chance, limit):
     return tuple(shape)
 
 
-def step(chance, values):
+def fitted(x, shape):
+    count = math.prod(shape)
+    return x.flatten().repeat(-(-count // x.numel()))[:count].reshape(shape)
+
+
+def scanned(chance, xs, values, depth):
+    """A loop along the first axis, whose step is a random program of its own."""
+    seed, reverse = chance.random(), chance.random() < 0.3
+    init = [fitted(chance.choice(values), random_shape(chance, 80)) for _ in range(chance.randint(1, 3))]
+
+    def body(carries, entry):
+        chance = random.Random(seed)
+        inside = [chance.choice(values), entry, *carries]
+        for _ in range(chance.randint(1, 4)):
+            inside.append(step(chance, inside, depth + 1))
+        # Each is a contraction, or nearly, so that rounding does not grow with the steps.
+        updates = [
+            lambda old, new: 0.5 * old.sin() + 0.1 * new.tanh(),
+            lambda old, new: old * fitted(entry, old.shape).sin() + fitted(entry, old.shape).cos(),
+            lambda old, new: old + 0.03 * new.tanh(),
+        ]
+        following = [chance.choice(updates)(x, fitted(chance.choice(inside[-3:]), x.shape)) for x in carries]
+        return following, inside[-1].flatten()[:50]
+
+    last, outputs = mx.scan(body, init, xs[: 40 if not depth else 4], reverse=reverse)
+    return outputs + last[0].mean() if chance.random() < 0.7 else last[-1]
+
+
+def factored(chance, x, other):
+    n, batch = chance.choice((1, 2, 3, 5, 9)), chance.choice([(), (), (2,), (9,)])
+    square = fitted(x, (*batch, n, n)).tanh() + torch.linspace(0, 9, n * n).sin().reshape(n, n)
+    factor = torch.linalg.cholesky(square @ square.mT / n + torch.eye(n))
+    sides = fitted(other, (*chance.choice([batch, (3, *batch)]), n, chance.choice((1, 2, 37))))
+    return chance.choice(
+        [
+            lambda: factor,
+            lambda: torch.linalg.solve_triangular(factor, sides, upper=False),
+            lambda: torch.cholesky_solve(sides, factor),
+            lambda: (square + (2 * n + 1) * torch.eye(n)).flip(-1).inverse() @ sides,
+            lambda: (square + (2 * n + 1) * torch.eye(n)).flip(-1).slogdet()[1],
+        ]
+    )()
+
+
+def step(chance, values, depth=0):
     """One random operation on earlier values. Its choices depend on shapes alone."""
     x = chance.choice(values[-4:] if chance.random() < 0.6 else values)
 
@@ -69,6 +113,9 @@ def step(chance, values):
         lambda: torch.cat([x.sin(), constant, x.narrow(axis, start, 1)], axis),
         lambda: torch.stack([x, x * row], chance.randint(0, x.ndim)),
     ]
+    if depth < 2:
+        choices += [lambda: scanned(chance, x.movedim(axis, 0), values, depth)] * (3 - 2 * depth)
+    choices += [lambda: factored(chance, x, other)] * 2
     result = chance.choice(choices)()
     return result if result.numel() <= MAX_SIZE and result.ndim <= 5 else x.tanh()
 

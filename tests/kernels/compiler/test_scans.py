@@ -8,6 +8,8 @@ import torch
 from torch import distributions as d
 
 import mixwell as mx
+from mixwell_kernels import LimitError
+from mixwell_kernels.compiler import pieces
 from mixwell_kernels.mcmc.teams import choose_team
 from tests.densities import assert_matches, by_autograd, compiled, density_of, interpreted, random_points
 
@@ -170,6 +172,7 @@ def check(log_prob, device, team, dtype=torch.float64):
     assert_matches(
         compiled(density, points, device, team, dtype), wanted, 1e-9 if dtype == torch.float64 else 1e-3
     )
+    return density
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -219,3 +222,44 @@ def test_the_code_does_not_grow_with_the_steps_and_the_team_knows_what_is_serial
 def test_a_linear_recurrence_is_shared_by_the_team():
     smooth = long_series(30_001, lambda state, y, x: state * x[1] + y)
     assert smooth.instructions(128) < 30_001
+
+
+def unrolled(steps):
+    """Long straight-line code with a loop among it, and a loop whose body is as long."""
+
+    def log_prob(x):
+        variance, state, total = x[0].exp(), x[2:], 0
+        for t in range(steps):
+            y = Y[t % STEPS, 0] + t / steps
+            total = total + d.Normal(x[1], variance.sqrt()).log_prob(y)
+            variance = x[2].exp() + x[3].sigmoid() * (y - x[1]) ** 2 + x[4].sigmoid() * variance
+            state = (state * x[5] + y).tanh().sin()
+            if t == 7:
+                total = total + (x[LABELS[:, 0]] * variance).cos().sum() * x[LABELS[0, :1]].sum()
+        return total + state.cos().sum()
+
+    return log_prob
+
+
+@pytest.mark.parametrize("steps", [12, pytest.param(300, marks=pytest.mark.long)])
+def test_a_python_loop_compiles_in_pieces(device, monkeypatch, steps):
+    if steps < 100:
+        monkeypatch.setattr(pieces, "_LONG", 60)
+        monkeypatch.setattr(pieces, "_PIECE", 40)
+    assert "noinline" in check(unrolled(steps), device, 8).code(8, True).text
+
+
+def test_a_scan_with_a_long_step_compiles_in_pieces(device, monkeypatch):
+    monkeypatch.setattr(pieces, "_LONG", 20)
+    monkeypatch.setattr(pieces, "_PIECE", 15)
+    assert "noinline" in check(hidden_markov(2), device, 4).code(4, True).text
+
+
+def test_a_python_loop_that_is_too_long_is_refused_with_a_remedy(monkeypatch):
+    model = mx.Model(unrolled(60), {"x": mx.real(12)})
+    monkeypatch.setattr(pieces, "MAX_STATEMENTS", 2000)
+    with pytest.raises(LimitError, match=r"past the limit of 2,000 .* mixwell\.scan"):
+        density_of(model).code(1, False)
+    monkeypatch.setattr("mixwell.graph.MAX_NODES", 500)
+    with pytest.raises(mx.LimitError, match=r"^test_scans\.py:\d+: .* mixwell\.scan"):
+        density_of(model)

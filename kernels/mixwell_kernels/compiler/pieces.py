@@ -1,0 +1,74 @@
+"""Cuts long code, such as an unrolled Python loop, into functions.
+
+Compilers take more than linear time over one huge function, mostly to allocate its registers.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from mixwell_kernels.compiler.scalars import EFFECTS, Expr
+from mixwell_kernels.compiler.schedule import Loop, Statement
+from mixwell_kernels.errors import LimitError
+
+MAX_STATEMENTS = 100_000
+_LOOP_STATEMENTS = 15  # what a loop costs the compiler, besides its body
+_LONG = 4000
+_PIECE = 250
+
+
+@dataclass(eq=False)
+class Piece:
+    statements: list[Statement] = field(default_factory=list)
+    imports: list[Expr] = field(default_factory=list)  # from earlier pieces
+    exports: list[Expr] = field(default_factory=list)
+
+
+def _length(statements: Iterable[Statement]) -> int:
+    return sum(_LOOP_STATEMENTS + _length(x.body) if isinstance(x, Loop) else 1 for x in statements)
+
+
+def is_long(statements: list[Statement]) -> bool:
+    return _length(statements) > _LONG
+
+
+def check_length(statements: list[Statement]) -> None:
+    if (length := _length(statements)) > MAX_STATEMENTS:
+        raise LimitError(
+            f"the model and its gradient unroll to {length:,} statements, past the limit of "
+            f"{MAX_STATEMENTS:,} that compile in good time; replace Python loops with tensor operations, or "
+            "with mixwell.scan"
+        )
+
+
+def _declared(statement: Statement) -> Iterator[Expr]:
+    """The values that it names for the statements after it. Loops declare their own counters and carries."""
+    for expr in statement.results if isinstance(statement, Loop) else [statement]:
+        if expr.op not in (*EFFECTS, "literal", "carry") and (expr.op != "variable" or expr.detail[1] == 0):
+            yield expr
+
+
+def _read(statements: Iterable[Statement]) -> Iterator[Expr]:
+    for statement in statements:
+        yield from (
+            _read([*statement.results, *statement.body]) if isinstance(statement, Loop) else statement.args
+        )
+
+
+def cut(statements: list[Statement], read_afterwards: Iterable[Expr]) -> tuple[list[Piece], list[Expr]]:
+    """The pieces, and what the code after them must fetch."""
+    pieces, room = [Piece()], _PIECE
+    for statement in statements:
+        if (length := _length([statement])) > room and pieces[-1].statements:
+            pieces.append(Piece())
+            room = _PIECE
+        pieces[-1].statements.append(statement)
+        room -= length
+    home = {
+        expr: piece for piece in pieces for statement in piece.statements for expr in _declared(statement)
+    }
+    for piece in pieces:
+        piece.imports = [x for x in dict.fromkeys(_read(piece.statements)) if home.get(x, piece) is not piece]
+    afterwards = [expr for expr in dict.fromkeys(read_afterwards) if expr in home]
+    for expr in dict.fromkeys([*(x for piece in pieces for x in piece.imports), *afterwards]):
+        home[expr].exports.append(expr)
+    return pieces, afterwards
