@@ -12,6 +12,7 @@ from mixwell.errors import InvalidArgumentError, emit
 
 _OPTIONS: tuple[tuple[str, Any], ...] = (
     ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_retries", 0),  # the transport has its own, and gRPC's cost every call some time
     # Find a restarted server within a second, and a vanished one within a minute or so.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),

@@ -1,5 +1,6 @@
 """What a device offers to the kernel families."""
 
+import ctypes
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -75,6 +76,11 @@ class Backend(ABC):
                 launch()
 
         return replay
+
+    def copy_to_host(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        """Queue copies, each a pinned destination, a size and a source, behind this thread's kernels."""
+        for destination, size, source in copies:
+            ctypes.memmove(destination, source, size)
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -137,6 +137,12 @@ class CudaBackend(Backend):
     def graph(self, launches: Sequence[Launch]) -> CudaGraph:
         return CudaGraph(self, launches)
 
+    def copy_to_host(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        with self.context:
+            for destination, size, source in copies:
+                _checked(driver.cuMemcpyDtoHAsync(destination, source, size, stream))
+
     def synchronize(self) -> None:
         with self.context:
             _checked(driver.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self.device.index)))
