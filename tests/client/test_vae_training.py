@@ -5,6 +5,7 @@ import re
 import runpy
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,7 @@ def test_ctrl_c_keeps_whole_epochs_and_readers_do_not_wait(create, interruptible
     def interrupt():
         eventually(lambda: vae.epochs > 2)
         seen.append(vae.elbo(X).elbo)
+        time.sleep(0.5)  # until progress has reached the client
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     vae.fit(X, epochs=1, batch_size=8, seed=1)

@@ -99,7 +99,6 @@ def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse
                 vae=_describe(vae), done=len(history), rows_done=rows_done, execution=execution, **latest
             )
 
-        yield report()
         reported, rows_done, left = time.monotonic(), 0, request.epochs - len(history)
         for rows in trainer.run(left) if left else ():
             metrics.VAE_TRAINING_ROWS.inc(rows)
