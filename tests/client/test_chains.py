@@ -161,7 +161,7 @@ X, Y = np.ones((3, 2)), [0, 1, 1]
         ({"target": mx.Gaussian([0, 0], [[1, 2], [2, 1]])}, mx.InvalidArgumentError, "not positive definite"),
         ({"target": mx.Gaussian([0, 0], [1, 1, 1])}, mx.InvalidArgumentError, "cov has shape"),
         ({"target": mx.Gaussian(["a"])}, mx.InvalidArgumentError, "mean must be an array of real numbers"),
-        ({"target": mx.Gaussian(np.zeros(16_385))}, mx.LimitError, "16,384"),
+        ({"target": mx.Gaussian(np.zeros(100_001))}, mx.LimitError, "100,000"),
         (
             {"target": mx.Mixture([0.5, 0.6], [[0], [1]], [1, 1], "spherical")},
             mx.InvalidArgumentError,

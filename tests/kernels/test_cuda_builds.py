@@ -13,12 +13,14 @@ from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import fused as fused_elbo
 from mixwell_kernels.variational import likelihood as vae_likelihood
 from mixwell_kernels.variational import step as vae_step
+from tests.kernels.batched.programs import BATCHED_PROGRAMS
 from tests.kernels.mcmc.programs import MCMC_PROGRAMS
 from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
 
 PROGRAMS = [
     *MIXTURE_PROGRAMS,
     *MCMC_PROGRAMS,
+    *BATCHED_PROGRAMS,
     choose_importance_layout(True, 16, False, False, torch.float32, torch.float32).program,
     choose_importance_layout(True, 37, True, True, torch.float64, None).program,
     moments.program(torch.float32),

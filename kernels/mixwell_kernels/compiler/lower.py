@@ -49,6 +49,12 @@ def lower(model: Model) -> Lowered:
     return lowering.run(lowering.outputs(model))
 
 
+def lower_in_place(size: int, value: Node, violations: Node, outputs: list[tuple[Node, int]]) -> Lowered:
+    """Parameters are read from `size` reals of scratch memory, and each output goes to its offset there."""
+    lowering = _Lowering(size)
+    return lowering.run(lowering.in_place(value, violations, outputs))
+
+
 def _step_work(node: Node) -> float:
     if node.op == "recurrence" or (node.size > _PRIVATE_ELEMENTS and node.op not in VIEWS):
         return math.inf
@@ -75,6 +81,13 @@ class _Lowering(MatrixElements):
             stores += yield from self._stores(gradient, region, parameter.attributes[0])
         stored = self._scalars.make("buffer", stores, region)
         return Lowered(value, violations, stored, self._position, region)
+
+    def in_place(self, value: Node, violations: Node, outputs: list[tuple[Node, int]]) -> Steps[Lowered]:
+        total, failures, stores = (yield value, ()), (yield violations, ()), []
+        for node, offset in outputs:
+            stores += yield from self._stores(node, self._position, offset)
+        stored = self._scalars.make("buffer", stores, self._position)
+        return Lowered(total, failures, stored, self._position, self._position)
 
     def _is_stored(self, node: Node) -> bool:
         if node.op in ("cumsum", "linear_recurrence"):

@@ -18,7 +18,7 @@ from mixwell_kernels.compiler.scans import MAX_NODE_ELEMENTS, SCAN_OPERATIONS, S
 from mixwell_kernels.errors import InputError, LimitError
 
 MAX_NODES = 20_000
-MAX_DIM = 16_384
+MAX_DIM = 100_000
 MAX_AXES = 8
 MAX_NAME_LENGTH = 200
 _FACTORING_SPEED = 64  # multiplications that a factorisation of data makes in the time of one element

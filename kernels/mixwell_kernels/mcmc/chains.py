@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from mixwell_kernels.batched.choice import batched_team, choose_path
+from mixwell_kernels.batched.density import BatchedDensity
+from mixwell_kernels.batched.run import Run
 from mixwell_kernels.checks import check_finite, check_range
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.mcmc.brake import Brake
@@ -19,6 +22,7 @@ from mixwell_kernels.mcmc.start import find_start
 from mixwell_kernels.mcmc.teams import choose_team
 from mixwell_kernels.mcmc.trace import STATISTICS, Trace
 from mixwell_kernels.runtime import Backend
+from mixwell_kernels.runtime.mirror import Mirror
 
 MAX_CHAINS = 1 << 24
 MAX_ITERATIONS = (1 << 31) - 1  # over the chains' whole life
@@ -34,6 +38,14 @@ def likely_dtype(precision: str, backend: Backend) -> torch.dtype:
     if precision not in PRECISIONS:
         raise InputError(f"precision is {precision!r}; use one of {tuple(PRECISIONS)}")
     return PRECISIONS[precision] or (torch.float32 if backend.gpu else torch.float64)
+
+
+def compile_density(
+    density: Density, backend: Backend, path: str, team: int, chains: int, dtype: torch.dtype
+) -> CompiledDensity | BatchedDensity:
+    if path == "batched":
+        return BatchedDensity(density, backend, team, dtype, chains)
+    return CompiledDensity(density, backend, team, dtype)
 
 
 @dataclass
@@ -52,6 +64,7 @@ class ChainState:
     chosen_start: bool = False  # the user gave the initial points
     warnings: list[str] = field(default_factory=list)
     informed: bool = False  # the points and the metric came from a variational fit
+    path: str = "fused"  # or "batched"; like the team, it is fixed at creation
 
 
 class Chains:
@@ -61,9 +74,9 @@ class Chains:
         self.density, self.backend, self.state = density, backend, state
         self.count = len(state.positions)
         self.accepted = torch.zeros(self.count, dtype=torch.bool, device=backend.device)
-        self._compiled: dict[torch.dtype, CompiledDensity] = {}
+        self._compiled: dict[torch.dtype, CompiledDensity | BatchedDensity] = {}
         self._totals = torch.zeros(3, dtype=torch.int64, device=backend.device)
-        self._counted = [0, 0, 0]
+        self._host_totals, self._counted = Mirror(backend), [0, 0, 0]
         self._launch_iterations = 1
         self.brake = Brake(backend.device)
 
@@ -78,6 +91,7 @@ class Chains:
         init: torch.Tensor | None = None,
         precision: str = "auto",
         team: int | None = None,
+        path: str | None = None,
     ) -> "Chains":
         """`init` is unconstrained, (dim) or (count, dim). Without it, chains start at random."""
         check_range("chains", count, 1, MAX_CHAINS)
@@ -90,12 +104,17 @@ class Chains:
                 )
             check_finite("init", init)
         ones = torch.ones(density.dim, dtype=torch.float64, device=backend.device)
-        team = team or choose_team(density, count, backend, sampler.nuts)
+        if path == "batched":
+            team = team or batched_team(density, backend)
+        elif path or team:
+            path, team = "fused", team or choose_team(density, count, backend, sampler.nuts)
+        else:
+            path, team = choose_path(density, count, backend, sampler.nuts)
         steps = ones.new_full((count,), sampler.step_size)
         state = ChainState(
             sampler, seed, team, precision, ones.expand(count, -1), Metric.diagonal(ones), steps
         )
-        state.chosen_start = init is not None
+        state.chosen_start, state.path = init is not None, path
         chains = cls(density, backend, state)
         chains.compiled(likely).prepare(sampler.kind)
         chains.compiled(likely).prepare("evaluate")
@@ -108,9 +127,10 @@ class Chains:
     def dtype(self) -> torch.dtype:
         return self.state.positions.dtype
 
-    def compiled(self, dtype: torch.dtype) -> CompiledDensity:
+    def compiled(self, dtype: torch.dtype) -> CompiledDensity | BatchedDensity:
         if dtype not in self._compiled:
-            self._compiled[dtype] = CompiledDensity(self.density, self.backend, self.state.team, dtype)
+            path, team = self.state.path, self.state.team
+            self._compiled[dtype] = compile_density(self.density, self.backend, path, team, self.count, dtype)
         return self._compiled[dtype]
 
     def float32_error(self) -> float:
@@ -164,6 +184,17 @@ class Chains:
         sampler, compiled, metric = state.sampler, self.compiled(dtype), state.metric.to(dtype)
         compiled.prepare(sampler.kind).result()
         length = min(sampler.length, max_length or sampler.length)
+        settings: dict[str, Any] = {
+            "positions": state.positions, "seed": state.seed, "first_iteration": state.iteration,
+            "length": length, "scales": metric.scales,
+            "scale_stride": self.density.dim * (metric.scales.ndim - 1),
+            "directions": metric.directions, "stretches": metric.stretches, "rank": len(metric.stretches),
+            "step_sizes": state.step_sizes, "tuning": tuning, "target_accept": sampler.target_accept,
+            "jitter": _HMC_JITTER * (not sampler.nuts and (state.warmed_up or tuning is not None)),
+        }  # fmt: skip
+        if isinstance(compiled, BatchedDensity):
+            yield from self._advance_batched(compiled, iterations, thin, settings, after_last_launch)
+            return
         draw_bytes = self.count * (self.density.dim * dtype.itemsize + 8 * len(STATISTICS))
         most = max(1, TRACE_BYTES // draw_bytes) * thin or iterations
         done = 0
@@ -177,14 +208,9 @@ class Chains:
                     self.count, kept, len(STATISTICS), dtype=torch.float64, device=device
                 )
                 gradients = None if tuning is None else torch.empty_like(draws)
-            arguments: dict[str, Any] = {
-                "positions": state.positions, "chains": self.count,
-                "accepted": self.accepted, "totals": self._totals,
-                "seed": state.seed, "first_iteration": state.iteration, "iterations": batch, "length": length,
-                "scales": metric.scales, "scale_stride": self.density.dim * (metric.scales.ndim - 1),
-                "directions": metric.directions, "stretches": metric.stretches, "rank": len(metric.stretches),
-                "step_sizes": state.step_sizes, "tuning": tuning, "target_accept": sampler.target_accept,
-                "jitter": _HMC_JITTER * (not sampler.nuts and (state.warmed_up or tuning is not None)),
+            arguments = settings | {
+                "chains": self.count, "accepted": self.accepted, "totals": self._totals,
+                "first_iteration": state.iteration, "iterations": batch,
                 "first_kept": (-done - 1) % (thin or 1), "thin": thin, "kept": kept,
                 "draws": draws, "statistics": statistics, "gradients": gradients,
                 "brake": 0, "brake_period": compiled.brake_period,
@@ -202,7 +228,7 @@ class Chains:
             done += batch
             if after_last_launch and done == iterations:
                 after_last_launch()
-            totals = self._totals.tolist()  # waits for the launch
+            totals = self._host_totals.read(self._totals).tolist()  # waits for the launch
             self._pace(batch, time.perf_counter() - began)
             steps, divergences, cut_short = (
                 now - before for now, before in zip(totals, self._counted, strict=True)
@@ -210,6 +236,25 @@ class Chains:
             self._counted = totals
             steps = steps if sampler.nuts else self.count * batch * length
             yield Trace(batch, steps, divergences, cut_short, draws, statistics, gradients)
+
+    def _advance_batched(
+        self,
+        compiled: BatchedDensity,
+        iterations: int,
+        thin: int,
+        settings: dict[str, Any],
+        after_last_launch: Callable[[], None] | None,
+    ) -> Iterator[Trace]:
+        if not iterations:
+            return
+        state, last = self.state, self.state.iteration + iterations
+        run = Run(compiled, state.sampler.kind, iterations, settings)
+        for trace in run.traces(thin, self.accepted, _LAUNCH_SECONDS[self.backend.gpu]):
+            state.iteration += trace.iterations
+            if after_last_launch and state.iteration == last:
+                after_last_launch()
+                self.backend.synchronize()
+            yield trace
 
     def _pace(self, iterations: int, seconds: float) -> None:
         fitting = int(iterations * _LAUNCH_SECONDS[self.backend.gpu] / max(seconds, 1e-6))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from mixwell_kernels.batched.split import Split, split_model
 from mixwell_kernels.compiler.emit import emit
 from mixwell_kernels.compiler.interpret import Interpreter
 from mixwell_kernels.compiler.lower import Lowered, lower
@@ -39,6 +40,11 @@ class Density:
     def _loops(self) -> tuple[Lowered, list[Statement]]:
         lowered = lower(self.model)
         return lowered, schedule([lowered.value, lowered.violations, lowered.stored_gradient])
+
+    @functools.cached_property
+    def split(self) -> Split:
+        """Into the long sums over rows, which the batched path takes for all chains at once, and the rest."""
+        return split_model(self.model)
 
     def code(self, team: int, gpu: bool) -> DensityCode:
         source = emit(*self._loops, self.model.host, team, gpu)

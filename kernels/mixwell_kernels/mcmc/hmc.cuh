@@ -29,6 +29,8 @@ struct Hmc {
     return true;
   }
 
+  template <class Visit> MW_INLINE void each_vector(Visit visit) { visit(start.position), visit(start.gradient); }
+
  private:
   Point start;
   int remaining = 0;

@@ -2,7 +2,7 @@
 
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -20,7 +20,26 @@ _EVALUATE_INSTRUCTIONS = 1 << 33  # in one launch, over all points
 _ENTRIES = {"evaluate": "evaluate", "nuts": "sample", "hmc": "sample", "plain_hmc": "hmc"}
 
 
+def compile_aside(backend: Backend, program: Program, name: str) -> Future[Kernel]:
+    thread = ThreadPoolExecutor(1, "mixwell-compile")
+    kernel = thread.submit(backend.kernel, program, name)
+    thread.shutdown(wait=False)
+    return kernel
+
+
+class Evaluator(Protocol):
+    """A density compiled for either path."""
+
+    density: Density
+    backend: Backend
+    dtype: torch.dtype
+
+    def evaluate(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
 class CompiledDensity:
+    path = "fused"
+
     def __init__(self, density: Density, backend: Backend, team: int, dtype: torch.dtype) -> None:
         self.density, self.backend, self.team, self.dtype = density, backend, team, dtype
         self._code = density.code(team, backend.gpu)
@@ -50,12 +69,13 @@ class CompiledDensity:
             COSTLY=self._instructions >= COSTLY_INSTRUCTIONS,
         )
 
+    def source(self) -> str:
+        return self.program("evaluate").text()
+
     def prepare(self, kind: str) -> Future[Kernel]:
         """Start compiling, so that several programs can compile side by side."""
         if kind not in self._kernels:
-            thread = ThreadPoolExecutor(1, "mixwell-compile")
-            self._kernels[kind] = thread.submit(self.backend.kernel, self.program(kind), _ENTRIES[kind])
-            thread.shutdown(wait=False)
+            self._kernels[kind] = compile_aside(self.backend, self.program(kind), _ENTRIES[kind])
         return self._kernels[kind]
 
     @functools.cached_property

@@ -21,7 +21,7 @@ struct Metric {
       FOR_OWNED(r) position[r] += step * scale[r] * momentum[r];
       return;
     }
-    Vector velocity = momentum;
+    Vector velocity = momentum.copy(0);
     stretch(velocity);
     FOR_OWNED(r) position[r] += step * scale[r] * velocity[r];
   }

@@ -6,12 +6,24 @@
 // A run of consecutive states, in the order of their making: its end momenta and their total.
 struct Span { Vector first, last, sum; };
 
+#if STORED_VECTORS
+struct Levels {
+  real* memory;
+  MW_INLINE Span operator[](int level) const {
+    real* span = memory + level * 3 * Vector::SIZE;
+    return {Vector::at(span), Vector::at(span + Vector::SIZE), Vector::at(span + 2 * Vector::SIZE)};
+  }
+};
+#else
+using Levels = Span*;
+#endif
+
 struct Nuts {
   Outcome outcome;
   real step;  // signed: the direction in which z is growing the trajectory
 
   // `waiting` has MAX_DEPTH entries: at each level, the finished subtree that has no sibling yet.
-  MW_INLINE Nuts(int max_depth, Span* waiting) : max_depth(max_depth), waiting(waiting) {}
+  MW_INLINE Nuts(int max_depth, Levels waiting) : max_depth(max_depth), waiting(waiting) {}
 
   MW_INLINE void begin(Phase& z, real step_size, Uniforms& uniforms) {
     initial_energy = z.energy();
@@ -26,7 +38,7 @@ struct Nuts {
   MW_INLINE bool absorb(Phase& z, Uniforms& uniforms) {
     z.kick(step / 2);
     if (add_leaf(z, uniforms)) {
-      Vector first = z.momentum, sum = z.momentum;
+      Vector first = z.momentum.copy(0), sum = z.momentum.copy(1);
       if (merge_siblings(first, z.momentum, sum)) {
         if (++leaf < 1 << outcome.depth) {
           z.kick(step / 2);
@@ -44,9 +56,16 @@ struct Nuts {
     return true;
   }
 
+  static constexpr int VECTORS = 9;
+  template <class Visit> MW_INLINE void each_vector(Visit visit) {
+    visit(far_end.point.position), visit(far_end.point.gradient), visit(far_end.momentum);
+    visit(draw.position), visit(draw.gradient), visit(candidate.position), visit(candidate.gradient);
+    visit(near_momentum), visit(momentum_sum);
+  }
+
  private:
   int max_depth, leaf;
-  Span* waiting;
+  Levels waiting;
   Phase far_end;
   Point draw, candidate;
   Vector near_momentum, momentum_sum;  // of the trajectory without the subtree in progress
@@ -59,7 +78,7 @@ struct Nuts {
   }
 
   MW_INLINE void turn_round(Phase& z) {
-    Phase end = far_end;
+    Phase end = far_end.copy();
     far_end = z, z = end, step = -step;
   }
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.launch import Evaluator
 from mixwell_kernels.mcmc.metric import Metric
 
 # An error of this size in the log density moves a mean by about as many standard deviations.
@@ -18,7 +18,7 @@ _POINTS = 64
 
 
 def float32_error(
-    single: CompiledDensity, double: CompiledDensity, positions: torch.Tensor, metric: Metric, seed: int
+    single: Evaluator, double: Evaluator, positions: torch.Tensor, metric: Metric, seed: int
 ) -> float:
     """How far float32 energy differences are from float64 ones, in nats, at nine points in ten.
 
@@ -37,7 +37,7 @@ def float32_error(
     return float(np.quantile(np.abs(errors - np.median(errors)), 0.9))
 
 
-def chain_errors(single: CompiledDensity, double: CompiledDensity, positions: torch.Tensor) -> torch.Tensor:
+def chain_errors(single: Evaluator, double: Evaluator, positions: torch.Tensor) -> torch.Tensor:
     """How much float32 overrates the log density at each chain's point, beyond what it does at most."""
     errors = (single.evaluate(positions)[0] - double.evaluate(positions)[0]).nan_to_num(1e30, 1e30, -1e30)
     return errors - errors.median()

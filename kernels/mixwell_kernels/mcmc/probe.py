@@ -7,7 +7,7 @@ import torch
 
 from mixwell_kernels.checks import check_range, check_shape
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.launch import Evaluator
 
 MAX_POINTS = 16
 _ROUGHLY = 0.02
@@ -24,7 +24,7 @@ class Probe:
     gradients: torch.Tensor  # entries that are not finite are not compared
     tolerance: float
 
-    def verify(self, compiled: CompiledDensity) -> None:
+    def verify(self, compiled: Evaluator) -> None:
         density = compiled.density
         check_shape("the probe's positions", self.positions, "points", density.dim)
         check_range("the probe's number of points", len(self.positions), 1, MAX_POINTS)

@@ -60,11 +60,7 @@ MW_INLINE bool braked(const SampleArgs& a) {
 MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Outcome& outcome, real step) {
   point.position.store(a.draws + row * DIM);
   if (a.gradients) point.gradient.store(a.gradients + row * DIM);
-  if (Team::lane() == 0) {
-    double* to = a.statistics + row * 7;
-    to[0] = point.log_density, to[1] = outcome.energy, to[2] = outcome.acceptance, to[3] = mw::abs(step);
-    to[4] = outcome.steps, to[5] = outcome.depth, to[6] = outcome.divergent;
-  }
+  if (Team::lane() == 0) write_statistics(a.statistics + row * 7, point, outcome, step);
 }
 
 template <class Sampler>
@@ -101,12 +97,8 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
       }
       if (++done == a.iterations) break;
 
-      const u32 iteration = u32(a.first_iteration + done);
-      draw_momentum(z.momentum, {a.seed, mw::Purpose::momentum, u64(chain), iteration});
-      uniforms = {{a.seed, mw::Purpose::transition, u64(chain), iteration}, {}, 0};
-      real step = a.tuning ? real(mw::fast_exp(tuner.log_step)) : fixed_step;
-      if (a.jitter != 0) step *= 1 + real(a.jitter) * (2 * uniforms.next() - 1);
-      sampler.begin(z, step, uniforms);
+      const real step = a.tuning ? real(mw::fast_exp(tuner.log_step)) : fixed_step;
+      begin_transition(sampler, z, uniforms, a.seed, chain, u32(a.first_iteration + done), step, a.jitter);
     }
     metric.drift(z.point.position, sampler.step, z.momentum);
   }

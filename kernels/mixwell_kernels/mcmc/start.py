@@ -8,7 +8,7 @@ import torch
 from mixwell_kernels.compiler.gradient import gradients
 from mixwell_kernels.compiler.model import Model
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.launch import Evaluator
 
 _ATTEMPTS = 40
 _SHRINKS = 9
@@ -21,7 +21,7 @@ class Start(NamedTuple):
     warnings: list[str]
 
 
-def find_start(compiled: CompiledDensity, count: int, seed: int, init: torch.Tensor | None) -> Start:
+def find_start(compiled: Evaluator, count: int, seed: int, init: torch.Tensor | None) -> Start:
     """`init` if it is given, else random points. Chains that find none share those of the others."""
     density, model = compiled.density, compiled.density.model
     positions = torch.empty(count, density.dim, dtype=compiled.dtype, device=compiled.backend.device)
@@ -62,7 +62,7 @@ def _usable(values: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
 
 
 def _off_plateaus(
-    compiled: CompiledDensity, origin: torch.Tensor, offsets: torch.Tensor
+    compiled: Evaluator, origin: torch.Tensor, offsets: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The points, with those on a plateau drawn in towards the origin, and which of them will do.
 
@@ -81,7 +81,7 @@ def _off_plateaus(
     return points, usable
 
 
-def _flat_coordinates(compiled: CompiledDensity, points: torch.Tensor) -> list[int]:
+def _flat_coordinates(compiled: Evaluator, points: torch.Tensor) -> list[int]:
     """Those in which nothing but a Jacobian has a slope, at any of the points."""
     model = compiled.density.model
     nodes = gradients(model.log_jacobian(), list(model.parameters.values()), model.host)

@@ -18,18 +18,20 @@ def sampler_instructions(dim: int, team: int, nuts: bool) -> float:
     return (150 + 40 * owned + 4 * reduction) * (1.0 if team >= 32 else 1.6)
 
 
+def step_cycles(density: Density, chains: int, backend: Backend, nuts: bool, team: int) -> float:
+    work = density.instructions(team) + sampler_instructions(density.dim, team, nuts)
+    return work * max(_LONE_WARP_CYCLES, chains * team / 32 / (_SCHEDULERS * backend.processors))
+
+
 def choose_team(density: Density, chains: int, backend: Backend, nuts: bool) -> int:
     """The team with the least estimated time for a step of all chains."""
     if not backend.gpu:
         return 1
-
-    def cycles(team: int) -> float:
-        work = density.instructions(team) + sampler_instructions(density.dim, team, nuts)
-        return work * max(_LONE_WARP_CYCLES, chains * team / 32 / (_SCHEDULERS * backend.processors))
 
     # Registers bound a thread's coordinates, and shared memory its part of the scratch.
     crowd = density.code(32, True).scratch / 96
     if crowd > 32 and 2 * density.instructions(TEAMS[-1]) > density.instructions(32):
         crowd = 32  # the work is mostly a scan's steps, which more warps would only watch
     least = min(max(density.dim / (6 if nuts else 8), crowd), TEAMS[-1])
-    return min((team for team in TEAMS if team >= least), key=cycles)
+    teams = (team for team in TEAMS if team >= least)
+    return min(teams, key=lambda team: step_cycles(density, chains, backend, nuts, team))

@@ -18,6 +18,9 @@ struct Phase {
   Point point;
   Vector momentum;
 
+  MW_INLINE Phase copy() const {
+    return {{point.position.copy(0), point.gradient.copy(1), point.log_density}, momentum.copy(2)};
+  }
   MW_INLINE void kick(real step) { momentum.add(step, point.gradient); }
   MW_INLINE double energy() const { return 0.5 * double(momentum.squared_norm()) - point.log_density; }
 };
@@ -55,6 +58,21 @@ MW_INLINE void draw_momentum(Vector& momentum, const mw::Random& random) {
     mw::to_normals(bits.word[2], bits.word[3], noise[2 * CALLS + j], noise[3 * CALLS + j]);
   }
   FOR_OWNED(r) momentum[r] = Vector::exists(r) ? noise[r] : real(0);
+}
+
+template <class Sampler>
+MW_INLINE void begin_transition(Sampler& sampler, Phase& z, Uniforms& uniforms, u64 seed, i64 chain, u32 iteration,
+                                real step, double jitter) {
+  draw_momentum(z.momentum, {seed, mw::Purpose::momentum, u64(chain), iteration});
+  uniforms = {{seed, mw::Purpose::transition, u64(chain), iteration}, {}, 0};
+  if (jitter != 0) step *= 1 + real(jitter) * (2 * uniforms.next() - 1);
+  sampler.begin(z, step, uniforms);
+}
+
+// In the order of STATISTICS in trace.py.
+MW_INLINE void write_statistics(double* to, const Point& point, const Outcome& outcome, real step) {
+  to[0] = point.log_density, to[1] = outcome.energy, to[2] = outcome.acceptance, to[3] = mw::abs(step);
+  to[4] = outcome.steps, to[5] = outcome.depth, to[6] = outcome.divergent;
 }
 
 // An energy that is NaN or infinite, in either direction, is a divergence.

@@ -18,6 +18,9 @@ constexpr int OWNED = (DIM + TEAM - 1) / TEAM;
 #define FOR_OWNED(r) MW_UNROLL_BY(OWNED <= 16 ? OWNED : 4) for (int r = 0; r < OWNED; ++r)
 
 // Entries past DIM are zero.
+#if STORED_VECTORS
+#include "mcmc/stored_vector.cuh"
+#else
 struct Vector {
   real values[OWNED];
 
@@ -36,6 +39,8 @@ struct Vector {
     FOR_OWNED(r) if (exists(r)) to[r * TEAM] = values[r];
   }
   MW_INLINE void add(real factor, const Vector& other) { FOR_OWNED(r) values[r] += factor * other[r]; }
+  // A stored vector needs a spare place, by number, to copy itself to.
+  MW_INLINE Vector copy(int) const { return *this; }
 
   MW_INLINE real squared_norm() const {
     real sum = 0;
@@ -49,3 +54,4 @@ MW_INLINE real* team_scratch(real* workspace) {
   if (SCRATCH_IS_SHARED) return mw::shared_memory<real>() + Team::index_in_block() * SCRATCH;
   return workspace + Team::index() * SCRATCH;
 }
+#endif

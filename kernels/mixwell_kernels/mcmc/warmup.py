@@ -8,6 +8,8 @@ from typing import Literal
 import numpy as np
 import torch
 
+from mixwell_kernels.batched.choice import direction_cost
+from mixwell_kernels.batched.density import BatchedDensity
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import Metric, Scatter, pooled_metric
 from mixwell_kernels.mcmc.precision import APPROACH_TOLERANCE, SAMPLING_TOLERANCE
@@ -16,6 +18,7 @@ from mixwell_kernels.mcmc.trace import Trace
 
 _SHORTEST_WINDOW = 10
 _POOLED_DRAWS = 16_384  # enough for any estimate; a window with more is thinned
+_POOLED_ELEMENTS = 1 << 26  # bounds their memory where there are very many parameters
 _EARLY_DEPTH = 6  # with a poor metric, long trajectories cost much and teach little
 _TIGHT_STEP = 0.25  # of the median step size; a chain that needs less would hold all the others up
 _FEW_CHAINS = 0.03
@@ -60,7 +63,10 @@ def window_bytes(chains: Chains, iterations: int) -> int:
 
 
 def _thinning(chains: Chains, window: Window) -> int:
-    return max(1, window.length // max(_SHORTEST_WINDOW, _POOLED_DRAWS // chains.count))
+    pooled = _POOLED_DRAWS
+    if chains.state.path == "batched":
+        pooled = min(pooled, _POOLED_ELEMENTS // chains.density.dim)
+    return max(1, window.length // max(_SHORTEST_WINDOW, pooled // chains.count))
 
 
 def warm_up(chains: Chains, iterations: int) -> Iterator[Trace]:
@@ -125,6 +131,8 @@ def _fresh_step(chains: Chains) -> float:
 
 def _direction_cost(chains: Chains) -> float:
     density, team = chains.density, chains.state.team
+    if isinstance(compiled := chains.compiled(chains.dtype), BatchedDensity):
+        return direction_cost(compiled.split, chains.count, chains.backend, compiled.code.instructions)
     direction = 2 * (4 * -(-density.dim // team) + 2 * min(team.bit_length() - 1, 5) + 20 * (team > 32))
     step = density.instructions(team) + sampler_instructions(density.dim, team, chains.state.sampler.nuts)
     return direction / step

@@ -15,12 +15,13 @@ from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.mcmc.warmup import warm_up, window_bytes
 from mixwell_kernels.runtime import Backend, backend_for
+from mixwell_kernels.runtime.mirror import Mirror
 from mixwell_server import metrics
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.recipes import load_recipe, save_recipe
 from mixwell_server.resources.resource import Resource, Snapshot
 
-_PLAIN_FIELDS = ("seed", "team", "precision", "iteration", "warmed_up", "chosen_start", "informed")
+_PLAIN_FIELDS = ("seed", "team", "precision", "iteration", "warmed_up", "chosen_start", "informed", "path")
 
 
 class ChainSet(Resource):
@@ -29,7 +30,7 @@ class ChainSet(Resource):
     def __init__(self, recipe: Recipe, chains: Chains, warmup_seconds: float = 0.0) -> None:
         super().__init__()
         self.recipe, self.chains, self.warmup_seconds = recipe, chains, warmup_seconds
-        self.mirrored: list[torch.Tensor] = []
+        self.mirrored = Mirror(chains.backend)  # of the positions and the acceptances
         # While the last thing that the chains did is part of a warm-up: their state before it.
         self.before_warm_up: ChainState | None = None
 
@@ -48,12 +49,7 @@ class ChainSet(Resource):
         self.chains.brake.pull()
 
     def mirror(self) -> None:
-        """Queue copies of the positions and acceptances into `mirrored`, which is pinned for speed."""
-        sources = self.chains.state.positions, self.chains.accepted
-        if not self.mirrored or self.mirrored[0].dtype != sources[0].dtype:
-            self.mirrored = [torch.empty_like(x, device="cpu", pin_memory=x.is_cuda) for x in sources]
-        for copy, source in zip(self.mirrored, sources, strict=True):
-            copy.copy_(source, non_blocking=True)
+        self.mirrored.queue(self.chains.state.positions, self.chains.accepted)
 
     def advance(self, iterations: int, thin: int = 0, mirror: bool = False) -> Iterator[Trace]:
         for trace in self.chains.advance(iterations, thin, after_last_launch=self.mirror if mirror else None):

@@ -44,6 +44,7 @@ class Record:
     sampling_seconds: float = 0.0
     warnings: list[str] = field(default_factory=list)  # the chains' own
     independent: bool = False  # draws from a variational fit, which `chains_id` then names
+    path: str = "fused"
 
 
 def choose_variables(density: Density, names: Sequence[str]) -> list[str]:
@@ -101,7 +102,7 @@ class Draws(Resource):
         )
         values = state.positions.new_empty(chains.count, 0, width)
         statistics = values.new_empty(chains.count, 0, len(STATISTICS), dtype=torch.float64)
-        record = Record(source.id, state.seed, state.sampler.length, chosen)
+        record = Record(source.id, state.seed, state.sampler.length, chosen, path=state.path)
         return cls(source.recipe, chains.density, record, values, statistics)
 
     @property

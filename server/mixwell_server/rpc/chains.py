@@ -1,6 +1,7 @@
 """ChainService."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 
@@ -9,13 +10,19 @@ import torch
 from mixwell import codec
 from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import chains_pb2 as pb
+from mixwell_kernels.batched.choice import choose_path
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
-from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS, PRECISIONS, Chains, likely_dtype
+from mixwell_kernels.mcmc.chains import (
+    MAX_CHAINS,
+    MAX_ITERATIONS,
+    PRECISIONS,
+    Chains,
+    compile_density,
+    likely_dtype,
+)
 from mixwell_kernels.mcmc.diagnostics import RunningMoments
-from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.samplers import Sampler
-from mixwell_kernels.mcmc.teams import choose_team
 from mixwell_kernels.mcmc.trace import STATISTICS
 from mixwell_kernels.vi.handover import chains_from_fit
 from mixwell_server.memory import require_memory
@@ -79,7 +86,7 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
             raise spent(call)
         chains.check_iterations("n", left)
         positions, accepted = chains.state.positions, chains.accepted
-        mirror = left > 0 and positions.is_cuda and positions.nbytes <= codec.CHUNK_BYTES
+        mirror = left > 0 and positions.nbytes <= codec.CHUNK_BYTES
         for trace in held.advance(left, mirror=mirror):
             done += trace.iterations
             divergences, cut_short = divergences + trace.divergences, cut_short + trace.cut_short
@@ -88,15 +95,15 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
                 call.save_if_due()
                 call.checkpoint()
         transitions, depth = chains.count * request.iterations, chains.state.sampler.length
-        if mirror:
-            positions, accepted = held.mirrored
         response = pb.StepChainsResponse(
-            accepted=call.encode(accepted),
+            accepted=codec.encode(held.mirrored.arrays[1]) if mirror else call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
             warnings=sampler_warnings(transitions, divergences, cut_short, depth),
-            execution=call.execution(chains.dtype),
+            execution=call.execution(chains.dtype, chains.state.path),
         )
+        if mirror:
+            return codec.serialise_with(response, "positions", held.mirrored.arrays[0])
         return call.serialise_with(response, "positions", positions)
 
 
@@ -204,20 +211,17 @@ def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.Evalu
         )
     require_memory(call.device, 2 * positions.nbytes, "the gradients")
     # The team does not depend on the number of points, so that every call shares one program.
-    team = choose_team(density, _DEFAULT_CHAINS[True], call.backend, nuts=True)
-    compiled = CompiledDensity(density, call.backend, team, dtype)
+    path, team = choose_path(density, _DEFAULT_CHAINS[True], call.backend, nuts=True)
+    compile_in = functools.partial(compile_density, density, call.backend, path, team, _DEFAULT_CHAINS[True])
+    compiled = compile_in(dtype)
     if probe:
-        probe.verify(
-            compiled
-            if dtype == torch.float64
-            else CompiledDensity(density, call.backend, team, torch.float64)
-        )
+        probe.verify(compiled if dtype == torch.float64 else compile_in(torch.float64))
     values, gradients = compiled.evaluate(positions.reshape(-1, density.dim))
     return pb.EvaluateDensityResponse(
         values=call.encode(values.reshape(positions.shape[:-1])),
         gradients=call.encode(gradients.reshape(positions.shape)),
-        execution=call.execution(dtype),
-        source=compiled.program("evaluate").text() if request.include_source else "",
+        execution=call.execution(dtype, path),
+        source=compiled.source() if request.include_source else "",
     )
 
 
@@ -257,6 +261,6 @@ def _describe(call: Call, held: ChainSet) -> pb.Chains:
         step_size=state.step_sizes.median().item(),
         metric_rank=int(state.metric.stretches.count_nonzero()),
         team=state.team,
-        execution=call.execution(chains.dtype),
+        execution=call.execution(chains.dtype, chains.state.path),
         warnings=state.warnings,
     )

@@ -110,7 +110,7 @@ def test_a_trajectory_that_overflows_is_rejected(device):
     [
         ({"positions": torch.zeros(4)}, InputError, "positions has shape"),
         ({"positions": torch.zeros(4, 2, dtype=torch.int64)}, InputError, "dtype"),
-        ({"positions": torch.zeros(1, 20_000)}, LimitError, "limit of 16,384"),
+        ({"positions": torch.zeros(1, 100_001)}, LimitError, "limit of 100,000"),
         ({"step_size": float("nan")}, InputError, "step_size"),
         ({"num_steps": 0}, InputError, "num_steps"),
         ({"num_steps": 2.5}, InputError, "integer"),

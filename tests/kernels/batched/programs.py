@@ -1,0 +1,20 @@
+"""Programs that cover every kernel, both precisions, and the ways in which warps share a tile."""
+
+from types import SimpleNamespace
+
+import torch
+
+from mixwell_kernels.batched.density import BatchedDensity
+from tests.kernels.batched import models
+
+GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024, processors=100)
+_GROUPS = BatchedDensity(models.crossed().density, GPU, 64, torch.float32, 256)
+_WIDE = BatchedDensity(models.logistic(256, 70).density, GPU, 32, torch.float64, 4)
+
+BATCHED_PROGRAMS = [
+    _GROUPS.row_programs[0],
+    _GROUPS.program("nuts"),
+    _WIDE.row_programs[0],
+    _WIDE.program("evaluate"),
+    _WIDE.exchange_program,
+]

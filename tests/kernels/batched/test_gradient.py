@@ -1,0 +1,112 @@
+"""The batched gradient against autograd on the user's own function."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import mixwell as mx
+from mixwell_kernels.batched.choice import batched_team
+from mixwell_kernels.batched.density import BatchedDensity
+from mixwell_kernels.runtime import backend_for
+from tests.densities import assert_matches, density_of, interpreted, random_points
+from tests.kernels.batched import models
+
+LONG = pytest.mark.long
+TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-11}
+
+
+def batched(density, device, dtype, chains):
+    backend = backend_for(device)
+    return BatchedDensity(density, backend, batched_team(density, backend), dtype, chains)
+
+
+def evaluated(compiled, points):
+    return [result.cpu().double() for result in compiled.evaluate(points)]
+
+
+def check(case, device, dtype, chains, points):
+    compiled, at = (
+        batched(case.density, device, dtype, chains),
+        random_points(points, case.dim).float().double(),
+    )
+    assert len(compiled.plan.passes) == case.passes
+    assert_matches(evaluated(compiled, at / 2), case.exact(at / 2), TOLERANCES[dtype])
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype", "chains"),
+    [
+        (models.crossed, torch.float32, 19),
+        pytest.param(models.crossed, torch.float64, 3, marks=LONG),
+        pytest.param(models.logistic, torch.float32, 4, marks=LONG),
+        pytest.param(models.logistic, torch.float64, 260, marks=LONG),
+        pytest.param(models.hierarchical, torch.float32, 5, marks=LONG),
+        pytest.param(functools.partial(models.hierarchical, 4000, 2100), torch.float64, 9, marks=LONG),
+        pytest.param(models.softmax, torch.float32, 64, marks=LONG),
+        pytest.param(models.two_tables, torch.float64, 9, marks=LONG),
+        pytest.param(models.table_of_answers, torch.float32, 33, marks=LONG),
+        pytest.param(models.mixture_of_scalars, torch.float64, 2, marks=LONG),
+        pytest.param(models.latent_rows, torch.float64, 2, marks=LONG),
+    ],
+)
+def test_value_and_gradient_match_autograd(device, build, dtype, chains):
+    check(build(), device, dtype, chains, chains + 7)
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(101, torch.float32), (330, torch.float64), (2203, torch.float32)], ids=str
+)
+def test_wide_matrices_are_shared_between_warps(device, width, dtype):
+    compiled = check(models.logistic(270, width), device, dtype, 9, 9)
+    assert not compiled.backend.gpu or compiled.plan.passes[0].tiling.feature_warps > 1
+
+
+@LONG
+def test_a_row_outside_its_support_is_a_density_of_zero(device):
+    case, points = models.positive_rates(), torch.tensor([[0.5, 1, -1], [2, 2, 2], [0.1, 0, 0]]).double()
+    values, slopes = evaluated(batched(case.density, device, torch.float64, 3), points)
+    assert values[1] == -np.inf
+    assert_matches((values[::2], slopes[::2]), case.exact(points[::2]))
+
+
+@LONG
+def test_an_input_that_every_row_drops_spoils_no_gradient(real_device):
+    def log_prob(q, y):
+        return torch.where(y * q[0] > 0, y * q[0].sqrt(), -y * q[1].square()).sum()
+
+    case = models.case(log_prob, 2, y=np.linspace(1, 2, 300))
+    point = torch.tensor([[-1.0, 2.0]]).double()
+    values, slopes = evaluated(batched(case.density, real_device, torch.float64, 1), point)
+    assert_matches((values, slopes), (torch.tensor([-1800.0]), torch.tensor([[0, -1800.0]])))
+
+
+@LONG
+def test_a_rounded_scale_is_not_multiplied_by_the_rows(real_device):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(1_000_000, 3))
+    density = density_of(mx.Regression(x, x @ [1, 2, 3] + 0.7 * random.normal(size=len(x)), "normal"))
+    points = (torch.tensor([1, 2, 3, np.log(0.7)]) + 1e-3 * random_points(16, 4)).float().double()
+    errors = (
+        evaluated(batched(density, real_device, torch.float32, 16), points)[0]
+        - interpreted(density, points)[0]
+    )
+    assert (errors - errors.mean()).abs().max() < 0.005  # rounding 1 / sigma alone gives 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "chains"), [(100_003, 256), (300_001, 4), (50_000, 3000)])
+def test_long_tables_on_a_card(dtype, rows, chains):
+    for case in models.logistic(rows, 50), models.crossed(rows, 3000):
+        compiled, at = (
+            batched(case.density, torch.device("cuda", 0), dtype, chains),
+            random_points(chains, case.dim),
+        )
+        at = at.float().double() / 2
+        values, slopes = evaluated(compiled, at)
+        some = [0, 1, chains // 2, chains - 1]
+        assert_matches((values[some], slopes[some]), case.exact(at[some]), 2 * TOLERANCES[dtype])
+        assert all(map(torch.equal, (values, slopes), evaluated(compiled, at)))
