@@ -206,11 +206,11 @@ def scan(
         elif form[0] is None:
             found = [time.joined(start, steps.all(form[1]))]
         elif form[0].literal == 1:
-            found = [time.joined(start, steps.all(form[1])).apply("cumsum", attributes=(0, time.reverse))]
+            found = [time.joined(start, steps.all(form[1])).apply("cumsum", attributes=(0, int(time.reverse)))]
             lasts[place] = start + steps.all(form[1]).sum(0)
         else:
             factors, terms = steps.all(form[0]), time.joined(start, steps.all(form[1]))
-            found = [factors.apply("linear_recurrence", terms, attributes=(0, time.reverse))]
+            found = [factors.apply("linear_recurrence", terms, attributes=(0, int(time.reverse)))]
         for k, history in zip(cycle, found, strict=True):
             histories[k] = history
             steps.learn(carries[k], time.before(history))

@@ -6,7 +6,7 @@ import torch
 
 import mixwell as mx
 from mixwell_kernels import InputError, LimitError
-from mixwell_kernels.compiler.model import MAX_NODES, NodeSpec, check_model
+from mixwell_kernels.compiler.model import MAX_DIM, MAX_NODES, NodeSpec, check_model
 from tests.densities import density_of
 
 X = NodeSpec("parameter", shape=(3,), name="x")
@@ -53,7 +53,7 @@ def indexed_by_step(sequence):
         ([X, X], InputError, "used twice"),
         ([NodeSpec("parameter", shape=(-1,), name="x")], InputError, "negative"),
         ([NodeSpec("constant")], InputError, "no parameters"),
-        ([NodeSpec("parameter", shape=(16_385,), name="x")], LimitError, "16,384 parameter"),
+        ([NodeSpec("parameter", shape=(MAX_DIM + 1,), name="x")], LimitError, "parameter elements"),
         ([X, NodeSpec("broadcast", (0,), (1 << 40, 3), (1 << 40, 3))], LimitError, "elements"),
         ([X, *[NodeSpec("exp", (0,), shape=(3,))] * MAX_NODES], LimitError, "20,001 nodes"),
         ([X, CARRY], InputError, "no `scan` node to end it"),

@@ -132,12 +132,13 @@ def running_forms(x):
     rows = x[:3] * Y
     unit, _ = mx.scan(lambda state, _: (state.sin() * x[4], None), x[5:8], length=1)
     kept, none = mx.scan(lambda state, y: (state.sin() + y, state), x[8], Y[:0, 0])
+    _, discounted = mx.scan(lambda later, y: (later * y.cos() + y, later), x[9:], rows, reverse=True)
     sums = rows.cumsum(0)
     return (
         rows.logcumsumexp(0).sin().sum()
         + rows.cos().cumprod(0).sum()
         + (sums[LABELS[:, 0] * 7] * Y).sin().sum()
-        + (sums * sums).mean()
+        + (sums * discounted).mean()
         + (unit.sum() + kept + none.sum())
     )
 
