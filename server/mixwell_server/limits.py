@@ -1,7 +1,7 @@
 """Every stated limit, by the name under which clients see it."""
 
 from mixwell.codec import MAX_AXES
-from mixwell_kernels.compiler import model, scalars, scans
+from mixwell_kernels.compiler import model, pieces, scalars, scans
 from mixwell_kernels.importance import estimate
 from mixwell_kernels.importance.reservoir import MAX_RESAMPLED
 from mixwell_kernels.mcmc import chains, samplers
@@ -48,6 +48,7 @@ LIMITS = {
     "scan_nesting": scans.MAX_NESTING,
     "scan_serial_operations": scans.MAX_SERIAL_NODES,
     "graph_scalar_operations": scalars.MAX_EXPRESSIONS,
+    "graph_statements": pieces.MAX_STATEMENTS,
     "compile_seconds": int(COMPILE_SECONDS),
     **GMM_LIMITS,
     "importance_samples": estimate.MAX_SAMPLES,
