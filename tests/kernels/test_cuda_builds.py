@@ -13,7 +13,7 @@ from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import fused as fused_elbo
 from mixwell_kernels.variational import likelihood as vae_likelihood
 from mixwell_kernels.variational import step as vae_step
-from tests.kernels.batched.programs import BATCHED_PROGRAMS
+from tests.kernels.batched.programs import BATCHED_PROGRAMS, CLUSTER_PROGRAM
 from tests.kernels.mcmc.programs import MCMC_PROGRAMS
 from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
 
@@ -39,6 +39,10 @@ PROGRAMS = [
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.source)
 def test_program_compiles(program, architecture):
     assert nvrtc.compile_cubin(program, architecture).startswith(b"\x7fELF")
+
+
+def test_clusters_compile_where_they_exist():
+    assert nvrtc.compile_cubin(CLUSTER_PROGRAM, "sm_90").startswith(b"\x7fELF")
 
 
 def test_every_cuda_source_is_listed():

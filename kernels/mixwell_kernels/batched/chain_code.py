@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mixwell_kernels.batched.row_function import RowFunction, Setting, Shared, TooLongError
-from mixwell_kernels.batched.scalar_code import statements
+from mixwell_kernels.batched.scalar_code import HEADER, statements
 from mixwell_kernels.batched.split import Split, inputs_of
 from mixwell_kernels.compiler.emit import Source, emit
 from mixwell_kernels.compiler.gradient import gradients
 from mixwell_kernels.compiler.graph import Node
 from mixwell_kernels.compiler.lower import lower_in_place
-from mixwell_kernels.compiler.schedule import instructions, schedule
+from mixwell_kernels.compiler.schedule import Loop, instructions, schedule
 
 _ALIGNMENT = 32
 _MAX_EXACT_NODES = 60
@@ -26,11 +26,13 @@ def aligned(count: int) -> int:
 
 @dataclass(frozen=True)
 class ChainCode:
+    team: int
     text: str
     before: Source
     after: Source
     settings: list[float]
     instructions: float  # of one member, roughly
+    stepwise: bool  # has a scan or a routine
     padded: int  # reals in a vector
     inputs_at: int
     adjoints_at: int
@@ -56,18 +58,20 @@ def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
     outputs = [(slope, padded + x.attributes[0]) for slope, x in zip(slopes, parameters, strict=True)]
 
     size, nothing = adjoints_at + aligned(split.inputs), graph.constant(0.0)
-    sources, cost = [], 0.0
+    sources, cost, stepwise = [], 0.0, False
     for parts in (nothing, nothing, inputs), (split.rest, split.violations, outputs):
         lowered = lower_in_place(size, *parts)
         loops = schedule([lowered.value, lowered.violations, lowered.stored_gradient])
         sources.append(emit(lowered, loops, model.host, team, gpu))
         cost += instructions(loops, team)
+        stepwise |= any(x.serial if isinstance(x, Loop) else x.op == "routine" for x in loops)
     before, after = sources
     rounding, settings = _rounding(split)
     includes = re.findall(r"^#include.*$", after.text, re.MULTILINE)
     text = "\n".join(
         [
             '#include "batched/in_place.cuh"',
+            HEADER,
             *includes,
             f"namespace before {{\nusing Vector = InPlace;\n{before.text}\n}}",
             f"namespace after {{\nusing Vector = InPlace;\n{after.text}\n}}",
@@ -75,7 +79,9 @@ def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
         ]
     )
     scratch = aligned(max(before.scratch, after.scratch))
-    return ChainCode(text, before, after, settings, cost, padded, inputs_at, adjoints_at, scratch)
+    return ChainCode(
+        team, text, before, after, settings, cost, stepwise, padded, inputs_at, adjoints_at, scratch
+    )
 
 
 def _rounding(split: Split) -> tuple[str, list[float]]:

@@ -1,8 +1,8 @@
 """Chooses between the fused path and the batched one, by rough estimates of a gradient's time."""
 
-from mixwell_kernels.batched.chain_code import chain_code
+from mixwell_kernels.batched.chain_code import ChainCode, chain_code
 from mixwell_kernels.batched.split import Split
-from mixwell_kernels.batched.tiling import capacity_for
+from mixwell_kernels.batched.tiling import CLUSTER_BLOCK, MAX_BLOCK, MAX_CLUSTER, capacity_for, has_clusters
 from mixwell_kernels.compiler.graph import VIEWS, ancestors
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.teams import choose_team, step_cycles
@@ -11,8 +11,8 @@ from mixwell_kernels.runtime import Backend
 MAX_FUSED_DIM = 16_384
 _MIN_ELEMENTS = 1 << 14  # in the largest value or matrix of the model
 _ADVANTAGE = 1.5  # a slow chain holds up the end of a batched run more than that of a fused one
-_TEAMS = 32, 64, 128, 256, 512, 1024
 _PROVEN_ON_GPU = False
+_CLUSTERS_PROVEN = False
 
 _CYCLE = 1 / 1.7e9  # seconds, on a GPU
 _LAUNCH = 3e-6
@@ -26,16 +26,38 @@ _CPU_INSTRUCTION = 1e-10
 _CPU_CACHE_BYTES = 32 << 20
 
 
-def batched_team(density: Density, backend: Backend) -> int:
+def choose_path(density: Density, chains: int, backend: Backend, nuts: bool) -> tuple[str, int]:
+    """The path, and the team for it."""
+    if density.dim > MAX_FUSED_DIM:
+        return "batched", batched_team(density, chains, backend)
+    nodes = [
+        x for x in ancestors(term.node for term in density.model.terms) if x.varies and x.op not in VIEWS
+    ]
+    largest = max((x.core.size for node in nodes for x in (node, *node.inputs)), default=0)
+    if largest >= _MIN_ELEMENTS and density.split.likelihoods:
+        team = batched_team(density, chains, backend)
+        if _is_quicker(density, chains, backend, chain_code(density.split, team, backend.gpu)):
+            return "batched", team
+    return "fused", choose_team(density, chains, backend, nuts)
+
+
+def batched_team(density: Density, chains: int, backend: Backend) -> int:
     """The threads that do a chain's own share of the work."""
     if not backend.gpu:
         return 1
-    work = max(density.dim / 2, chain_code(density.split, 1, True).instructions / 200)
-    return next((team for team in _TEAMS if team >= work), _TEAMS[-1])
+    code = chain_code(density.split, 32, True)
+    useful, most = max(density.dim / 2, code.instructions / 6), MAX_BLOCK
+    # A cluster's barriers are slow, and a scan or a factorisation has one at every step.
+    if _CLUSTERS_PROVEN and has_clusters(backend) and density.dim >= 4 * MAX_BLOCK and not code.stepwise:
+        most = min(MAX_CLUSTER * CLUSTER_BLOCK, max(most, backend.processors * MAX_BLOCK // chains))
+    team = 32
+    while team < useful and 2 * team <= most:
+        team *= 2
+    return team
 
 
-def round_seconds(split: Split, chains: int, backend: Backend, own_instructions: float) -> float:
-    """For one gradient and one step of every chain. `own_instructions` are of one member of a team."""
+def round_seconds(split: Split, chains: int, backend: Backend, code: ChainCode) -> float:
+    """For one gradient and one step of every chain."""
     dim, columns = split.model.graph.dim, capacity_for(chains, True) if backend.gpu else chains
     seconds = 0.0
     for each in split.likelihoods:
@@ -44,47 +66,27 @@ def round_seconds(split: Split, chains: int, backend: Backend, own_instructions:
         if not backend.gpu:
             seconds += instructions * _CPU_INSTRUCTION
             continue
-        read = 4 * each.rows * passes * (sum(map(each.width, each.matrices)) + len(each.columns) + passes)
-        cycles = max(instructions / 128, read / _MEMORY_BYTES_PER_CYCLE) / backend.processors
-        seconds += passes * _LAUNCH + cycles * _CYCLE
+        cycles = max(instructions / 128, 4 * passes * each.reals / _MEMORY_BYTES_PER_CYCLE)
+        seconds += passes * _LAUNCH + cycles / backend.processors * _CYCLE
     if not backend.gpu:
-        return 1e-4 + seconds + chains * (own_instructions + _VECTOR_PASSES * dim) * _CPU_INSTRUCTION
-    cycles = 6 * own_instructions + 4 * _VECTOR_PASSES * dim / _CACHE_BYTES_PER_CYCLE
-    crowding = max(1.0, chains * min(max(dim, 64), 2048) / (2048 * backend.processors))
-    return seconds + 2 * _LAUNCH + (_STEP + cycles * _CYCLE) * crowding
+        return 1e-4 + seconds + chains * (code.instructions + _VECTOR_PASSES * dim) * _CPU_INSTRUCTION
+    memory = 4 * _VECTOR_PASSES * dim / _CACHE_BYTES_PER_CYCLE / max(1, code.team / MAX_BLOCK)
+    crowding = max(1.0, chains * code.team / (MAX_BLOCK * backend.processors))
+    return seconds + 2 * _LAUNCH + (_STEP + (6 * code.instructions + memory) * _CYCLE) * crowding
 
 
-def direction_cost(split: Split, chains: int, backend: Backend, own_instructions: float) -> float:
+def direction_cost(split: Split, chains: int, backend: Backend, code: ChainCode) -> float:
     """The share of a round that one direction of the metric takes."""
     seconds = _DIRECTION if backend.gpu else 8 * chains * split.model.graph.dim * _CPU_INSTRUCTION
-    return seconds / round_seconds(split, chains, backend, own_instructions)
+    return seconds / round_seconds(split, chains, backend, code)
 
 
-def choose_path(density: Density, chains: int, backend: Backend, nuts: bool) -> tuple[str, int]:
-    """The path, and the team for it."""
-    if density.dim > MAX_FUSED_DIM:
-        return "batched", batched_team(density, backend)
-    nodes = [
-        x for x in ancestors(term.node for term in density.model.terms) if x.varies and x.op not in VIEWS
-    ]
-    largest = max((x.core.size for node in nodes for x in (node, *node.inputs)), default=0)
-    if largest >= _MIN_ELEMENTS and (split := density.split).likelihoods:
-        team = batched_team(density, backend)
-        own = chain_code(split, team, backend.gpu).instructions
-        if _is_quicker(density, split, chains, backend, own):
-            return "batched", team
-    return "fused", choose_team(density, chains, backend, nuts)
-
-
-def _is_quicker(density: Density, split: Split, chains: int, backend: Backend, own: float) -> bool:
-    reals = sum(
-        x.rows * (sum(map(x.width, x.matrices)) + len(x.columns) + len(x.groupings))
-        for x in split.likelihoods
-    )
+def _is_quicker(density: Density, chains: int, backend: Backend, code: ChainCode) -> bool:
+    reals = sum(each.reals for each in density.split.likelihoods)
     if not backend.gpu:
         # Both paths do the same arithmetic, so only data that miss the cache make a difference.
-        return 8 * reals > _CPU_CACHE_BYTES and 10 * own < reals
+        return 8 * reals > _CPU_CACHE_BYTES and 10 * code.instructions < reals
     team = choose_team(density, chains, backend, nuts=True)
     reading = 4 * reals / _CACHE_BYTES_PER_CYCLE * max(1.0, chains / backend.processors / 4)
     fused = max(step_cycles(density, chains, backend, True, team), reading) * _CYCLE
-    return _PROVEN_ON_GPU and _ADVANTAGE * round_seconds(split, chains, backend, own) < fused
+    return _PROVEN_ON_GPU and _ADVANTAGE * round_seconds(density.split, chains, backend, code) < fused

@@ -9,7 +9,7 @@ import torch
 
 from mixwell_kernels.batched.chain_code import aligned, chain_code
 from mixwell_kernels.batched.passes import Plan
-from mixwell_kernels.batched.tiling import capacity_for
+from mixwell_kernels.batched.tiling import CLUSTER_BLOCK, MAX_BLOCK, capacity_for, has_clusters
 from mixwell_kernels.errors import LimitError
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.launch import compile_aside
@@ -39,7 +39,9 @@ class BatchedDensity:
     def __init__(
         self, density: Density, backend: Backend, team: int, dtype: torch.dtype, chains: int
     ) -> None:
+        team = team if has_clusters(backend) else min(team, MAX_BLOCK)  # chains may come from another card
         self.density, self.backend, self.team, self.dtype = density, backend, team, dtype
+        self._cluster = team // CLUSTER_BLOCK if team > MAX_BLOCK else 1
         self.split, self.capacity = density.split, capacity_for(chains, backend.gpu)
         self.code = chain_code(self.split, team, backend.gpu)
         self.plan = Plan(self.split, self.capacity, backend, dtype)
@@ -54,6 +56,7 @@ class BatchedDensity:
             DIM=self.density.dim, TEAM=self.team, IN_STEP=False, STORED_VECTORS=True, USE_NUTS=kind == "nuts",
             SCRATCH=code.scratch, INPUTS=self.split.inputs, INPUTS_AT=code.inputs_at,
             ADJOINTS_AT=code.adjoints_at, SPREADS=self._spreads, PARKED_WORDS=PARKED_WORDS,
+            CLUSTER=self._cluster,
         )  # fmt: skip
 
     @functools.cached_property
@@ -65,6 +68,10 @@ class BatchedDensity:
         return Program.of(
             "batched/exchange.cu", real=self.dtype, BLOCK_ENTRIES=_BLOCK_ENTRIES[self.backend.gpu]
         )
+
+    def grid(self, chains: int) -> tuple[int, int]:
+        """The blocks of a chain's kernel, and their threads."""
+        return chains * self._cluster, self.team // self._cluster
 
     def source(self) -> str:
         return "\n".join(program.text() for program in [*self.row_programs, self.program("evaluate")])
@@ -157,8 +164,8 @@ class BatchedDensity:
             *(x.split(self.capacity) for x in (positions, values, gradients)), strict=True
         ):
             space.active.zero_()[: len(at)] = 1
-            kernel(len(at), self.team, **space.arguments, positions=at, values=value, gradients=gradient)
+            kernel(*self.grid(len(at)), **space.arguments, positions=at, values=value, gradients=gradient)
             for launch in space.launches:
                 launch()
-            kernel(len(at), self.team, **space.arguments, positions=None, values=value, gradients=gradient)
+            kernel(*self.grid(len(at)), **space.arguments, positions=None, values=value, gradients=gradient)
         return values, gradients

@@ -18,8 +18,9 @@ struct EvaluateArgs {
   real* gradients;        // (points, DIM)
 };
 
-MW_KERNEL(evaluate, EvaluateArgs, TEAM) {
-  const i64 point = mw::block_index();
+IN_CLUSTERS(evaluate, EvaluateArgs)
+MW_KERNEL(evaluate, EvaluateArgs, THREADS, RESIDENT) {
+  const i64 point = chain_index();
   real* arena = a.arenas + point * a.arena_size;
   if (a.positions) {
     Vector::at(arena).load(a.positions + point * DIM);

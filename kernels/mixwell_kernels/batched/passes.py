@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.batched.scalar_code import HEADERS, statements
+from mixwell_kernels.batched.scalar_code import HEADER, statements
 from mixwell_kernels.batched.split import Likelihood, Split
 from mixwell_kernels.batched.tiling import Tiling, choose_tiling
 from mixwell_kernels.runtime import Backend, Program
@@ -81,7 +81,7 @@ class Pass:
         lines, names = statements(leaves, [*likelihood.slopes, likelihood.value, likelihood.violations])
         return "\n".join(
             [
-                HEADERS,
+                HEADER,
                 f"#define EACH_PREDICTOR(DO){predictors}",
                 f"#define EACH_EFFECT(DO){effects}",
                 "template <int STRIDE> MW_INLINE void row(const real* x, real* y) {",

@@ -9,6 +9,7 @@ import torch
 from mixwell_kernels.batched.choice import round_seconds
 from mixwell_kernels.batched.density import PARKED_WORDS, BatchedDensity
 from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_kernels.runtime.mirror import Mirror
 
 _RING_BYTES = 256 << 20
 _RING_LENGTHS = 4, 256  # the least and the most
@@ -47,13 +48,14 @@ class Run:
         self._done = positions.new_zeros(chains, dtype=torch.int32)
         self._limit = positions.new_full((1,), ring, dtype=torch.int32)
         step = compiled.prepare(kind).result().bind(
-            chains, compiled.team, **space.arguments, **settings, active=space.active,
+            *compiled.grid(chains), **space.arguments, **settings, active=space.active,
             parked=positions.new_zeros(chains, PARKED_WORDS, dtype=torch.int64), done=self._done,
             limit=self._limit, ring=ring, draws=self._draws, gradients=self._gradients, tuners=self._tuners,
             statistics=self._statistics,
         )  # fmt: skip
+        self._mirror = Mirror(compiled.backend)
         self.launches = [*space.launches, step]
-        seconds = round_seconds(compiled.split, chains, compiled.backend, compiled.code.instructions)
+        seconds = round_seconds(compiled.split, chains, compiled.backend, compiled.code)
         rounds = min(max(int(_REPLAY_SECONDS / seconds), 1), _MAX_ROUNDS, 4 * iterations + 8)
         self._replay = compiled.backend.graph(self.launches * rounds)
 
@@ -70,7 +72,7 @@ class Run:
             reached = reported
             while reached < enough:
                 self._replay()
-                reached = int(self._done.cpu().numpy().min())
+                reached = int(self._mirror.read(self._done).min())
                 if time.perf_counter() >= due:
                     break
             yield self._take(reported, reached, thin, accepted) if reached > reported else Trace(0, 0, 0, 0)

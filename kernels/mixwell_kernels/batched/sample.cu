@@ -77,7 +77,7 @@ template <class T> MW_INLINE void copy_handles(T* to, const T& from) {
 }
 
 MW_INLINE void record(const SampleArgs& a, const Chain& c) {
-  const i64 row = mw::block_index() * a.ring + c.done % int(a.ring);
+  const i64 row = chain_index() * a.ring + c.done % int(a.ring);
   c.z.point.position.store(a.draws + row * DIM);
   if (a.tuning) c.z.point.gradient.store(a.gradients + row * DIM);
   if (Team::lane() != 0) return;
@@ -87,8 +87,9 @@ MW_INLINE void record(const SampleArgs& a, const Chain& c) {
   to[7] = c.sampler.outcome.moved, to[8] = c.sampler.outcome.cut_short;
 }
 
-MW_KERNEL(sample, SampleArgs, TEAM) {
-  const i64 chain = mw::block_index();
+IN_CLUSTERS(sample, SampleArgs)
+MW_KERNEL(sample, SampleArgs, THREADS, RESIDENT) {
+  const i64 chain = chain_index();
   const int limit = *a.limit;
   real* arena = a.arenas + chain * a.arena_size;
   Chain* parked = reinterpret_cast<Chain*>(a.parked + chain * PARKED_WORDS);

@@ -6,10 +6,8 @@ from mixwell_kernels.compiler.emit import literal
 from mixwell_kernels.compiler.graph import Node, ancestors
 from mixwell_kernels.compiler.operations import OPERATIONS
 
-HEADERS = """\
-#include "compiler/distribution_functions.cuh"
-#include "compiler/special.cuh"
-"""
+HEADER = '#include "batched/row_math.cuh"'
+_OWN_FORMS = {"softplus": "flat_softplus({0})"}
 
 
 def statements(leaves: Mapping[Node, str], roots: Sequence[Node]) -> tuple[list[str], list[str]]:
@@ -22,7 +20,8 @@ def statements(leaves: Mapping[Node, str], roots: Sequence[Node]) -> tuple[list[
             continue
         if node.inputs:
             operation = OPERATIONS[node.op]
-            form = (operation.cpp_in_loop or operation.cpp).format(*(names[x] for x in node.inputs))
+            form = _OWN_FORMS.get(node.op) or operation.cpp_in_loop or operation.cpp
+            form = form.format(*(names[x] for x in node.inputs))
         else:
             form = leaves[node]
         names[node] = f"v{len(lines)}"

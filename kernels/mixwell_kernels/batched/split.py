@@ -79,6 +79,11 @@ class Likelihood:
     def _of_kind(self, kind: type[T]) -> list[T]:
         return [source for source in self.leaves if isinstance(source, kind)]
 
+    @property
+    def reals(self) -> int:
+        """Of data, in one pass."""
+        return self.rows * (sum(map(self.width, self.matrices)) + len(self.columns) + len(self.groupings))
+
     def width(self, matrix: Column) -> int:
         return matrix.node.shape[matrix.at.index(None)]
 

@@ -8,6 +8,9 @@ import torch
 from mixwell_kernels.batched.split import Likelihood
 from mixwell_kernels.runtime import Backend
 
+MAX_BLOCK = 1024  # threads; a larger team is a cluster of blocks
+CLUSTER_BLOCK = 512
+MAX_CLUSTER = 8
 _CPU_STAGE_ROWS = 256
 _CPU_SLICES = 64  # whatever the number of cores, since slices decide the order of sums
 _WARPS = 4
@@ -15,6 +18,10 @@ _MAX_FEATURE_WARPS = 8
 _PARTS = {4: 10, 8: 8}  # runs of 8 features that a warp's registers hold, by the size of a real
 _REGISTERS = 65_536  # in a multiprocessor
 _MAX_WAVES = 4
+
+
+def has_clusters(backend: Backend) -> bool:
+    return int(getattr(backend, "architecture", "sm_0").removeprefix("sm_")) >= 90
 
 
 def capacity_for(chains: int, gpu: bool) -> int:

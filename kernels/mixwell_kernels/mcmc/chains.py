@@ -105,7 +105,7 @@ class Chains:
             check_finite("init", init)
         ones = torch.ones(density.dim, dtype=torch.float64, device=backend.device)
         if path == "batched":
-            team = team or batched_team(density, backend)
+            team = team or batched_team(density, count, backend)
         elif path or team:
             path, team = "fused", team or choose_team(density, count, backend, sampler.nuts)
         else:

@@ -11,7 +11,12 @@
 #pragma once
 #include "runtime/team.cuh"
 
+#if CLUSTER > 1
+#include "batched/cluster.cuh"
+using Team = ClusterTeam;
+#else
 using Team = mw::Team<TEAM, IN_STEP>;
+#endif
 constexpr int OWNED = (DIM + TEAM - 1) / TEAM;
 
 // Loops over the coordinates that this thread owns. Unrolled, the vectors stay in registers.

@@ -132,7 +132,7 @@ def _fresh_step(chains: Chains) -> float:
 def _direction_cost(chains: Chains) -> float:
     density, team = chains.density, chains.state.team
     if isinstance(compiled := chains.compiled(chains.dtype), BatchedDensity):
-        return direction_cost(compiled.split, chains.count, chains.backend, compiled.code.instructions)
+        return direction_cost(compiled.split, chains.count, chains.backend, compiled.code)
     direction = 2 * (4 * -(-density.dim // team) + 2 * min(team.bit_length() - 1, 5) + 20 * (team > 32))
     step = density.instructions(team) + sampler_instructions(density.dim, team, chains.state.sampler.nuts)
     return direction / step

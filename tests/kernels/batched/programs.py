@@ -7,7 +7,7 @@ import torch
 from mixwell_kernels.batched.density import BatchedDensity
 from tests.kernels.batched import models
 
-GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024, processors=100)
+GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024, processors=100, architecture="sm_90")
 _GROUPS = BatchedDensity(models.crossed().density, GPU, 64, torch.float32, 256)
 _WIDE = BatchedDensity(models.logistic(256, 70).density, GPU, 32, torch.float64, 4)
 
@@ -18,3 +18,4 @@ BATCHED_PROGRAMS = [
     _WIDE.program("evaluate"),
     _WIDE.exchange_program,
 ]
+CLUSTER_PROGRAM = BatchedDensity(models.hierarchical().density, GPU, 2048, torch.float32, 4).program("nuts")

@@ -19,7 +19,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-11}
 
 def batched(density, device, dtype, chains):
     backend = backend_for(device)
-    return BatchedDensity(density, backend, batched_team(density, backend), dtype, chains)
+    return BatchedDensity(density, backend, batched_team(density, chains, backend), dtype, chains)
 
 
 def evaluated(compiled, points):

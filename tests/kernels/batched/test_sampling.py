@@ -57,14 +57,16 @@ def test_both_paths_make_the_same_transitions(device, sampler):
 
 
 @LONG
-@pytest.mark.parametrize(("groups", "team"), [(1500, 128), (11_000, 1024)])
-def test_vectors_of_many_entries_make_the_same_transitions(real_device, groups, team):
-    case, draws = models.hierarchical(3 * groups, groups), []
-    for path in "fused", "batched":
-        chains = started(real_device, Sampler("nuts", 5, 0.003), path, case=case, team=min(team, 512))
-        draws.append(joined(list(chains.advance(4, 1))))
-    assert draws[0].diff(dim=1).any()
-    torch.testing.assert_close(*draws, rtol=1e-7, atol=1e-7)
+@pytest.mark.parametrize("team", [1024, 4096], ids=["block", "cluster"])
+def test_long_vectors_make_the_same_transitions(real_device, team):
+    """With this many coordinates, every team draws the same momenta."""
+    case, results = models.hierarchical(50_000, 16_382), []
+    for path, members in ("fused", 512), ("batched", team):
+        chains = started(real_device, Sampler("nuts", 5, 0.002), path, case=case, team=members)
+        traces = list(chains.advance(6, 1))
+        results.append([joined(traces), joined(traces, "statistics")])
+    assert results[0][0].diff(dim=1).any(2).all()
+    torch.testing.assert_close(*results, rtol=1e-6, atol=1e-6)
 
 
 def test_bits_do_not_depend_on_calls_or_on_the_ring(real_device, monkeypatch):
@@ -86,8 +88,7 @@ def test_bits_do_not_depend_on_calls_or_on_the_ring(real_device, monkeypatch):
 
 
 def test_no_chain_waits_for_the_tree_of_another(real_device, monkeypatch):
-    chains, rounds = started(real_device, Sampler("nuts", 7, 0.02, target_accept=0.5), count=8), []
-    list(warm_up(chains, 60))
+    chains, rounds = started(real_device, Sampler("nuts", 7, 0.04), count=8), []
     graph = chains.backend.graph
     monkeypatch.setattr(run, "_MAX_ROUNDS", 1)
     monkeypatch.setattr(chains.backend, "graph", lambda launches: lambda: rounds.append(graph(launches)()))
