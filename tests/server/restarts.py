@@ -1,9 +1,12 @@
-"""A server that keeps its address and its state folder when it is killed and started again."""
+"""A server that keeps its address and its state folder when it is killed and started again.
+
+Each is forked from a process that has only imported the server, which saves seconds at every start.
+"""
 
 import contextlib
+import multiprocessing
+import os
 import signal
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,37 +15,55 @@ import psutil
 import mixwell as mx
 from tests.serving import Server
 
-ROOT = Path(__file__).parents[2]
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["mixwell_server.__main__", "mixwell_server.server", "pytest"])
+
+
+def _serve(arguments, output, log, prepare):
+    from mixwell_server.__main__ import app
+
+    os.dup2(output.fileno(), 1)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    if prepare:
+        prepare()
+    app(arguments)
 
 
 class Restartable:
-    def __init__(self, folder, flags, module):
-        self.state, self.address, self.flags = folder / "state", f"unix:{folder}/socket", list(flags)
-        self._module, self._log = module, folder / "log"
-        self.server = None
+    def __init__(self, folder, flags, prepare, durable):
+        self.state, self._log, self._prepare = folder / "state", folder / "log", prepare
+        self.address = f"unix:{folder}/socket"
+        self._flags = ["--listen", self.address, "--metrics-listen", "127.0.0.1:0", "--log-level", "error"]
+        self._flags += [*(["--state-dir", str(self.state)] if durable else []), *flags]
+        self._child = self._server = None
 
-    def command(self, address):
-        places = "--listen", address, "--metrics-listen", "127.0.0.1:0", "--state-dir", str(self.state)
-        return [sys.executable, "-m", self._module, *places, "--log-level", "error", *self.flags]
+    def launch(self):
+        """Returns the server's first line, which is empty if it exits instead."""
+        reading, writing = _forks.Pipe(duplex=False)
+        with reading:
+            with writing:
+                self._child = _forks.Process(
+                    target=_serve, args=(self._flags, writing, self._log, self._prepare)
+                )
+                self._child.start()
+            with open(reading.fileno(), closefd=False) as output:
+                return output.readline()
 
     def start(self):
-        with self._log.open("a") as log:
-            process = subprocess.Popen(
-                self.command(self.address), stdout=subprocess.PIPE, stderr=log, text=True, cwd=ROOT
-            )
-        line = process.stdout.readline()
-        self.server = Server(process, self.address, None, line.rpartition(" ")[2].strip())
-        assert line.startswith("serving"), self.log()
+        words = self.launch().split()
+        assert words[:1] == ["serving"], self.log()
+        self.address, self._server = words[1], Server(self._child, words[1], None, words[-1])
         return self
 
     def stop(self, number=signal.SIGKILL):
         """Returns the exit status."""
-        self.server.process.send_signal(number)
-        return self.wait()
+        if self._child and self._child.is_alive():
+            os.kill(self._child.pid, number)
+        return self._child and self.wait()
 
     def wait(self):
-        self.server.process.stdout.close()
-        return self.server.process.wait(60)
+        self._child.join(60)
+        return self._child.exitcode
 
     def restart(self, number=signal.SIGKILL):
         self.stop(number)
@@ -52,7 +73,7 @@ class Restartable:
         return mx.connect(self.address, retry_seconds=retry_seconds)
 
     def metric(self, name, **labels):
-        return self.server.metric(name, **labels)
+        return self._server.metric(name, **labels)
 
     def log(self):
         return self._log.read_text()
@@ -62,16 +83,15 @@ class Restartable:
 
     @property
     def process(self):
-        return psutil.Process(self.server.process.pid)
+        return psutil.Process(self._child.pid)
 
 
 @contextlib.contextmanager
-def restartable(*flags, device="cpu", module="mixwell_server"):
-    """Not yet started."""
+def restartable(*flags, device="cpu", durable=True, prepare=None):
+    """Not yet started. `prepare` runs in the server's process."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-        made = Restartable(Path(folder), ["--device", str(device), *flags], module)
+        made = Restartable(Path(folder), ["--device", str(device), *flags], prepare, durable)
         try:
             yield made
         finally:
-            if made.server:
-                made.stop()
+            made.stop()

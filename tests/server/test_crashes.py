@@ -11,14 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import mixwell as mx
 from tests.server.restarts import restartable
 from tests.server.workloads import SCRIPTS, Client
 from tests.serving import eventually
 
 
 @pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.long)])
-def test_kills_lose_nothing_and_change_no_bit(servers, real_device, kills):
+def test_kills_lose_nothing_and_change_no_bit(real_device, kills):
     moments, stop = random.Random(kills), threading.Event()
     answers = {script: [] for script in SCRIPTS}
 
@@ -58,11 +57,8 @@ def test_kills_lose_nothing_and_change_no_bit(servers, real_device, kills):
             np.testing.assert_equal(read(mw, id), acknowledged, err_msg=id)
         assert not server.log()
 
-    with mx.connect(servers(real_device.type).address) as mw:
+    with restartable(device=real_device, durable=False) as server, server.start().connect() as mw:
         for script, disturbed in answers.items():
-            client = Client(mw)
-            undisturbed = list(itertools.islice(script(client), len(disturbed)))
+            undisturbed = list(itertools.islice(script(Client(mw)), len(disturbed)))
             np.testing.assert_equal(disturbed, undisturbed, err_msg=script.__name__)
-            for id in client.kept:
-                mw.delete(id)
     print({script.__name__: len(calls) for script, calls in answers.items()})

@@ -6,16 +6,35 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import mixwell as mx
-from tests.server.faulty_server import HARMLESS, POISON
+from mixwell_kernels.errors import DeviceError
+from mixwell_kernels.mixture import fitting
+from mixwell_kernels.runtime.cpu import CpuBackend, CpuKernel
+from mixwell_server.resources import job
 from tests.server.restarts import restartable
 from tests.server.workloads import job_results, table
 
 HEALTH = health_pb2.HealthCheckResponse
+POISON, HARMLESS = 77, 78
+
+
+def mock_the_device():
+    """A table of POISON rows poisons it, as a CUDA fault does. One of HARMLESS rows only raises the error."""
+
+    def fail(*_):
+        raise DeviceError("the CUDA driver failed with CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    def fit_batch(sets, *arguments, sound=fitting.fit_batch):
+        lengths = {len(rows) for rows in sets}
+        if POISON in lengths:
+            CpuBackend.synchronize = CpuKernel._launch = fail
+        return fail() if lengths & {POISON, HARMLESS} else sound(sets, *arguments)
+
+    fitting.fit_batch = job.fit_batch = fit_batch
 
 
 def test_a_fault_ends_the_server_and_a_job_that_keeps_causing_it_fails(servers):
     sets = [table(seed) for seed in range(60)]
-    with restartable(module="tests.server.faulty_server") as server, server.start().connect() as mw:
+    with restartable(prepare=mock_the_device) as server, server.start().connect() as mw:
         with pytest.raises(mx.MixwellError, match="a fault in the server"):
             mw.fit_gmm(table(0, HARMLESS), 2)
         kept = mw.fit_gmm(table(0), 2)

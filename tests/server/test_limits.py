@@ -6,7 +6,6 @@ import resource
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import mixwell as mx
@@ -20,8 +19,8 @@ from mixwell_server.resources.data import Data
 from mixwell_server.resources.job import Job
 from mixwell_server.resources.retention import Retention
 from mixwell_server.transaction import Transaction
+from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, pixels, table
-from tests.serving import running_server
 
 HEADROOM = 768 << 20
 UINT8 = tensor_pb2.D_TYPE_UINT8
@@ -147,8 +146,8 @@ TOO_LARGE = {
 
 @pytest.fixture(scope="module")
 def capped():
-    with running_server("--device", "cpu", "--log-level", "error") as server:
-        process = psutil.Process(server.process.pid)
+    with restartable(durable=False) as server:
+        process = server.start().process
         process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + HEADROOM,) * 2)
         with mx.connect(server.address) as mw:
             yield mw, process

@@ -1,6 +1,7 @@
 """Many clients at once, some of them badly behaved, and memory afterwards."""
 
 import contextlib
+import functools
 import itertools
 import random
 import threading
@@ -8,15 +9,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import mixwell as mx
 from mixwell.v1 import chains_pb2, data_pb2, tensor_pb2
 from tests.server import workloads
+from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, WIDE, Client, positions, table
-from tests.serving import eventually, running_server
+from tests.serving import eventually
 
 MIB = 1 << 20
 
@@ -101,16 +102,13 @@ UNRULY = [probing, *[cancelling_early, expiring, reading_slowly, uploading_half,
 
 
 @pytest.fixture(scope="module", params=["memory", pytest.param("disk", marks=pytest.mark.long)])
-def own_servers(request, tmp_path_factory):
+def own_servers(request):
     with contextlib.ExitStack() as stack:
-        started = {}
 
+        @functools.cache
         def on(device):
-            flags = ["--device", device.type, "--log-level", "error"]
-            flags += ["--state-dir", str(tmp_path_factory.mktemp("state"))] * (request.param == "disk")
-            if device not in started:
-                started[device] = stack.enter_context(running_server(*flags))
-            return started[device]
+            server = restartable("--listen", "127.0.0.1:0", device=device, durable=request.param == "disk")
+            return stack.enter_context(server).start()
 
         yield on
 
@@ -159,7 +157,7 @@ def test_32_clients_get_only_right_answers(own_servers, real_device, seconds):
 @pytest.mark.parametrize("cycles", [60, pytest.param(1000, marks=pytest.mark.long)])
 def test_memory_returns_to_its_baseline(own_servers, real_device, cycles):
     server = own_servers(real_device)
-    process, rows = psutil.Process(server.process.pid), table(0, 100_000)
+    process, rows = server.process, table(0, 100_000)
 
     def cycle(mw, number):
         """Each kind of resource in it holds about 1 MiB or more."""

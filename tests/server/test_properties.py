@@ -18,8 +18,9 @@ from mixwell_kernels.compiler.operations import OPERATIONS
 from mixwell_server.rpc.services import SERVICES
 from mixwell_server.rpc.status import status_of
 from tests.densities import density_of, message_of, recipe_of
+from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, pixels, table
-from tests.serving import eventually, running_server
+from tests.serving import eventually
 
 CLEAR = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION"}
 SIZES = [1, pytest.param(10, marks=pytest.mark.long)]
@@ -41,8 +42,8 @@ def seeded(examples):
 
 @pytest.fixture(scope="module")
 def lone():
-    with running_server("--device", "cpu", "--log-level", "error") as server:
-        yield server
+    with restartable(durable=False) as server:
+        yield server.start()
 
 
 @pytest.fixture(scope="module")

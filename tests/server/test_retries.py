@@ -84,7 +84,7 @@ def test_blocks_that_were_on_their_way_arrive_once_and_in_order(mw, flaky, relay
         if number == 1:
             time.sleep(0.3)  # the server runs ahead
             relay.cut_after(100_000)
-    np.testing.assert_array_equal(np.concatenate(blocks, 1), steady.sample(48)["x"])
+    np.testing.assert_array_equal(np.concatenate(blocks, 1), next(steady.stream(48, block=48))["x"])
     assert relay.cuts == 1
 
 

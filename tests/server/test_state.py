@@ -38,8 +38,8 @@ def steady(servers):
 
 
 def test_a_second_server_is_refused(durable):
-    second = subprocess.run(durable.command("127.0.0.1:0"), capture_output=True, text=True, timeout=100)
-    assert second.returncode == 1 and "in use by another server" in second.stderr
+    with restartable("--state-dir", str(durable.state)) as second:
+        assert not second.launch() and second.wait() == 1 and "in use by another server" in second.log()
 
 
 def test_a_disk_that_takes_no_more_refuses_changes_and_harms_nothing(durable, client, steady):
