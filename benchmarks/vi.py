@@ -11,6 +11,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -21,10 +22,14 @@ import mixwell as mx
 from benchmarks.nuts import torch_model
 from benchmarks.posteriors import load
 from benchmarks.timing import Row
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.importance.points import (
+    PointDensity,
+    compile_for_points,
+)
 from mixwell_kernels.runtime import backend_for, select_device
 from mixwell_kernels.vi.assessment import draw_batches
-from mixwell_kernels.vi.fit import Fit, FitState, compile_for_points
+from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
+from mixwell_kernels.vi.fit import Fit, FitState
 from mixwell_kernels.vi.options import Options
 from tests.densities import density_of
 from tests.serving import running_server
@@ -34,7 +39,7 @@ SEEDS = range(5)
 JUDGING_DRAWS = 4096
 
 
-def timed_fit(compiled: CompiledDensity, family: str, seed: int) -> list[tuple[float, FitState]]:
+def timed_fit(compiled: PointDensity, family: str, seed: int) -> list[tuple[float, FitState]]:
     """Each step's state, with the time since before the fit was made."""
     origin = torch.zeros(compiled.density.dim, dtype=torch.float64)
     began, steps = time.perf_counter(), []
@@ -45,22 +50,14 @@ def timed_fit(compiled: CompiledDensity, family: str, seed: int) -> list[tuple[f
     return steps
 
 
-def judged(compiled: CompiledDensity, state: FitState) -> float:
+def judged(compiled: PointDensity, state: FitState) -> float:
     batches = draw_batches(Fit.of(compiled, state), JUDGING_DRAWS, 0)
     return float(torch.cat([log_p - log_q for _, log_p, log_q in batches]).mean())
 
 
 def start_peer(options, name: str, family: str, elbo: float, on_gpu: bool) -> subprocess.Popen:
-    command = [
-        options.peer_python,
-        "-m",
-        "benchmarks.vi_peer",
-        options.data,
-        name,
-        family,
-        options.particles,
-        elbo,
-    ]
+    command = [options.peer_python, "-m", "benchmarks.vi_peer", options.data, name, family, options.particles]
+    command += [elbo, options.searches / f"{name}-{family}-{options.particles}.json"]
     env = os.environ | {
         "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -70,7 +67,7 @@ def start_peer(options, name: str, family: str, elbo: float, on_gpu: bool) -> su
     )
 
 
-def report(compiled: CompiledDensity, name: str, family: str, elbo: float, peer: dict) -> None:
+def report(compiled: PointDensity, name: str, family: str, elbo: float, peer: dict) -> None:
     runs, goal = [timed_fit(compiled, family, seed) for seed in (0, *SEEDS)][1:], max(elbo, peer["elbo"]) - 1
     arrivals = [next((t, state.steps) for t, state in run if judged(compiled, state) >= goal) for run in runs]
     seconds, steps = statistics.median_low(arrivals)
@@ -101,7 +98,11 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--particles", type=int, default=1, help="NumPyro's draws in each step")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has NumPyro")
+    parser.add_argument(
+        "--searches", type=Path, help="a folder in which to keep NumPyro's learning-rate searches"
+    )
     options = parser.parse_args()
+    keep_numpy_to_one_thread()  # as a server does
     backend = backend_for(select_device(options.device))
     warnings.simplefilter("ignore", mx.MixwellWarning)
     print(backend.name)
@@ -111,6 +112,7 @@ def main() -> None:
         (n, family): judged(compiled[n], timed_fit(compiled[n], family, 0)[-1][1]) for n, family in CASES
     }
     with contextlib.ExitStack() as stack:
+        options.searches = options.searches or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         peers = {
             case: stack.enter_context(start_peer(options, *case, elbos[case], backend.gpu)) for case in CASES
         }

@@ -16,7 +16,7 @@ from mixwell.errors import MixwellError
 from mixwell_server.logs import start_logging
 from mixwell_server.settings import Settings
 
-_PRIVATE: dict[str, Any] = {"metrics_listen": "off", "log_format": "text", "log_level": "error"}
+_PRIVATE: dict[str, Any] = {"metrics_listen": "off", "log_format": "text", "log_level": "warning"}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -49,12 +49,14 @@ def serve(**flags: Any) -> None:
 
 async def _run(settings: Settings) -> int:
     from mixwell_kernels.runtime import backend_for, select_device
+    from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
     from mixwell_server import memory, metrics, preload, server
     from mixwell_server.access import Access
 
-    access = Access(settings)
     memory.keep_freed_buffers()
+    keep_numpy_to_one_thread()
     backend = backend_for(select_device(settings.device))
+    access = Access(settings)
     metrics.watch_runtime(backend)
     preload.start_preloading(backend.device)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()

@@ -89,7 +89,7 @@ def test_a_conjugate_regression_has_its_closed_form_evidence_and_moments(mw):
     gmm = mw.create_gmm([0.5, 0.5], [fit.mean, fit.mean], [fit.cov, 2 * fit.cov])
     for proposal in fit, gmm, mx.Gaussian(fit.mean, 1.5 * fit.cov):
         result = mw.importance(model, proposal, n=40_000, resample=5000, seed=1)
-        assert (result.warnings, result.precision, result.path) == ([], "float64", "batched")
+        assert (result.warnings, result.precision, result.path) == ([], "float64", "fused")
         for estimates in result, result.smoothed:
             assert abs(estimates.log_evidence - exact.log_evidence) < 4 * estimates.log_evidence_error < 0.02
             table = estimates.summary()

@@ -32,8 +32,13 @@ def test_a_fit_gives_draws_like_a_posteriors(mw, server):
     assert (post.stats["lp"] - post.stats["log_q"]).mean() == pytest.approx(fit.elbo, abs=0.02)
     assert post.log_likelihood()["y"].shape == (1, 20_000, 60)
     assert np.array_equal(fit.sample(5, seed=1)["beta"][0], post["beta"][0, :5])
-    assert fit.sample(1).to_arviz().posterior["beta"].shape == (1, 1, 3)
     fit.delete()
+
+
+def test_a_fits_draws_go_to_arviz(mw):
+    pytest.importorskip("arviz")
+    data = mw.fit_vi(MODEL, seed=0).sample(7).to_arviz()
+    assert (data.posterior["beta"].shape, data.log_likelihood["y"].shape) == ((1, 7, 3), (1, 7, 60))
 
 
 def test_a_short_budget_is_flagged_and_resumes_to_the_same_fit(mw):

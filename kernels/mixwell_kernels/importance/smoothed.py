@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -18,6 +17,12 @@ from mixwell_kernels.importance.estimate import (
 )
 from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.pareto import trusted_k
+from mixwell_kernels.importance.points import (
+    Pause,
+    PointDensity,
+    no_pause,
+    rows_between_pauses,
+)
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.tally import (
     SmoothedEstimate,
@@ -26,26 +31,10 @@ from mixwell_kernels.importance.tally import (
     Wanted,
     batch_rows,
 )
-from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import backend_for
 
-Pause = Callable[[], None]  # runs between launches, and may raise to stop the work
 _ESTIMATES_ONLY = Wanted()
-_PAUSE_INSTRUCTIONS = {True: 1 << 35, False: 1 << 30}  # some tens of milliseconds on a GPU, and on the CPU
-_rows_between_pauses: weakref.WeakKeyDictionary[CompiledDensity, int] = weakref.WeakKeyDictionary()
-
-
-def no_pause() -> None:
-    pass
-
-
-def rows_between_pauses(compiled: CompiledDensity) -> int:
-    """Not by the core count, so that sums over batches have the same bits on any number of cores."""
-    if compiled not in _rows_between_pauses:
-        gpu, work = compiled.backend.gpu, 1 + compiled.density.instructions(1)
-        _rows_between_pauses[compiled] = max(128 if gpu else 16, int(_PAUSE_INSTRUCTIONS[gpu] / work))
-    return _rows_between_pauses[compiled]
 
 
 def weigh_mixture(
@@ -63,8 +52,13 @@ def weigh_mixture(
     problem = FusedProblem(target, proposal, samples, n, wanted.seed, device, dtype)
     backend, n, given = problem.backend, problem.n, problem.samples
     weigh = backend.kernel(problem.plan.layout.program, "weigh")
-    row_bytes = 0 if given is not None else target.dim * problem.dtype.itemsize
-    rows = min(n, batch_rows(backend, row_bytes), problem.divide(n)[1])
+    # Samples that are given take no room in a batch, which can then be longer.
+    rows = (
+        batch_rows(backend, target.dim * problem.dtype.itemsize)
+        if given is None
+        else 4 * batch_rows(backend, 0)
+    )
+    rows = min(n, rows, problem.divide(n)[1])
     log_weights = torch.empty(rows, dtype=torch.float64, device=backend.device)
     offsets = log_weights.new_empty(rows, target.dim, dtype=problem.dtype) if given is None else None
     tally, blocks = Tally(backend, n, wanted), problem.divide(rows)[0]
@@ -97,7 +91,7 @@ def weigh_mixture(
 
 
 def weigh_model(
-    compiled: CompiledDensity,
+    compiled: PointDensity,
     proposal: Mixture,
     samples: torch.Tensor | None = None,
     n: int | None = None,

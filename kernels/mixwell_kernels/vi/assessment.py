@@ -7,17 +7,25 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.pareto import trusted_k
+from mixwell_kernels.importance.points import (
+    Pause,
+    no_pause,
+    rows_between_pauses,
+)
 from mixwell_kernels.importance.proposal import Proposal
-from mixwell_kernels.importance.smoothed import Pause, no_pause, psis, rows_between_pauses
-from mixwell_kernels.importance.tally import batch_rows
+from mixwell_kernels.importance.tally import Tally, Wanted, batch_rows
 from mixwell_kernels.vi.fit import Fit
 
 # k-hat's own standard error is about 0.13 with the fewest draws, and 0.06 with the most.
 _FEWEST_DRAWS, _MOST_DRAWS = 1 << 12, 1 << 16
 _PAUSES = 4  # launches' worth of work, within those bounds
+_ELEMENTS = {True: 1 << 28, False: 1 << 23}  # and random numbers, on a GPU and on the CPU
 _OWN_SEED = 0x9E3779B97F4A7C15  # so that a sample with the fit's seed is independent of its assessment
 _MISSED = 0.25  # standard deviations
+_TOO_NARROW = 1.5
+_NOISE = 4  # standard errors
 
 
 @dataclass(frozen=True)
@@ -42,16 +50,19 @@ def draw_batches(
 
 
 def assess(fit: Fit, pause: Pause = no_pause) -> Assessment:
-    n = min(max(_PAUSES * rows_between_pauses(fit.compiled), _FEWEST_DRAWS), _MOST_DRAWS)
-    batches = draw_batches(fit, n, fit.state.seed ^ _OWN_SEED, pause)
-    log_weights, failing = [], None
-    for points, log_p, log_q in batches:
+    backend = fit.compiled.backend
+    affordable = min(_PAUSES * rows_between_pauses(fit.compiled), _ELEMENTS[backend.gpu] // fit.density.dim)
+    n = min(max(affordable, _FEWEST_DRAWS), _MOST_DRAWS)
+    tally, log_weights, failing = Tally(backend, n, Wanted()), [], None
+    for points, log_p, log_q in draw_batches(fit, n, fit.state.seed ^ _OWN_SEED, pause):
         log_weights.append(log_p - log_q)
+        tally.add(points, log_weights[-1].nan_to_num(-math.inf, -math.inf, -math.inf))
         if failing is None and len(failed := (~log_p.isfinite()).nonzero()):
             failing = points[failed[0, 0]]
     ratios = torch.cat(log_weights)
     finite = ratios[ratios.isfinite()]
-    pareto_k = psis(ratios.nan_to_num(-math.inf, -math.inf, -math.inf)).pareto_k if len(finite) else math.inf
+    weighted = tally.finish() if len(finite) else None
+    pareto_k = weighted.pareto_k if weighted else math.inf
     warnings = fit.state.warnings + _status_warnings(fit)
     elbo, error = (
         (float(finite.mean()), float(finite.std()) / n**0.5) if len(finite) > 1 else (math.nan, math.nan)
@@ -63,12 +74,34 @@ def assess(fit: Fit, pause: Pause = no_pause) -> Assessment:
             f"The density is not finite at {n - len(finite):,} of {n:,} draws of the fit, which the "
             f"ELBO leaves out: {fit.density.model.explain(failing)}. Declare each parameter's true support."
         )
-    if not pareto_k <= trusted_k(n):
+    if weighted and weighted.reliable:
+        warnings += _correction_warnings(fit, weighted.smoothed)
+    else:
         warnings.append(
             f"k-hat is {pareto_k:.2f}, above {trusted_k(n):.2f}: the fit misses part of the posterior "
             f"and is probably too narrow, so do not trust its spread. {_remedy(fit)}"
         )
     return Assessment(elbo, error, pareto_k, warnings + _moment_warnings(fit))
+
+
+def _correction_warnings(fit: Fit, corrected: Estimates) -> list[str]:
+    """Where the weights can be trusted, they show how far off the fit's own moments are."""
+    q = fit.state.approximation
+    mean = q.weights @ q.means
+    variance = q.weights @ (q.deviations**2 + (q.means - mean) ** 2)
+    shifts = np.abs(corrected.mean.numpy() - mean) / np.sqrt(variance)
+    ratios = corrected.variance.numpy() / variance
+    shifted = shifts - _NOISE * corrected.mean_error.numpy() / np.sqrt(variance) > _MISSED
+    widened = ratios - _NOISE * corrected.variance_error.numpy() / variance > _TOO_NARROW**2
+    if not (off := shifted | widened).any():
+        return []
+    worst = int(np.argmax(off * (shifts + ratios)))
+    name = fit.density.model.coordinate_name(worst)
+    return [
+        f"Importance weights move the mean of {name} by {shifts[worst]:.2g} of the fit's standard "
+        f"deviations, and multiply that deviation by {ratios[worst] ** 0.5:.2g}, unconstrained. Take "
+        "moments from importance(target, fit), or sample the model with init=fit."
+    ]
 
 
 def _remedy(fit: Fit) -> str:
@@ -85,8 +118,8 @@ def _status_warnings(fit: Fit) -> list[str]:
         "the last finite fit. Declare each parameter's true support, and check the model for overflow.",
         "unbounded": f"The ELBO keeps rising as {runaway} runs away, so the posterior is probably improper. "
         "Give it a proper prior.",
-        "stalled": "No step along the gradient raises the ELBO. The density may have jumps, or too few "
-        "digits for parameters of this scale: smooth it, or centre the data.",
+        "stalled": "No step along the gradient raises the ELBO. The posterior may be improper, or the "
+        "density may have jumps or too few digits: check the priors, smooth it, or centre the data.",
         "noisy": f"It still depends on the draws, with {fit.draws:,} of them, the most that it may use. The "
         "gradient may have heavy tails: reparameterise the model.",
     }.get(state.status)

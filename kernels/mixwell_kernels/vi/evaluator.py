@@ -1,16 +1,33 @@
 """A compiled density as a fit calls it: on device tensors, or for small batches, from the host."""
 
 import torch
+from threadpoolctl import ThreadpoolController
 
-from mixwell_kernels.importance.smoothed import Pause, no_pause, rows_between_pauses
+from mixwell_kernels.importance.points import (
+    Pause,
+    PointDensity,
+    no_pause,
+    rows_between_pauses,
+)
 from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.vi.family import Array
+
+
+def keep_numpy_to_one_thread() -> None:
+    """A fit's matrices are small, and NumPy's idle threads would spin on the cores that torch's need.
+
+    Call it before other threads load libraries: it walks the loader's list under the loader's lock.
+    """
+    pools = ThreadpoolController()
+    pools.select(filepath=[pool["filepath"] for pool in pools.info() if "numpy" in pool["filepath"]]).limit(
+        limits=1
+    )
 
 
 class Evaluator:
     """Evaluates in launches of up to `rows` points, and calls `pause` before each."""
 
-    def __init__(self, compiled: CompiledDensity) -> None:
+    def __init__(self, compiled: PointDensity) -> None:
         self.compiled, self.device, self.dim = compiled, compiled.backend.device, compiled.density.dim
         self.pause: Pause = no_pause
         self.rows = rows_between_pauses(compiled)
@@ -32,6 +49,8 @@ class RoundTrip:
     """Write `points`, call `evaluate`, and read `values` and `slopes`: one launch between two copies."""
 
     def __init__(self, evaluator: Evaluator, count: int) -> None:
+        assert isinstance(evaluator.compiled, CompiledDensity)
+        self._launch = evaluator.compiled.launch
         self._evaluator, self._count, dim = evaluator, count, evaluator.dim
         self._mirrored, size = evaluator.device.type == "cuda", count * dim
         host = torch.empty(2 * size + count, dtype=torch.float64, pin_memory=self._mirrored)
@@ -46,10 +65,10 @@ class RoundTrip:
 
     def evaluate(self) -> None:
         self._evaluator.pause()
-        compiled, count = self._evaluator.compiled, self._count
+        count = self._count
         if self._mirrored:
             self._device[0].copy_(self._host[0], non_blocking=True)
-        compiled.launch(
+        self._launch(
             "evaluate",
             count,
             positions=self._device[0],

@@ -1,6 +1,7 @@
 """The approximating distribution, and the coordinates in which it moves."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from mixwell_kernels.mixture.parameters import Mixture
 
 Array = NDArray[np.float64]
+LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 _LEAST_LOGIT = -25.0  # below the heaviest component's, so that dividing by a weight is safe
 _RUNAWAY = 1e30
 
@@ -48,6 +50,11 @@ class Approximation:
         return unnormalised / unnormalised.sum()
 
     @property
+    def entropy(self) -> float:
+        """Of a single Gaussian."""
+        return np.log(self.diagonals(self.scales)).sum() + self.means.size * (0.5 + LOG_ROOT_2PI)
+
+    @property
     def size(self) -> int:
         """The length of a move."""
         return self.means.size + self.scales.size + self.logits.size
@@ -79,6 +86,8 @@ class Approximation:
     def moved(self, vector: Array) -> "Approximation":
         move = self.split(vector)
         scales = self.scales + (self.scales @ move.scales if self.dense else self.scales * move.scales)
+        if len(self.logits) == 1:
+            return Approximation(self.means + move.means, scales, self.logits)
         logits = self.logits + move.logits
         return Approximation(self.means + move.means, scales, np.maximum(logits - logits.max(), _LEAST_LOGIT))
 
@@ -88,11 +97,9 @@ class Approximation:
 
 def joined(means: Array, scales: Array, logits: Array) -> Array:
     """The inverse of `Approximation.split`."""
-    return np.concatenate([means.ravel(), scales.ravel(), logits])
+    return np.concatenate([means, scales, logits], None)
 
 
 def inverse_of_lower(factors: Array) -> Array:
-    """By substitution: pivoting would lose the small entries of a badly scaled factor."""
-    lower = torch.from_numpy(factors)
-    identity = torch.eye(lower.shape[-1], dtype=lower.dtype)
-    return torch.linalg.solve_triangular(lower, identity, upper=False).numpy()
+    """As upper triangles, which need no pivoting: that would lose a badly scaled factor's small entries."""
+    return np.linalg.inv(factors.swapaxes(-1, -2)).swapaxes(-1, -2)

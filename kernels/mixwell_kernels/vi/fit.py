@@ -14,12 +14,12 @@ import torch
 
 from mixwell_kernels.checks import check_finite
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.importance.smoothed import Pause, no_pause
-from mixwell_kernels.mcmc.density import Density
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.importance.points import (
+    Pause,
+    PointDensity,
+    no_pause,
+)
 from mixwell_kernels.mcmc.start import find_start
-from mixwell_kernels.mcmc.teams import choose_team
-from mixwell_kernels.runtime import Backend
 from mixwell_kernels.vi.ascent import Climb, climb
 from mixwell_kernels.vi.direction import Pair
 from mixwell_kernels.vi.evaluator import Evaluator
@@ -33,9 +33,8 @@ Status = Literal["running", "converged", "not_finite", "unbounded", "stalled", "
 _TOLERANCE = 5e-5  # nats for each parameter: an error of 1% of a standard deviation
 _TOLERABLE = 25  # tolerances, once no more draws can be added
 _LEAST_DRAWS = 1024
-_TEAM_POINTS = 256
 _START_POINTS = 8
-_SEARCH_STREAM, _STAGE_STREAMS = 0, 1
+_SEARCH_STREAM, _STAGE_STREAMS = 1, 2  # find_start has the first
 
 
 @dataclass(frozen=True)
@@ -53,21 +52,15 @@ class FitState:
     stage_start: float = -math.inf  # the ELBO with which the stage began
     quiet_steps: int = 0
     history: list[Pair] = field(default_factory=list)
+    path: str = "fused"
 
     @property
     def steps(self) -> int:
         return len(self.trace) - 1
 
 
-def compile_for_points(
-    density: Density, backend: Backend, dtype: torch.dtype = torch.float64
-) -> CompiledDensity:
-    """One program serves fits and importance sampling."""
-    return CompiledDensity(density, backend, choose_team(density, _TEAM_POINTS, backend, nuts=False), dtype)
-
-
 def _random(seed: int, stream: int) -> np.random.Generator:
-    return np.random.Generator(np.random.Philox(key=seed + (stream << 64)))
+    return np.random.Generator(np.random.Philox(seed + (stream << 64)))
 
 
 def _objective(evaluator: Evaluator, options: Options, seed: int, stage: int) -> Objective:
@@ -87,13 +80,13 @@ class Fit:
         self._current: tuple[Objective, Evaluation] | None = None
 
     @classmethod
-    def of(cls, compiled: CompiledDensity, state: FitState) -> "Fit":
+    def of(cls, compiled: PointDensity, state: FitState) -> "Fit":
         return cls(Evaluator(compiled), state)
 
     @classmethod
     def create(
         cls,
-        compiled: CompiledDensity,
+        compiled: PointDensity,
         options: Options,
         seed: int,
         init: torch.Tensor | None = None,
@@ -122,7 +115,10 @@ class Fit:
                     at = objective(q := dataclasses.replace(q, scales=q.scales / 4))
         if not math.isfinite(at.value):
             raise no_start(evaluator, points[0])
-        fit = cls(evaluator, FitState(options, seed, compiled.team, at.approximation, (at.value,), warnings))
+        state = FitState(
+            options, seed, compiled.team, at.approximation, (at.value,), warnings, path=compiled.path
+        )
+        fit = cls(evaluator, state)
         fit._current = objective, at
         return fit
 
@@ -181,7 +177,7 @@ class Fit:
     def _verdict(self, step: Climb) -> Status:
         """At the end of a stage."""
         state, tolerance = self.state, self._tolerance
-        stalled = not step.rise and step.promised > _TOLERABLE * tolerance
+        stalled = not (step.rise or abs(step.promised) <= _TOLERABLE * tolerance)
         if step.met_wall and step.promised > tolerance:
             return "not_finite"
         error = (step.at.value - state.stage_start) / (1 + GROWTH)

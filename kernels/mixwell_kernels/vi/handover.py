@@ -4,6 +4,9 @@ import numpy as np
 import torch
 
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.importance.points import (
+    compile_for_points,
+)
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.density import Density
@@ -12,7 +15,6 @@ from mixwell_kernels.mcmc.precision import SAMPLING_TOLERANCE
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.runtime import Backend
 from mixwell_kernels.vi.family import Approximation
-from mixwell_kernels.vi.fit import compile_for_points
 
 _WORTH_CORRECTING = 1.5  # how much wider or narrower than the diagonal metric a direction must be
 _MOST_DIRECTIONS = 64

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from mixwell_kernels.vi.evaluator import Evaluator, RoundTrip
-from mixwell_kernels.vi.family import Approximation, Array, inverse_of_lower, joined
+from mixwell_kernels.vi.family import LOG_ROOT_2PI, Approximation, Array, inverse_of_lower, joined
 
 MAX_CURVATURE_DIM = 512  # up to which diagonal families also estimate the whole Hessian
 _MAX_MATCHED_DIM = 1024
 _HOST_PRODUCT = 1 << 22  # multiply-adds that take the host less time than starting them on a GPU does
-_LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 @dataclass(frozen=True)
@@ -29,69 +28,77 @@ class Evaluation:
     # Each component's expected Hessian of -log p, by Stein's identity, in the coordinates that its scale
     # whitens: (components, dim, dim), not symmetrised. At the optimum of a dense family it is the identity.
     curvature: Array | None
+    peak: float  # the log density at a single Gaussian's mean
 
 
 def matched_noise(random: np.random.Generator, count: int, dim: int) -> Array:
-    """Normal draws in opposite pairs, whitened. A Gaussian target's ELBO then has no error at all."""
+    """Half of `count` normal draws, whitened. With their opposites, they give a Gaussian's ELBO exactly."""
     half = random.standard_normal((count // 2, dim))
     if 2 * dim <= len(half) and dim <= _MAX_MATCHED_DIM:
-        factor = np.linalg.cholesky(half.T @ half / len(half))
-        half = half @ (inverse_of_lower(factor) if dim > 32 else np.linalg.inv(factor)).T
-    else:
-        half /= np.sqrt(np.square(half).mean(0))
-    return np.concatenate([half, -half])
+        return half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half)).T)
+    return half / np.sqrt(np.square(half).mean(0))
 
 
 class Objective:
+    """The draws are `noise` and its opposite. A single Gaussian's mean is evaluated after them."""
+
     def __init__(self, evaluator: Evaluator, noise: Array, dense: bool) -> None:
-        self.evaluator, (self.count, dim) = evaluator, noise.shape
+        self.evaluator, self._half, dim = evaluator, noise, evaluator.dim
+        self.count = 2 * len(noise)
         self._matrices = dense or (dim <= MAX_CURVATURE_DIM and 4 * dim <= self.count)
         self._identity = np.eye(dim) if self._matrices else np.ones(dim)
         self._lower = np.tri(dim) if dense else None
-        # With a column of ones, one product gives the draws, and another all the gradient's moments.
-        self._design = np.ones((self.count, 1 + dim))
-        self._design[:, 1:] = noise
-        small = self._matrices and self.count * dim * dim <= _HOST_PRODUCT and self.count <= evaluator.rows
-        self._round_trip = RoundTrip(evaluator, self.count) if small else None
+        small = self._matrices and self.count * dim * dim <= _HOST_PRODUCT and self.count < evaluator.rows
+        self._round_trip = (
+            RoundTrip(evaluator, self.count + 1) if small and evaluator.compiled.path == "fused" else None
+        )
 
     @functools.cached_property
-    def _device_design(self) -> torch.Tensor:
-        return self.evaluator.to_device(self._design)
+    def _device_noise(self) -> torch.Tensor:
+        half = self.evaluator.to_device(self._half)
+        return torch.cat([half, -half, torch.zeros_like(half[:1])])
 
     def __call__(self, q: Approximation) -> Evaluation:
-        value, means, whitened, logits = (self._of_gaussian if len(q.logits) == 1 else self._of_mixture)(q)
+        if len(q.logits) > 1:
+            (value, means, whitened, logits), peak = self._of_mixture(q), math.nan
+        else:
+            trip = self._round_trip
+            total, peak, means, crossed = self._on_device(q) if trip is None else self._on_host(q, trip)
+            value, means, logits = float(total / self.count + q.entropy), means / self.count, q.logits
+            whitened = self._whitened(q, crossed[None] / self.count) + self._identity
         scales, curvature = whitened, None
         if self._matrices:
             scales = whitened.diagonal(0, 1, 2) if self._lower is None else whitened * self._lower
-            curvature = self._identity - whitened / q.weights[:, None, None]
-        finite = math.isfinite(value + means.sum() + whitened.sum())
-        return Evaluation(q, value if finite else -math.inf, joined(means, scales, logits), curvature)
+            curvature = self._identity - (
+                whitened / q.weights[:, None, None] if len(logits) > 1 else whitened
+            )
+        gradient = joined(means, scales, logits)
+        finite = math.isfinite(value + gradient.sum() + (0 if curvature is None else curvature.sum()))
+        return Evaluation(q, value if finite else -math.inf, gradient, curvature, peak)
 
-    def _of_gaussian(self, q: Approximation) -> tuple[float, Array, Array, Array]:
-        """The ELBO, and its gradients in the means, the whitened scales and the logits."""
-        total, sums = self._on_device(q) if self._round_trip is None else self._on_host(q, self._round_trip)
-        sums /= self.count
-        entropy = np.log(q.diagonals(q.scales)).sum() + self.evaluator.dim * (0.5 + _LOG_ROOT_2PI)
-        whitened = self._whitened(q, sums[1:].T[None] if self._matrices else sums[1:]) + self._identity
-        return float(total / self.count + entropy), sums[:1], whitened, np.zeros(1)
-
-    def _on_host(self, q: Approximation, trip: RoundTrip) -> tuple[float, Array]:
-        """The sum of the log densities; the sum of their gradients, above its products with the noise."""
-        if q.dense:
-            np.matmul(self._design, np.concatenate([q.means, q.scales[0].T]), out=trip.points)
-        else:
-            np.add(self._design[:, 1:] * q.scales, q.means, out=trip.points)
+    def _on_host(self, q: Approximation, trip: RoundTrip) -> tuple[float, float, Array, Array]:
+        """The log densities' sum, that at the mean, the gradients' sum, and its product with the noise."""
+        half, middle = self._half, len(self._half)
+        offsets = half @ q.scales[0].T if q.dense else half * q.scales
+        np.add(q.means, offsets, trip.points[:middle])
+        np.subtract(q.means, offsets, trip.points[middle:-1])
+        trip.points[-1] = q.means
         trip.evaluate()
-        return trip.values.sum(), self._design.T @ trip.slopes
+        values, slopes = trip.values, trip.slopes[:-1]
+        return values[:-1].sum(), values[-1], slopes.sum(0), (slopes[:middle] - slopes[middle:]).T @ half
 
-    def _on_device(self, q: Approximation) -> tuple[float, Array]:
-        design, dim = self._device_design, self.evaluator.dim
+    def _on_device(self, q: Approximation) -> tuple[float, float, Array, Array]:
+        noise, dim = self._device_noise, self.evaluator.dim
         placing = self.evaluator.to_device(np.concatenate([q.means, q.scales[0].T if q.dense else q.scales]))
-        points = design @ placing if q.dense else torch.addcmul(placing[0], design[:, 1:], placing[1])
-        values, slopes = self.evaluator(points)
-        sums = [design.T @ slopes] if self._matrices else [slopes.sum(0), slopes.mul_(design[:, 1:]).sum(0)]
-        flat = torch.cat([*(part.view(-1) for part in sums), values.sum(0, keepdim=True)]).cpu().numpy()
-        return flat[-1], flat[:-1].reshape(-1, dim)
+        values, slopes = self.evaluator(
+            (torch.addmm if q.dense else torch.addcmul)(placing[0], noise, placing[1:])
+        )
+        slopes, noise = slopes[:-1], noise[:-1]
+        crossed = slopes.T @ noise if self._matrices else (slopes * noise).sum(0)
+        flat = (
+            torch.cat([values[:-1].sum(0, True), values[-1:], slopes.sum(0), crossed.view(-1)]).cpu().numpy()
+        )
+        return flat[0], flat[1], flat[2 : 2 + dim], flat[2 + dim :].reshape(crossed.shape)
 
     def _whitened(self, q: Approximation, crossed: Array) -> Array:
         if q.dense:
@@ -99,8 +106,8 @@ class Objective:
         return crossed * (q.scales[:, :, None] if self._matrices else q.scales)
 
     def _of_mixture(self, q: Approximation) -> tuple[float, Array, Array, Array]:
-        (count, dim), weights, noise = q.means.shape, q.weights, self._device_design[:, 1:]
-        peaks = np.log(weights) - np.log(q.diagonals(q.scales)).sum(1) - dim * _LOG_ROOT_2PI
+        (count, dim), weights, noise = q.means.shape, q.weights, self._device_noise[:-1]
+        peaks = np.log(weights) - np.log(q.diagonals(q.scales)).sum(1) - dim * LOG_ROOT_2PI
         inverses = inverse_of_lower(q.scales) if q.dense else 1 / q.scales
         means, scales, whiteners, log_peaks, shares = map(
             self.evaluator.to_device,

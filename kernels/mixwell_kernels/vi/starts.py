@@ -14,7 +14,8 @@ from mixwell_kernels.vi.family import Approximation, Array
 from mixwell_kernels.vi.objective import Evaluation, Objective
 
 _FIRST_DEVIATIONS = (0.1, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12)
-_STEEP = 1e6  # nats lost to the width
+_SHRINKS = (1.0, 0.1, 1e-2, 1e-4, 1e-6, 1e-9)
+_FAR_BELOW = 100.0  # nats
 _SEARCH_TOLERANCE = 0.01
 _FIRST_SEARCH_STEPS, _SEARCH_STEPS = 300, 40
 _STARTS, _STARTS_PER_COMPONENT = 16, 6
@@ -25,26 +26,30 @@ _PROBES = 512
 
 
 def narrow_start(objective: Objective, point: Array, dense: bool) -> Evaluation:
-    """Narrowed while the density overflows, or nearly does, at its draws. Its value is -inf if that fails."""
-    best = None
+    """Narrowed until its draws are not far below the point: not past an overflow, nor out on a plateau.
+
+    Its value is -inf if none has a finite ELBO.
+    """
+    tried = []
     for deviation in _FIRST_DEVIATIONS:
-        at = objective(Approximation.around(point, np.full_like(point, deviation), dense))
-        if best is not None and math.isfinite(best.value) and not best.value - at.value < -_STEEP:
+        tried.append(at := objective(Approximation.around(point, np.full_like(point, deviation), dense)))
+        if at.peak - (at.value - at.approximation.entropy) < _FAR_BELOW + len(point):
             break
-        best = at
-        if math.isfinite(at.value) and np.abs(at.approximation.split(at.gradient).scales).max() < _STEEP:
-            break
-    assert best is not None
-    return best
+    return max(tried, key=lambda at: at.value)
 
 
 def best_point(evaluator: Evaluator, points: torch.Tensor) -> Array:
-    """Of random points, and the same ones drawn in, where steep likelihoods have not yet saturated."""
+    """Of random points, and the same ones drawn in, to where steep likelihoods have not yet saturated.
+
+    The origin is often a saddle, so each step towards it must be paid for by a much higher density.
+    """
     start = evaluator.compiled.density.start
     origin = 0 if start is None else evaluator.to_device(start)
-    points = torch.cat([points, origin + (points - origin) / 10])
-    values, slopes = evaluator(points)
-    return points[(values + 0 * slopes.sum(1)).nan_to_num(-math.inf, -math.inf).argmax()].cpu().numpy()
+    candidates = torch.cat([origin + (points - origin) * shrink for shrink in _SHRINKS])
+    values, slopes = evaluator(candidates)
+    heights = (values + 0 * slopes.sum(1)).nan_to_num(-math.inf, -math.inf).cpu().numpy()
+    tolls = np.repeat(-np.log10(_SHRINKS) * _FAR_BELOW / 10, len(points))
+    return candidates[int(np.argmax(heights - tolls))].cpu().numpy()
 
 
 def no_start(evaluator: Evaluator, point: Array) -> InputError:

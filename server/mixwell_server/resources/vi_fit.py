@@ -6,8 +6,10 @@ from typing import Self
 import numpy as np
 import torch
 
-from mixwell_kernels.importance.smoothed import Pause
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.importance.points import (
+    Pause,
+    compile_for_points,
+)
 from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vi.assessment import Assessment, assess
@@ -18,7 +20,7 @@ from mixwell_server import metrics
 from mixwell_server.resources.recipes import load_recipe, save_recipe
 from mixwell_server.resources.resource import Resource, Snapshot
 
-_PLAIN_FIELDS = ("seed", "team", "status", "stage", "stage_start", "quiet_steps")
+_PLAIN_FIELDS = ("seed", "team", "status", "stage", "stage_start", "quiet_steps", "path")
 
 
 class ViFit(Resource):
@@ -60,7 +62,7 @@ class ViFit(Resource):
             trace=tuple(tensors["trace"].tolist()),
             warnings=list(fields["warnings"]),
             history=[(move, fall) for move, fall in tensors["history"].numpy()],
-            **{name: fields[name] for name in _PLAIN_FIELDS},
+            **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
         )
-        compiled = CompiledDensity(recipe.build(), backend, state.team if backend.gpu else 1, torch.float64)
+        compiled = compile_for_points(recipe.build(), backend, path_and_team=(state.path, state.team))
         return cls(recipe, Fit.of(compiled, state))

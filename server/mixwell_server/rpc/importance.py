@@ -12,9 +12,11 @@ from mixwell_kernels.checks import check_range
 from mixwell_kernels.compiler.model import Model
 from mixwell_kernels.importance.estimate import MAX_SAMPLES
 from mixwell_kernels.importance.moments import Estimates
+from mixwell_kernels.importance.points import (
+    compile_for_points,
+)
 from mixwell_kernels.importance.smoothed import psis, weigh_mixture, weigh_model
 from mixwell_kernels.importance.tally import SmoothedEstimate, Wanted
-from mixwell_kernels.vi.fit import compile_for_points
 from mixwell_server import metrics
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.draws import choose_variables
@@ -97,7 +99,7 @@ def _for_model(call: Call, request: Request) -> Response:
         compiled, proposal, samples, n, variables=computed, wanted=wanted, pause=call.checkpoint
     )
     result.warnings.extend(warning[:500] for warning in request.target.graph.warnings[:16])
-    return _encode(call, request, result, density.dim, width, variables, "batched")
+    return _encode(call, request, result, density.dim, width, variables, compiled.path)
 
 
 def _refuse_options(request: Request, source: str) -> None:

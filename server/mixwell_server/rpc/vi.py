@@ -7,9 +7,12 @@ import torch
 
 from mixwell.v1 import vi_pb2 as pb
 from mixwell_kernels.checks import check_range
+from mixwell_kernels.importance.points import (
+    compile_for_points,
+)
 from mixwell_kernels.mcmc.chains import MAX_ITERATIONS
 from mixwell_kernels.vi.assessment import draw_batches
-from mixwell_kernels.vi.fit import Fit, compile_for_points
+from mixwell_kernels.vi.fit import Fit
 from mixwell_kernels.vi.options import DEFAULT_STEPS, MAX_STEPS, Options
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.draws import INDEPENDENT_STATISTICS, Draws, Record, require_room
@@ -99,5 +102,5 @@ def _describe(call: Call, held: ViFit) -> pb.ViFit:
         status=state.status,
         seed=state.seed,
         warnings=assessment.warnings,
-        execution=call.execution(torch.float64),
+        execution=call.execution(torch.float64, state.path),
     )

@@ -8,11 +8,13 @@ from scipy import special, stats
 import mixwell as mx
 from mixwell_kernels import InputError, Mixture, psis
 from mixwell_kernels.importance import tally
+from mixwell_kernels.importance.points import (
+    compile_for_points,
+)
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.smoothed import weigh_mixture, weigh_model
 from mixwell_kernels.importance.tally import Wanted
 from mixwell_kernels.runtime import backend_for
-from mixwell_kernels.vi.fit import compile_for_points
 from tests.densities import density_of
 from tests.kernels.importance.test_estimate import draws, log_density, mixture
 

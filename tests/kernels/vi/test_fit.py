@@ -5,16 +5,19 @@ import numpy as np
 import pytest
 import torch
 from scipy import optimize, special
-from torch.distributions import MixtureSameFamily, MultivariateNormal, Normal
+from torch.distributions import Bernoulli, MixtureSameFamily, MultivariateNormal, Normal
 from torch.distributions.categorical import Categorical
 
 import mixwell as mx
+from mixwell_kernels.importance.points import (
+    compile_for_points,
+)
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vi import objective
 from mixwell_kernels.vi.assessment import assess
 from mixwell_kernels.vi.evaluator import Evaluator
 from mixwell_kernels.vi.family import Approximation
-from mixwell_kernels.vi.fit import Fit, compile_for_points
+from mixwell_kernels.vi.fit import Fit
 from mixwell_kernels.vi.options import DEFAULT_STEPS, Options
 from tests.densities import density_of
 
@@ -61,7 +64,7 @@ def test_the_elbo_and_its_gradient_match_autograd(real_device, monkeypatch, coun
     factors, identity = torch.tensor(scales), torch.eye(2, dtype=torch.float64)
     factors = factors @ (identity + changes.tril()) if dense else torch.diag_embed(factors * (1 + changes))
     means, choice = means + torch.tensor(q.means), Categorical(logits=logits + torch.tensor(q.logits))
-    x = means[:, None] + torch.tensor(noise) @ factors.mT
+    x = means[:, None] + torch.tensor(np.concatenate([noise, -noise])) @ factors.mT
     log_q = MixtureSameFamily(choice, MultivariateNormal(means, scale_tril=factors)).log_prob(x)
     value = choice.probs @ (two_modes(x, *map(torch.tensor, model.data.values())) - log_q).mean(1)
     assert got.value == pytest.approx(value.item(), rel=1e-10)
@@ -171,6 +174,40 @@ def test_mean_field_follows_a_narrow_ridge_among_many_coordinates(real_device, g
     assert fit.state.status == "converged"
     assert q.means[0, 1:] == pytest.approx(np.linalg.solve(precision, design.T @ y)[1:], abs=2e-3)
     assert q.scales[0, 2:] == pytest.approx(5**-0.5, rel=0.02)
+
+
+@pytest.mark.long
+def test_the_batched_path_gives_the_same_fit(real_device):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(20_000, 4))
+    density = density_of(mx.Regression(x, random.random(len(x)) < special.expit(x.sum(1))))
+    fused, batched = (
+        fitted(compile_for_points(density, backend_for(real_device), path_and_team=(path, 32)), "fullrank")
+        for path in ("fused", "batched")
+    )
+    assert (batched.state.status, batched.state.path) == ("converged", "batched")
+    assert batched.state.approximation.scales == pytest.approx(fused.state.approximation.scales, abs=1e-7)
+    assert assess(batched).elbo == pytest.approx(assess(fused).elbo, abs=1e-3)
+
+
+def test_a_clamped_likelihood_does_not_strand_the_fit_on_its_plateau(real_device):
+    def log_prob(beta, x, y):
+        likelihood = Bernoulli(probs=torch.sigmoid(beta[0] + beta[1] * x)).log_prob(y)
+        return likelihood.sum() + Normal(0.0, 1e3).log_prob(beta).sum()
+
+    random = np.random.default_rng(0)
+    x = random.normal(1e4, 100, 100)
+    y = 1.0 * (random.random(100) < special.expit((x - 1e4) / 100))
+    compiled = compiled_of(mx.Model(log_prob, {"beta": mx.real(2)}, {"x": x, "y": y}), real_device)
+    for seed in range(10):
+        q = fitted(compiled, "fullrank", seed=seed).state.approximation
+        assert abs(q.means[0, 1] - 0.01) < 3 * q.deviations[0, 1] < 0.01
+
+
+def test_a_jump_that_gradients_cannot_see_shows_in_the_weights(real_device):
+    model = mx.Model(lambda a: torch.where(a > 0.3, -3.0, 0.0) - a * a / 2, {"a": mx.real()})
+    (warning,) = assess(fitted(compiled_of(model, real_device))).warnings
+    assert "move the mean of a by 0.5" in warning
 
 
 def broken(x, y, edge, pull):

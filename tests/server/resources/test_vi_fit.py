@@ -3,8 +3,11 @@ import json
 import numpy as np
 import pytest
 
+from mixwell_kernels.importance.points import (
+    compile_for_points,
+)
 from mixwell_kernels.runtime import backend_for
-from mixwell_kernels.vi.fit import Fit, compile_for_points
+from mixwell_kernels.vi.fit import Fit
 from mixwell_kernels.vi.options import Options
 from mixwell_server.resources.resource import Snapshot
 from mixwell_server.resources.vi_fit import ViFit

@@ -1,0 +1,45 @@
+"""A density compiled to be evaluated at many points, as fits and importance sampling need it."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from mixwell_kernels.batched.choice import choose_path
+from mixwell_kernels.batched.density import BatchedDensity
+from mixwell_kernels.mcmc.chains import compile_density
+from mixwell_kernels.mcmc.density import Density
+from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.runtime import Backend
+
+PointDensity = CompiledDensity | BatchedDensity
+Pause = Callable[[], None]  # runs between launches, and may raise to stop the work
+
+_POINTS = {True: 256, False: 64}  # for which the path and the team are chosen, on a GPU and on the CPU
+_PAUSE_INSTRUCTIONS = {True: 1 << 35, False: 1 << 30}  # some tens of milliseconds
+_rows: weakref.WeakKeyDictionary[PointDensity, int] = weakref.WeakKeyDictionary()
+
+
+def no_pause() -> None:
+    pass
+
+
+def compile_for_points(
+    density: Density,
+    backend: Backend,
+    dtype: torch.dtype = torch.float64,
+    path_and_team: tuple[str, int] | None = None,
+) -> PointDensity:
+    """One program serves every number of points."""
+    points = _POINTS[backend.gpu]
+    path, team = path_and_team or choose_path(density, points, backend, nuts=False)
+    return compile_density(density, backend, path, team if backend.gpu else 1, points, dtype)
+
+
+def rows_between_pauses(compiled: PointDensity) -> int:
+    """Not by the core count, so that sums over batches have the same bits on any number of cores."""
+    if compiled not in _rows:
+        gpu, work = compiled.backend.gpu, 1 + compiled.density.instructions(1)
+        least = _POINTS[gpu] // (1 if compiled.path == "batched" else 2)
+        _rows[compiled] = least * max(1, int(_PAUSE_INSTRUCTIONS[gpu] / work / least))
+    return _rows[compiled]
