@@ -101,7 +101,8 @@ def ours(backend: Backend, name: str, rows: int, count: int, iterations: int, se
     names, positions = list(target.model.variables), [x.draws for x in traces if x.draws is not None]
     blocks = [dict(zip(names, target.outputs(names, block), strict=True)) for block in positions]
     draws = {k: torch.cat([x[k][..., JUDGED_GROUPS] if k == "z" else x[k] for x in blocks], 1) for k in names}
-    how = f"{chains.state.path}, {chains.dtype}, {steps // count:,} gradients a chain, {warmed - began:.2f} s of warm-up"
+    how = f"{chains.state.path}, {chains.dtype}, {steps // count:,} gradients a chain"
+    how += f", {warmed - began:.2f} s of warm-up"
     return Run.of(seconds, draws, backend.device), how  # type: ignore[arg-type]
 
 

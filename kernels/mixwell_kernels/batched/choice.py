@@ -61,7 +61,7 @@ def round_seconds(split: Split, chains: int, backend: Backend, code: ChainCode) 
     dim, columns = split.model.graph.dim, capacity_for(chains, True) if backend.gpu else chains
     seconds = 0.0
     for each in split.likelihoods:
-        features, passes = sum(x.node.size for x in each.predictors), max(1, len(each.groupings))
+        features, passes = each.coefficients, max(1, len(each.groupings))
         instructions = each.rows * passes * columns * (each.instructions + 6 * len(each.varying) + features)
         if not backend.gpu:
             seconds += instructions * _CPU_INSTRUCTION

@@ -48,22 +48,25 @@ class Pass:
 
     def program(self, dtype: torch.dtype) -> Program:
         likelihood, tiling = self.likelihood, self.tiling
-        places = [*self.split.places(likelihood), 0]
-        first_shared, first_effect = len(likelihood.predictors), len(places) - 1 - len(likelihood.effects)
+        first = self.split.first_input(likelihood)
         return Program.of(
-            "batched/rows.cu", self._prelude(places, first_effect), real=dtype,
+            "batched/rows.cu", self._prelude(), real=dtype,
             PREDICTORS=len(likelihood.predictors), SHARED=len(likelihood.shared),
             EFFECTS=len(likelihood.effects), COLUMNS=len(likelihood.columns),
-            SETTINGS=len(likelihood.settings), GROUPINGS=len(likelihood.groupings), FEATURES=sum(tiling.rooms),
-            FIRST_INPUT=places[0], SHARED_INPUT=places[0] + sum(x.node.size for x in likelihood.varying[:first_shared]),
+            SETTINGS=len(likelihood.settings), GROUPINGS=len(likelihood.groupings),
+            FEATURES=sum(tiling.rooms), FIRST_INPUT=first, SHARED_INPUT=first + likelihood.coefficients,
             SORTED_BY=self.number, LEADS=self.number == 0, CAN_VIOLATE=likelihood.violations.literal != 0,
             STAGE_ROWS=tiling.stage_rows, HALVES=tiling.halves, TILES=tiling.tiles, BUFFERS=tiling.buffers,
             CHAIN_WARPS=tiling.chain_warps, ROW_WARPS=tiling.row_warps, FEATURE_WARPS=tiling.feature_warps,
             RESIDENT=tiling.resident,
         )  # fmt: skip
 
-    def _prelude(self, places: list[int], first_effect: int) -> str:
+    def _prelude(self) -> str:
         likelihood, rooms, summed = self.likelihood, self.tiling.rooms, self.summed
+        places, first_effect = (
+            self.split.places(likelihood),
+            len(likelihood.predictors) + len(likelihood.shared),
+        )
         predictors = effects = ""
         for k, predictor in enumerate(likelihood.predictors):
             matrix = likelihood.matrices.index(predictor.matrix)
@@ -170,7 +173,7 @@ class Plan:
         for each in self.passes:
             dense = np.arange(_dense_inputs(each.likelihood) * (each.number == 0))
             first = each.slots["dense_slot"] + dense * each.tiling.lanes
-            inputs = dense + (self._split.places(each.likelihood) or [0])[0]
+            inputs = dense + self._split.first_input(each.likelihood)
             parts += [np.stack([inputs, first, first + each.tiling.lanes], 1), *each.group_sums()]
         sums = np.concatenate(parts)
         long = (sums[:, 2] - sums[:, 1] > _SHORT_SUM) & self._gpu
@@ -178,4 +181,4 @@ class Plan:
 
 
 def _dense_inputs(likelihood: Likelihood) -> int:
-    return sum(predictor.node.size for predictor in likelihood.predictors) + len(likelihood.shared)
+    return likelihood.coefficients + len(likelihood.shared)

@@ -257,10 +257,10 @@ class RowFunction:
         return self._combined("add" if node.op == "sum" else "maximum", parts)
 
     def _product(self, factors: list[tuple[Node, Element]], length: int) -> Node | None:
-        for (data, data_at), (weights, at) in factors, factors[::-1]:
+        for (data, data_at), (weights, weights_at) in factors, factors[::-1]:
             if length < 3 or data.varies or not any(isinstance(position, Picks) for position in data_at):
                 continue
-            at = _before_broadcast(at, weights.core.shape)  # noqa: PLW2901
+            at = _before_broadcast(weights_at, weights.core.shape)
             if None in at and _distinct(weights.core.shape, at) <= SHORT_AXIS and self._is_finite(data.core):
                 return self._predictor(Column(data, data_at), weights.core, at)
         if length > SHORT_AXIS:

@@ -41,6 +41,8 @@ template <class T> MW_INLINE T over_runs(T sum) {
 // Entry 2 * half + row of a tile is that chain's value in the lane's first or second row.
 using Tiles = real[TILES][4];
 
+MW_INLINE real entry(const real (&product)[4], int i) { return HALVES == 2 ? product[i] : i < 2 ? product[i] + product[i + 2] : real(0); }
+
 // The matrix has ROOM reals in each row. That is 4 more than a multiple of 8, so no read meets a bank twice.
 template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
   static constexpr int PARTS = (WIDTH + 8 * FEATURE_WARPS - 1) / (8 * FEATURE_WARPS), UNROLLED = PARTS <= 32 ? PARTS : 2;
@@ -73,11 +75,11 @@ template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
       for (int tile = 0; tile < TILES; ++tile) {
         const real* at = x + 8 * tile * ROOM + 8 * j;
         const real left = first + 8 * j < WIDTH ? at[0] : real(0), right = first + 8 * j + 4 < WIDTH ? at[4] : real(0);
-        multiply(large[tile], small[tile], coefficients[j], Operand<real>::of(left), Operand<real>::of(right));
+        multiply<HALVES == 1>(large[tile], small[tile], coefficients[j], Operand<real>::of(left), Operand<real>::of(right));
       }
     }
     MW_UNROLL
-    for (int i = 0; i < 4 * TILES; ++i) predictors[i / 4][i % 4] = large[i / 4][i % 4] + small[i / 4][i % 4];
+    for (int i = 0; i < 4 * TILES; ++i) predictors[i / 4][i % 4] = entry(large[i / 4], i % 4) + entry(small[i / 4], i % 4);
     if constexpr (FEATURE_WARPS > 1) {
       MW_UNROLL
       for (int i = 0; i < 4 * TILES; ++i) exchange[i * 32 * WARPS + mw::thread_index()] = predictors[i / 4][i % 4];
@@ -104,7 +106,7 @@ template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
       for (int j = 0; j < PARTS; ++j) {
         const bool inside = first + 8 * j + 7 < ROOM || first + 8 * j + seat.g < ROOM;
         const real upper = inside ? x[8 * j] : real(0), lower = inside ? x[ROOM + 8 * j] : real(0);
-        multiply(sums[j], sums[j], a, Operand<real>::of(upper), Operand<real>::of(lower));
+        multiply<HALVES == 1>(sums[j], sums[j], a, Operand<real>::of(upper), Operand<real>::of(lower));
       }
     }
   }
@@ -117,7 +119,7 @@ template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
         const int feature = first + 8 * j + 2 * seat.t + side;
         Halves values;
         MW_UNROLL
-        for (int h = 0; h < HALVES; ++h) values.of[h] = sums[j][2 * h + side];
+        for (int h = 0; h < HALVES; ++h) values.of[h] = entry(sums[j], 2 * h + side);
         sums[j][side] = sums[j][2 + side] = 0;
         if (feature < WIDTH) seat.add(a.slots, dense_slot(a, INPUT + feature, seat.lane), values, first_leg);
       }

@@ -69,6 +69,7 @@ class Likelihood:
         self.shared, self.columns = self._of_kind(Shared), self._of_kind(Column)
         self.settings = self._of_kind(Setting)
         self.varying: list[Predictor | Shared | Effect] = [*self.predictors, *self.shared, *self.effects]
+        self.coefficients = sum(predictor.node.size for predictor in self.predictors)
         self.slopes = gradients(value, [self.leaves[source] for source in self.varying], model.host)
         self.matrices = list(dict.fromkeys(predictor.matrix for predictor in self.predictors))
         self.groupings: list[Picks] = list(dict.fromkeys(effect.groups for effect in self.effects))
@@ -99,10 +100,13 @@ class Split:
     def inputs(self) -> int:
         return sum(source.node.size for each in self.likelihoods for source in each.varying)
 
+    def first_input(self, likelihood: Likelihood) -> int:
+        earlier = self.likelihoods[: self.likelihoods.index(likelihood)]
+        return sum(source.node.size for each in earlier for source in each.varying)
+
     def places(self, likelihood: Likelihood) -> list[int]:
         """Where each of its varying inputs begins, among those of all likelihoods."""
-        earlier = self.likelihoods[: self.likelihoods.index(likelihood)]
-        first = sum(source.node.size for each in earlier for source in each.varying)
+        first = self.first_input(likelihood)
         return np.cumsum([first, *(source.node.size for source in likelihood.varying)]).tolist()[:-1]
 
 

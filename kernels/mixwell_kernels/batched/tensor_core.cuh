@@ -11,7 +11,7 @@
 MW_INLINE float upper_bits(float x, u32 half) { return __uint_as_float((__float_as_uint(x) + half) & 0xffffe000u); }
 
 MW_INLINE void mma(float (&c)[4], float a0, float a1, float a2, float a3, float b0, float b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(__float_as_uint(a0)), "r"(__float_as_uint(a1)), "r"(__float_as_uint(a2)), "r"(__float_as_uint(a3)),
         "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
@@ -19,12 +19,12 @@ MW_INLINE void mma(float (&c)[4], float a0, float a1, float a2, float a3, float 
 
 MW_INLINE void mma(double (&c)[4], double a0, double a1, double a2, double a3, double b0, double b1) {
 #if __CUDA_ARCH__ >= 900
-  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
       : "d"(a0), "d"(a1), "d"(a2), "d"(a3), "d"(b0), "d"(b1));
 #else
   auto quarter = [](double& c0, double& c1, double a, double b) {
-    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
         : "+d"(c0), "+d"(c1) : "d"(a), "d"(b));
   };
   quarter(c[0], c[1], a0, b0), quarter(c[2], c[3], a1, b0), quarter(c[0], c[1], a2, b1), quarter(c[2], c[3], a3, b1);
@@ -80,13 +80,21 @@ template <> struct Operand<double> {
   static MW_INLINE Operand rounded(double x) { return {x}; }
 };
 
-// The product is added to `large` and `small`, which may be the same.
+// The product is added to `large` and `small`, which may be the same. With EIGHT_ROWS, A has only
+// its upper half, and each entry of the product is the sum of those in both halves.
+template <bool EIGHT_ROWS>
 MW_INLINE void multiply(float (&large)[4], float (&small)[4], const Operand<float> (&a)[4], Operand<float> b0, Operand<float> b1) {
+  if constexpr (EIGHT_ROWS) {
+    mma(large, a[0].high, a[0].low, a[2].high, a[2].low, b0.high, b1.high);
+    mma(small, a[0].high, a[0].low, a[2].high, a[2].low, b0.low, b1.low);
+    return;
+  }
   mma(small, a[0].low, a[1].low, a[2].low, a[3].low, b0.high, b1.high);
   mma(large, a[0].high, a[1].high, a[2].high, a[3].high, b0.high, b1.high);
   mma(small, a[0].high, a[1].high, a[2].high, a[3].high, b0.low, b1.low);
 }
 
+template <bool EIGHT_ROWS>
 MW_INLINE void multiply(double (&large)[4], double (&)[4], const Operand<double> (&a)[4], Operand<double> b0, Operand<double> b1) {
-  mma(large, a[0].whole, a[1].whole, a[2].whole, a[3].whole, b0.whole, b1.whole);
+  mma(large, a[0].whole, EIGHT_ROWS ? 0.0 : a[1].whole, a[2].whole, EIGHT_ROWS ? 0.0 : a[3].whole, b0.whole, b1.whole);
 }

@@ -138,7 +138,7 @@ def _cpu_tiling(likelihood: Likelihood, capacity: int, dtype: torch.dtype) -> Ti
     stages = -(-likelihood.rows // _CPU_STAGE_ROWS)
     slice_stages = max(2, -(-stages // _CPU_SLICES))
     slices = -(-stages // slice_stages)
-    dense = sum(source.node.size for source in likelihood.predictors) + len(likelihood.shared)
+    dense = likelihood.coefficients + len(likelihood.shared)
     columns = len(likelihood.leaves) + len(likelihood.varying) + 2
     shared = columns * _CPU_STAGE_ROWS * dtype.itemsize + 8 * capacity * (dense + 2)
     rooms = tuple(map(likelihood.width, likelihood.matrices))
