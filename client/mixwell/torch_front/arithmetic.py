@@ -159,6 +159,13 @@ def _norm(x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False, dtyp
     return _sum(x**2 if ord == 2 else x.apply("abs") ** ord, dim, keepdim) ** (1 / ord)
 
 
+def _distances(x: Value, y: Value, p: float = 2, compute_mode: Any = None) -> Value:
+    """Between all pairs of rows. As in torch, a distance of zero has no slope."""
+    gaps = x.reshape((*x.shape[:-1], 1, x.shape[-1])) - y.reshape((*y.shape[:-2], 1, *y.shape[-2:]))
+    distances = _norm(gaps, p, -1)
+    return distances.apply("equal", 0).where(0, distances)
+
+
 def _log_softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
     return x - _logsumexp(x, dim, True)
 
@@ -303,6 +310,8 @@ RULES: dict[str, Rule] = {
     "any": lambda x, *args, **kwargs: _sum(x.apply("logical_and", 1), *args, **kwargs) > 0,
     "logsumexp": _logsumexp,
     "linalg_vector_norm": _norm,
+    "_cdist_forward": _distances,
+    "_euclidean_dist": _distances,
     "_log_softmax": _log_softmax,
     "_softmax": lambda *args: _log_softmax(*args).exp(),
     "cumsum": lambda x, dim, dtype=None: x.cumsum(dim),

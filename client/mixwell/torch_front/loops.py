@@ -73,8 +73,8 @@ class _Scan:
             )
             raise located(
                 here(),
-                f"scan's step is given {had_text}, and returns {got_text}; give init the structure and shapes "
-                "that the step returns",
+                f"scan's step is given {had_text}, and returns {got_text}; give init the structure and "
+                "shapes that the step returns",
             )
         return [following[path] for path in had], _Tree("output", returned[1])
 

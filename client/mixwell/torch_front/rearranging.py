@@ -232,6 +232,14 @@ def _pad(step: Step, x: torch.Tensor, pad: Sequence[int], value: float = 0) -> V
     return padded
 
 
+def _block_diagonal(step: Step, blocks: Sequence[torch.Tensor]) -> Value:
+    rows, before = [], 0
+    for block in map(torch.atleast_2d, blocks):
+        rows.append(_pad(step, block, (before, step.result.shape[1] - before - block.shape[1])))
+        before += block.shape[1]
+    return step.graph.concat(rows)
+
+
 def _triangle(operator: Any) -> Callable[..., Value]:
     def rule(step: Step, x: torch.Tensor, diagonal: int = 0) -> Value:
         return step.value(operator(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)).where(
@@ -281,6 +289,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "scatter_add": _scatter_add,
     "constant_pad_nd": _pad,
+    "block_diag": _block_diagonal,
     "tril": _triangle(torch.tril),
     "triu": _triangle(torch.triu),
     "trace": lambda step, x: step.value(x.diagonal()).sum(),

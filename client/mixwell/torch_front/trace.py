@@ -93,6 +93,10 @@ def trace(model: Model) -> tuple[Graph, Probe | None]:
     for warning in recorder.flow.warnings:
         graph.warn(warning)
     if not rows:
+        graph.warn(
+            "torch could not factor a matrix of the model at any test point, so the compiled density was not "
+            "compared with the function. Add a small constant to the matrix's diagonal."
+        )
         return graph, None
     positions, probed, slopes = map(torch.stack, zip(*rows, strict=True))
     return graph, Probe(positions, probed, slopes if exact_gradients else slopes * math.nan, tolerance)

@@ -108,7 +108,7 @@ class Elements:
         if node.op in VIEWS:
             return (yield from self._view(node, at))
         if node.op == "data" and is_fixed(at) and node in node.graph.patterns.values():
-            return scalars.literal(node.graph.data[node.attributes[0]][at].item())  # type: ignore[index]
+            return scalars.literal(node.graph.data[node.attributes[0]][at].item())
         if not node.varies:
             return scalars.table_entry("constant", node, scalars.flatten(at, node.shape))
         if node.op == "parameter":

@@ -169,14 +169,18 @@ class _Writer:
             names += [("double", self._double(expr))] * (expr.op == "total" and expr in self._wide)
             cells[expr] = [(kind, name, f"{kind}s{len(self._lines)}[{counts[kind]}]") for kind, name in names]
             counts.update(kind for kind, _ in names)
-        self._line(" ".join(f"{kind} {kind}s{len(self._lines)}[{count}];" for kind, count in counts.items()))
+        arrays = {kind: f"{kind}s{len(self._lines)}" for kind in counts}
+        self._line(" ".join(f"{kind} {arrays[kind]}[{count}];" for kind, count in counts.items()))
+        parameters = ", ".join(f"{kind}* __restrict__ {name}" for kind, name in arrays.items())
 
         def fetch(wanted: Iterable[Expr]) -> None:
             for kind, name, cell in (entry for expr in wanted for entry in cells[expr]):
                 self._line(f"const {kind} {name} = {cell};")
 
         for piece in pieces:
-            with self._block("[&]() __attribute__((noinline))", "}();"):
+            with self._block(
+                f"[=]({parameters}) __attribute__((noinline))", f"}}({', '.join(arrays.values())});"
+            ):
                 fetch(piece.imports)
                 self._in_turn(piece.statements, calling=self._gpu)
                 for _, name, cell in (entry for expr in piece.exports for entry in cells[expr]):

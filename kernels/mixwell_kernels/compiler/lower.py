@@ -113,7 +113,7 @@ class _Lowering(MatrixElements):
             for factor in factors:
                 padded = (1,) * (len(factor.shape) - len(factor.core.shape)) + factor.core.shape
                 if padded[axis] == 1:
-                    factor = factor.core.reshape(*padded).broadcast(*replaced(factor.shape, axis, 1))  # noqa: PLW2901
+                    factor = factor.core.reshape(*padded).broadcast(*replaced(factor.shape, axis, 1))
                 kept = Region(factor.size)
                 filled.append((yield from self._filled(factor, kept, *_along(factor, axis, reverse))))
                 routine = routines.linear_recurrence(region, kept, length)
@@ -160,7 +160,8 @@ class _Lowering(MatrixElements):
         for carry, start, history in zip(loop.carries, loop.starts(node.inputs), histories, strict=True):
             first = history.step_stride * steps * reverse
             needed.append(started := (yield from self._filled(start, history.region, first, history.strides)))
-            registers = {}
+            registers: dict[Element, Expr] = {}
+            at: Element
             for at in itertools.product(*map(range, carry.shape)) if private or carry.size <= TINY else ():
                 value = self._state(started, history, steps * reverse, at)
                 registers[at] = scalars.make("carry", [value, variable])

@@ -135,7 +135,7 @@ def check_model(
     check_graph_size(max(len(specs), len(data), len(terms), len(variables)))
     model = Model(Graph(), {}, [], {})
     nodes: list[Node] = []
-    scans, learned = Scans(model.graph), set()  # the nodes that a parameter reaches
+    scans, learned = Scans(model.graph), set[int]()  # the nodes that a parameter reaches
     factors: list[Watched] = []
     for number, spec in enumerate(specs):
         model.graph.source = spec.source[:MAX_NAME_LENGTH]

@@ -288,13 +288,20 @@ def _i1e_gradient(g: Node, y: Node, x: Node) -> list[Node]:
 
 
 def _gammainc_gradient(g: Node, _: Node, a: Node, x: Node) -> list[Node]:
-    return [g * a.apply("gammainc_slope", x), g * ((a - 1.0).apply("xlogy", x) - x - a.apply("lgamma")).apply("exp")]
+    return [
+        g * a.apply("gammainc_slope", x),
+        g * ((a - 1.0).apply("xlogy", x) - x - a.apply("lgamma")).apply("exp"),
+    ]
 
 
 def _betainc_gradient(g: Node, _: Node, a: Node, b: Node, x: Node) -> list[Node]:
     density = (a - 1.0).apply("xlogy", x) + (b - 1.0).apply("xlogy", 1.0 - x)
     density = density + (a + b).apply("lgamma") - a.apply("lgamma") - b.apply("lgamma")
-    return [g * a.apply("betainc_slope_a", b, x), g * a.apply("betainc_slope_b", b, x), g * density.apply("exp")]
+    return [
+        g * a.apply("betainc_slope_a", b, x),
+        g * a.apply("betainc_slope_b", b, x),
+        g * density.apply("exp"),
+    ]
 
 
 OPERATIONS: dict[str, Operation] = {

@@ -202,11 +202,14 @@ def scan(
         if not time.steps or not carry.size:
             found = [starts[k].broadcast(time.steps + 1, *starts[k].shape) for k in cycle]
         elif form is None:
-            found = _serial(*([part[k] for k in cycle] for part in (carries, starts, following)), steps, time)
+            own, first, later = ([part[k] for k in cycle] for part in (carries, starts, following))
+            found = _serial(own, first, later, steps, time)
         elif form[0] is None:
             found = [time.joined(start, steps.all(form[1]))]
         elif form[0].literal == 1:
-            found = [time.joined(start, steps.all(form[1])).apply("cumsum", attributes=(0, int(time.reverse)))]
+            found = [
+                time.joined(start, steps.all(form[1])).apply("cumsum", attributes=(0, int(time.reverse)))
+            ]
             lasts[place] = start + steps.all(form[1]).sum(0)
         else:
             factors, terms = steps.all(form[0]), time.joined(start, steps.all(form[1]))

@@ -20,7 +20,7 @@ def run_compiler(command: Sequence[str], source: str, stdin: bytes = b"") -> byt
         except subprocess.TimeoutExpired:
             raise LimitError(
                 f"compiling took longer than the limit of {COMPILE_SECONDS:g} s; make the model smaller, "
-                "for example by replacing Python loops with tensor operations"
+                "for example by replacing Python loops with tensor operations, or with mixwell.scan"
             ) from None
         finally:
             if child.poll() is None:

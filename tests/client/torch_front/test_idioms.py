@@ -148,6 +148,11 @@ RIGHT = [
     lambda x: torch.linalg.solve(torch.stack([square(x), covariance(x)]), x.reshape(2, 3)),
     lambda x: square(x).inverse() + square(x).det() + covariance(x).logdet() + square(x).slogdet()[1],
     lambda x: torch.linalg.matrix_power(square(x), -2) + torch.kron(x[:3, None], x[None, 3:]),
+    lambda x: torch.cdist(ROWS / x[:3].exp(), ROWS / x[:3].exp()) + torch.cdist(ROWS, ROWS + x[3:], p=1),
+    lambda x: torch.cdist(ROWS.repeat(4, 1) * x[:3], x.reshape(2, 3)),
+    lambda x: (
+        torch.linalg.cholesky(torch.outer(x, x).fill_diagonal_(20)) @ torch.block_diag(lower(x), square(x))
+    ),
     lambda x: x.logcumsumexp(0) + torch.special.erfcx(x) + x.repeat(3).cos().cumprod(0)[::3],
 ]
 
