@@ -42,14 +42,13 @@ def in_numpyro(y, county, floor, counties):
 
 
 def waits(data: dict, address: str) -> None:
-    """Of nutpie if there is no address. Runs in a process of its own, and starts when it is told to."""
+    """Of nutpie if there is no address. Imports are not timed."""
     import arviz
 
     if address:
         mw = mx.connect(address)
     else:
         import nutpie
-    sys.stdin.readline()
     for label in "empty caches", "second time":
         model, began = in_pymc(**data), time.perf_counter()
         if address:
@@ -58,53 +57,66 @@ def waits(data: dict, address: str) -> None:
         else:
             compiled, prepared = nutpie.compile_pymc_model(model), time.perf_counter()
             summary = arviz.summary(nutpie.sample(compiled, progress_bar=False), round_to="none")
+        seconds, name = time.perf_counter() - began, "mixwell" if address else "nutpie"
         print(
-            f"{'mixwell' if address else 'nutpie':8}{label:13} {time.perf_counter() - began:6.2f} s to the summary, "
-            f"{prepared - began:.2f} s of it to {'trace' if address else 'compile'}; smallest bulk ESS "
-            f"{np.min(summary['ess_bulk']):,.0f}, beta {summary.loc['beta', 'mean']:.3f}",
+            f"{name:8}{label:13} {seconds:6.2f} s to the summary, {prepared - began:.2f} s of it to prepare; "
+            f"smallest bulk ESS {np.min(summary['ess_bulk']):,.0f}, beta {summary.loc['beta', 'mean']:.3f}",
             flush=True,
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with posteriordb's JSON data files")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--chains", type=int, nargs="*", default=[64, 1024])
-    parser.add_argument("--without-nutpie", action="store_true")
-    parser.add_argument("--waits", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    data = load(options.data, "radon")
-    warnings.simplefilter("ignore", mx.MixwellWarning)
-    if options.waits is not None:
-        return waits(data, options.waits)
-
-    from benchmarks.nuts import ours, torch_model
-    from mixwell_kernels.runtime import select_device
+def compare_waits(folder: Path, device: str) -> None:
     from tests.serving import running_server
 
-    device = select_device(options.device)
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"MIXWELL_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
         env["PYTENSOR_FLAGS"] = f"base_compiledir={cache}"
-        serving = running_server("--device", str(device), env=env, stderr=subprocess.DEVNULL)
-        with serving as server, mx.connect(server.address) as mw:
-            command = [sys.executable, "-m", "benchmarks.fronts", str(options.data), "--waits"]
-            addresses = [server.address, ""][: 2 - options.without_nutpie]
-            children = [subprocess.Popen([*command, a], stdin=subprocess.PIPE, env=env) for a in addresses]
-            models = {"torch": torch_model("radon", data), "PyMC": mx.from_pymc(in_pymc(**data))}
-            models["NumPyro"] = mx.from_numpyro(in_numpyro, **data)
-            print(mw.info().device, f"and {len(os.sched_getaffinity(0))} cores", flush=True)
-            for child in children:
-                child.communicate(b"\n")
-            for chains in options.chains:
-                runs = {name: ours(mw, model, chains, device) for name, model in models.items()}
-                for name, (run, _, precision) in runs.items():
-                    print(
-                        f"{name:8}{chains:5} chains {precision} {run.rate:11,.0f}/s in {run.seconds:6.3f} s, "
-                        f"{run.rate / runs['torch'][0].rate:.2f} of torch's, z {run.disagreement(runs['torch'][0]):.1f}",
-                        flush=True,
-                    )
+        with running_server("--device", device, env=env, stderr=subprocess.DEVNULL) as server:
+            for address in server.address, "":
+                command = [sys.executable, "-m", "benchmarks.fronts", "one-wait", str(folder)]
+                subprocess.run([*command, "--address", address], env=env, check=True)
+
+
+def compare_speeds(data: dict, options: argparse.Namespace) -> None:
+    from benchmarks.nuts import ours, torch_model
+    from mixwell_kernels.runtime import select_device
+
+    device = select_device(options.device)
+    fronts = {
+        "pymc": lambda: mx.from_pymc(in_pymc(**data)),
+        "numpyro": lambda: mx.from_numpyro(in_numpyro, **data),
+    }
+    models = {"torch": torch_model("radon", data)} | {name: fronts[name]() for name in options.fronts}
+    with mx.connect(options.address) if options.address else mx.connect(device=str(device)) as mw:
+        print(mw.info().device)
+        for chains in options.chains:
+            runs = {}
+            for name, model in models.items():
+                run, _, precision = ours(mw, model, chains, device)
+                first = runs.setdefault("torch", run)
+                print(
+                    f"{name:8}{chains:5} chains {precision} {run.rate:11,.0f}/s in {run.seconds:6.3f} s, "
+                    f"{run.rate / first.rate:.2f} of torch's, z {run.disagreement(first):.1f}",
+                    flush=True,
+                )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contest", choices=["speed", "wait", "one-wait"])
+    parser.add_argument("data", type=Path, help="a folder with posteriordb's JSON data files")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--address", default="", help="a running server, for speed and one-wait")
+    parser.add_argument("--chains", type=int, nargs="+", default=[64, 1024])
+    parser.add_argument("--fronts", nargs="+", choices=["pymc", "numpyro"], default=["pymc", "numpyro"])
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", mx.MixwellWarning)
+    if options.contest == "speed":
+        compare_speeds(load(options.data, "radon"), options)
+    elif options.contest == "wait":
+        compare_waits(options.data, options.device)
+    else:
+        waits(load(options.data, "radon"), options.address)
 
 
 if __name__ == "__main__":

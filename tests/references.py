@@ -24,13 +24,13 @@ def torch_case(model):
 def pymc_case(model):
     import pymc
     import pytensor
-    from pytensor.compile.mode import Mode, get_mode
+    from pytensor.compile.mode import OPT_FAST_RUN, Mode
 
     target = mx.from_pymc(model)
 
     def reference(points):
         # PyMC's full rewrites, run by Python, since its compilers take seconds for each model.
-        mode = Mode("py", get_mode("FAST_RUN").provided_optimizer.excluding("fusion", "inplace", "numba"))
+        mode = Mode("py", OPT_FAST_RUN.excluding("fusion", "inplace", "numba"))
         with model, pytensor.config.change_flags(cxx="", mode=mode), np.errstate(all="ignore"):
             free = [model.rvs_to_values[rv] for rv in model.free_RVs]
             total = pymc.pytensorf.rewrite_pregrad(model.logp())
@@ -44,15 +44,16 @@ def pymc_case(model):
 
 def numpyro_case(fn, *args, **kwargs):
     import jax
+    import numpyro
     from numpyro.infer.util import potential_energy
 
     target = mx.from_numpyro(fn, *args, **kwargs)
 
     def reference(points):
-        layout = target.layout
+        layout, seeded = target.layout, numpyro.handlers.seed(fn, 0)
         with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
             function = jax.jit(
-                jax.value_and_grad(lambda q: -potential_energy(fn, args, kwargs, split(q, layout)))
+                jax.value_and_grad(lambda q: -potential_energy(seeded, args, kwargs, split(q, layout)))
             )
             return [np.array(column) for column in zip(*map(function, points), strict=True)]
 

@@ -52,7 +52,7 @@ class Draws(Mapping[str, NDArray[Any]]):
         return self._values[name]
 
     def pooled(self) -> Arrays:
-        """A dict of all chains' draws together, each (chain * draw, ...), as NumPyro's Predictive takes them."""
+        """All chains' draws together, each (chain * draw, ...), as NumPyro's Predictive takes them."""
         return {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in self.items()}
 
     def __contains__(self, name: object) -> bool:

@@ -31,8 +31,8 @@ class Target(ABC):
 def encode_target(name: str, target: Any, send: Sender) -> target_pb2.Target:
     if not isinstance(target, Target):
         raise InvalidArgumentError(
-            f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted GMM, "
-            "or wrap another library's model with from_pymc or from_numpyro"
+            f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted "
+            "GMM, or wrap another library's model with from_pymc or from_numpyro"
         )
     return target._target_message(send)
 

@@ -45,9 +45,9 @@ class NumPyroModel(TracedModel):
         with _explaining():
             try:
                 return self._traced(double=True)
-            except TypeError:
+            except TypeError as error:
                 # A loop that starts from a float32 array of the model's own cannot carry float64.
-                if jax.config.jax_enable_x64:
+                if jax.config.jax_enable_x64 or "32[" not in str(error):
                     raise
                 return self._traced(double=False)
 
@@ -66,13 +66,15 @@ class NumPyroModel(TracedModel):
                 )
             layout = {name: _free_shape(site) for name, site in latent.items()}
             translator = _translated(self._model, sites, layout)
-        gradient = jax.jit(
-            jax.value_and_grad(lambda q: -potential_energy(self._model, (), {}, split(q, layout)))
-        )
+        density = jax.jit(lambda q: -potential_energy(self._model, (), {}, split(q, layout)))
+        with_gradient = jax.jit(jax.value_and_grad(density))
 
         def evaluate(position: Array) -> tuple[float, Array]:
             with self._jax(), _explaining():
-                value, slopes = gradient(position)
+                try:
+                    value, slopes = with_gradient(position)
+                except (ValueError, NotImplementedError):  # JAX lacks some slopes, such as betainc's
+                    value, slopes = density(position), position * np.nan
             return float(value), np.asarray(slopes)
 
         shapes = {name: jnp.shape(site["value"]) for name, site in latent.items()}
@@ -178,8 +180,8 @@ def _refuse_unsupported(site: dict[str, Any]) -> None:
         raise ModelError(f"the latent site {name!r} is a Delta; use numpyro.deterministic for it")
     if fn.support.is_discrete:
         raise ModelError(
-            f"the site {name!r} ({type(fn).__name__}) is a discrete latent, which has no gradient. Sum it out, "
-            "with MixtureSameFamily or logsumexp, or pass its data if it is meant to be observed"
+            f"the site {name!r} ({type(fn).__name__}) is a discrete latent, which has no gradient. Sum it "
+            "out, with MixtureSameFamily or logsumexp, or pass its data if it is meant to be observed"
         )
 
 

@@ -1,11 +1,14 @@
-"""Functions of JAX's that the graph has whole. Their primitives would be slower, or lose a tail or a slope."""
+"""JAX functions that the graph has whole. Their primitives would be slower, or lose a tail or a slope."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mixwell.graph import Shape, Value
+from mixwell.numpyro_front.equations import JAX, NUMPYRO, bind, callers
 from mixwell.traced import functions
 from mixwell.traced.tensors import Tensor, graph_of, lift
 
@@ -20,14 +23,22 @@ def whole_function(name: str, equation: Any, inputs: Sequence[Tensor]) -> list[T
     shape = tuple(equation.outvars[0].aval.shape)
     if _ELEMENTWISE.get(name) == len(inputs) and _broadcast_plainly([x.shape for x in inputs], shape):
         return [functions.ELEMENTWISE[name](*inputs)]
+    if name in ("eigh", "eigvalsh") and _in_a_constraint(equation):
+        # NumPyro asks only whether the least eigenvalue is positive, as it is if there is a Cholesky factor.
+        return [inputs[0].cholesky().diagonal(), None][: len(equation.outvars)]
     if name not in ("solve", "inv", "det", "slogdet") or len(inputs) != 1 + (name == "solve"):
         return None
     a, *others = (lift(graph_of(*inputs), x) for x in inputs)
     if name == "solve":
-        return [_solve(a, others[0], shape)]
+        return None if (x := _solve(equation, a, *others)) is None else [x]
     if name == "slogdet":
         return list(a.slogdet())
     return [a.inverse() if name == "inv" else functions.determinant(a)]
+
+
+def _in_a_constraint(equation: Any) -> bool:
+    caller = next((path for path, _ in callers(equation) if not path.startswith(JAX)), "")
+    return caller == os.path.join(NUMPYRO, "distributions", "constraints.py")
 
 
 def _broadcast_plainly(shapes: list[Shape], result: Shape) -> bool:
@@ -46,6 +57,15 @@ def _broadcast_plainly(shapes: list[Shape], result: Shape) -> bool:
     )
 
 
-def _solve(a: Value, b: Value, shape: Shape) -> Value:
-    vectors = b.ndim == 1 or len(shape) < a.ndim or shape[-2] != a.shape[-1]
-    return functions.solve(a, b.reshape((*b.shape, 1)) if vectors else b).reshape(shape)
+def _solve(equation: Any, a: Value, b: Value) -> Value | None:
+    """Under `vmap`, `b` may be a batch of vectors. Its shape cannot always tell, so JAX is asked."""
+    shape, random = tuple(equation.outvars[0].aval.shape), np.random.default_rng(0)
+    tried = [random.normal(size=x.aval.shape).astype(x.aval.dtype) for x in equation.invars]
+    tried[0] += 4 * a.shape[-1] * np.eye(a.shape[-1])
+    (wanted,) = bind(equation, *tried)
+    for columns in b.shape, (*b.shape, 1):
+        with contextlib.suppress(ValueError):
+            found = np.linalg.inv(tried[0]) @ tried[1].reshape(columns)
+            if len(columns) > 1 and np.allclose(found.reshape(shape), wanted, atol=1e-5):
+                return functions.solve(a, b.reshape(columns)).reshape(shape)
+    return None

@@ -1,5 +1,7 @@
 """JAX's first-order primitives as graph nodes. A rule takes the equation, then its inputs."""
 
+# ruff: noqa: SIM905 (lists of names read better as words)
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +18,10 @@ from mixwell.traced.tensors import (
     broadcast,
     concat,
     graph_of,
+    inputs_of,
     known,
     lift,
+    literal,
     move_axis,
     reshape,
     stack,
@@ -27,7 +31,7 @@ from mixwell.traced.tensors import (
 )
 
 Rule = Callable[..., Any]
-_SAME = """add sub mul neg pow sqrt rsqrt cbrt square exp exp2 expm1 log log1p abs sign floor ceil sin cos tan
+_SAME = """sub mul neg pow sqrt rsqrt cbrt square exp exp2 expm1 log log1p abs sign floor ceil sin cos tan
     sinh cosh tanh asin acos atan asinh acosh atanh atan2 erf erfc lgamma digamma lt le gt ge eq ne
     is_finite stop_gradient""".split()
 _RENAMED = {
@@ -67,6 +71,20 @@ def _logic(name: str) -> Rule:
         return ELEMENTWISE[name](*operands)
 
     return rule
+
+
+def _add(_: Any, x: Tensor, y: Tensor) -> Tensor:
+    """NumPyro's Bernoulli and Binomial spell out softplus, which has a quicker form and a true slope at 0."""
+    inner = y
+    for op in "log1p", "exp", "neg", "abs":
+        if known(inner) or inner.graph.definition(inner).op != op:
+            return ELEMENTWISE["add"](x, y)
+        (inner,) = inputs_of(inner)
+    if not known(x) and x.shape == inner.shape and x.graph.definition(x).op == "maximum":
+        others = [operand for operand in inputs_of(x) if operand.node != inner.node]
+        if len(others) == 1 and literal(others[0]) == 0:
+            return inner.softplus()
+    return ELEMENTWISE["add"](x, y)
 
 
 def _divide(equation: Any, x: Tensor, y: Tensor) -> Value:
@@ -279,6 +297,7 @@ RULES: dict[str, Rule] = {
     "cumlogsumexp": _running("logaddexp"),
     "argmax": lambda equation, x: functions.argmax(x, *equation.params["axes"]),
     "argmin": lambda equation, x: functions.argmax(-x, *equation.params["axes"]),
+    "add": _add,
     "div": _divide,
     "integer_pow": lambda equation, x: x ** equation.params["y"],
     "one_minus_square": lambda _, x: (1 - x) * (1 + x),

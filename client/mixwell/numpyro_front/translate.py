@@ -11,7 +11,7 @@ from mixwell.numpyro_front import equations as eq
 from mixwell.numpyro_front.loops import Scan
 from mixwell.numpyro_front.named import whole_function
 from mixwell.numpyro_front.primitives import LAYOUT, RULES
-from mixwell.traced.tensors import Tensor, Unsupported, broadcast, known, where
+from mixwell.traced.tensors import Tensor, Unsupported, broadcast, known, lift, where
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _MAX_TURNS = 1000  # of a while loop
@@ -82,12 +82,7 @@ class Translator:
         if name == "while":
             return self._repeat(params, inputs)
         if name == "custom_linear_solve":
-            lengths = params["const_lengths"]
-            constants = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
-            return self.call(params["jaxprs"].solve, constants + inputs[sum(lengths) :], wanted)
-        if name == "eigh" and any(path.endswith("constraints.py") for path, _ in eq.callers(equation)):
-            # NumPyro only asks whether the eigenvalues are positive, which they are if the pivots are.
-            return [None, inputs[0].cholesky().diagonal()]
+            return self._linear_solve(params["jaxprs"], params["const_lengths"], inputs)
         raise _unsupported(name)
 
     def _inline(self, equation: Any, body: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
@@ -108,6 +103,14 @@ class Translator:
             pairs = zip(self.call(branch, inputs, wanted), results, strict=True)
             results = [None if x is None else where(index >= number, x, y) for x, y in pairs]
         return results
+
+    def _linear_solve(self, jaxprs: Any, lengths: Any, inputs: list[Tensor]) -> list[Tensor]:
+        """JAX's solver hides its slope in the matrix. One step of refinement puts that back."""
+        matrix, right = inputs[: lengths.matvec], inputs[sum(lengths) :]
+        factors = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
+        first = [lift(self.graph, x).apply("stop_gradient") for x in self.call(jaxprs.solve, factors + right)]
+        residuals = [b - y for b, y in zip(right, self.call(jaxprs.matvec, matrix + first), strict=True)]
+        return [x + step for x, step in zip(first, self.call(jaxprs.solve, factors + residuals), strict=True)]
 
     def _repeat(self, params: dict[str, Any], inputs: list[Tensor]) -> list[Tensor]:
         """Unrolls a while loop whose length the data settle."""

@@ -108,7 +108,14 @@ def _in_python() -> Iterator[None]:
     """PyTensor would spend seconds compiling code that runs once. Its flags are process-wide."""
     with _flags, pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        yield
+        # PyTensor looks for BLAS once, and with no compiler it would settle on having none.
+        blas = vars(pytensor.config._config_var_dict["blas__ldflags"])
+        unsettled = "val" not in blas
+        try:
+            yield
+        finally:
+            if unsettled:
+                blas.pop("val", None)
 
 
 @contextlib.contextmanager
@@ -143,19 +150,19 @@ def _refuse_unsupported(model: Any) -> None:
             continue
         if rv.name.endswith("_unobserved"):
             raise ModelError(
-                f"the data of {rv.name.removesuffix('_unobserved')!r} have missing values, which PyMC makes the "
-                f"discrete latent {rv.name!r}; it has no gradient. Drop those rows"
+                f"the data of {rv.name.removesuffix('_unobserved')!r} have missing values, which PyMC "
+                f"makes the discrete latent {rv.name!r}; it has no gradient. Drop those rows"
             )
         raise ModelError(
-            f"the variable {rv.name!r} ({rv.owner.op.name or type(rv.owner.op).__name__}) is a discrete latent, "
-            "which has no gradient. Sum it out, with pm.Mixture or pymc_extras.marginalize, or observe it"
+            f"the variable {rv.name!r} ({rv.owner.op.name or type(rv.owner.op).__name__}) is a discrete "
+            "latent, which has no gradient. Sum it out, with pm.Mixture or pymc_extras.marginalize"
         )
     for variable in model.basic_RVs + model.potentials:
         sources = ancestors([variable, model.rvs_to_values.get(variable, variable)])
         if any(x.owner and type(x.owner.op).__name__ in ("MinibatchOp", "MinibatchIndexRV") for x in sources):
             raise ModelError(
-                f"the variable {variable.name!r} subsamples its data with pm.Minibatch, and Mixwell needs the "
-                "exact density; pass all the data, and remove total_size"
+                f"the variable {variable.name!r} subsamples its data with pm.Minibatch, and Mixwell needs "
+                "the exact density; pass all the data, and remove total_size"
             )
         if variable.owner and "Simulator" in type(variable.owner.op).__name__:
             raise ModelError(

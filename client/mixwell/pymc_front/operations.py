@@ -209,6 +209,17 @@ def _convolve(_: Any, x: Tensor, kernel: Tensor, full: Tensor) -> Value:
     return ELEMENTWISE["mul"](windows, reshape(kernel, (*kernel.shape[:-1], 1, width))).sum(-1)
 
 
+def _interpolate(node: Any, x: Value) -> Value:
+    """PyMC's Interpolated density: straight between knots, and zero outside them."""
+    spline = node.op.spline
+    knots, heights = spline.get_knots(), spline.get_coeffs()
+    if len(knots) != len(heights) or spline.ext != 1:
+        raise Unsupported("a spline must have degree 1 and be zero outside its knots, as Interpolated's is")
+    column, ends = x.reshape((*x.shape, 1)), np.append(knots[1:-1], np.nextafter(knots[-1], math.inf))
+    inside = (column >= knots[:-1]).apply("logical_and", column < ends)
+    return inside.where((column - knots[:-1]) * (np.diff(heights) / np.diff(knots)) + heights[:-1], 0).sum(-1)
+
+
 def _if_else(node: Any, condition: Tensor, *branches: Tensor) -> list[Tensor]:
     first, second = branches[: len(node.outputs)], branches[len(node.outputs) :]
     if known(condition):
@@ -264,5 +275,6 @@ RULES: dict[str, Rule] = {
     "XLogY": lambda _, x, y: ELEMENTWISE["xlogy"](x, y),
     "XLog1PY": lambda _, x, y: ELEMENTWISE["xlog1py"](x, y),
     "CheckAndRaise": _check,
+    "SplineWrapper": _interpolate,
     "IfElse": _if_else,
 }

@@ -1,5 +1,7 @@
 """PyTensor's scalar operations, by the name of their class."""
 
+# ruff: noqa: SIM905 (lists of names read better as words)
+
 import functools
 import math
 from typing import Any
@@ -9,11 +11,11 @@ import numpy as np
 from mixwell.graph import Value
 from mixwell.traced import functions
 from mixwell.traced.functions import ELEMENTWISE, Rule, lifted
-from mixwell.traced.tensors import Tensor, Unsupported, broadcast, known, literal
+from mixwell.traced.tensors import Tensor, Unsupported, broadcast, graph_of, known, lift, literal
 
-_SAME = """Sub Pow Neg Abs Sign Floor Ceil Trunc Reciprocal Sqrt Exp Exp2 Expm1 Log Log2 Log10 Log1p Log1mexp Sin
-    Cos Tan Sinh Cosh Tanh Erf Erfc Erfcx Erfinv Sigmoid Softplus Gamma GammaInc GammaIncC BetaInc Maximum
-    Minimum LT LE GT GE EQ IsNan IsInf""".split()
+_SAME = """Sub Pow Neg Abs Sign Floor Ceil Trunc Reciprocal Sqrt Exp Exp2 Expm1 Log Log2 Log10 Log1p
+    Log1mexp Sin Cos Tan Sinh Cosh Tanh Erf Erfc Erfcx Erfinv Sigmoid Softplus Gamma GammaInc GammaIncC
+    BetaInc Maximum Minimum LT LE GT GE EQ IsNan IsInf""".split()
 _RENAMED = {
     **{f"Arc{name}": f"a{name.lower()}" for name in "Sin Cos Tan Tan2 Sinh Cosh Tanh".split()},
     "ScalarMaximum": "maximum",
@@ -66,6 +68,8 @@ _RULES: dict[str, Rule] = {
     "XlogX": lambda x: x.apply("xlogy", x),
     "I0": functools.partial(_bessel, 0),
     "I1": functools.partial(_bessel, 1),
+    "I0e": ELEMENTWISE["i0e"],
+    "I1e": ELEMENTWISE["i1e"],
     "Iv": lifted(_bessel),
     "Ive": lifted(_scaled_bessel),
 }
@@ -73,6 +77,8 @@ _RULES: dict[str, Rule] = {
 
 def scalar_operation(op: Any, node: Any, operands: list[Tensor]) -> Tensor:
     name, shape = type(op).__name__, np.broadcast_shapes(*map(np.shape, operands))
+    if name == "Composite" and len(node.outputs) == 1:
+        return _composite(op.fgraph, operands)
     if name == "Cast":
         return functions.cast(operands[0], np.dtype(node.inputs[0].dtype), np.dtype(node.outputs[0].dtype))
     if name in _LOGIC and all(x.dtype in ("bool", "int8") for x in node.inputs):
@@ -80,6 +86,16 @@ def scalar_operation(op: Any, node: Any, operands: list[Tensor]) -> Tensor:
     if name not in _RULES:
         raise unsupported(name)
     return broadcast(_RULES[name](*operands), shape)
+
+
+def _composite(inner: Any, operands: list[Tensor]) -> Value:
+    """PyTensor makes one of a whole power."""
+    graph = graph_of(*operands)
+    values = dict(zip(inner.inputs, operands, strict=True))
+    for node in inner.toposort():
+        inputs = [lift(graph, x.data if hasattr(x, "data") else values[x]) for x in node.inputs]
+        values[node.outputs[0]] = scalar_operation(node.op, node, inputs)
+    return values[inner.outputs[0]]
 
 
 def unsupported(name: str, remedy: str = "") -> Unsupported:

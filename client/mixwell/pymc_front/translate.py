@@ -1,5 +1,6 @@
-"""Runs a PyTensor graph on tensors: PyTensor computes what depends on data alone, and the rest becomes nodes."""
+"""Runs a PyTensor graph: PyTensor computes what depends on data alone, and the rest becomes nodes."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ from mixwell.traced.indexing import read
 from mixwell.traced.tensors import Tensor, Unsupported, known, reshape, stack
 
 # With fewer, densities are -inf in the tails. The later ones only make code for PyTensor's own back ends.
-_REWRITES = "lower_xtensor", "ShapeOpt", "canonicalize", "stabilize", "specialize"
+_REWRITES = "ShapeOpt", "canonicalize", "stabilize", "specialize"
+_LEFT_OUT = "cxx_only", "BlasOpt", "inplace", "reuse_decomposition_multiple_solves"
 _REMEDIES = {
     **dict.fromkeys(
         ["Eigh", "Eig", "Eigvalsh", "SVD", "QR"], "Use a Cholesky factor, or apply it to data alone"
@@ -35,13 +37,15 @@ class Translator:
     def __init__(self, graph: Graph, check_bounds: bool) -> None:
         self.graph = graph
         checks = "local_check_parameter_to_ninf_switch" if check_bounds else "local_remove_check_parameter"
-        self.query = RewriteDatabaseQuery([*_REWRITES, checks], exclude=["cxx_only", "BlasOpt", "inplace"])
+        # Asking for a rewrite before its module is loaded would make that module's import fail.
+        named_axes = ["lower_xtensor"] if "pytensor.xtensor" in sys.modules else []
+        self._query = RewriteDatabaseQuery([*_REWRITES, *named_axes, checks], exclude=_LEFT_OUT)
         self._bodies: dict[Any, FunctionGraph] = {}
 
     def rewritten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
         """A copy, with the same rewrites for stability that PyMC's own compiled density gets."""
         copy = FunctionGraph(list(inputs), list(outputs), clone=True)
-        pytensor.compile.optdb.query(self.query).rewrite(copy)
+        pytensor.compile.optdb.query(self._query).rewrite(copy)
         return copy
 
     def call(self, op: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -65,7 +69,7 @@ class Translator:
             return run_scan(self, node, inputs)
         if any(isinstance(x.type, RandomType) for x in node.outputs):
             raise Unsupported(
-                f"it draws random numbers ({getattr(op, 'name', None) or name}), so it is no fixed function of "
+                f"it draws random numbers ({getattr(op, 'name', None) or name}), so it is no function of "
                 "the parameters; declare that draw as a variable of the model, or pass it as data"
             )
         if name == "AllocEmpty" and known(*inputs):

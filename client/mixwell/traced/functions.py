@@ -1,5 +1,7 @@
 """Functions that both libraries have and the graph spells with several nodes."""
 
+# ruff: noqa: SIM905 (lists of names read better as words)
+
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -47,6 +49,19 @@ def _logic(op: str, neutral: bool) -> Rule:
     return rule
 
 
+def _equal(x: Tensor, y: Tensor) -> Tensor:
+    """NumPyro checks that each real latent is finite, which a position always is."""
+    if isinstance(x, Value) and x.graph.definition(x).op == "parameter":
+        same = isinstance(y, Value) and y.node == x.node
+        if same or literal(y) in (math.inf, -math.inf):
+            return np.full(np.broadcast_shapes(x.shape, np.shape(y)), same)
+    return apply("equal", x, y)
+
+
+def _unequal(x: Tensor, y: Tensor) -> Tensor:
+    return ~equal if known(equal := _equal(x, y)) else equal.apply("logical_not")
+
+
 def _atan2(y: Value, x: Value) -> Value:
     steep, turn = x.apply("abs") < y.apply("abs"), (y < 0).where(-math.pi, math.pi)
     return steep.where(turn * 0.5 - (x / y).apply("atan"), (y / x).apply("atan") + (x < 0).where(turn, 0))
@@ -71,10 +86,12 @@ ELEMENTWISE: dict[str, Rule] = {
     **{name: same(name) for name in "sin cos atan tanh floor erf erfc erfcx erfinv ndtri log_ndtr".split()},
     **{name: same(name) for name in "sigmoid softplus lgamma digamma xlogy logaddexp reciprocal".split()},
     **{name: same(name) for name in "i0e i1e gammainc gammaincc betainc maximum minimum".split()},
-    **{name: lifted(RULES[name]) for name in "lt le gt ge eq ne ceil trunc isnan isinf remainder".split()},
+    **{name: lifted(RULES[name]) for name in "lt le gt ge ceil trunc isnan isinf remainder".split()},
     **{name: lifted(RULES[name]) for name in "tan sinh cosh asin acos asinh atanh rsqrt".split()},
     **{name: lifted(RULES[name]) for name in "exp2 log2 log10 floor_divide".split()},
     "stop_gradient": same("stop_gradient"),
+    "eq": _equal,
+    "ne": _unequal,
     "and": _logic("logical_and", True),
     "or": _logic("logical_or", False),
     "xor": lifted(RULES["logical_xor"]),

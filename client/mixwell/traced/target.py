@@ -53,7 +53,7 @@ class TracedModel(Target):
 
     @property
     def layout(self) -> dict[str, Shape]:
-        """A position holds these unconstrained arrays in order, each row-major, as the library defines them."""
+        """A position holds these arrays in order, each row-major, in the library's unconstrained form."""
         return dict(self._refresh().layout)
 
     def _refresh(self) -> Trace:
@@ -90,7 +90,8 @@ class TracedModel(Target):
         for name, shape in trace.shapes.items():
             if shape not in (arrays[name].shape, arrays[name].shape[1:]):
                 raise InvalidArgumentError(
-                    f"init[{name!r}] has shape {arrays[name].shape}; it must be {shape}, or that for each chain"
+                    f"init[{name!r}] has shape {arrays[name].shape}; it must be {shape}, or that for "
+                    "each chain"
                 )
             counts |= set() if arrays[name].shape == shape else {len(arrays[name])}
         if len(counts) > 1 or 0 in counts:

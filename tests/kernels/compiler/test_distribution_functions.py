@@ -1,4 +1,4 @@
-"""Bessel functions, quantiles and incomplete functions: values against SciPy, slopes against its differences."""
+"""Bessel, quantile and incomplete functions: values against SciPy, slopes against its differences."""
 
 import itertools
 
