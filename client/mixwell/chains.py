@@ -9,7 +9,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from mixwell.arguments import as_count, as_number, as_seed, as_text
-from mixwell.errors import InvalidArgumentError, emit
+from mixwell.errors import InvalidArgumentError, LimitError, emit
 from mixwell.export import Labels
 from mixwell.handles import Calls, Handle
 from mixwell.posterior import Draws, Posterior, read_named
@@ -20,6 +20,10 @@ from mixwell.v1 import chains_pb2 as pb
 from mixwell.vi import ViFit
 
 DEFAULT_DRAWS = 1000
+# Left to itself, `sample` goes on to this ESS: the 400 that estimates need, and room for its own error.
+_DEFAULT_ESS = 600
+_MOST_DEFAULT_DRAWS = 4 * DEFAULT_DRAWS
+_HOPELESS_ESS = 100  # four times the draws would still be too few
 _UINT32 = 2**32 - 1
 Names = str | Sequence[str] | None
 
@@ -167,6 +171,7 @@ class Chains(Handle):
         until_ess: float | None,
         max_draws: int = 100_000,
         progress: bool | None = None,
+        until_enough: bool = False,
     ) -> Posterior:
         wanted, limit = _goal(until_ess), as_count("max_draws", max_draws)
         more = (
@@ -189,6 +194,11 @@ class Chains(Handle):
                 assert posterior is not None
                 posterior._describe()
                 more = _draws_needed(posterior, wanted, limit)
+                if until_enough and posterior.min_ess >= _HOPELESS_ESS:
+                    more = _draws_needed(posterior, _DEFAULT_ESS, min(limit, _MOST_DEFAULT_DRAWS))
+        except LimitError:
+            if not until_enough or posterior is None or not posterior.num_draws:
+                raise  # else there is no room for draws that nobody asked for
         except KeyboardInterrupt:
             if posterior is None:
                 raise
@@ -262,7 +272,10 @@ class ChainCalls(Calls):
         max_draws: int = 100_000,
         progress: bool | None = None,
     ) -> Posterior:
-        """Create chains, warm them up and sample. See `create_chains` and `Chains.sample`."""
+        """Create chains, warm them up and sample. See `create_chains` and `Chains.sample`.
+
+        Without `draws` or `until_ess`, each chain takes 1,000 draws, and up to 4,000 if the ESS is low.
+        """
         plan = pb.SamplingPlan(
             draws=DEFAULT_DRAWS if draws is None else as_count("draws", draws),
             thin=as_count("thin", thin),
@@ -275,7 +288,8 @@ class ChainCalls(Calls):
         made = Chains(self._transport, created, one_shot=True, labels=target._labels())
         try:
             made._warm_up(warmup, progress)
-            return made._sample(None, draws, plan.thin, list(plan.variables), until_ess, max_draws, progress)
+            names, unspecified = list(plan.variables), draws is None and until_ess is None
+            return made._sample(None, draws, plan.thin, names, until_ess, max_draws, progress, unspecified)
         except BaseException:
             self._transport.release(made.id)  # a traceback would keep the handle alive
             raise

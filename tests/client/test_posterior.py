@@ -77,6 +77,20 @@ def test_until_ess_samples_until_the_answer_is_good_enough(mw):
         assert mw.sample(SCHOOLS, chains=16, until_ess=1e6, max_draws=1500).num_draws == 1500
 
 
+@pytest.mark.filterwarnings("ignore::mixwell.MixwellWarning")
+def test_default_draws_go_on_while_a_few_more_would_be_enough(mw):
+    """One short step for each transition is a random walk, whose ESS goes as the square of the step."""
+
+    def run(step_size, **options):
+        sampler = mx.HMC(step_size=step_size, num_steps=1)
+        return mw.sample(mx.Gaussian([1.0]), 4, warmup=0, sampler=sampler, init=[1.0], seed=3, **options)
+
+    asked, left = run(0.55, draws=1000), run(0.55)
+    assert asked.num_draws == 1000 and asked.min_ess < 600 <= left.min_ess and left.num_draws < 4000
+    assert (left["x"][:, :1000] == asked["x"]).all()
+    assert run(0.05).num_draws == run(1.4).num_draws == 1000
+
+
 def test_large_draws_travel_only_when_they_are_read(mw, server, monkeypatch):
     monkeypatch.setattr(posterior, "WHOLE_BYTES", 1000)
     reads = server.metric("mixwell_rpc_calls_total", method="ReadDraws")

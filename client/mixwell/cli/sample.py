@@ -25,7 +25,7 @@ from mixwell.targets import Target
 def sample(
     file: Annotated[Path, typer.Argument(metavar="MODEL.py", help="Defines `model`, or just one target.")],
     chains: Annotated[int | None, typer.Option(help="By default 64 on a GPU and 4 on the CPU.")] = None,
-    draws: Annotated[int | None, typer.Option(help="For each chain; by default 1,000.")] = None,
+    draws: Annotated[int | None, typer.Option(help="For each chain; by default 1,000 to 4,000.")] = None,
     warmup: Annotated[int | None, typer.Option(help="By default 1,000, or 500 with many chains.")] = None,
     thin: Annotated[int, typer.Option(help="Keep one draw in this many.")] = 1,
     variables: Annotated[str | None, typer.Option(help="Keep only these: a,b.")] = None,
