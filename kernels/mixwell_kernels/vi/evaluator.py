@@ -12,6 +12,8 @@ from mixwell_kernels.importance.points import (
 from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.vi.family import Array
 
+_UNPINNED_ELEMENTS = 2048  # so few that pinned memory would cost more to get than it saves
+
 
 def keep_numpy_to_one_thread() -> None:
     """A fit's matrices are small, and NumPy's idle threads would spin on the cores that torch's need.
@@ -53,7 +55,8 @@ class RoundTrip:
         self._launch = evaluator.compiled.launch
         self._evaluator, self._count, dim = evaluator, count, evaluator.dim
         self._mirrored, size = evaluator.device.type == "cuda", count * dim
-        host = torch.empty(2 * size + count, dtype=torch.float64, pin_memory=self._mirrored)
+        pinned = self._mirrored and size > _UNPINNED_ELEMENTS
+        host = torch.empty(2 * size + count, dtype=torch.float64, pin_memory=pinned)
         device = torch.empty_like(host, device=evaluator.device) if self._mirrored else host
         array = host.numpy()
         self.points, self.slopes = array[: 2 * size].reshape(2, count, dim)
