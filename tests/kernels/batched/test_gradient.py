@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import mixwell as mx
+from mixwell_kernels.batched import split
 from mixwell_kernels.batched.choice import batched_team
 from mixwell_kernels.batched.density import BatchedDensity
 from mixwell_kernels.runtime import backend_for
-from tests.densities import assert_matches, density_of, interpreted, random_points
+from tests.densities import assert_matches, by_autograd, density_of, interpreted, random_points
 from tests.kernels.batched import models
+from tests.kernels.compiler.test_random_graphs import random_model
 
 LONG = pytest.mark.long
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-11}
@@ -95,6 +97,35 @@ def test_a_rounded_scale_is_not_multiplied_by_the_rows(real_device):
         - interpreted(density, points)[0]
     )
     assert (errors - errors.mean()).abs().max() < 0.005  # rounding 1 / sigma alone gives 0.05
+
+
+@LONG
+@pytest.mark.parametrize(
+    "seed", [*range(4), 15, 16, 24, 47, 59, 68, 85, 92, 95, 156]
+)  # most of these have rows
+def test_random_programs_match_autograd(real_device, monkeypatch, seed):
+    monkeypatch.setattr(split, "MIN_ROWS", 30)
+    model, flat = random_model(seed)
+    density = density_of(model)
+    points = random_points(3, density.dim, seed)
+    got = evaluated(batched(density, real_device, torch.float64, 3), points)
+    assert_matches(got, by_autograd(flat, points), 1e-8)
+
+
+def test_a_check_of_all_rows_at_once_is_made_row_by_row():
+    graph, x = mx.Graph(), np.linspace(1, 2, 300)
+    rate = graph.parameter("slope", mx.real()) * x + 1
+    graph.term("y", -rate)
+    failures = [rate.apply("less", 0.0).sum(), (-rate).apply("less", -9.0).sum()]
+    graph.require(
+        "rates", failures[0].apply("equal", 0.0).apply("logical_and", failures[1].apply("equal", 0.0))
+    )
+    density = density_of(graph)
+    assert density.split.violations.literal == 0
+    values, _ = batched(density, torch.device("cpu"), torch.float64, 3).evaluate(
+        torch.tensor([[-0.6], [1], [4.1]])
+    )
+    assert values.tolist() == [-np.inf, pytest.approx(-750), -np.inf]
 
 
 @pytest.mark.gpu
