@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks the deployment files with real tools. Every server that it starts listens on loopback.
 
-Each part also plants faults in a copy of its files, and fails unless they are caught.
+Each part also plants faults and fails unless they are caught.
 docs/deployment.md says where the tools come from.
 """
 

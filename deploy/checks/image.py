@@ -55,7 +55,8 @@ class _Container:
     def __init__(self, buildah: _Buildah, name: str, config: Any, work: Path) -> None:
         self._buildah, self._name, self.config, self._work = buildah, name, config, work
         self.mounts = {path: work / path.strip("/").replace("/", "-") for path in config["Volumes"]}
-        for folder in self.mounts.values():
+        for path, folder in self.mounts.items():
+            buildah("config", f"--volume={path}-", name)  # else buildah's own volume hides ours
             folder.mkdir()
             os.chown(folder, *map(int, config["User"].split(":")))
 
@@ -109,8 +110,10 @@ def check(work: Path, options: Namespace) -> None:
         refused("no usable GPU", lambda: container.run(*config["Entrypoint"], *config["Cmd"]))
         passed("with no GPU, it exits and says why")
         _check_serving(container, work)
-        written = run("find", root, "-newer", work / "start", "-uid", config["User"].partition(":")[0])
-        require(not written, f"these are outside the volumes:\n{written}")
+        strays = "find", root, "-newer", work / "start", "-uid", config["User"].partition(":")[0]
+        require(not (written := run(*strays)), f"these are outside the volumes:\n{written}")
+        container.run("touch", "/var/tmp/planted")
+        require("planted" in run(*strays), "a file planted outside the volumes was missed")
         passed("it is not root, and writes only to its volumes")
         _check_cuda_builds(container)
     finally:

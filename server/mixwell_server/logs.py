@@ -21,6 +21,8 @@ _FLUSH_SECONDS = 1.0
 # For each method. A loop of steps makes thousands of calls a second, and a line costs more than a step.
 _OK_LINES_PER_SECOND = 10
 _FAILED_LINES_PER_SECOND = 100
+# Other refusals are between the server and its caller.
+_CODE_LEVELS = {"UNAUTHENTICATED": logging.WARNING, "INTERNAL": logging.ERROR, "DATA_LOSS": logging.ERROR}
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _calls = logging.getLogger("mixwell_server.calls")
 
@@ -114,7 +116,7 @@ class CallLog:
         if not (self._every_call or allowance.take()):
             allowance.skipped += 1
             return
-        level = {"OK": logging.INFO, "INTERNAL": logging.ERROR}.get(code, logging.WARNING)
+        level = _CODE_LEVELS.get(code, logging.INFO)
         if not _calls.isEnabledFor(level):
             return
         given = request_id or dict(context.invocation_metadata() or ()).get("x-request-id")

@@ -205,8 +205,8 @@ def test_logs_have_request_ids_and_no_secrets(team, authority):
     eventually(lambda: r"find\nme" in team.log.read_text())
     lines = [json.loads(line) for line in team.log.read_text().splitlines() if line.startswith("{")]
     calls = {line["request_id"]: line for line in lines if line["event"] == "call"}
-    assert calls["from a proxy"]["code"] == "UNAUTHENTICATED"
-    expected = {"method": "UploadData", "owner": "bob", "code": "INVALID_ARGUMENT", "level": "warning"}
+    assert calls["from a proxy"]["code"] == "UNAUTHENTICATED" and calls["from a proxy"]["level"] == "warning"
+    expected = {"method": "UploadData", "owner": "bob", "code": "INVALID_ARGUMENT", "level": "info"}
     assert expected.items() <= calls["find\nme"].items()
     published = team.log.read_text() + team.server.metrics_page()
     assert not any(secret in published for secret in (ADA, BOB, WRONG, team.key.read_text().splitlines()[2]))
@@ -285,7 +285,7 @@ def test_a_token_in_plain_text_beyond_loopback_gets_a_warning(recwarn):
 
 
 def test_listening_beyond_loopback_needs_authentication_or_the_flag(authority, tmp_path):
-    """`Access` binds nothing, and the command would stop at its device before it did."""
+    """`Access` binds nothing, and the command would stop at its --ttl before it did."""
     (tmp_path / "tokens").write_text(TOKENS)
     tls = {"tls_cert": str(authority.cert), "tls_key": str(authority.key)}
     for listen in "0.0.0.0:1", "[::]:1", "gpu-7:1":
@@ -296,7 +296,7 @@ def test_listening_beyond_loopback_needs_authentication_or_the_flag(authority, t
         Access(Settings(listen, token_file=str(tmp_path / "tokens")))
         Access(Settings(listen, tls_client_ca=str(authority.cert), **tls))
     done = subprocess.run(
-        [*SERVE, "--listen", "0.0.0.0:0", "--device", "none"], capture_output=True, text=True
+        [*SERVE, "--listen", "0.0.0.0:0", "--device", "cpu", "--ttl", "bad"], capture_output=True, text=True
     )
     assert done.returncode == 1 and "--allow-unauthenticated" in done.stderr
 
