@@ -159,7 +159,8 @@ class FusedProblem:
     ) -> None:
         _check_mixtures(target, proposal)
         self.n, self.seed, device = resolve_source(target.dim, samples, n, seed, device)
-        self.samples, stored = (None, None) if samples is None else (aligned(samples), samples.dtype)
+        self.samples = None if samples is None else aligned(samples)
+        stored = None if samples is None else samples.dtype
         self.dtype, self.backend = _choose_dtype(target, proposal, stored, dtype), backend_for(device)
         self.precision = str(self.dtype).removeprefix("torch.")
         self.plan = _plan(

@@ -49,7 +49,7 @@ class Curvature:
             return np.linalg.inv(self._factor).T
         values, vectors = np.linalg.eigh(self._matrix)
         values = np.maximum(values, max(LEAST_CURVATURE, _FLAT * values[-1])).clip(max=MOST_CURVATURE)
-        upper = np.linalg.qr((vectors / np.sqrt(values)).T, "r")
+        upper = np.asarray(np.linalg.qr((vectors / np.sqrt(values)).T, "r"))
         return upper.T * np.sign(upper.diagonal())
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mixwell_kernels.mixture.parameters import Mixture
 
-Array = NDArray[np.float64]
+Array = NDArray[Any]  # float64
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 _LEAST_LOGIT = -25.0  # below the heaviest component's, so that dividing by a weight is safe
 _RUNAWAY = 1e30

@@ -25,7 +25,8 @@ from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.precision import decode_precision
 from mixwell_server.rpc.targets import decode_mixture, decode_probe, decode_recipe
 
-Request, Response = pb.EstimateImportanceRequest, pb.EstimateImportanceResponse
+Request = pb.EstimateImportanceRequest
+Response = pb.EstimateImportanceResponse
 
 
 def estimate_importance(call: Call, request: Request) -> Response:
@@ -173,9 +174,14 @@ def _encode(
     path: str,
 ) -> Response:
     def encoded(estimates: Estimates) -> pb.WeightedEstimates:
-        fields = vars(estimates).items()
         return pb.WeightedEstimates(
-            **{k: v if isinstance(v, float) else call.encode(v[:width]) for k, v in fields}
+            mean=call.encode(estimates.mean[:width]),
+            mean_error=call.encode(estimates.mean_error[:width]),
+            variance=call.encode(estimates.variance[:width]),
+            variance_error=call.encode(estimates.variance_error[:width]),
+            ess=estimates.ess,
+            log_evidence=estimates.log_evidence,
+            log_evidence_error=estimates.log_evidence_error,
         )
 
     resampled, rows, log_weights = result.resampled, result.resampled_rows, result.log_weights
