@@ -46,7 +46,7 @@ class ViFit(Resource):
         state = self.fit.state
         fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
         fields |= {"options": dataclasses.asdict(state.options), "warnings": list(state.warnings)}
-        history = np.reshape(state.history, (-1, 2, state.approximation.size))
+        history = np.array(state.history, np.float64).reshape(-1, 2, state.approximation.size)
         arrays = vars(state.approximation) | {"trace": np.array(state.trace), "history": history}
         return save_recipe(
             self.recipe, fields, {name: torch.from_numpy(array) for name, array in arrays.items()}
