@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
         "docs/sampling.md",
         "docs/variational.md",
         "docs/importance.md",
+        pytest.param("docs/pymc-numpyro.md", marks=pytest.mark.long),
     ],
 )
 def test_the_examples_run(page, servers, monkeypatch):

@@ -17,9 +17,9 @@ INTRODUCTION = """\
 # Distributions
 
 `python -m tests.distributions` makes this page. It builds a small model for every distribution class that
-each library exports, leaving out only abstract bases and second names. The class's parameters depend on latents
-where the library can differentiate them. A continuous class is both a prior and a likelihood, unless the
-library allows only one. A discrete class is a likelihood, since a discrete latent is refused.
+each library exports, leaving out only abstract bases and second names. The class's parameters depend on
+latents where the library can differentiate them. A continuous class is both a prior and a likelihood, unless
+the library allows only one. A discrete class is a likelihood, since a discrete latent is refused.
 
 A class *works* if Mixwell's compiled value and gradient match the library's own to 1e-8 x (1 + size), in
 float64, at four points, of which one may have no finite density in either. Functions that return one of these
@@ -49,8 +49,9 @@ def problem(library, name, device):
     try:
         errors = references.errors(catalogue(library).case(name), SCALES, device)
     except Exception as error:
-        found = re.search(r"\w+'s operation '\w+'|complex numbers", str(error))
-        return f"Needs {found[0]}" if found else f"{type(error).__name__}: {str(error).splitlines()[0][:150]}"
+        if found := re.search(r"\w+'s operation '\w+'", str(error)):
+            return f"Needs {found[0]}"
+        return "Refused: " + re.sub(r"^\S+:\d+: ", "", re.split("[;\n]", str(error))[0])[:150]
     if np.isnan(errors).sum() > 1:
         return "The library's own density or gradient is not finite"
     return "" if (worst := np.nanmax(errors)) <= TOLERANCE else f"Differs from the library by {worst:.0e}"

@@ -54,7 +54,7 @@ class NumPyroModel(TracedModel):
     def _traced(self, double: bool) -> Trace:
         self._double = double
         with self._jax():
-            args, kwargs = jax.tree.map(_widened, self._arguments)
+            args, kwargs = _widened(self._arguments)
             model = functools.partial(self._fn, *args, **kwargs)
             sites = _sites(model)
             fixed = {name: s["value"] for name, s in sites.items() if s["type"] in ("param", "mutable")}
@@ -105,7 +105,12 @@ class NumPyroModel(TracedModel):
 
 
 def _widened(x: Any) -> Any:
-    if not isinstance(x, jax.Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.number):
+    """Arguments in 64 bits. `jax.tree.map` would change the order of a dict."""
+    if type(x) is dict:
+        return {key: _widened(entry) for key, entry in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(map(_widened, x))
+    if not (isinstance(x, jax.Array) or type(x) is np.ndarray) or not jnp.issubdtype(x.dtype, jnp.number):
         return x
     array = np.asarray(x)
     array = array.astype({"f": np.float64, "i": np.int64}.get(array.dtype.kind, array.dtype))

@@ -38,7 +38,6 @@ _RENAMED = {
     "add_any": "add",
     "max": "maximum",
     "min": "minimum",
-    "rem": "fmod",
     "logistic": "sigmoid",
     "erf_inv": "erfinv",
     "bessel_i0e": "i0e",
@@ -88,11 +87,10 @@ def _add(_: Any, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _divide(equation: Any, x: Tensor, y: Tensor) -> Value:
-    quotient = ELEMENTWISE["div"](x, y)
     if _kind(equation.outvars[0]) == "f":
-        return quotient
-    # Division is by a reciprocal, which can fall just short of a whole number.
-    return ELEMENTWISE["trunc"](quotient * (1 + 2**-22))
+        return ELEMENTWISE[equation.primitive.name.replace("rem", "fmod")](x, y)
+    quotient = functions.whole_quotient(x, y, floored=False)
+    return quotient if equation.primitive.name == "div" else x - quotient * y
 
 
 def _select(_: Any, which: Tensor, *cases: Tensor) -> Tensor:
@@ -299,6 +297,7 @@ RULES: dict[str, Rule] = {
     "argmin": lambda equation, x: functions.argmax(-x, *equation.params["axes"]),
     "add": _add,
     "div": _divide,
+    "rem": _divide,
     "integer_pow": lambda equation, x: x ** equation.params["y"],
     "one_minus_square": lambda _, x: (1 - x) * (1 + x),
     "clamp": lambda _, low, x, high: functions.lifted(

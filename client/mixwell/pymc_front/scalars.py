@@ -81,6 +81,10 @@ def scalar_operation(op: Any, node: Any, operands: list[Tensor]) -> Tensor:
         return _composite(op.fgraph, operands)
     if name == "Cast":
         return functions.cast(operands[0], np.dtype(node.inputs[0].dtype), np.dtype(node.outputs[0].dtype))
+    if name in ("IntDiv", "Mod") and np.dtype(node.outputs[0].dtype).kind != "f":
+        x, y = operands
+        quotient = functions.whole_quotient(x, y, floored=True)
+        return quotient if name == "IntDiv" else x - quotient * y
     if name in _LOGIC and all(x.dtype in ("bool", "int8") for x in node.inputs):
         return ELEMENTWISE[_LOGIC[name]](*operands) if len(operands) < 3 else _folded(_LOGIC[name])(*operands)
     if name not in _RULES:

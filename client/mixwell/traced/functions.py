@@ -120,6 +120,13 @@ def cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
     return truncate(x) if target.kind in "iu" and source.kind == "f" else x
 
 
+def whole_quotient(x: Tensor, y: Tensor, floored: bool) -> Value:
+    """Of integers. Division is by a reciprocal, so the half keeps an exact quotient from falling short."""
+    x, y = (lift(graph_of(x, y), operand) for operand in (x, y))
+    quotient = (x + (y if floored else x).apply("sign") * 0.5) / y
+    return quotient.apply("floor") if floored else truncate(quotient)
+
+
 def reduce(kind: str, x: Value, axes: Sequence[int]) -> Value:
     """`kind` is sum, prod, max, min, all or any."""
     if not (axes := [int(axis) for axis in axes]) or not x.ndim:

@@ -39,6 +39,7 @@ SHARED = {
         x.arctan2(v, s) + x.arcsin(x.tanh(v) / 2) + x.arccosh(2 + v**2) + x.tan(v / 4)
     ),
     "rounding": lambda x, v, m, s: v * (x.round(3 * v) + x.ceil(v) + (3 * v) // 0.7) + v % 0.6,
+    "whole numbers": lambda x, v, m, s: s * ((n := 49 * x.argsort(v) - 98) // 49 + n % 49 + n // -5 + n % 3),
     "sorted": lambda x, v, m, s: x.sort(m, axis=0)[0] * v[x.argsort(v)][1:],
     "largest": lambda x, v, m, s: m[x.argmax(v[:3])] + v[x.argmin(v)],
     "solve": lambda x, v, m, s: x.linalg.solve(square(x, m), m) + x.linalg.inv(square(x, m)) @ m,

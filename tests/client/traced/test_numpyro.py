@@ -69,6 +69,14 @@ def test_vi_takes_the_model_and_changed_arrays_are_seen(mw):
     np.testing.assert_allclose(draws["level"].mean((0, 1)), LEVELS, atol=0.05)
 
 
+def test_a_dict_argument_keeps_its_order():
+    def model(scales):
+        for name, scale in scales.items():
+            sample(name, dist.Normal(0, scale))
+
+    assert list(mx.from_numpyro(model, {"b": 1.0, "a": 2.0}).layout) == ["b", "a"]
+
+
 def subsampled():
     with plate("tree", 12, subsample_size=4) as rows:
         sample("y", dist.Normal(0, 1), obs=HEIGHTS[rows])
