@@ -29,7 +29,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @functools.wraps(Settings, ("__annotations__",), ())
 def serve(**flags: Any) -> None:
     from mixwell_kernels import KernelError  # loads torch, which --help does not need
+    from mixwell_server.memory import keep_freed_buffers
 
+    keep_freed_buffers()
     settings = Settings(**flags)
     private = settings.private
     if private:
@@ -50,10 +52,9 @@ def serve(**flags: Any) -> None:
 async def _run(settings: Settings) -> int:
     from mixwell_kernels.runtime import backend_for, select_device
     from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
-    from mixwell_server import memory, metrics, preload, server
+    from mixwell_server import metrics, preload, server
     from mixwell_server.access import Access
 
-    memory.keep_freed_buffers()
     keep_numpy_to_one_thread()
     backend = backend_for(select_device(settings.device))
     access = Access(settings)

@@ -21,7 +21,7 @@ _CGROUP_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
 )
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 CGROUP = Path("/sys/fs/cgroup")
 
 # Each frees what it can of a device on which work does not fit.
@@ -84,12 +84,14 @@ def keep_freed_buffers() -> None:
     """Start glibc's two thresholds at the ceilings that it would move them to over time.
 
     Below those, each call's message buffers go back to the system and are faulted in again, which in a
-    virtual machine costs more than a step does.
+    virtual machine costs more than a step does. Call it before any thread starts.
     """
     with contextlib.suppress(AttributeError):  # only glibc has it
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        # Each thread's own arena would keep that much too, where `give_back` cannot reach it.
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def give_back(device: torch.device) -> None:

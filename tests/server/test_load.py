@@ -182,7 +182,9 @@ def test_memory_returns_to_its_baseline(own_servers, real_device, cycles):
         (host, device), count = used(), len(mw.resources())
         for number in range(cycles):
             cycle(mw, number)
-        # The ledger grows to its bound, by about 2 KiB for each request.
-        eventually(lambda: (now := used())[0] < host + 16 * MIB + cycles * 20_000 and now[1] <= device)
+        try:
+            # The ledger, which has a bound, remembers each of a cycle's ten requests in under 1 KiB.
+            eventually(lambda: (now := used())[0] < host + 16 * MIB + cycles * 10_240 and now[1] <= device)
+        finally:
+            print(f"host {(used()[0] - host) / MIB:+.1f} MiB, device {(used()[1] - device) / MIB:+.1f} MiB")
         assert len(mw.resources()) == count
-        print(f"host {(used()[0] - host) / MIB:+.1f} MiB, device {(used()[1] - device) / MIB:+.1f} MiB")
