@@ -20,6 +20,8 @@ from mixwell.v1 import target_pb2
 
 Array = NDArray[np.float64]
 _PROBE_SCALES = np.array([0.001, 0.1, 1.0])
+_SHRINKS = (1.0, 0.03, 1e-3, 1e-6)
+_FACTORISATIONS = ("cholesky", "inverse", "log_abs_det")  # their rounding grows with the condition number
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class TracedModel(Target):
         target = trace.graph._target_message(send)
         for name, array in self._probe.items():
             getattr(target.graph.probe, name).CopyFrom(send(name, array))
-        target.graph.probe.tolerance = 1e-3 if trace.single_precision else 1e-7
+        factored = any(node.op in _FACTORISATIONS for node in target.graph.nodes)
+        target.graph.probe.tolerance = 1e-3 if trace.single_precision else 1e-4 if factored else 1e-7
         if trace.start is not None:
             target.graph.start.extend(trace.start)
         return target
@@ -133,11 +136,18 @@ def _as_bytes(entry: Any) -> bytes:
 def _probe(trace: Trace) -> dict[str, Array]:
     """What the server's compiled code must reproduce."""
     dim = sum(map(math.prod, trace.layout.values()))
-    positions = np.random.default_rng(0).standard_normal((len(_PROBE_SCALES), dim)) * _PROBE_SCALES[:, None]
-    positions += 0.0 if trace.start is None else trace.start
-    if trace.single_precision:
-        positions = positions.astype(np.float32).astype(np.float64)
-    values, gradients = (np.array(x, float) for x in zip(*map(trace.evaluate, positions), strict=True))
+    offsets = np.random.default_rng(0).standard_normal((len(_PROBE_SCALES), dim)) * _PROBE_SCALES[:, None]
+    rows = []
+    for offset in offsets:
+        # Where the library overflows, the graph's simpler form may not, so a nearer point says more.
+        for share in _SHRINKS:
+            position = offset * share + (0.0 if trace.start is None else trace.start)
+            position = position.astype(np.float32 if trace.single_precision else float).astype(float)
+            value, gradient = trace.evaluate(position)
+            if math.isfinite(value):
+                break
+        rows.append((position, value, gradient))
+    positions, values, gradients = (np.array(column) for column in zip(*rows, strict=True))
     for name, array in (trace.labels.constant | trace.labels.observed).items():
         if not np.isfinite(values).any() and array.dtype.kind == "f" and np.isnan(array).any():
             raise ModelError(

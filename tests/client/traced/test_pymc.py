@@ -201,6 +201,13 @@ def named_axes():
     pmd.Normal("y", pmd.Deterministic("mean", mean, dims=("year", "site")), 1, observed=observed)
 
 
+def unscaled():
+    """The rate underflows at most points."""
+    pm.Poisson(
+        "y", pt.exp(pm.Normal("b", shape=2) @ np.array([[2e4, 3e4, 1e4], [9e3, -8e3, 1]])), observed=[1, 2, 3]
+    )
+
+
 def nested():
     with pm.Model("inner"):
         weights = pm.Dirichlet("w", np.ones((2, 3)))
@@ -221,6 +228,14 @@ def test_more_of_pymc(build, mw):
     idata = mw.sample(case[0], chains=2, draws=20, warmup=50, seed=0).to_arviz()
     assert set(idata.posterior.data_vars) == {x.name for x in model.free_RVs + model.deterministics}
     assert set(idata.log_likelihood.data_vars) == {x.name for x in model.observed_RVs}
+
+
+@pytest.mark.long
+def test_a_model_that_overflows_far_from_its_start_is_accepted(mw):
+    with pm.Model() as model:
+        unscaled()
+    value, _ = mw.log_density(mx.from_pymc(model), [0.0, 0.0])
+    assert value == pytest.approx(-3 - np.log(12) - np.log(2 * np.pi))
 
 
 @pytest.mark.long
