@@ -33,7 +33,7 @@ def test_twenty_thousand_parameters_have_their_exact_posterior(mw):
 @pytest.mark.long
 def test_the_server_chooses_the_path_by_the_size_of_the_data(mw):
     random = np.random.default_rng(0)
-    x = random.normal(size=(150_000, 30))
+    x = random.normal(size=(40_000, 30))
     y = x @ random.normal(size=30) + random.normal(size=len(x))
     settings = {"chains": 4, "warmup": 100, "draws": 100, "seed": 1, "progress": False}
     small, large = (mw.sample(mx.Regression(x[:n], y[:n], "normal"), **settings) for n in (200, len(x)))

@@ -23,7 +23,7 @@ _MEMORY_BYTES_PER_CYCLE = 12
 _VECTOR_PASSES = 40  # in a step of NUTS
 
 _CPU_INSTRUCTION = 1e-10
-_CPU_CACHE_BYTES = 32 << 20
+_CPU_CACHE_BYTES = 6 << 20
 
 
 def choose_path(density: Density, chains: int, backend: Backend, nuts: bool) -> tuple[str, int]:

@@ -80,7 +80,7 @@ class Pass:
             )
             effects += f" DO({k}, {grouping}, {places[first_effect + k]}, {number})"
         inputs = [*likelihood.varying, *likelihood.columns, *likelihood.settings]
-        leaves = {likelihood.leaves[source]: f"x[{k} * STRIDE]" for k, source in enumerate(inputs)}  # type: ignore[index]
+        leaves = {likelihood.leaves[source]: f"x[{k} * STRIDE]" for k, source in enumerate(inputs)}
         lines, names = statements(leaves, [*likelihood.slopes, likelihood.value, likelihood.violations])
         return "\n".join(
             [

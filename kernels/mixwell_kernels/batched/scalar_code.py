@@ -13,7 +13,7 @@ _OWN_FORMS = {"softplus": "flat_softplus({0})"}
 def statements(leaves: Mapping[Node, str], roots: Sequence[Node]) -> tuple[list[str], list[str]]:
     """Lines that compute the roots as `real`s, and their names."""
     names: dict[Node, str] = {}
-    lines = []
+    lines: list[str] = []
     for node in ancestors(roots):
         if node.literal is not None:
             names[node] = literal(node.literal, "real")

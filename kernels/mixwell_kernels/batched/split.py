@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from mixwell_kernels.batched.conditions import checked_by_row, failures
 from mixwell_kernels.batched.row_function import (
     SHORT_AXIS,
     Column,
@@ -36,9 +37,6 @@ _MAX_INPUTS = 96  # of one row
 _MAX_LIKELIHOODS = 8
 _MAX_PARTS = 4096
 _MINOR = 1 / 256  # of the most rows; such a term is not worth a launch
-_ARRANGING = "reshape", "transpose", "broadcast", "concat"
-_COUNTING = "sum", "add"
-_TESTS = "less", "less_equal", "equal", "logical_and", "logical_or"
 
 T = TypeVar("T")
 
@@ -155,8 +153,9 @@ def _row_term(function: RowFunction, part: _Part) -> Node | None:
     else:
         axis = shape.index(function.rows)
         elements = [(*at[:axis], every, *at[axis:]) for at in np.ndindex(*shape[:axis], *shape[axis + 1 :])]
+    checked = checked_by_row(part.node)
     try:
-        term = functools.reduce(operator.add, (function.element(part.node, at) for at in elements))
+        term = functools.reduce(operator.add, (function.element(checked, at) for at in elements))
         term *= function.element(part.factor, ())
     except TooLongError:
         return None
@@ -170,7 +169,7 @@ def _long_parts(model: Model) -> tuple[list[_Part], list[_Part]]:
     """Takes sums and scalar factors apart. Gives the parts with many elements, and the others."""
     one = model.graph.constant(1.0)
     required = [term.node for term in model.terms if term.role == "requirement"]
-    pending = [_Part(node, one, True) for node in _failures(required)]
+    pending = [_Part(node, one, True) for node in failures(required)]
     pending.append(_Part(model.log_density(), one, False))
     long: set[Node] = set()  # has many elements, or comes from a node that has
     for node in ancestors(part.node for part in pending):
@@ -187,36 +186,6 @@ def _long_parts(model: Model) -> tuple[list[_Part], list[_Part]]:
         else:
             rest.append(part)
     return found, rest
-
-
-def _failures(conditions: list[Node]) -> list[Node]:
-    """Counts that are all zero just when the conditions all hold, with every `all(...)` taken apart."""
-    pending, counts = [(node, True) for node in conditions], []
-    seen = set()
-    while pending:
-        node, holds = wanted = pending.pop()  # otherwise it is a count, and must be zero
-        if wanted in seen:
-            continue
-        seen.add(wanted)
-        negates = node.op == "equal" and node.inputs[1].literal == 0
-        if node.op in (*_ARRANGING, *(["logical_and"] if holds else _COUNTING)):
-            pending += [(source, holds) for source in node.inputs]
-        elif negates and (not holds or _is_count(node.inputs[0])):
-            pending.append((node.inputs[0], not holds))
-        else:
-            counts.append(node.apply("logical_not") if holds else node)
-    return counts
-
-
-def _is_count(node: Node) -> bool:
-    pending, seen = [node], {node}
-    while pending:
-        if (node := pending.pop()).op in (*_ARRANGING, *_COUNTING):
-            pending += [source for source in node.inputs if source not in seen]
-            seen.update(node.inputs)
-        elif node.op not in _TESTS:
-            return False
-    return True
 
 
 def _is_long(node: Node) -> bool:

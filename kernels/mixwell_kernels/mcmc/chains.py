@@ -44,6 +44,8 @@ def compile_density(
     density: Density, backend: Backend, path: str, team: int, chains: int, dtype: torch.dtype
 ) -> CompiledDensity | BatchedDensity:
     if path == "batched":
+        if backend.gpu and team == 1:  # the chains were saved on a CPU
+            team = batched_team(density, chains, backend)
         return BatchedDensity(density, backend, team, dtype, chains)
     return CompiledDensity(density, backend, team, dtype)
 

@@ -128,6 +128,21 @@ def test_a_check_of_all_rows_at_once_is_made_row_by_row():
     assert values.tolist() == [-np.inf, pytest.approx(-750), -np.inf]
 
 
+@LONG
+def test_a_check_of_all_rows_inside_a_term_is_made_row_by_row():
+    graph = mx.Graph()
+    slope = graph.parameter("slope", mx.real())
+    rate = slope * np.linspace(1, 2, 300) + 1
+    checked = rate.apply("less", 0.0).sum().apply("equal", 0.0).apply("where", -rate, -np.inf)
+    graph.term("y", slope.apply("less", -2.0).apply("where", rate, checked))
+    density = density_of(graph)
+    compiled = batched(density, torch.device("cpu"), torch.float64, 3)
+    assert compiled.code.instructions < 300
+    values, slopes = compiled.evaluate(torch.tensor([[-0.6], [1], [-3]]))
+    assert values.tolist() == pytest.approx([-np.inf, -750, -1050])
+    assert slopes[1:, 0].tolist() == pytest.approx([-450, 450])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "chains"), [(100_003, 256), (300_001, 4), (50_000, 3000)])
 def test_long_tables_on_a_card(dtype, rows, chains):

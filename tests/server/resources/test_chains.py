@@ -12,6 +12,7 @@ from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws
 from mixwell_server.resources.resource import Snapshot
 from tests.densities import message_of, recipe_of
+from tests.kernels.batched.models import crossed
 
 
 def through_json(resource, device):
@@ -41,3 +42,15 @@ def test_saved_chains_go_on_with_the_same_bits_and_saved_draws_read_the_same(rea
     restored = through_json(draws, real_device)
     assert torch.equal(restored.read_likelihood("effect"), draws.read_likelihood("effect"))
     assert restored.summary()[1] == draws.summary()[1]
+
+
+@pytest.mark.long
+def test_saved_batched_chains_stay_on_their_path_with_the_same_bits(real_device):
+    recipe, resources = recipe_of(message_of(crossed().model)), registry.Registry()
+    chains = Chains.create(recipe.build(), backend_for(real_device), 3, Sampler(), seed=1, path="batched")
+    original = resources.add(ChainSet(recipe, chains), "owner").resource
+    list(original.warm_up(30))
+    twin = resources.add(through_json(original, real_device), "owner").resource
+    draws = sampled(twin, 10)
+    assert torch.equal(sampled(original, 10).read("q"), draws.read("q"))
+    assert through_json(draws, real_device).record.path == "batched"
