@@ -22,7 +22,8 @@ class Curvature:
         self._matrix = self._steady = np.where(_lower_triangle(len(matrix)), matrix, matrix.T)
         self._factor = _steady_factor(self._matrix)
         self._root: Array | None = None  # R, with R R' the inverse, where there is no steady matrix
-        if self._factor is not None:
+        self.benign = self._factor is not None
+        if self.benign:
             return
         for damping in _DAMPINGS if far and len(matrix) > _SMALL_DIM else ():
             self._steady = self._matrix + np.diag(

@@ -12,6 +12,7 @@ from mixwell_kernels.vi.objective import Evaluation
 Pair = tuple[Array, Array]  # a move, and the fall of the gradient over it
 
 _LARGEST_LOGIT_MOVE = 2.0
+_SETTLED = 2e-3  # squared whitened gradient for each parameter: well above the point at which a fit stops
 
 
 def direction(at: Evaluation, history: list[Pair]) -> Array:
@@ -38,19 +39,26 @@ class _Preconditioner:
     def __init__(self, at: Evaluation) -> None:
         self._at, q = at, at.approximation
         gradient, self._weights = q.split(at.gradient), q.weights[:, None]
-        if q.dense:
-            self._scale_factors = (1 - np.eye(q.means.shape[1]) / 2) / self._weights[:, None]
-        else:
-            # Times the gradient, this moves a deviation to curvature^(-1/2).
-            self._diagonals = np.maximum(1 - gradient.scales / self._weights, LEAST_CURVATURE)
-            roots = np.maximum(np.sqrt(self._diagonals), self._diagonals * MOST_CURVATURE**-0.5)
-            self._scale_factors = 1 / ((roots + self._diagonals) * self._weights)
         self._logit_factors = 1 / np.maximum(q.weights, np.abs(gradient.logits) / _LARGEST_LOGIT_MOVE)
+        slopes, spreads = self._whitened(gradient.means), q.diagonals(gradient.scales) / self._weights
+        self._diagonals = np.maximum(1 - spreads, LEAST_CURVATURE)
         if at.curvature is not None:
-            slopes = self._whitened(gradient.means)
             self._curvatures = [
                 Curvature(m, far=g @ g > 1) for m, g in zip(at.curvature, slopes, strict=True)
             ]
+        # Times the gradient, this moves a deviation to curvature^(-1/2).
+        roots = np.maximum(np.sqrt(self._diagonals), self._diagonals * MOST_CURVATURE**-0.5)
+        self._scale_factors = 1 / ((roots + self._diagonals) * self._weights)
+        if q.dense:
+            # Near a saddle, a dense scale would stretch over the modes on both sides and stay there. So where
+            # the curvature is in doubt, it moves as a diagonal one does, for as long as that gains anything.
+            unsettled = (slopes**2 + spreads**2).sum(1) > _SETTLED * q.free_parameters
+            self._turns = np.array([curvature.benign for curvature in self._curvatures]) | ~unsettled
+            identity = np.eye(q.means.shape[1])
+            fisher = (1 - identity / 2) / self._weights[:, None]
+            self._scale_factors = np.where(
+                self._turns[:, None, None], fisher, identity * self._scale_factors[:, None]
+            )
 
     def _whitened(self, gradients: Array) -> Array:
         q = self._at.approximation
@@ -71,7 +79,6 @@ class _Preconditioner:
     def jump(self) -> Array:
         """The preconditioned gradient, but a dense scale goes all the way to the curvature's."""
         q, vector = self._at.approximation, self(self._at.gradient)
-        if q.dense:
-            for scale, curvature in zip(q.split(vector).scales, self._curvatures, strict=True):
-                scale[:] = curvature.matching_scale() - np.eye(len(scale))
+        for k in np.flatnonzero(self._turns) if q.dense else ():
+            q.split(vector).scales[k] = self._curvatures[k].matching_scale() - np.eye(q.means.shape[1])
         return vector

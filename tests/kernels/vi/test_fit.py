@@ -204,6 +204,17 @@ def test_a_clamped_likelihood_does_not_strand_the_fit_on_its_plateau(real_device
         assert abs(q.means[0, 1] - 0.01) < 3 * q.deviations[0, 1] < 0.01
 
 
+def test_a_full_rank_fit_leaves_the_saddle_between_mirrored_modes(real_device):
+    def log_prob(u, v, y):
+        return Normal(u[:, None] * v, 0.3).log_prob(y).sum() - (u @ u + v @ v) / 2
+
+    random = np.random.default_rng(0)
+    y = random.normal(np.outer(random.normal(size=20), random.normal(size=15)), 0.3)
+    compiled = compiled_of(mx.Model(log_prob, {"u": mx.real(20), "v": mx.real(15)}, {"y": y}), real_device)
+    least = fitted(compiled, "meanfield").state.trace[-1]
+    assert all(fitted(compiled, "fullrank", seed=seed).state.trace[-1] > least for seed in range(6))
+
+
 def test_a_jump_that_gradients_cannot_see_shows_in_the_weights(real_device):
     model = mx.Model(lambda a: torch.where(a > 0.3, -3.0, 0.0) - a * a / 2, {"a": mx.real()})
     (warning,) = assess(fitted(compiled_of(model, real_device))).warnings
