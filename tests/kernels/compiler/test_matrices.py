@@ -24,7 +24,7 @@ def every_operation(batch, n, columns):
         factor = linalg.cholesky(square @ square.mT + torch.eye(n))
         # Rows out of order call for pivoting. Solves must ignore the other triangle.
         general = (square + (n + 1) ** 0.5 * 2 * torch.eye(n)).roll(1, -2)
-        sign, size = linalg.slogdet(general * torch.linspace(-1, 2.5, n))
+        sign, size = linalg.slogdet(general * torch.linspace(-1.1, 2.6, n))
         results = [
             factor,
             torch.cholesky_solve(sides, factor),

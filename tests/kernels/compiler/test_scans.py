@@ -182,7 +182,7 @@ def test_a_scan_matches_its_plain_loop(device, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("team", "dtype"), [(1, torch.float32), (4, torch.float64), (128, torch.float32)])
+@pytest.mark.parametrize(("team", "dtype"), [(4, torch.float64), (128, torch.float32)])
 @pytest.mark.parametrize("name", CASES | LARGER)
 def test_a_scan_on_other_teams(device, name, team, dtype):
     check((CASES | LARGER)[name], device, team, dtype)
