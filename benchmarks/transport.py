@@ -46,7 +46,7 @@ def in_turns(calls: list[Callable[[], object]], rounds: int, each: int) -> list[
 def rows(device: torch.device) -> Iterator[Row]:
     random = np.random.default_rng(0)
     with (
-        running_server("--device", str(device)) as server,
+        running_server("--device", str(device), stderr=subprocess.DEVNULL) as server,
         mx.connect(server.address) as mw,
         bare_channel() as bare,
     ):

@@ -70,6 +70,10 @@ class Core:
         own.add(call)
         self._calls.add(call)
 
+    def has_only_one_call(self) -> bool:
+        """And no job or disk that it might have to wait for."""
+        return len(self._calls) == 1 and not self.store and not self.runner.unfinished()
+
     def dismiss(self, call: "Transaction") -> None:
         self._calls.discard(call)
         self._calls_by_owner[call.owner].discard(call)

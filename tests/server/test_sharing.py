@@ -122,3 +122,15 @@ def test_idle_resources_leave_the_gpu_and_come_back_the_same(servers):
             expected = made(steady)
             expected()
             np.testing.assert_equal(use(), expected())
+
+
+def test_a_long_step_after_brief_ones_leaves_the_server_answering(mw):
+    brief, whole = (mw.create_chains(GAUSSIAN, 2, mx.HMC(), seed=1) for _ in range(2))
+    steps = [brief.step() for _ in range(100)]
+    np.testing.assert_array_equal(steps[-1].positions, whole.step(100).positions)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(brief.step, 2_000_000_000)
+        time.sleep(0.5)
+        assert whole.step().iteration == 101 and not running.done()
+        brief.delete()
+        assert isinstance(running.exception(30), mx.NotFoundError)

@@ -31,6 +31,7 @@ class ChainSet(Resource):
         super().__init__()
         self.recipe, self.chains, self.warmup_seconds = recipe, chains, warmup_seconds
         self.mirrored = Mirror(chains.backend)  # of the positions and the acceptances
+        self.brief_iterations = 0  # of the last step, if that took next to no time
         # While the last thing that the chains did is part of a warm-up: their state before it.
         self.before_warm_up: ChainState | None = None
 
@@ -68,7 +69,7 @@ class ChainSet(Resource):
         )
         found, earlier, began = chains.state, self.before_warm_up, time.perf_counter()
         start = earlier if again and earlier else found
-        chains.state, moved = _copy(start), False
+        chains.state, moved, self.brief_iterations = _copy(start), False, 0
         try:
             for trace in warm_up(chains, iterations):
                 self._count(trace)

@@ -1,7 +1,7 @@
 """One attempt at a request: its work on worker threads, and its end however that comes.
 
 The work may outlive a cancelled call, and a repeat must find what it did. So the transaction is always
-ended by a worker, after the handler's last step.
+ended by the thread that ran the handler's last step.
 """
 
 import asyncio
@@ -33,14 +33,21 @@ class Attempt:
 
     def answer(self, handler: Callable[..., Any], *arguments: Any) -> asyncio.Future[bytes]:
         """Run a handler to its response, and commit."""
+        return self._run(functools.partial(self._answer, handler, *arguments))
 
-        def work() -> bytes:
-            answer = _serialised(handler(*arguments))
-            self.call.finish(answer)
-            self._end()
-            return answer
+    def answer_here(self, handler: Callable[..., Any], *arguments: Any) -> bytes:
+        """The same on this thread, for work that is shorter than handing it to another."""
+        try:
+            return self._answer(handler, *arguments)
+        except Exception as error:
+            self._fail(error)
+            raise
 
-        return self._run(work)
+    def _answer(self, handler: Callable[..., Any], *arguments: Any) -> bytes:
+        answer = _serialised(handler(*arguments))
+        self.call.finish(answer)
+        self._end()
+        return answer
 
     def advance(self, responses: Iterator[Any]) -> asyncio.Future[list[bytes]]:
         """Run a stream's handler to its next messages, and commit what they acknowledge."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from mixwell import codec
-from mixwell.errors import InvalidArgumentError
+from mixwell.errors import InvalidArgumentError, NotFoundError
 from mixwell.v1 import chains_pb2 as pb
 from mixwell_kernels.batched.choice import choose_path
 from mixwell_kernels.checks import check_range
@@ -36,6 +36,7 @@ from mixwell_server.rpc.targets import decode_probe, decode_recipe
 
 _DEFAULT_CHAINS = {True: 64, False: 4}  # on a GPU, where more cost no time, and on the CPU
 _PROGRESS_SECONDS = 0.1
+_BRIEF_SECONDS = 0.002
 _COORDINATE_BYTES = 48  # a float64 position and gradient, with working copies
 
 
@@ -77,8 +78,18 @@ def get_chains(call: Call, request: pb.GetChainsRequest) -> pb.GetChainsResponse
         return pb.GetChainsResponse(chains=_describe(call, held))
 
 
+def is_brief_step_chains(call: Call, request: pb.StepChainsRequest) -> bool:
+    try:
+        slot = call.find(ChainSet, request.id)
+    except NotFoundError:
+        return False
+    held = None if slot.lock.locked() else slot.resource
+    return isinstance(held, ChainSet) and 0 < request.iterations <= held.brief_iterations
+
+
 def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
     with call.hold(ChainSet, request.id) as held:
+        began, held.brief_iterations = time.perf_counter(), 0
         chains, call.answers_from_progress = held.chains, True
         done, divergences, cut_short, iteration = call.resumed or (0, 0, 0, chains.state.iteration)
         left = request.iterations - done
@@ -94,6 +105,9 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
             if done < request.iterations:
                 call.save_if_due()
                 call.checkpoint()
+        # Every HMC transition costs the same, but a NUTS tree can be a hundred times its last.
+        if mirror and not chains.state.sampler.nuts and time.perf_counter() - began < _BRIEF_SECONDS:
+            held.brief_iterations = left
         transitions, depth = chains.count * request.iterations, chains.state.sampler.length
         response = pb.StepChainsResponse(
             accepted=codec.encode(held.mirrored.arrays[1]) if mirror else call.encode(accepted),

@@ -3,6 +3,7 @@
 A handler is a plain function named after its RPC: `StepChains` is `step_chains(call, request)`.
 It returns a response, or for a streaming RPC yields responses. A stream holds a worker thread
 only while it computes, so a slow reader holds none. A handler may return serialised bytes.
+`is_brief_step_chains(call, request)`, where there is one, vouches for calls that take a millisecond or two.
 """
 
 import asyncio
@@ -45,17 +46,16 @@ class Dispatcher:
     def bind(self, service: ServiceDescriptor, handlers: ModuleType) -> grpc.GenericRpcHandler:
         bound = {}
         for descriptor in service.methods:
-            handler = getattr(handlers, re.sub(r"(?<!^)(?=[A-Z])", "_", descriptor.name).lower())
-            bound[descriptor.name] = _Method(self, descriptor, handler).grpc_handler()
+            bound[descriptor.name] = _Method(self, descriptor, handlers).grpc_handler()
         return grpc.method_handlers_generic_handler(service.full_name, bound)
 
 
 class _Method:
-    def __init__(
-        self, dispatcher: Dispatcher, descriptor: MethodDescriptor, handler: Callable[..., Any]
-    ) -> None:
-        self._dispatcher, self._descriptor, self._handler = dispatcher, descriptor, handler
-        self._core = dispatcher.core
+    def __init__(self, dispatcher: Dispatcher, descriptor: MethodDescriptor, handlers: ModuleType) -> None:
+        self._dispatcher, self._descriptor, self._core = dispatcher, descriptor, dispatcher.core
+        function = re.sub(r"(?<!^)(?=[A-Z])", "_", descriptor.name).lower()
+        self._handler: Callable[..., Any] = getattr(handlers, function)
+        self._is_brief: Callable[[Call, Any], bool] | None = getattr(handlers, f"is_brief_{function}", None)
         self._parse: Callable[[bytes], Any] = GetMessageClass(descriptor.input_type).FromString
         self._name, self._frees = descriptor.name, descriptor.name in _FREEING
         self._log = CallLog(self._name)
@@ -119,6 +119,8 @@ class _Method:
             request = self._admit(call, serialised)
             if call.request_id and (again := await repeats.claim(call, self._name, serialised, context)):
                 return self._counted(again[0])
+            if self._is_brief and self._core.has_only_one_call() and self._is_brief(call, request):
+                return self._counted(attempt.answer_here(self._handler, call, request))
             return self._counted(await attempt.answer(self._handler, call, request))
         return b""
 
