@@ -10,16 +10,14 @@ from mixwell_kernels.runtime import Backend
 
 MAX_FUSED_DIM = 16_384
 _MIN_ELEMENTS = 1 << 14  # in the largest value or matrix of the model
-_ADVANTAGE = 1.5  # a slow chain holds up the end of a batched run more than that of a fused one
-_PROVEN_ON_GPU = False
-_CLUSTERS_PROVEN = False
 
 _CYCLE = 1 / 1.7e9  # seconds, on a GPU
-_LAUNCH = 3e-6
+_LAUNCH = 4e-6
 _STEP = 5e-6  # a chain's waits for memory in a round
 _DIRECTION = 2e-7  # and those that each direction of the metric adds
 _CACHE_BYTES_PER_CYCLE = 40  # to one multiprocessor
 _MEMORY_BYTES_PER_CYCLE = 12
+_FEATURE = 1.9  # instructions for both of its products, in one row of one chain
 _VECTOR_PASSES = 40  # in a step of NUTS
 
 _CPU_INSTRUCTION = 1e-10
@@ -48,7 +46,7 @@ def batched_team(density: Density, chains: int, backend: Backend) -> int:
     code = chain_code(density.split, 32, True)
     useful, most = max(density.dim / 2, code.instructions / 6), MAX_BLOCK
     # A cluster's barriers are slow, and a scan or a factorisation has one at every step.
-    if _CLUSTERS_PROVEN and has_clusters(backend) and density.dim >= 4 * MAX_BLOCK and not code.stepwise:
+    if has_clusters(backend) and density.dim >= 4 * MAX_BLOCK and not code.stepwise:
         most = min(MAX_CLUSTER * CLUSTER_BLOCK, max(most, backend.processors * MAX_BLOCK // chains))
     team = 32
     while team < useful and 2 * team <= most:
@@ -62,7 +60,9 @@ def round_seconds(split: Split, chains: int, backend: Backend, code: ChainCode) 
     seconds = 0.0
     for each in split.likelihoods:
         features, passes = each.coefficients, max(1, len(each.groupings))
-        instructions = each.rows * passes * columns * (each.instructions + 6 * len(each.varying) + features)
+        instructions = (
+            each.rows * passes * columns * (each.instructions + 6 * len(each.varying) + features * _FEATURE)
+        )
         if not backend.gpu:
             seconds += instructions * _CPU_INSTRUCTION
             continue
@@ -89,4 +89,5 @@ def _is_quicker(density: Density, chains: int, backend: Backend, code: ChainCode
     team = choose_team(density, chains, backend, nuts=True)
     reading = 4 * reals / _CACHE_BYTES_PER_CYCLE * max(1.0, chains / backend.processors / 4)
     fused = max(step_cycles(density, chains, backend, True, team), reading) * _CYCLE
-    return _PROVEN_ON_GPU and _ADVANTAGE * round_seconds(density.split, chains, backend, code) < fused
+    # That leaves out the fused path's waits for memory, so a close call goes to it.
+    return round_seconds(density.split, chains, backend, code) < fused

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mixwell_kernels.batched import run
+from mixwell_kernels.batched.choice import choose_path
 from mixwell_kernels.mcmc import chains as chains_module
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, summarize
@@ -17,6 +18,7 @@ from mixwell_kernels.mcmc.warmup import warm_up
 from mixwell_kernels.runtime import backend_for
 from tests.densities import random_points
 from tests.kernels.batched import models
+from tests.kernels.batched.programs import GPU
 
 LONG = pytest.mark.long
 NUTS, HMC = Sampler("nuts", 4, 0.02), Sampler("hmc", 3, 0.02)
@@ -130,3 +132,9 @@ def test_a_regression_with_groups_has_its_exact_posterior(real_device):
     assert np.abs((table["mean"] - mean) / table["mcse_mean"]).max() < 4.8
     assert np.abs((table["sd"] - sd) / table["mcse_sd"]).max() < 4.8
     assert table["ess_bulk"].min() > 400
+
+
+def test_a_card_keeps_small_models_fused_and_batches_long_ones():
+    small, long = models.logistic(3000, 5).density, models.logistic(60_000, 20).density
+    assert {choose_path(small, chains, GPU, True)[0] for chains in (4, 64, 1024)} == {"fused"}
+    assert {choose_path(long, chains, GPU, True)[0] for chains in (4, 64, 1024)} == {"batched"}
