@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -19,9 +20,17 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["mixwell_server.__main__", "mixwell_server.server", "pytest"])
 
 
+def _end_with_the_tests():
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def _serve(arguments, output, log, prepare):
     from mixwell_server.__main__ import app
+    from mixwell_server.memory import keep_freed_buffers
 
+    keep_freed_buffers()
+    threading.Thread(target=_end_with_the_tests, daemon=True).start()
     os.dup2(output.fileno(), 1)
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     if prepare:
