@@ -13,6 +13,7 @@ from mixwell_kernels.variational import draws as latent_draws
 from mixwell_kernels.variational import fused as fused_elbo
 from mixwell_kernels.variational import likelihood as vae_likelihood
 from mixwell_kernels.variational import step as vae_step
+from mixwell_kernels.vi import approach
 from tests.kernels.batched.programs import BATCHED_PROGRAMS, CLUSTER_PROGRAM
 from tests.kernels.mcmc.programs import MCMC_PROGRAMS
 from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
@@ -25,6 +26,7 @@ PROGRAMS = [
     choose_importance_layout(True, 37, True, True, torch.float64, None).program,
     moments.program(torch.float32),
     NOISE_PROGRAM,
+    approach.program(True),
     latent_draws.design("forward", True, torch.float32, 4, 64)[1],
     latent_draws.design("backward", True, torch.float64, 19, 13)[1],
     batched_elbo.program(True, torch.float32, 784),

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from mixwell_kernels.batched.choice import choose_path
+from mixwell_kernels.batched.choice import MAX_FUSED_DIM, choose_path
 from mixwell_kernels.batched.density import BatchedDensity
 from mixwell_kernels.mcmc.chains import compile_density
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.teams import choose_team
 from mixwell_kernels.runtime import Backend
 
 PointDensity = CompiledDensity | BatchedDensity
@@ -17,6 +18,7 @@ Pause = Callable[[], None]  # runs between launches, and may raise to stop the w
 
 _POINTS = {True: 256, False: 64}  # for which the path and the team are chosen, on a GPU and on the CPU
 _PAUSE_INSTRUCTIONS = {True: 1 << 35, False: 1 << 30}  # some tens of milliseconds
+_BATCHED_INSTRUCTIONS = 1 << 22
 _rows: weakref.WeakKeyDictionary[PointDensity, int] = weakref.WeakKeyDictionary()
 
 
@@ -32,8 +34,15 @@ def compile_for_points(
 ) -> PointDensity:
     """One program serves every number of points."""
     points = _POINTS[backend.gpu]
-    path, team = path_and_team or choose_path(density, points, backend, nuts=False)
+    path, team = path_and_team or _choose(density, points, backend)
     return compile_density(density, backend, path, team if backend.gpu else 1, points, dtype)
+
+
+def _choose(density: Density, points: int, backend: Backend) -> tuple[str, int]:
+    """The batched path takes few points in a launch, so it pays only where each is much work."""
+    if density.dim <= MAX_FUSED_DIM and density.instructions(1) < _BATCHED_INSTRUCTIONS:
+        return "fused", choose_team(density, points, backend, nuts=False)
+    return choose_path(density, points, backend, nuts=False)
 
 
 def rows_between_pauses(compiled: PointDensity) -> int:

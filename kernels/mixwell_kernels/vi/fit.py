@@ -20,6 +20,7 @@ from mixwell_kernels.importance.points import (
     no_pause,
 )
 from mixwell_kernels.mcmc.start import find_start
+from mixwell_kernels.vi import approach
 from mixwell_kernels.vi.ascent import Climb, climb
 from mixwell_kernels.vi.direction import Pair
 from mixwell_kernels.vi.evaluator import Evaluator
@@ -34,7 +35,8 @@ _TOLERANCE = 5e-5  # nats for each parameter: an error of 1% of a standard devia
 _TOLERABLE = 25  # tolerances, once no more draws can be added
 _LEAST_DRAWS = 1024
 _START_POINTS = 8
-_SEARCH_STREAM, _STAGE_STREAMS = 1, 2  # find_start has the first
+_SEARCH_STREAM = _APPROACH_STREAM = 1  # a fit has one or the other
+_STAGE_STREAMS = 2  # and on; find_start has stream 0
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,9 @@ class Fit:
                 objective = _objective(self.evaluator, state.options, state.seed, state.stage)
                 self._current = objective, objective(state.approximation)
             objective, at = self._current
+            if not state.steps and approach.is_worth_it(self.evaluator, state.approximation):
+                self._approach(objective, at)
+                return
             tolerance, resolution, patience = self._stopping_rule(at)
             step = climb(objective, at, state.history, resolution)
             state = dataclasses.replace(
@@ -163,6 +168,17 @@ class Fit:
         running = state.status == "running"
         self.state = state if running else dataclasses.replace(state, history=[])
         self._current = (objective, at) if running else None
+
+    def _approach(self, objective: Objective, at: Evaluation) -> None:
+        """Kept only if this stage's own draws agree that it is a gain."""
+        state = self.state
+        nearer = approach.approach(self.evaluator, at.approximation, _random(state.seed, _APPROACH_STREAM))
+        if nearer.runaway() is None and (there := objective(nearer)).value > at.value:
+            at = there
+        self.state = dataclasses.replace(
+            state, approximation=at.approximation, trace=(*state.trace, at.value)
+        )
+        self._current = objective, at
 
     def _stopping_rule(self, at: Evaluation) -> tuple[float, float, int]:
         """The rise below which a step is quiet, the least worth seeking, and how many quiet steps end it."""

@@ -91,6 +91,19 @@ def test_a_badly_scaled_gaussian_gives_both_closed_forms(real_device, dim):
     assert "k-hat" in rough.warnings[0]
 
 
+@pytest.mark.parametrize("dim", [19, pytest.param(260, marks=LONG)])
+def test_the_first_step_brings_many_coordinates_close_on_the_device_alone(device, dim):
+    random = np.random.default_rng(3)
+    units, lags = 10 ** random.uniform(-2, 2, dim), np.abs(np.subtract.outer(range(dim), range(dim)))
+    mean, cov = 20 * units * random.normal(size=dim), 0.3**lags * units * units[:, None]
+    fit = Fit.create(compiled_of(mx.Gaussian(mean, cov), device), Options("meanfield"), 0)
+    fit.step()
+    q, deviations = fit.state.approximation, np.linalg.inv(cov).diagonal() ** -0.5
+    assert (q.means[0] - mean) / units == pytest.approx(0, abs=0.2)
+    # Its 32 pairs of draws leave each precision an error of 0.39 / sqrt(32), and a deviation half of that.
+    assert q.scales[0] == pytest.approx(deviations, rel=0.15)
+
+
 def test_a_skewed_target_reaches_the_optimum_that_quadrature_finds(real_device):
     """One success in 9 trials with a wide prior: neither its mode nor its moments are the answer."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(120)
