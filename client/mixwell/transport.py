@@ -18,7 +18,7 @@ from mixwell import codec
 from mixwell.arguments import as_array
 from mixwell.errors import InvalidArgumentError, UnavailableError
 from mixwell.releaser import Releaser
-from mixwell.retries import Retries
+from mixwell.retries import Metadata, Retries
 from mixwell.v1 import data_pb2, info_pb2, resources_pb2, tensor_pb2
 
 
@@ -28,7 +28,7 @@ class Transport:
     def __init__(self, channel: grpc.Channel, address: str, token: str | None = None) -> None:
         self.address, self.closed = address, False
         self._channel = channel
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._metadata: Metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._methods: dict[tuple[type, bool], Any] = {}
         self._upload: Any = channel.stream_unary(
             "/mixwell.v1.DataService/UploadData", None, data_pb2.UploadDataResponse.FromString

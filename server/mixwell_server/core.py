@@ -84,7 +84,8 @@ class Core:
         loop, retention = asyncio.get_running_loop(), self.registry.retention
         self.faults.on_fatal = lambda: loop.call_soon_threadsafe(stop.set)
         memory.reliefs.append(self._relieve)
-        metrics.watch_load(self._calls.__len__, self.runner.unfinished, self.store and self.store.space)
+        disk = self.store.space if self.store else None
+        metrics.watch_load(self._calls.__len__, self.runner.unfinished, disk)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # a full collection would walk all of torch, with the GIL held
         spans = (span for span in (retention.ttl, retention.idle, retention.lease) if span)

@@ -56,8 +56,8 @@ class Transaction:
         self._added.append(self.registry.add(resource, self.owner))
         return resource
 
-    def find(self, kind: type[Resource], resource_id: str) -> Slot:
-        """Does not bring the resource back to the device."""
+    def find(self, kind: type[Resource] | None, resource_id: str) -> Slot:
+        """Of any kind, with None. Does not bring the resource back to the device."""
         return self.registry.find(kind, resource_id, self.owner)
 
     def get(self, kind: type[R], resource_id: str) -> R:
@@ -65,7 +65,7 @@ class Transaction:
         return self.registry.load(kind, self.find(kind, resource_id))
 
     def delete(self, resource_id: str) -> None:
-        self._deleted.append(self.find(Resource, resource_id))
+        self._deleted.append(self.find(None, resource_id))
 
     @contextlib.contextmanager
     def hold(self, kind: type[R], resource_id: str) -> Iterator[R]:

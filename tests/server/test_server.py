@@ -169,9 +169,7 @@ def test_calls_are_counted_and_every_documented_metric_exists(mw, server):
     assert calls == timed == 1 and 8000 < received < 8200 and 0 < sent < 200
     with pytest.raises(mx.NotFoundError):
         mw.chains("none")
-    exposed = {
-        re.sub(r"_(bucket|count|sum)$", "", s.name) for s in server.samples() if s.name.startswith("mixwell_")
-    }
+    exposed = set(re.findall(r"^# TYPE (mixwell_\w+)", server.metrics_page(), re.MULTILINE))
     documented = set(re.findall(r"`(mixwell_[a-z_]+)`", (ROOT / "docs/server.md").read_text()))
     assert {name for name in exposed if not name.endswith("_created")} == documented
 

@@ -85,9 +85,9 @@ class Registry:
         metrics.RESOURCES.labels(resource.kind).inc()
         return slot
 
-    def find(self, kind: type[Resource], resource_id: str, owner: str) -> Slot:
+    def find(self, kind: type[Resource] | None, resource_id: str, owner: str) -> Slot:
         slot = self._slots.get(resource_id)
-        if slot is None or slot.owner != owner or (kind is not Resource and kind.kind != slot.kind):
+        if slot is None or slot.owner != owner or (kind and kind.kind != slot.kind):
             raise NotFoundError(
                 f"no {getattr(kind, 'kind', 'resource')} has the id {resource_id[:80]!r}; it was deleted, "
                 "expired, or made on another server. List your resources to see what exists"

@@ -44,7 +44,7 @@ def _decode_report(message: pb.GmmReport) -> Report:
         return {field.name: getattr(source, field.name) for field in dataclasses.fields(kind)}
 
     candidates = tuple(fitting.Candidate(**values(row, fitting.Candidate)) for row in message.candidates)
-    return Report(**values(message, Report) | {"candidates": candidates})
+    return dataclasses.replace(Report(**values(message, Report)), candidates=candidates)
 
 
 def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:

@@ -45,8 +45,8 @@ async def claim(
 
 def received_before(context: grpc.aio.ServicerContext[Any, Any]) -> int | None:
     """The messages that a reconnecting caller already has; None unless it asks to resume."""
-    for name, value in context.invocation_metadata() or ():  # type: ignore[misc]
-        if name == RESUME:
+    for name, value in context.invocation_metadata() or ():
+        if name == RESUME and isinstance(value, str):
             if not (value.isdecimal() and len(value) < 19):
                 raise InvalidArgumentError(f"{RESUME} is {value[:40]!r}; give the count of messages received")
             return int(value)

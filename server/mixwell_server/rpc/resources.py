@@ -37,13 +37,13 @@ def lease_resources(call: Call, request: pb.LeaseResourcesRequest) -> pb.LeaseRe
     slots = []
     for resource_id in set(request.ids):
         with contextlib.suppress(NotFoundError):
-            slots.append(call.find(Resource, resource_id))
+            slots.append(call.find(None, resource_id))
     call.registry.lease(slots)
     return pb.LeaseResourcesResponse(seconds=call.registry.retention.lease)
 
 
 def keep_resource(call: Call, request: pb.KeepResourceRequest) -> pb.KeepResourceResponse:
-    call.registry.keep(call.find(Resource, request.id))
+    call.registry.keep(call.find(None, request.id))
     return pb.KeepResourceResponse()
 
 
