@@ -124,8 +124,8 @@ def _explaining(place: str) -> Iterator[None]:
         yield
     except MixwellError:
         raise
-    except Unsupported as problem:
-        raise ModelError(f"{place}: {problem}") from None
+    except Unsupported as error:
+        raise ModelError(f"{place}: {error}") from None
     except Exception as error:
         problem = f"{type(error).__name__}: {str(error).partition(chr(10) + 'Apply node')[0][:400]}"
         if isinstance(error, IndexError):
