@@ -95,6 +95,13 @@ class ImportanceCalls(Calls):
         replacement, by the smoothed weights. Between two mixtures, `diagnostics=False` computes only `mean`,
         `ess` and `log_evidence`, which is several times quicker.
         """
+        if isinstance(samples, int | float):
+            raise InvalidArgumentError(f"samples is {samples}; for that many draws, pass n={samples}")
+        if isinstance(samples, Draws):
+            raise InvalidArgumentError(
+                "samples holds constrained draws by name; pass an unconstrained (n, dim) array, or pass n in "
+                "its place, and the server draws from the proposal"
+            )
         if log_weights is None and (samples is None) == (n is None):
             raise InvalidArgumentError(
                 "give exactly one of samples (draws from the proposal) and n (how many to draw)"
@@ -120,8 +127,13 @@ class ImportanceCalls(Calls):
                 request.target.CopyFrom(encode_target("target", target, send))
                 if isinstance(proposal, ViFit):
                     request.proposal_id = proposal.id
-                else:
+                elif isinstance(proposal, Target):
                     request.proposal.CopyFrom(encode_target("proposal", proposal, send))
+                else:
+                    raise InvalidArgumentError(
+                        f"proposal is a {type(proposal).__name__}; pass a Gaussian, a Mixture, a fitted GMM "
+                        "or a VI fit. For any other proposal, pass log_weights and samples"
+                    )
             if samples is not None:
                 request.samples.CopyFrom(send("samples", samples))
             reply = self._transport.call(request)

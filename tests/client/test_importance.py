@@ -55,6 +55,8 @@ def test_bad_input_is_refused(mw):
             mx.InvalidArgumentError,
             "proposal: cov is not pos",
         ),
+        ({"n": None, "samples": 1000}, mx.InvalidArgumentError, "pass n=1000"),
+        ({"proposal": stats.norm()}, mx.InvalidArgumentError, "proposal is a .*pass log_weights"),
         ({"proposal": mx.Gaussian([0])}, mx.InvalidArgumentError, "must agree"),
         ({"target": mx.Regression([[1.0]], [1])}, mx.InvalidArgumentError, "must agree"),
         ({"proposal": mx.Regression([[1.0]], [1])}, mx.InvalidArgumentError, "proposal is regression"),
@@ -108,6 +110,26 @@ def test_a_conjugate_regression_has_its_closed_form_evidence_and_moments(mw):
         mw.importance(model, fit, n=10)
 
 
+def test_an_exact_proposal_still_reports_an_error_that_covers(mw):
+    exact = mx.Gaussian([2, 0], [6, 8])
+    for target in exact, mx.Mixture([0.3, 0.7], [[2, 0]] * 2, [[6, 8]] * 2, "diag"):
+        result = mw.importance(target, exact, n=5000, seed=0)
+        assert abs(result.log_evidence) < result.log_evidence_error < 1e-5
+
+
+def test_samples_from_another_proposal_and_undefined_variables_are_flagged(mw):
+    model = mx.Model(lambda x: -x * x / 2, {"x": mx.real()}, derived=lambda x: {"root": x.sqrt()})
+    exact = mw.importance(model, mx.Gaussian([0]), n=5000, variables="x", seed=0)
+    assert abs(exact.log_evidence - np.log(2 * np.pi) / 2) < exact.log_evidence_error < 1e-6
+    proposal, x = mx.Gaussian([0], [4]), np.random.default_rng(0).normal(0, 2, (5000, 1))
+    assert mw.importance(model, proposal, x, variables="x").warnings == []
+    for samples, cause in (x + 0.5, "column 0 is off"), (0.8 * x, "less widely"), (1.2 * x, "more widely"):
+        with pytest.warns(mx.MixwellWarning, match=f"not independent draws from the proposal.*{cause}"):
+            mw.importance(model, proposal, samples, variables="x")
+    with pytest.warns(mx.MixwellWarning, match="root is NaN"):
+        mw.importance(model, proposal, x)
+
+
 def test_the_users_own_log_weights_are_smoothed(mw):
     x = np.random.default_rng(0).normal(size=(4000, 1))
     log_weights = stats.norm(0.5, 1.2).logpdf(x[:, 0]) - stats.norm.logpdf(x[:, 0]) - 900
@@ -119,6 +141,7 @@ def test_the_users_own_log_weights_are_smoothed(mw):
     assert result.smoothed.mean == pytest.approx(np.exp(result.log_weights) @ x)
     assert result.log_evidence == pytest.approx(special.logsumexp(log_weights) - np.log(4000))
     assert np.array_equal(result.draws["x"][0], x[result.indices])
+    assert mw.importance(log_weights=log_weights, samples=x[:, 0]).mean == result.mean
     assert (bare.pareto_k, bare.mean.shape, bare.seed) == (result.pareto_k, (0,), None)
     for options, message in [
         ({"log_weights": [0, np.nan]}, r"log_weights\[1\] is NaN"),

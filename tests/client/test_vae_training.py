@@ -142,6 +142,12 @@ def test_refusals_and_divergence_change_nothing(create):
     np.testing.assert_equal(vae.state_dict(), before)
 
 
+def test_weights_that_the_last_step_ruins_are_flagged(create):
+    with pytest.warns(mx.MixwellWarning, match="far worse than an untrained"):
+        fit = create().fit(X, epochs=1, batch_size=len(X), learning_rate=10)
+    assert fit.elbo[0] > -60  # taken before that step
+
+
 def test_a_trained_vae_agrees_with_its_torch_module(create):
     vae = create()
     vae.fit(X, epochs=3, learning_rate=0.01)

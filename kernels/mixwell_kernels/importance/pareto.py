@@ -27,12 +27,15 @@ def smooth_tail(tail: torch.Tensor, cutoff: float) -> tuple[torch.Tensor, float]
     """Ascending log weights above `cutoff`, replaced by the quantiles of a fitted tail, and its shape k-hat.
 
     The shape ignores scale, so specks on equal weights can look like a heavy tail. Such weights come from
-    a proposal that is perfect, or nearly: they are left alone, and k-hat is 0.
+    a proposal that is perfect, or nearly: they are left alone, and k-hat is 0. So is a tail that is one
+    plateau, which smoothing would only bias.
     """
     if not len(tail) or (span := float(tail[-1]) - cutoff) <= _ROUNDING:
         return tail, 0.0
+    if len(tail) >= _SHORTEST_TAIL and tail[-1] - tail[0] <= _ROUNDING:
+        return tail, 0.0
     smoothed, shape = _smoothed(tail, cutoff)
-    specks = shape > 0.5 and span <= _NEARLY_EQUAL * math.log(len(tail))
+    specks = shape > 0.5 and span <= _NEARLY_EQUAL * math.log(max(len(tail), 2))
     return (tail, 0.0) if specks else (smoothed, shape)
 
 

@@ -24,6 +24,7 @@ from mixwell_kernels.importance.points import (
     rows_between_pauses,
 )
 from mixwell_kernels.importance.proposal import Proposal
+from mixwell_kernels.importance.sample_check import SampleCheck
 from mixwell_kernels.importance.tally import (
     SmoothedEstimate,
     Tally,
@@ -35,6 +36,7 @@ from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import backend_for
 
 _ESTIMATES_ONLY = Wanted()
+_LEAST_ERROR = 1e-7  # nats; the variance of nearly equal weights has only half of float64's digits
 
 
 def weigh_mixture(
@@ -76,7 +78,10 @@ def weigh_mixture(
 
     def moved(estimates: Estimates) -> Estimates:
         log_evidence = estimates.log_evidence + problem.log_constant
-        return dataclasses.replace(estimates, mean=estimates.mean + origin.cpu(), log_evidence=log_evidence)
+        estimates = dataclasses.replace(
+            estimates, mean=estimates.mean + origin.cpu(), log_evidence=log_evidence
+        )
+        return _allow_for_rounding(estimates, problem.dtype, target.dim)
 
     raw = moved(result.raw)
     checked = ImportanceEstimate(raw.mean, raw.ess, raw.log_evidence, n, problem.precision, None, target)
@@ -108,6 +113,7 @@ def weigh_model(
     rows = min(batch_rows(backend, 16 * width), rows_between_pauses(compiled))
     source, tally = Proposal(proposal, backend), Tally(backend, n, wanted)
     undefined = torch.zeros((), dtype=torch.int64, device=backend.device)
+    check = SampleCheck(proposal, backend)
     try:
         for begin in range(0, n, rows):
             pause()
@@ -116,6 +122,7 @@ def weigh_model(
             else:
                 points = samples[begin : begin + rows].double().contiguous()
                 log_q = source.log_density(points)
+                check.add(points, log_q)
             log_p = compiled.evaluate(points)[0]
             if variables:
                 outputs = (output.reshape(len(points), -1) for output in density.outputs(variables, points))
@@ -129,11 +136,19 @@ def weigh_model(
         raise UnusableWeightsError(
             f"{error}: {cause}. Use a proposal that covers the target, in unconstrained coordinates"
         ) from None
-    warnings = ess_warnings(result.raw.ess, n) + _tail_warnings(result)
+    warnings = check.warnings(source) + ess_warnings(result.raw.ess, n) + _tail_warnings(result)
     if count := int(undefined):
         warnings.append(f"the target's log density is NaN at {count:,} of {n:,} samples, which got no weight")
+    sizes = [density.model.variables[name].size for name in variables]
+    for name, variances in zip(variables, result.raw.variance[density.dim :].split(sizes), strict=True):
+        if not variances.isfinite().all():
+            warnings.append(f"{name} is NaN or overflows at some samples, so its estimates are not finite")
     return dataclasses.replace(
-        result, precision=str(compiled.dtype).removeprefix("torch."), warnings=warnings
+        result,
+        raw=_allow_for_rounding(result.raw, compiled.dtype, density.dim),
+        smoothed=_allow_for_rounding(result.smoothed, compiled.dtype, density.dim),
+        precision=str(compiled.dtype).removeprefix("torch."),
+        warnings=warnings,
     )
 
 
@@ -168,6 +183,12 @@ def psis(
     except UnusableWeightsError:
         raise InputError("log_weights are all -inf; at least one sample must have some weight") from None
     return dataclasses.replace(result, warnings=ess_warnings(result.raw.ess, n) + _tail_warnings(result))
+
+
+def _allow_for_rounding(estimates: Estimates, dtype: torch.dtype, dim: int) -> Estimates:
+    """An exact proposal leaves no sampling error, but the log densities are still rounded."""
+    least = _LEAST_ERROR + 4 * torch.finfo(dtype).eps * (abs(estimates.log_evidence) + dim)
+    return dataclasses.replace(estimates, log_evidence_error=max(estimates.log_evidence_error, least))
 
 
 def _tail_warnings(result: SmoothedEstimate) -> list[str]:

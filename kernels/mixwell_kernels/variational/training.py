@@ -22,6 +22,7 @@ MAX_EPOCHS = 10**6
 # Rows times parameters between pauses: about 30 ms. A step costs at least its launches.
 GPU_PAUSE_WORK, CPU_PAUSE_WORK = 1 << 35, 1 << 29
 _MAX_STEPS_BETWEEN_PAUSES = 512
+_GENTLE_RATE = 0.003
 
 Tensor = torch.Tensor
 
@@ -83,6 +84,7 @@ class Trainer:
             state.steps,
         )  # fmt: skip
         self._whole = True
+        self._probe = x[:DEFAULT_BATCH_SIZE] if learning_rate > _GENTLE_RATE else None
         self.path = "fused" if self._step.fused else "batched"
 
     def run(self, epochs: int) -> Iterator[int]:
@@ -127,8 +129,20 @@ class Trainer:
             return None
         return Epoch(values[0], None if self._validation is None else values[2])
 
+    def final_elbo(self) -> float | None:
+        """Of one batch, at `state`: no epoch's own ELBO shows what its last step did.
 
-def training_warnings(weights: VaeWeights, history: Sequence[Epoch], diverged: bool) -> list[str]:
+        None at learning rates too low for one step to ruin the weights.
+        """
+        if self._probe is None:
+            return None
+        bounds = elbo(self.state.weights, self._probe, seed=self.seed, validate=False).elbo
+        return float(bounds.mean(dtype=torch.float64).nan_to_num(-math.inf, -math.inf, -math.inf))
+
+
+def training_warnings(
+    weights: VaeWeights, history: Sequence[Epoch], diverged: bool, final_elbo: float | None = None
+) -> list[str]:
     """What a run's epochs say about it."""
     found, (input_dim, _, latent_dim) = [], weights.sizes
     if diverged:
@@ -139,9 +153,10 @@ def training_warnings(weights: VaeWeights, history: Sequence[Epoch], diverged: b
     if not history:
         return found
     # Guessing one half for every value loses only 0.69 nats on each.
-    if history[-1].elbo < -2 * (input_dim + latent_dim):
+    last = min(history[-1].elbo, 0 if final_elbo is None else final_elbo)
+    if last < -2 * (input_dim + latent_dim):
         found.append(
-            f"The training ELBO is {history[-1].elbo:.4g}, far worse than an untrained network's. Start "
+            f"The training ELBO is {last:.4g}, far worse than an untrained network's. Start "
             "again with a lower learning_rate."
         )
     held_out = [epoch.validation_elbo for epoch in history if epoch.validation_elbo is not None]

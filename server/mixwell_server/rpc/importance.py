@@ -44,8 +44,11 @@ def _from_weights(call: Call, request: Request) -> Response:
     if request.proposal_id or any(map(request.HasField, ("target", "proposal", "n"))):
         raise InvalidArgumentError("log_weights takes the place of target, proposal and n; leave those out")
     _refuse_options(request, "log_weights")
+    decode_precision(request.precision)
     log_weights, (samples, _) = call.host_tensor("log_weights", request.log_weights), _source(call, request)
-    dim = samples.shape[-1] if samples is not None and samples.ndim else 0
+    if samples is not None and samples.ndim == 1:
+        samples = samples[:, None]
+    dim = 0 if samples is None else samples.shape[-1]
     _wanted(call, request, log_weights.numel(), dim, log_weights=True)
     log_weights = log_weights.to(call.device, torch.float64)
     result = psis(log_weights, samples, resample=request.resample, seed=request.seed, pause=call.checkpoint)

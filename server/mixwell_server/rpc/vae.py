@@ -116,7 +116,7 @@ def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse
         last = report()
         last.history.CopyFrom(_encode_history(call, history))
         last.diverged = trainer.diverged
-        last.warnings.extend(training_warnings(vae.weights, history, trainer.diverged))
+        last.warnings.extend(training_warnings(vae.weights, history, trainer.diverged, trainer.final_elbo()))
     yield last
 
 

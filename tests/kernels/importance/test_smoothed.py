@@ -94,6 +94,14 @@ def test_equal_weights_are_a_perfect_proposal(real_device, specks):
     assert (result.pareto_k, result.warnings, result.raw.ess) == (0, [], pytest.approx(1000, rel=1e-4))
 
 
+@pytest.mark.parametrize("low", [-1, -math.inf])
+def test_a_plateau_of_largest_weights_is_not_smoothed(real_device, low):
+    for count in range(101, 190, 7):
+        result = psis(torch.tensor([0.0] * count + [low] * (4000 - count), device=real_device))
+        assert (result.pareto_k, result.warnings) == (0, [])
+        assert result.smoothed.log_evidence == pytest.approx(result.raw.log_evidence)
+
+
 def test_resampling_follows_the_smoothed_weights_in_any_part_of_the_result(real_device, small_batches):
     log_weights = torch.tensor(LOG_WEIGHTS["rising"], device=real_device)
     result = psis(log_weights, log_weights[:, None], resample=100_000, seed=3)
