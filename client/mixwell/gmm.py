@@ -70,7 +70,7 @@ class GMM(Target):
                     settings=self._settings,
                     report=self._report,
                     warnings=self.warnings,
-                    execution={"precision": self.precision, "path": self.path},
+                    execution={"device": self.device, "precision": self.precision, "path": self.path},
                 )
                 self._id = self._transport.call(request).gmm.resource.id
         return self._id

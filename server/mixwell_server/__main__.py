@@ -54,10 +54,12 @@ async def _run(settings: Settings) -> int:
     from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
     from mixwell_server import metrics, preload, server
     from mixwell_server.access import Access
+    from mixwell_server.cluster.joining import join
 
     keep_numpy_to_one_thread()
     backend = backend_for(select_device(settings.device))
     access = Access(settings)
+    join(settings)
     metrics.watch_runtime(backend)
     preload.start_preloading(backend.device)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()

@@ -46,6 +46,14 @@ class Settings:
             help="Listen beyond loopback, although anybody who reaches the port can use the server.",
         ),
     ] = False
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Spread large work over this Ray cluster: HOST:PORT or auto."),
+    ] = None
+    ray_device: Annotated[str, Option(help="What Ray's workers compute on: auto, cuda or cpu.")] = "auto"
+    ray_split_rows: Annotated[
+        int, Option(help="With --ray, split the rows of a mixture fit that has at least this many.")
+    ] = 1_000_000
     log_format: Annotated[str, Option(help="json or text.")] = "json"
     log_level: Annotated[str, Option(help="debug, info, warning or error.")] = "info"
     private: Annotated[bool, Option("--private", hidden=True, allow_from_autoenv=False)] = False

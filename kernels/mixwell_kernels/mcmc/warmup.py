@@ -1,7 +1,7 @@
 """Warm-up: a schedule of windows, and what the chains do when they meet at the end of each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -69,7 +69,7 @@ def _thinning(chains: Chains, window: Window) -> int:
     return max(1, window.length // max(_SHORTEST_WINDOW, pooled // chains.count))
 
 
-def warm_up(chains: Chains, iterations: int) -> Iterator[Trace]:
+def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
     """Adapt the step size, the metric and the precision. Stopping early leaves usable chains."""
     state, windows = chains.state, schedule(iterations, chains.state.informed)
     if windows and state.informed and not state.warmed_up:

@@ -198,7 +198,7 @@ class Engine:
         self._partials = self._empty(blocks, shape.statistics)
 
         team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
-        program = update_program(real, team)
+        self._update_program = program = update_program(real, team)
         self._merge = backend.kernel(program, "merge")
         self._updates = backend.kernel(program, "propose"), backend.kernel(program, "advance")
         work_bytes = 8 * shape.matrix * (threads // team)

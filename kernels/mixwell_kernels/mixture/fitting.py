@@ -1,6 +1,7 @@
 """Fits mixtures to convergence: one data set or thousands, one model or a choice by BIC."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Indices, Rows, Stack
+from mixwell_kernels.mixture.split import SplitEngine, SweepParts
 from mixwell_kernels.mixture.starts import BRIEF_TOL, Standing, best_starts, collapse_bonus, rule_for
 from mixwell_kernels.mixture.step import check_columns
 from mixwell_kernels.mixture.sweeps import working_bytes
@@ -49,10 +51,19 @@ class Fit:
     precision: torch.dtype
     path: str
     candidates: tuple[Candidate, ...] = ()
+    device: str = ""  # if another process did the work
 
 
-def fit(rows: Rows, options: FitOptions, device: torch.device, watch: Watch = unwatched) -> Fit:
-    (result,) = fit_batch([rows], options, device, watch)
+def fit(
+    rows: Rows,
+    options: FitOptions,
+    device: torch.device,
+    watch: Watch = unwatched,
+    sweep_parts: SweepParts | None = None,
+) -> Fit:
+    """`sweep_parts` takes over the passes over all rows, which then never come to the device."""
+    shapes = _possible(options.shapes(rows.dim), rows, options)
+    (result,) = _Wave([rows], options, device, watch, sweep_parts).choose(shapes)
     if isinstance(result, InputError):
         raise result
     return result
@@ -111,9 +122,17 @@ def _waves(members: list[int], sets: Sequence[Rows], shapes: Sequence[Shape]) ->
 class _Wave:
     """Data sets that are on the device together."""
 
-    def __init__(self, sets: list[Rows], options: FitOptions, device: torch.device, watch: Watch) -> None:
+    def __init__(
+        self,
+        sets: list[Rows],
+        options: FitOptions,
+        device: torch.device,
+        watch: Watch,
+        sweep_parts: SweepParts | None = None,
+    ) -> None:
         self._sets, self._options, self._device, self._watch = sets, options, device, watch
-        self._stack = self._sample = Stack.of(sets, device)
+        self._engine = functools.partial(SplitEngine, sweep_parts) if sweep_parts else Engine
+        self._stack = self._sample = Stack.left(sets[0], device) if sweep_parts else Stack.of(sets, device)
         size = options.sample_rows(sets[0].dim)
         self._sampled = self._stack.lengths > size
         if self._sampled.any() or self._stack.streamed:
@@ -141,7 +160,7 @@ class _Wave:
         options, count = self._options, len(self._sets)
         if options.init is not None:
             rule = rule_for(options, shape, self._columns, self._indices, self._device)
-            engine = Engine(
+            engine = self._engine(
                 Records.of(options.init, count, self._device),
                 self._stack,
                 self._indices,
@@ -158,7 +177,7 @@ class _Wave:
         unfinished = np.flatnonzero(briefs & ~settled & (progress[:, Control.STATUS] == Status.DONE))
         if not len(unfinished):
             return standing
-        engine = Engine(
+        engine = self._engine(
             Records(shape, standing.records.values[unfinished]),
             self._stack,
             unfinished,

@@ -172,6 +172,12 @@ class Stack:
             values, weights, lengths.cumsum() - lengths, lengths, complete, most_missing, device, streamed
         )
 
+    @classmethod
+    def left(cls, rows: Rows, device: torch.device) -> "Stack":
+        """A lone data set that stays where it is, whatever its size."""
+        first, length, complete = np.array([[0], [len(rows)], [rows.complete]])
+        return cls(rows.values, rows.weights, first, length, complete, rows.most_missing, device, True)
+
     def pieces(self) -> Iterator[tuple[int, int]]:
         """The stretches of rows that are on the device at one time."""
         rows = len(self.values)

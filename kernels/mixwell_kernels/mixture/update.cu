@@ -280,3 +280,12 @@ MW_KERNEL(propose, UpdateArgs, 128) {
 MW_KERNEL(advance, UpdateArgs, 128) {
   mixture::own_components(a, [&](i64 index) { mixture::advance_component(a, index); });
 }
+
+// Packs records that were advanced elsewhere, and changes nothing in them.
+MW_KERNEL(repack, UpdateArgs, 128) {
+  mixture::own_components(a, [&](i64 index) {
+    const i64 fit = index / a.components;
+    const mixture::Component<double> now(a.records, index, int(a.dim), a.type >= mixture::DIAG);
+    mixture::pack(a, fit, int(index % a.components), now, mixture::control_at(a.controls, fit).peak_offset);
+  });
+}

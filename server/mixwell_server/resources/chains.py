@@ -17,6 +17,7 @@ from mixwell_kernels.mcmc.warmup import warm_up, window_bytes
 from mixwell_kernels.runtime import Backend, backend_for
 from mixwell_kernels.runtime.mirror import Mirror
 from mixwell_server import metrics
+from mixwell_server.cluster.chains import GroupedChains, GroupedState
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.recipes import load_recipe, save_recipe
 from mixwell_server.resources.resource import Resource, Snapshot
@@ -34,6 +35,11 @@ class ChainSet(Resource):
         self.brief_iterations = 0  # of the last step, if that took next to no time
         # While the last thing that the chains did is part of a warm-up: their state before it.
         self.before_warm_up: ChainState | None = None
+
+    @property
+    def device(self) -> str:
+        """Where the chains last ran, if they do not run on the server's own."""
+        return self.chains.state.device if isinstance(self.chains, GroupedChains) else ""
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -64,17 +70,20 @@ class ChainSet(Resource):
         """With `again`, first undo the warm-up that was interrupted: it cannot go on from its middle."""
         chains = self.chains
         chains.check_iterations("warmup", iterations)
-        require_memory(
-            chains.backend.device, window_bytes(chains, iterations), "the warm-up", "use fewer chains"
-        )
+        if isinstance(chains, GroupedChains):
+            traces = chains.warm_up(iterations)
+        else:
+            traces, needed = warm_up(chains, iterations), window_bytes(chains, iterations)
+            require_memory(chains.backend.device, needed, "the warm-up", "use fewer chains")
         found, earlier, began = chains.state, self.before_warm_up, time.perf_counter()
         start = earlier if again and earlier else found
         chains.state, moved, self.brief_iterations = _copy(start), False, 0
         try:
-            for trace in warm_up(chains, iterations):
-                self._count(trace)
-                self.before_warm_up, moved = start, True
-                yield trace
+            with contextlib.closing(traces):
+                for trace in traces:
+                    self._count(trace)
+                    self.before_warm_up, moved = start, True
+                    yield trace
             self.before_warm_up = None
         except Exception:
             chains.state = chains.state if moved else found
@@ -98,7 +107,12 @@ class ChainSet(Resource):
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
         recipe, tensors = load_recipe(snapshot, device)
         fields, backend = snapshot.fields, backend_for(device)
-        chains = Chains(recipe.build(), backend, _restored(fields, tensors, backend))
+        density, state = recipe.build(), _restored(fields, tensors, backend)
+        chains = (
+            GroupedChains(recipe, density, backend, state)
+            if isinstance(state, GroupedState)
+            else Chains(density, backend, state)
+        )
         chains.accepted = tensors["accepted"]
         restored = cls(recipe, chains, fields["warmup_seconds"])
         if "before" in fields:
@@ -116,12 +130,17 @@ def _saved(state: ChainState, prefix: str = "") -> tuple[dict[str, Any], dict[st
     fields |= {"sampler": dataclasses.asdict(state.sampler), "warnings": list(state.warnings)}
     tensors = {"positions": state.positions, "step_sizes": state.step_sizes}
     tensors |= {part.name: getattr(state.metric, part.name) for part in dataclasses.fields(Metric)}
+    if isinstance(state, GroupedState):
+        saved = [_saved(group, f"group-{index}/") for index, group in enumerate(state.groups)]
+        fields |= {"groups": [own for own, _ in saved], "device": state.device, "rounding": state.rounding}
+        tensors |= {name: tensor for _, own in saved for name, tensor in own.items()}
     return fields, {prefix + name: tensor for name, tensor in tensors.items()}
 
 
 def _restored(
-    fields: dict[str, Any], tensors: dict[str, torch.Tensor], backend: Backend, prefix: str = ""
+    fields: dict[str, Any], tensors: dict[str, torch.Tensor], backend: Backend | None, prefix: str = ""
 ) -> ChainState:
+    """A group has no `backend` here: it runs on a worker's."""
     state = ChainState(
         Sampler(**fields["sampler"]),
         positions=tensors[f"{prefix}positions"],
@@ -130,5 +149,13 @@ def _restored(
         warnings=list(fields["warnings"]),
         **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
     )
-    state.team = state.team if backend.gpu else 1
+    if "groups" in fields:
+        groups = tuple(
+            _restored(own, tensors, None, f"{prefix}group-{index}/")
+            for index, own in enumerate(fields["groups"])
+        )
+        return GroupedState(
+            **vars(state), groups=groups, device=fields["device"], rounding=tuple(fields["rounding"])
+        )
+    state.team = 1 if backend and not backend.gpu else state.team
     return state

@@ -45,6 +45,7 @@ class Record:
     warnings: list[str] = field(default_factory=list)  # the chains' own
     independent: bool = False  # draws from a variational fit, which `chains_id` then names
     path: str = "fused"
+    device: str = ""  # if it was not the server's own
 
 
 def choose_variables(density: Density, names: Sequence[str]) -> list[str]:
@@ -142,6 +143,7 @@ class Draws(Resource):
             source.advance(rest, rest) if rest else (), source.advance(draws * thin - done - rest, thin)
         ):
             self._append(trace)
+            record.device = source.device
             now = time.perf_counter()
             record.sampling_seconds, began = record.sampling_seconds + now - began, now
             yield trace

@@ -61,6 +61,7 @@ class GmmState:
     warnings: tuple[str, ...] = ()
     precision: str = ""  # empty if the parameters were given
     path: str = ""
+    device: str = ""  # if it was not the server's own
 
     @classmethod
     def given(cls, mixture: Mixture, settings: Settings, floors: Sequence[float] = ()) -> "GmmState":
@@ -88,7 +89,8 @@ class GmmState:
             options.seed,
             fit.candidates,
         )
-        return cls(fit.mixture, fit.floors, settings, report, fit.warnings, _name(fit.precision), fit.path)
+        precision = _name(fit.precision)
+        return cls(fit.mixture, fit.floors, settings, report, fit.warnings, precision, fit.path, fit.device)
 
     def snapshot(self) -> Snapshot:
         mixture = self.mixture
@@ -99,6 +101,7 @@ class GmmState:
             "warnings": self.warnings,
             "precision": self.precision,
             "path": self.path,
+            "device": self.device,
         }
         return Snapshot(fields, mixture_tensors(mixture) | {"floors": self.floors})
 
@@ -117,6 +120,7 @@ class GmmState:
             tuple(fields["warnings"]),
             fields["precision"],
             fields["path"],
+            fields.get("device", ""),
         )
 
 

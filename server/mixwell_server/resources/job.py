@@ -16,6 +16,8 @@ from mixwell_kernels.mixture.engine import Watch
 from mixwell_kernels.mixture.fitting import fit_batch
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows, as_floats
+from mixwell_server.cluster import pool
+from mixwell_server.cluster.mixtures import fit_spread
 from mixwell_server.memory import is_out_of_memory
 from mixwell_server.resources.gmm import GmmState, mixture_tensors, restore_mixture
 from mixwell_server.resources.resource import CHANGING, Pieces, Resource, Snapshot, joined
@@ -77,6 +79,7 @@ class Job(Resource):
         self.results: list[Result] = []
         self.state, self.failed, self.error = State.QUEUED, 0, ""
         self.strikes = 0  # fatal faults of the device since it last finished a turn
+        self.deaths = 0  # likewise, turns that the server did not survive; one under way may count already
         self.delay = ""  # why it is not getting on
         self.changed = threading.Condition()
         self._tables = tables
@@ -93,7 +96,7 @@ class Job(Resource):
         return self.deleted or self.state not in (State.QUEUED, State.RUNNING)
 
     def take_turn(self, count: int, device: torch.device, watch: Watch, save: Save = _unsaved) -> None:
-        """Fit the next `count` entries, or fewer if they are large. Nobody sees them before `save`."""
+        """Fit `count` more entries on each worker, or fewer if large. Nobody sees them before `save`."""
         with self.changed:
             if self.ended:
                 return
@@ -107,6 +110,7 @@ class Job(Resource):
                 results=results,
                 failed=self.failed + sum(isinstance(result, Refusal) for result in self._unpublished),
                 strikes=0,
+                deaths=0,
                 state=State.DONE if len(results) == len(self.entries) else State.RUNNING,
                 _cuts=[*self._cuts, *range(first + _PART_RESULTS, len(results), _PART_RESULTS), len(results)],
             )
@@ -126,6 +130,9 @@ class Job(Resource):
         else:
             self.end(State.FAILED, f"the device failed in {MAX_STRIKES} turns of it in a row: {fault}", save)
 
+    def set_deaths(self, count: int, save: Save) -> None:
+        self._change(save, deaths=count)
+
     def _change(self, save: Save, **values: Any) -> None:
         with self.changed:
             if self.ended:
@@ -142,11 +149,11 @@ class Job(Resource):
             self.changed.notify_all()
 
     def _inputs(self, first: int, count: int, tables: list[torch.Tensor]) -> list[Rows | InputError]:
-        inputs, size = [], 0
-        for entry in self.entries[first : first + count]:
+        inputs, size, workers = [], 0, pool.connected.width() if pool.connected else 1
+        for entry in self.entries[first : first + count * workers]:
             inputs.append(rows := self._rows(entry, tables))
             size += rows.values.nbytes if isinstance(rows, Rows) else 0
-            if size >= _TURN_BYTES:
+            if size >= _TURN_BYTES * workers:
                 break
         return inputs
 
@@ -159,10 +166,12 @@ class Job(Resource):
         return Refusal("CANCELLED", "the job was cancelled before this entry was fitted; submit it again")
 
     def _fit(self, inputs: list[Rows | InputError], device: torch.device, watch: Watch) -> list[Result]:
+        sets = [rows for rows in inputs if isinstance(rows, Rows)]
         try:
-            fits = iter(
-                fit_batch([rows for rows in inputs if isinstance(rows, Rows)], self.options, device, watch)
-            )
+            if pool.connected:
+                fits = iter(fit_spread(pool.connected, sets, self.options, lambda: watch(0)))
+            else:
+                fits = iter(fit_batch(sets, self.options, device, watch))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -200,6 +209,7 @@ class Job(Resource):
         with self.changed:
             results, tables, cuts = self.results, self._tables, self._cuts
             state = {"state": str(self.state), "error": self.error, "strikes": self.strikes, "cuts": cuts}
+            state |= {"deaths": self.deaths} if self.deaths else {}
         pieces: Pieces = {"entries": self._saved_entries, CHANGING: lambda: Snapshot(state, {})}
         if tables:
             pieces["tables"] = lambda: Snapshot({}, {f"table.{at}": table for at, table in enumerate(tables)})
@@ -243,7 +253,7 @@ class Job(Resource):
         ]
         job.failed = sum(isinstance(result, Refusal) for result in job.results)
         job.state, job.error = State(fields["state"]), fields["error"]
-        job.strikes, job._cuts = fields["strikes"], fields["cuts"]
+        job.strikes, job.deaths, job._cuts = fields["strikes"], fields.get("deaths", 0), fields["cuts"]
         return job
 
 

@@ -85,9 +85,12 @@ class Call(Transaction):
     def device_name(self) -> str:
         return f"{self.device} ({self.backend.name})"
 
-    def execution(self, precision: torch.dtype | str, path: str = "fused") -> tensor_pb2.Execution:
+    def execution(
+        self, precision: torch.dtype | str, path: str = "fused", device: str = ""
+    ) -> tensor_pb2.Execution:
+        """`device` is for work that did not run on the server's own."""
         name = str(precision).removeprefix("torch.")
-        return tensor_pb2.Execution(device=self.device_name, precision=name, path=path)
+        return tensor_pb2.Execution(device=device or self.device_name, precision=name, path=path)
 
 
 def describe(resource: Resource | Slot) -> resources_pb2.Resource:

@@ -25,6 +25,8 @@ from mixwell_kernels.mcmc.diagnostics import RunningMoments
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.trace import STATISTICS
 from mixwell_kernels.vi.handover import chains_from_fit
+from mixwell_server.cluster import pool
+from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.memory import require_memory
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, choose_variables, require_room, split_statistics
@@ -43,8 +45,10 @@ _COORDINATE_BYTES = 48  # a float64 position and gradient, with working copies
 def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChainsResponse:
     sampler = _decode_sampler(request.sampler)
     init = call.host_tensor("init", request.init) if request.HasField("init") else None
+    # Chains with no plan are for stepping, and a step takes less time than a trip to a worker.
+    cluster = pool.connected if request.HasField("plan") else None
     count = request.count or (
-        len(init) if init is not None and init.ndim == 2 else _DEFAULT_CHAINS[call.backend.gpu]
+        len(init) if init is not None and init.ndim == 2 else _DEFAULT_CHAINS[(cluster or call.backend).gpu]
     )
     check_range("chains", count, 1, MAX_CHAINS)
     recipe, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
@@ -65,7 +69,10 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     if probe:
         probe.verify(chains.compiled(torch.float64))
     chains.state.warnings += [warning[:500] for warning in request.target.graph.warnings[:16]]
-    chains.compiled(chains.dtype).prepare(sampler.kind).result()
+    if cluster:
+        chains = GroupedChains.split(recipe, chains, call.checkpoint)
+    else:
+        chains.compiled(chains.dtype).prepare(sampler.kind).result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
     rounding = [] if request.HasField("plan") else chains.precision_warnings()
     response = pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(recipe, chains))))
@@ -107,14 +114,14 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
                 call.checkpoint()
         # Every HMC transition costs the same, but a NUTS tree can be a hundred times its last.
         if mirror and not chains.state.sampler.nuts and time.perf_counter() - began < _BRIEF_SECONDS:
-            held.brief_iterations = left
+            held.brief_iterations = 0 if held.device else left
         transitions, depth = chains.count * request.iterations, chains.state.sampler.length
         response = pb.StepChainsResponse(
             accepted=codec.encode(held.mirrored.arrays[1]) if mirror else call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
             warnings=sampler_warnings(transitions, divergences, cut_short, depth),
-            execution=call.execution(chains.dtype, chains.state.path),
+            execution=call.execution(chains.dtype, chains.state.path, held.device),
         )
         if mirror:
             return codec.serialise_with(response, "positions", held.mirrored.arrays[0])
@@ -275,6 +282,6 @@ def _describe(call: Call, held: ChainSet) -> pb.Chains:
         step_size=state.step_sizes.median().item(),
         metric_rank=int(state.metric.stretches.count_nonzero()),
         team=state.team,
-        execution=call.execution(chains.dtype, chains.state.path),
+        execution=call.execution(chains.dtype, chains.state.path, held.device),
         warnings=state.warnings,
     )

@@ -25,7 +25,7 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
             divergences=record.divergences,
             gradient_evaluations=record.steps,
             warnings=warnings,
-            execution=call.execution(draws.dtype, draws.record.path),
+            execution=call.execution(draws.dtype, record.path, record.device),
             seed=record.seed,
             warmup_seconds=record.warmup_seconds,
             sampling_seconds=record.sampling_seconds,

@@ -1,6 +1,7 @@
 """GmmService."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
 from mixwell_server import metrics
+from mixwell_server.cluster import pool
+from mixwell_server.cluster.mixtures import fit_split
 from mixwell_server.memory import HOST, require_memory
 from mixwell_server.resources.data import Data
 from mixwell_server.resources.gmm import DEFAULT_DECAY, Gmm, GmmState, Report, Settings, mixture_tensors
@@ -35,6 +38,7 @@ def create_gmm(call: Call, request: pb.CreateGmmRequest) -> pb.CreateGmmResponse
         warnings=tuple(request.warnings),
         precision=request.execution.precision,
         path=request.execution.path,
+        device=request.execution.device if request.execution.path.endswith("+ray") else "",
     )
     return pb.CreateGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(state))))
 
@@ -49,7 +53,12 @@ def _decode_report(message: pb.GmmReport) -> Report:
 
 def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:
     options, missing = decode_options(call, request.options), request.options.missing or "error"
-    fit = fitting.fit(_rows(call, request, missing), options, call.device, _watch(call))
+    cluster = pool.connected
+    rows = _rows(call, request, missing, cluster.split_rows if cluster else math.inf)
+    if cluster and len(rows) >= cluster.split_rows:
+        fit = fit_split(cluster, rows, options, call.device, _watch(call))
+    else:
+        fit = fitting.fit(rows, options, call.device, _watch(call))
     return pb.FitGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(GmmState.fitted(fit, options, missing)))))
 
 
@@ -126,7 +135,7 @@ def encode_state(call: Call, state: GmmState) -> pb.Gmm:
         settings=pb.GmmSettings(**vars(state.settings), floors=state.floors.tolist()),
         report=report,
         warnings=state.warnings,
-        execution=call.execution(state.precision, state.path) if state.precision else None,
+        execution=call.execution(state.precision, state.path, state.device) if state.precision else None,
     )
 
 
@@ -156,7 +165,7 @@ def _watch(call: Call) -> Watch:
     return watch
 
 
-def _rows(call: Call, request: Any, missing: str) -> Rows:
+def _rows(call: Call, request: Any, missing: str, split_rows: float = math.inf) -> Rows:
     """The request's `x`: on the device if it fits there, else on the host, to be streamed."""
     weighted = "sample_weight" in request.DESCRIPTOR.fields_by_name and request.HasField("sample_weight")
     weights = call.host_tensor("sample_weight", request.sample_weight) if weighted else None
@@ -171,7 +180,7 @@ def _rows(call: Call, request: Any, missing: str) -> Rows:
     x = as_floats(x)
     # Rows are copied when some are incomplete or have no weight.
     copies = 2 if missing != "error" or weighted else 1
-    if data is None or not fits_on(call.device, copies * x.nbytes):
+    if data is None or (x.ndim and len(x) >= split_rows) or not fits_on(call.device, copies * x.nbytes):
         return Rows.of(x, weights, missing)
     x = x.to(call.device)
     rows = Rows.of(x, weights, missing)

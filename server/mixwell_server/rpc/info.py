@@ -4,6 +4,7 @@ import time
 
 from mixwell.v1 import info_pb2 as pb
 from mixwell.version import __version__
+from mixwell_server.cluster import pool
 from mixwell_server.limits import LIMITS
 from mixwell_server.memory import memory_of
 from mixwell_server.rpc.call import Call
@@ -13,8 +14,11 @@ _STARTED = time.monotonic()
 
 def get_info(call: Call, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
     free, total = memory_of(call.device)
+    device, cluster = call.device_name, pool.connected
+    if cluster:
+        device += f", and {'cuda' if cluster.gpu else 'cpu'} on Ray x {cluster.workers()}"
     return pb.GetInfoResponse(
-        device=call.device_name,
+        device=device,
         version=__version__,
         limits=LIMITS,
         free_memory=free,

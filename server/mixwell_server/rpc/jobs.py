@@ -7,12 +7,14 @@ from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionErro
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.mixture.rows import check_missing
+from mixwell_server.cluster import pool
 from mixwell_server.limits import MAX_JOB_ENTRIES
 from mixwell_server.resources.job import Entry, Job, Refusal, Slice, State
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.gmm import decode_options, encode_state
 
 _WAIT_SECONDS = 1.0
+_NO_WORKERS = "it waits, because the Ray cluster has no workers"
 
 
 def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.SubmitGmmBatchResponse:
@@ -99,6 +101,7 @@ def _slice(name: str, message: pb.TableSlice, tables: list[torch.Tensor]) -> Sli
 
 def _encode_job(job: Job) -> pb.Job:
     with job.changed:
+        stalled = pool.connected and not pool.connected.workers() and not job.ended
         return pb.Job(
             resource=describe(job),
             state=f"JOB_STATE_{job.state.name}",
@@ -106,5 +109,5 @@ def _encode_job(job: Job) -> pb.Job:
             done=len(job.results),
             failed=job.failed,
             seed=job.options.seed,
-            error=job.error or job.delay,
+            error=job.error or job.delay or (_NO_WORKERS if stalled else ""),
         )

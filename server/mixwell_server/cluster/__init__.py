@@ -1,0 +1,1 @@
+"""Work on a Ray cluster. Only `ray_pool` imports Ray, and only `--ray` imports that."""

@@ -1,0 +1,155 @@
+"""Chains in groups, each with a seed, a step size and a metric of its own."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from mixwell_kernels.mcmc.chains import TRACE_BYTES, Chains, ChainState
+from mixwell_kernels.mcmc.density import Density
+from mixwell_kernels.mcmc.recipe import Recipe
+from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_kernels.runtime import Backend
+from mixwell_server.cluster import groups, pool
+from mixwell_server.cluster.pool import LocalPool, Shared, Unit, describe_devices
+
+_ROUND_SECONDS = 1.0
+_FIRST_ROUND = 8  # iterations
+# Clients halve the default warm-up from 16 chains on, because a group pools what its chains learn.
+_MANY_CHAINS, _LEAST_OF_MANY, _LEAST_OF_FEW = 16, 8, 2
+
+
+@dataclass
+class GroupedState(ChainState):
+    """The groups decide the next draws, and are replaced whole. The other fields show them together."""
+
+    groups: tuple[ChainState, ...] = ()
+    device: str = ""  # where they last ran
+    rounding: tuple[str, ...] = ()
+
+
+class GroupedChains(Chains):
+    """The server owns the state. While workers compute, it yields traces of no iterations."""
+
+    state: GroupedState
+
+    def __init__(self, recipe: Recipe, density: Density, backend: Backend, state: GroupedState) -> None:
+        super().__init__(density, backend, state)
+        self._recipe, self._pool = recipe, pool.connected or LocalPool(backend)
+        self._target: Shared | None = None
+        self._round = _FIRST_ROUND
+
+    @classmethod
+    def split(cls, recipe: Recipe, whole: Chains, check: Callable[[], None]) -> "GroupedChains":
+        """From new chains, whose starting points they keep."""
+        state = whole.state
+        chains = cls(recipe, whole.density, whole.backend, GroupedState(**vars(state)))
+        least = _LEAST_OF_MANY if whole.count >= _MANY_CHAINS else _LEAST_OF_FEW
+        count = max(1, min(chains._pool.width(), whole.count // least))
+        seeds = np.random.SeedSequence(state.seed).generate_state(count, np.uint64) >> np.uint64(1)
+        wanted = [
+            (dataclasses.replace(state, seed=seed, positions=points, step_sizes=steps),)
+            for seed, points, steps in zip(
+                seeds.tolist(),
+                state.positions.tensor_split(count),
+                state.step_sizes.tensor_split(count),
+                strict=True,
+            )
+        ]
+        answers = chains._pool.wait(check, groups.start_chains, wanted, chains._targets(count))
+        chains._adopt(answers.values, answers.devices)
+        return chains
+
+    def precision_warnings(self) -> list[str]:
+        return list(self.state.rounding)
+
+    def warm_up(self, iterations: int) -> Generator[Trace, None, None]:
+        """One unit for each group. If it is stopped, the chains are as they were."""
+        if iterations:
+            yield (yield from self._move(groups.warm_up_chains, iterations))
+
+    def advance(
+        self,
+        iterations: int,
+        thin: int = 0,
+        tuning: torch.Tensor | None = None,
+        max_length: int | None = None,
+        after_last_launch: Callable[[], None] | None = None,
+    ) -> Iterator[Trace]:
+        assert tuning is None and max_length is None
+        draw_bytes = self.count * (self.density.dim * self.dtype.itemsize + 8 * len(STATISTICS))
+        most, done = max(1, TRACE_BYTES // draw_bytes) * thin or iterations, 0
+        while done < iterations:
+            length, kept_every = _next_round(min(self._round, iterations - done, most), done, thin)
+            done, began = done + length, time.monotonic()
+            trace = yield from self._move(groups.advance_chains, length, kept_every, done == iterations)
+            fitting = int(length * _ROUND_SECONDS / (time.monotonic() - began))
+            self._round = max(1, min(fitting, max(16 * length, self._round)))
+            if after_last_launch and done == iterations:
+                after_last_launch()
+                self.backend.synchronize()
+            yield trace
+
+    def _move(self, unit: Unit, iterations: int, *arguments: Any) -> Generator[Trace, None, Trace]:
+        work = [(group, iterations, *arguments) for group in self.state.groups]
+        with contextlib.closing(self._pool.run(unit, work, self._targets(len(work)))) as running:
+            while True:
+                try:
+                    next(running)
+                except StopIteration as end:
+                    answers = end.value
+                    break
+                yield Trace(0, 0, 0, 0)
+        moved: list[groups.Moved] = answers.values
+        trace = groups.joined([each.trace for each in moved], iterations, axis=0)
+        if trace.draws is not None and trace.statistics is not None:
+            device = self.backend.device
+            trace = dataclasses.replace(
+                trace, draws=trace.draws.to(device), statistics=trace.statistics.to(device)
+            )
+        self._adopt([each.state for each in moved], answers.devices)
+        self.accepted.copy_(torch.cat([each.accepted for each in moved]))
+        self.state.rounding = tuple(warning for each in moved for warning in each.rounding)[:1]
+        return trace
+
+    def _targets(self, count: int) -> list[Shared]:
+        self._target = self._target or self._pool.share(self._recipe)
+        return [self._target] * count
+
+    def _adopt(self, moved: Sequence[ChainState], devices: Sequence[str]) -> None:
+        """If one group needs float64, all get it, so that a result has one precision."""
+        state = self.state
+        positions = torch.cat([group.positions for group in moved])
+        if positions.dtype == state.positions.dtype:
+            state.positions.copy_(positions)  # handlers hold on to it
+        else:
+            state.positions = positions.to(self.backend.device)
+        state.step_sizes = torch.cat([group.step_sizes for group in moved]).to(self.backend.device)
+        state.metric = max((group.metric for group in moved), key=lambda m: int(m.stretches.count_nonzero()))
+        state.iteration, state.warmed_up, state.team = moved[0].iteration, moved[0].warmed_up, moved[0].team
+        state.warnings = state.warnings + [
+            f"In group {number} of {len(moved)}: {warning}"
+            for number, group in enumerate(moved, 1)
+            for warning in group.warnings
+        ]
+        state.path = "+".join(dict.fromkeys(group.path for group in moved)) + self._pool.suffix
+        state.device = describe_devices(devices)
+        state.groups = tuple(
+            dataclasses.replace(group, positions=group.positions.to(positions.dtype), warnings=[])
+            for group in moved
+        )
+
+
+def _next_round(most: int, done: int, thin: int) -> tuple[int, int]:
+    """Its iterations, and the `thin` with which it keeps the draws that are due."""
+    if not thin:
+        return most, 0
+    if done % thin == 0 and most >= thin:
+        return most // thin * thin, thin
+    to_next = thin - done % thin
+    return (to_next, to_next) if most >= to_next else (most, 0)

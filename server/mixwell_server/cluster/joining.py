@@ -1,0 +1,27 @@
+"""Checks the `--ray` flags, and joins the cluster."""
+
+import importlib.util
+import os
+
+from mixwell.errors import InvalidArgumentError, PreconditionError
+from mixwell_server.cluster import pool
+from mixwell_server.settings import Settings, split_address
+
+
+def join(settings: Settings) -> None:
+    """Call it before setting signal handlers, since Ray sets its own."""
+    if not settings.ray:
+        return
+    # Ray would take some other words as leave to start a cluster, with its default reports to outside hosts.
+    if settings.ray != "auto":
+        split_address("--ray", settings.ray)
+    if settings.ray_device not in ("auto", "cuda", "cpu"):
+        raise InvalidArgumentError(f"--ray-device is {settings.ray_device!r}; use auto, cuda or cpu")
+    if settings.ray_split_rows < 1:
+        raise InvalidArgumentError(f"--ray-split-rows is {settings.ray_split_rows}; it must be at least 1")
+    if importlib.util.find_spec("ray") is None:
+        raise PreconditionError("--ray needs Ray; run `pip install '.[ray]'` in Mixwell's folder")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    from mixwell_server.cluster.ray_pool import RayPool
+
+    pool.connected = RayPool(settings.ray, settings.ray_device, settings.ray_split_rows)

@@ -1,0 +1,134 @@
+"""Units as Ray tasks. Ray places them, carries their inputs, and runs again those that it loses."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import ray
+from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from mixwell.errors import MixwellError, PreconditionError
+from mixwell.version import __version__
+from mixwell_kernels import KernelError
+from mixwell_server.cluster import metrics
+from mixwell_server.cluster.parcel import Parcel
+from mixwell_server.cluster.pool import Answers, Pool, Shared, Unit, new_key
+from mixwell_server.cluster.worker import Outcome, perform
+
+RETRIES = 3
+_POLL_SECONDS = 0.05
+_CENSUS_SECONDS = 1.0
+# Ray would hide all but a task's own GPU, which binds a reused process to the first one that it had.
+_ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+_log = logging.getLogger(__name__)
+
+
+def _task(version: str, work: Parcel, key: str, shared: Parcel | None) -> Outcome:
+    choice = "cpu"
+    if lent := ray.get_gpu_ids():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        choice = f"cuda:{visible.split(',').index(str(lent[0])) if visible else lent[0]}"
+    return perform(version, ray.get_runtime_context().get_node_id(), choice, work, key, shared)
+
+
+class RayPool(Pool):
+    suffix = "+ray"
+
+    def __init__(self, address: str, device: str, split_rows: int) -> None:
+        try:
+            ray.init(address, log_to_driver=False, configure_logging=False)
+        except Exception as error:
+            raise PreconditionError(
+                f"--ray is {address!r}, where no Ray cluster could be joined ({error}). Run `ray start` on "
+                "this machine first, as the head or with --address"
+            ) from error
+        self.gpu = device == "cuda" or (device == "auto" and ray.cluster_resources().get("GPU", 0) >= 1)
+        self.split_rows = split_rows
+        needs: dict[str, Any] = {"num_gpus": 1, "runtime_env": _ALL_GPUS_VISIBLE} if self.gpu else {}
+        # With max_calls=0, a process and its loaded kernels outlive a task on a GPU too.
+        self._task = ray.remote(num_cpus=1, max_calls=0, max_retries=RETRIES, **needs)(_task)
+        self._workers: list[str] = []  # the node of each
+        self._count_workers()
+        threading.Thread(target=self._keep_counting, name="mixwell-census", daemon=True).start()
+        _log.info("joined Ray", extra={"workers": len(self._workers), "gpu": self.gpu})
+
+    def workers(self) -> int:
+        return len(self._workers)
+
+    def share(self, value: Any) -> Shared:
+        with _translated():
+            return Shared(new_key(), ray.put(Parcel.of(value)))
+
+    def run(
+        self, unit: Unit, arguments: Sequence[tuple[Any, ...]], shared: Sequence[Shared] = ()
+    ) -> Generator[None, None, Answers]:
+        pending: dict[Any, int] = {}
+        values, devices = [None] * len(arguments), [""] * len(arguments)
+        try:
+            with _translated():
+                for index, own in enumerate(arguments):
+                    inputs = (shared[index].key, shared[index].stored) if shared else ("", None)
+                    task = self._task.options(scheduling_strategy=self._strategy(index, shared))
+                    pending[task.remote(__version__, Parcel.of((unit, own)), *inputs)] = index
+                    metrics.OPEN_UNITS.inc()
+            while pending:
+                with _translated():
+                    ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_POLL_SECONDS)
+                    outcomes: list[Outcome] = ray.get(ready)
+                for reference, outcome in zip(ready, outcomes, strict=True):
+                    index = pending.pop(reference)
+                    metrics.count(unit.__name__, outcome)
+                    if isinstance(value := outcome.value.open(), Exception):
+                        raise value
+                    values[index], devices[index] = value, f"{outcome.device} on Ray"
+                if pending:
+                    yield
+        finally:
+            for reference in pending:
+                metrics.OPEN_UNITS.dec()
+                ray.cancel(reference)
+        return Answers(values, devices)
+
+    def _strategy(self, index: int, shared: Sequence[Shared]) -> Any:
+        """Parts with inputs of their own ask for the same node each time, since those are cached there."""
+        workers = self._workers
+        if workers and len({each.key for each in shared}) > 1:
+            return NodeAffinitySchedulingStrategy(workers[index % len(workers)], soft=True)
+        return "DEFAULT"
+
+    def _count_workers(self) -> None:
+        needs = ("GPU", "CPU") if self.gpu else ("CPU",)
+        self._workers = sorted(
+            node["NodeID"]
+            for node in ray.nodes()
+            if node["Alive"]
+            for _ in range(int(min(node["Resources"].get(name, 0) for name in needs)))
+        )
+        metrics.note_workers(self._workers)
+
+    def _keep_counting(self) -> None:
+        while True:
+            time.sleep(_CENSUS_SECONDS)
+            try:
+                self._count_workers()
+            except Exception as error:
+                _log.warning("Ray did not list its nodes", extra={"cause": str(error)})
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.RayTaskError as error:
+        if isinstance(error.cause, MixwellError | KernelError):
+            raise error.cause from None
+        raise RuntimeError(f"a Ray worker could not start a unit: {error.cause!r}") from error
+    except (exceptions.OutOfMemoryError, exceptions.ObjectStoreFullError, exceptions.OutOfDiskError) as error:
+        raise MemoryError(f"on the Ray cluster: {error}") from error
+    except (exceptions.WorkerCrashedError, exceptions.NodeDiedError) as error:
+        raise RuntimeError(f"Ray lost the same unit of work {RETRIES + 1} times: {error}") from error

@@ -1,0 +1,111 @@
+"""A unit's life in a worker process."""
+
+import functools
+import gc
+import os
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from mixwell.errors import MixwellError, PreconditionError
+from mixwell.version import __version__
+from mixwell_kernels import KernelError
+from mixwell_kernels.runtime import backend_for, select_device, statistics
+from mixwell_server import memory
+from mixwell_server.cluster import site
+from mixwell_server.cluster.parcel import Parcel
+from mixwell_server.faults import EXIT_STATUS, Faults
+
+_KEEP_SECONDS = 10.0
+_devices: set[torch.device] = set()  # that have been used since memory was last given back
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Parcel  # of the result, or of an exception
+    device: str
+    node: str
+    first: bool  # of its process
+    seconds: float
+    em_rows: int
+    compiles: int
+    compile_seconds: float
+    cache_hits: int
+    memory: tuple[int, int]  # free and total
+
+
+def perform(version: str, node: str, choice: str, work: Parcel, key: str, shared: Parcel | None) -> Outcome:
+    """Errors are results, so that Ray repeats only units that were lost."""
+    if version != __version__:
+        raise PreconditionError(
+            f"a Ray worker has Mixwell {__version__} and the server has {version}; install one release on all"
+        )
+    first, began, before = _start_upkeep.cache_info().currsize == 0, time.monotonic(), vars(statistics).copy()
+    _start_upkeep()
+    backend = backend_for(select_device(choice))
+    if backend.device.type == "cuda":
+        torch.cuda.set_device(backend.device)
+    here = site.Site(backend, key, shared)
+    try:
+        value = _attempt(here, work)
+    except Exception as error:
+        if Faults(backend).is_fatal(error):
+            os._exit(EXIT_STATUS)  # Ray runs the unit again, in a new process
+        value = Parcel.of(_portable(error))
+    finally:
+        _devices.add(backend.device)
+    return Outcome(
+        value,
+        f"{backend.device.type} ({backend.name})",
+        node,
+        first,
+        time.monotonic() - began,
+        here.em_rows,
+        statistics.compiles - before["compiles"],
+        statistics.compile_seconds - before["compile_seconds"],
+        statistics.hits - before["hits"],
+        memory.memory_of(backend.device),
+    )
+
+
+def _attempt(here: site.Site, work: Parcel) -> Parcel:
+    while True:
+        unit, arguments = work.open()
+        try:
+            return Parcel.of(unit(here, *arguments))
+        except (MemoryError, RuntimeError) as error:
+            if not (memory.is_out_of_memory(error) and site.forget()):
+                raise
+        gc.collect()
+
+
+def _portable(error: Exception) -> Exception:
+    if memory.is_out_of_memory(error):
+        return MemoryError(f"on a Ray worker: {error}")
+    if isinstance(error, MixwellError | KernelError):
+        return error
+    fault = RuntimeError(f"on a Ray worker: {type(error).__name__}: {error}")
+    fault.add_note("".join(traceback.format_exception(error)))
+    return fault
+
+
+@functools.cache
+def _start_upkeep() -> None:
+    def keep_house() -> None:
+        while True:
+            time.sleep(_KEEP_SECONDS / 4)
+            if site.forget(_KEEP_SECONDS):
+                gc.collect()
+            while _devices:  # Ray may lend this GPU to another process next
+                memory.give_back(_devices.pop())
+
+    def relieve(device: torch.device) -> None:
+        if site.forget():
+            gc.collect()
+
+    gc.freeze()
+    memory.reliefs.append(relieve)
+    threading.Thread(target=keep_house, name="mixwell-upkeep", daemon=True).start()
