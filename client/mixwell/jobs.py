@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.arguments import as_array, as_number, as_text
-from mixwell.errors import InvalidArgumentError, MixwellError, NotFoundError, emit, error_for
+from mixwell.errors import DataLossError, InvalidArgumentError, MixwellError, NotFoundError, emit, error_for
 from mixwell.gmm import GMM, Choices, check_init_columns, column_names
 from mixwell.handles import Calls, Handle
 from mixwell.targets import Target
@@ -139,11 +139,14 @@ class JobCalls(Calls):
         return Job(self._transport, self._transport.call(pb.GetJobRequest(id=as_text("id", id))).job)
 
     def jobs(self) -> list[Job]:
-        """Your jobs, oldest first."""
+        """Your jobs, oldest first. One whose file is damaged is left out, with a warning."""
         found = []
         for resource in self.resources("job"):  # type: ignore[attr-defined]
             with contextlib.suppress(NotFoundError):  # deleted since it was listed
-                found.append(self.job(resource.id))
+                try:
+                    found.append(self.job(resource.id))
+                except DataLossError as error:
+                    emit([str(error)])
         return found
 
 

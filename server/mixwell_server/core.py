@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from mixwell.errors import LimitError, MixwellError, UnavailableError
+from mixwell.errors import DataLossError, LimitError, MixwellError, UnavailableError
 from mixwell_kernels.runtime import Backend
 from mixwell_server import memory, metrics
 from mixwell_server.faults import Faults
@@ -20,7 +20,7 @@ from mixwell_server.jobs import Runner
 from mixwell_server.ledger import Ledger
 from mixwell_server.limits import MAX_OPEN_CALLS, MAX_OWNER_CALLS
 from mixwell_server.resources.job import Job
-from mixwell_server.resources.registry import Registry
+from mixwell_server.resources.registry import Registry, Slot
 from mixwell_server.resources.retention import Retention
 from mixwell_server.store import Store
 from mixwell_server.turns import Turns
@@ -50,12 +50,15 @@ class Core:
         self._calls: set[Transaction] = set()
         self._calls_by_owner: defaultdict[str, set[Transaction]] = defaultdict(set)
         self._last_call, self._tidy = time.monotonic(), True
-        self._interrupted_jobs: list[tuple[str, str]] = []
+        self._interrupted_jobs: list[Slot] = []
+        self._damaged_jobs: set[Slot] = set()
         if self.store:
             resources, requests, messages = self.store.take_contents()
             self.registry.recall(resources)
             self.ledger.recall(requests, messages)
-            self._interrupted_jobs = [(row.id, row.owner) for row in resources if row.busy]
+            self._interrupted_jobs = [
+                self.registry.find(Job, row.id, row.owner) for row in resources if row.busy
+            ]
 
     def admit(self, call: "Transaction", frees: bool) -> None:
         """There is no queue: a call starts at once, or is refused."""
@@ -104,16 +107,23 @@ class Core:
             gc.collect()
 
     def _resume_jobs(self) -> None:
-        for job_id, owner in self._interrupted_jobs:
+        """One that cannot resume is tried again later; a damaged one, once a call has read it."""
+        for slot in self._interrupted_jobs.copy():
+            if slot in self._damaged_jobs and slot.resource is None and not slot.deleted:
+                continue
             try:
-                slot = self.registry.find(Job, job_id, owner)
-                self.runner.submit(self.registry.load(Job, slot), slot)
-            except MixwellError as error:
-                _log.error("a job cannot resume", extra={"job": job_id, "cause": str(error)})
+                if not slot.deleted:
+                    self.runner.resume(self.registry.load(Job, slot), slot)
+                self._interrupted_jobs.remove(slot)
+            except Exception as error:
+                _log.error("a job cannot resume", extra={"job": slot.id, "cause": str(error)})
+                if isinstance(error, DataLossError):
+                    self._damaged_jobs.add(slot)
 
     def _sweep(self) -> None:
         retention = self.registry.retention
         try:
+            self._resume_jobs()
             self.registry.expire()
             self.registry.store_uses(min(_USE_SLACK_SECONDS, (retention.ttl or 1e9) / 10))
             offloaded = retention.idle is not None and self.registry.offload(retention.idle)

@@ -24,6 +24,9 @@ _TURN_SECONDS = 1.0
 _FIRST_TURN = {True: 512, False: 4}  # entries, by whether the device is a GPU
 _LONGEST_TURN = 16384
 _DISK_RETRY_SECONDS = 1.0
+# A server that dies in a job's turn may have been killed by that job, or from outside. So a job that keeps
+# seeing it waits ever longer first: deaths from outside then fall in the wait, and do not count.
+_WAITS_AFTER_DEATHS = (0, 0, 0, 2, 4, 8, 16, 32)
 _log = logging.getLogger(__name__)
 
 
@@ -32,6 +35,11 @@ class _Run:
     job: Job
     slot: Slot
     count: int  # the entries of its next turn
+    deaths: int | None = None  # the job's when it resumed, until it finishes a turn
+
+    @property
+    def suspect(self) -> bool:
+        return bool(self.job.strikes or self.deaths)
 
 
 class Runner:
@@ -44,12 +52,13 @@ class Runner:
         self._streams = [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS)]
         self._waiting: dict[str, deque[_Run]] = {}
         self._running: set[_Run] = set()
+        self._resting: set[_Run] = set()
         self._lock = threading.Lock()
         self._stopping = False
 
     def unfinished(self, owner: str | None = None) -> int:
         with self._lock:
-            runs = [*self._running, *(run for runs in self._waiting.values() for run in runs)]
+            runs = [*self._running, *self._resting, *(run for runs in self._waiting.values() for run in runs)]
         return sum(not run.job.ended and owner in (None, run.job.owner) for run in runs)
 
     def require_room(self, owner: str) -> None:
@@ -60,19 +69,41 @@ class Runner:
             )
 
     def submit(self, job: Job, slot: Slot) -> None:
+        self._enqueue(_Run(job, slot, _FIRST_TURN[self._backend.gpu]))
+
+    def resume(self, job: Job, slot: Slot) -> None:
+        """Take up a job that an earlier server left unfinished."""
+        run = _Run(job, slot, 1 if job.deaths > 1 else _FIRST_TURN[self._backend.gpu], job.deaths)
+        cause = f"the server died in {job.deaths} turns of it in a row, perhaps for want of memory"
+        if job.deaths >= len(_WAITS_AFTER_DEATHS):
+            _log.error("a job failed", extra={"job": job.id, "cause": cause})
+            job.end(State.FAILED, f"{cause}; try entry {len(job.results)} with fewer rows", self._saver(run))
+        elif wait := _WAITS_AFTER_DEATHS[job.deaths]:
+            job.delay = f"it waits {wait} s, because {cause}"
+            with self._lock:
+                self._resting.add(run)
+            timer = threading.Timer(wait, self._enqueue, [run])
+            timer.daemon = True
+            timer.start()
+        else:
+            self._enqueue(run)
+
+    def _enqueue(self, run: _Run) -> None:
         with self._lock:
-            self._waiting.setdefault(job.owner, deque()).append(
-                _Run(job, slot, _FIRST_TURN[self._backend.gpu])
-            )
+            self._resting.discard(run)
+            self._waiting.setdefault(run.job.owner, deque()).append(run)
             self._hire()
 
     def stop(self) -> None:
         """Turns that are under way are dropped. If the device has failed, their jobs are suspects."""
         with self._lock:
             self._stopping, running = True, list(self._running)
-        for run in running if self._faults.fatal else ():
+        for run in running:
             with contextlib.suppress(DiskError):
-                run.job.blame(self._faults.fatal, self._saver(run))
+                if self._faults.fatal:
+                    run.job.blame(self._faults.fatal, self._saver(run))
+                if (deaths := run.deaths) is not None and run.job.deaths > deaths:
+                    run.job.set_deaths(deaths, self._saver(run))
 
     def _saver(self, run: _Run) -> Save:
         return lambda: self._registry.commit([run.slot])
@@ -87,7 +118,7 @@ class Runner:
             return None
         owner, runs = next(iter(self._waiting.items()))
         # A suspect runs alone, so that another fault is known to be its own.
-        if self._running and any(run.job.strikes for run in (runs[0], *self._running)):
+        if self._running and any(run.suspect for run in (runs[0], *self._running)):
             return None
         self._running.add(run := runs.popleft())
         del self._waiting[owner]
@@ -125,7 +156,11 @@ class Runner:
                 due = self._turns.take(run, check)
 
         try:
+            if run.deaths == job.deaths:  # counted beforehand, since a dying process saves nothing
+                with contextlib.suppress(DiskError):
+                    job.set_deaths(job.deaths + 1, self._saver(run))
             job.take_turn(run.count, self._backend.device, watch, self._saver(run))
+            run.deaths = None
             growth = min(8, _TURN_SECONDS / max(time.monotonic() - start, 1e-3))
             run.count = max(1, min(_LONGEST_TURN, round(run.count * growth)))
         except CancelledError:

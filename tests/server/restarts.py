@@ -96,9 +96,9 @@ class Restartable:
 
 
 @contextlib.contextmanager
-def restartable(*flags, device="cpu", durable=True, prepare=None):
+def restartable(*flags, device="cpu", durable=True, prepare=None, place="/tmp"):
     """Not yet started. `prepare` runs in the server's process."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+    with tempfile.TemporaryDirectory(dir=place) as folder:  # a socket's path must be short
         made = Restartable(Path(folder), ["--device", str(device), *flags], prepare, durable)
         try:
             yield made

@@ -1,4 +1,8 @@
-"""Fatal faults of the device, which a mock provokes."""
+"""Fatal faults of the device and of the process, which mocks provoke."""
+
+import os
+import signal
+import time
 
 import grpc
 import numpy as np
@@ -9,9 +13,11 @@ import mixwell as mx
 from mixwell_kernels.errors import DeviceError
 from mixwell_kernels.mixture import fitting
 from mixwell_kernels.runtime.cpu import CpuBackend, CpuKernel
+from mixwell_server import jobs
 from mixwell_server.resources import job
 from tests.server.restarts import restartable
 from tests.server.workloads import job_results, table
+from tests.serving import eventually
 
 HEALTH = health_pb2.HealthCheckResponse
 POISON, HARMLESS = 77, 78
@@ -23,13 +29,15 @@ def mock_the_device():
     def fail(*_):
         raise DeviceError("the CUDA driver failed with CUDA_ERROR_ILLEGAL_ADDRESS")
 
-    def fit_batch(sets, *arguments, sound=fitting.fit_batch):
+    def meet(sets):
         lengths = {len(rows) for rows in sets}
         if POISON in lengths:
             CpuBackend.synchronize = CpuKernel._launch = fail
-        return fail() if lengths & {POISON, HARMLESS} else sound(sets, *arguments)
+        return lengths & {POISON, HARMLESS} and fail()
 
-    fitting.fit_batch = job.fit_batch = fit_batch
+    fit, fit_batch = fitting.fit, job.fit_batch
+    fitting.fit = lambda rows, *arguments: meet([rows]) or fit(rows, *arguments)
+    job.fit_batch = lambda sets, *arguments: meet(sets) or fit_batch(sets, *arguments)
 
 
 def test_a_fault_ends_the_server_and_a_job_that_keeps_causing_it_fails(servers):
@@ -58,3 +66,32 @@ def test_a_fault_ends_the_server_and_a_job_that_keeps_causing_it_fails(servers):
             mw.fit_gmm(table(0, POISON), 2)
         assert refusal.value.code == "INTERNAL" and server.wait() == 70
         assert "the device has failed" in server.log()
+
+
+def mock_a_shortage():
+    """A table of POISON rows gets the process killed, as one that takes all its memory does."""
+
+    def fit_batch(sets, *arguments, sound=fitting.fit_batch):
+        if any(len(rows) == POISON for rows in sets):
+            time.sleep(0.3)  # so that the server has said where it listens
+            os.kill(os.getpid(), signal.SIGKILL)
+        return sound(sets, *arguments)
+
+    job.fit_batch, jobs._WAITS_AFTER_DEATHS = fit_batch, (0, 0, 1.5)
+
+
+def test_a_job_that_keeps_killing_the_server_fails_and_other_deaths_do_not_count():
+    with restartable(prepare=mock_a_shortage) as server, server.start().connect() as mw:
+        guilty = mw.submit_gmm_batch([table(0, POISON)], 2)
+        for _ in range(3):
+            assert server.wait() == -signal.SIGKILL
+            server.start()
+        for _ in range(2):
+            with server.connect() as prompt:
+                delay = eventually(lambda: prompt.job(guilty.id).status().error)
+            assert "waits 1.5 s, because the server died in 2 turns" in delay
+            server.restart()
+        assert server.wait() == -signal.SIGKILL
+        server.start()
+        assert "died in 3 turns" in str(guilty.result()[0]) and guilty.status().state == "failed"
+        assert mw.submit_gmm_batch([table(0)], 2).result()[0].converged

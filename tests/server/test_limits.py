@@ -3,6 +3,7 @@
 import contextlib
 import re
 import resource
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import mixwell as mx
 from mixwell.graph import Value
 from mixwell.v1 import chains_pb2, data_pb2, jobs_pb2, tensor_pb2
+from mixwell_kernels.compiler import scalars
 from mixwell_kernels.runtime import backend_for
 from mixwell_server import memory
 from mixwell_server.core import Core
@@ -18,6 +20,7 @@ from mixwell_server.limits import LIMITS
 from mixwell_server.resources.data import Data
 from mixwell_server.resources.job import Job
 from mixwell_server.resources.retention import Retention
+from mixwell_server.rpc import dispatch
 from mixwell_server.transaction import Transaction
 from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, pixels, table
@@ -185,6 +188,27 @@ def test_work_that_cannot_fit_is_refused_with_the_numbers(capped, name):
         pytest.raises(mx.LimitError, match=r"would take [\d,.]+ GiB.* 0\.\d\d GiB is free"),
     ):
         TOO_LARGE[name](mw)
+
+
+def lower_two_limits():
+    """The real ones take a minute of silence, and a model of many seconds."""
+    dispatch.UPLOAD_STALL_SECONDS, scalars.MAX_EXPRESSIONS = 0.3, 500
+
+
+def test_a_silent_upload_and_a_model_that_unrolls_too_far_are_refused():
+    given_up = threading.Event()
+
+    def messages():
+        yield data_pb2.UploadDataRequest(header={"dtype": UINT8, "shape": [8]}).SerializeToString()
+        given_up.wait()
+
+    with restartable(durable=False, prepare=lower_two_limits) as server, server.start().connect() as mw:
+        refusal = mw._transport._upload.future(messages(), timeout=30).exception()
+        given_up.set()
+        assert refusal.code().name == "DEADLINE_EXCEEDED" and "nothing for 0.3 s" in refusal.details()
+        with pytest.raises(mx.LimitError, match="limit of 500 scalar operations"):
+            model(lambda graph, x, n: repeated(Value.tanh, x, n))(mw, 501)
+        assert not mw.resources() and not server.metric("mixwell_open_calls")
 
 
 def test_counts_of_resources_jobs_and_calls_are_bounded(monkeypatch):

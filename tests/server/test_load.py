@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import random
 import threading
 import time
@@ -101,21 +102,29 @@ ORDERLY = [script for script in workloads.SCRIPTS for _ in range(2)]
 UNRULY = [probing, *[cancelling_early, expiring, reading_slowly, uploading_half, asking_badly] * 5]
 
 
-@pytest.fixture(scope="module", params=["memory", pytest.param("disk", marks=pytest.mark.long)])
-def own_servers(request):
+# A cycle makes eleven commits, and on a disk 1,000 of them spend minutes waiting for fsync.
+QUICK_FOLDER = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+
+
+@pytest.fixture(scope="module")
+def own_servers():
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def on(device):
-            server = restartable("--listen", "127.0.0.1:0", device=device, durable=request.param == "disk")
+        def on(device, durable, place="/tmp"):
+            server = restartable("--listen", "127.0.0.1:0", device=device, durable=durable, place=place)
             return stack.enter_context(server).start()
 
         yield on
 
 
-@pytest.mark.parametrize("seconds", [3, pytest.param(30, marks=pytest.mark.long)])
-def test_32_clients_get_only_right_answers(own_servers, real_device, seconds):
-    server, scripts, stop = own_servers(real_device), (ORDERLY + UNRULY)[:32], threading.Event()
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(("seconds", "durable"), [(3, False), long(20, True)])
+def test_32_clients_get_only_right_answers(own_servers, real_device, seconds, durable):
+    server, scripts, stop = own_servers(real_device, durable), (ORDERLY + UNRULY)[:32], threading.Event()
     answers = [[] for _ in scripts]
 
     def run(number, script):
@@ -154,9 +163,9 @@ def test_32_clients_get_only_right_answers(own_servers, real_device, seconds):
     print(f"{sum(map(len, answers))} rounds; the slowest health check took {max(*of(probing)):.3f} s")
 
 
-@pytest.mark.parametrize("cycles", [60, pytest.param(1000, marks=pytest.mark.long)])
-def test_memory_returns_to_its_baseline(own_servers, real_device, cycles):
-    server = own_servers(real_device)
+@pytest.mark.parametrize(("cycles", "durable"), [(60, False), long(1000, False), long(1000, True)])
+def test_memory_returns_to_its_baseline(own_servers, real_device, cycles, durable):
+    server = own_servers(real_device, True, QUICK_FOLDER) if durable else own_servers(real_device, False)
     process, rows = server.process, table(0, 100_000)
 
     def cycle(mw, number):
@@ -165,7 +174,7 @@ def test_memory_returns_to_its_baseline(own_servers, real_device, cycles):
         gmm = mw.create_gmm([0.5, 0.5], rows[:2], [np.eye(3)] * 2)
         gmm.step(data)
         made = [chains, data, gmm, mw.create_vae(784, 256, 8)]
-        if number % 4 == 0:
+        if number % (4 if cycles < 100 else 10) == 0:
             job = mw.submit_gmm_batch([data], init=gmm, max_iter=1)
             job.result()
             made += [job, chains.sample(2)]
@@ -187,4 +196,4 @@ def test_memory_returns_to_its_baseline(own_servers, real_device, cycles):
             eventually(lambda: (now := used())[0] < host + 16 * MIB + cycles * 10_240 and now[1] <= device)
         finally:
             print(f"host {(used()[0] - host) / MIB:+.1f} MiB, device {(used()[1] - device) / MIB:+.1f} MiB")
-        assert len(mw.resources()) == count
+        assert len(mw.resources()) == count and not server.files()

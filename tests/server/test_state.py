@@ -1,5 +1,6 @@
 """The state folder, through a real server: full disks, damage, orderly stops and expiry."""
 
+import re
 import resource
 import signal
 import subprocess
@@ -9,11 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import mixwell as mx
+from mixwell.cli import app
 from mixwell.v1 import chains_pb2
+from mixwell_server.rebuild import rebuild
 from tests.server.restarts import restartable
-from tests.server.workloads import GAUSSIAN, WIDE, job_results, table
+from tests.server.workloads import GAUSSIAN, SCRIPTS, WIDE, Client, job_results, table
 from tests.serving import eventually
 
 UNLIMITED = resource.RLIM_INFINITY
@@ -94,6 +98,41 @@ def test_a_damaged_file_loses_only_its_own_resource(durable, client):
             data.download()
         data.delete()
     np.testing.assert_array_equal(whole.download(), arrays[3])
+
+
+def test_a_damaged_job_spoils_no_listing_and_goes_on_once_its_file_is_back(durable, client):
+    sound = client.submit_gmm_batch([table(0)], 2)
+    sound.result()
+    job = client.submit_gmm_batch([table(seed) for seed in range(60)], 2)
+    durable.stop()
+    (file,) = durable.files(f"{job.id}.tables")
+    content = file.read_bytes()
+    file.write_bytes(content[:100])
+    durable.start()
+    with pytest.warns(mx.MixwellWarning, match=f"{job.id} is damaged"):
+        assert client.jobs()[-1].id == sound.id
+    listing = CliRunner().invoke(app, ["jobs", "--address", durable.address]).output
+    assert re.search(f"{sound.id} +done.*\n{job.id} +damaged", listing)
+    file.write_bytes(content)
+    assert len(job.result(timeout=60)) == 60
+
+
+def test_a_rebuilt_index_brings_back_every_kind_of_resource(steady):
+    with restartable() as server, server.start().connect() as mw:
+        clients = [Client(mw) for _ in SCRIPTS]
+        for script, each in zip(SCRIPTS, clients, strict=True):
+            next(script(each))
+        sets = [table(seed) for seed in range(60)]
+        unfinished = mw.submit_gmm_batch(sets, 2, seed=0)
+        server.stop()
+        (server.state / "index.sqlite").write_bytes(b"?" * 5000)
+        assert not server.launch() and server.wait() == 1 and "mixwell_server.rebuild" in server.log()
+        rebuild(server.state)
+        server.start()
+        for id, (read, acknowledged) in (item for each in clients for item in each.kept.items()):
+            np.testing.assert_equal(read(mw, id), acknowledged, err_msg=id)
+        expected = job_results(steady, steady.submit_gmm_batch(sets, 2, seed=0).id)
+        np.testing.assert_equal(job_results(mw, unfinished.id), expected)
 
 
 def test_sigterm_saves_a_long_call_which_then_goes_on(durable, client, steady):

@@ -11,12 +11,14 @@ import mixwell as mx
 from mixwell_kernels.runtime import backend_for
 from mixwell_server import ledger, memory
 from mixwell_server.core import Core
+from mixwell_server.rebuild import rebuild
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.data import Data
 from mixwell_server.resources.resource import Snapshot
 from mixwell_server.resources.retention import Retention, parse_duration
 from mixwell_server.store import RequestRow
 from mixwell_server.store.files import read_snapshot, write_snapshot
+from mixwell_server.store.index import Index
 from mixwell_server.transaction import Transaction
 
 
@@ -96,6 +98,38 @@ def test_a_damaged_index_is_refused_and_no_file_is_touched(tmp_path, damage):
     index.write_bytes(content)
     with opened(tmp_path) as core:
         assert len(Transaction(core, "ada").get(Data, *ids(core)).host) == 5
+
+
+def test_a_rebuilt_index_names_what_it_doubts_and_a_sound_one_is_kept(tmp_path):
+    def file_of(resource_id):
+        return next(tmp_path.glob(f"resources/{resource_id}*"))
+
+    with opened(tmp_path) as core:
+        whole, headless, flipped = added(core, "bo"), added(core), added(core)
+        with pytest.raises(mx.PreconditionError, match="in use"):
+            rebuild(tmp_path)
+    with pytest.raises(mx.PreconditionError, match="is not damaged"):
+        rebuild(tmp_path)
+    (tmp_path / "index.sqlite").write_bytes(b"?" * 5000)
+    file_of(headless).write_bytes(file_of(headless).read_bytes().replace(b"ada", b"adb"))
+    file_of(flipped).write_bytes(file_of(flipped).read_bytes()[:-1] + b"?")
+    assert rebuild(tmp_path)[0].startswith(f"{headless}: left out")
+    with opened(tmp_path) as core:
+        assert ids(core) == {whole, flipped} and list(tmp_path.glob(f"set-aside-*/{headless}*"))
+        assert Transaction(core, "bo").get(Data, whole).host.tolist() == [0, 1, 2, 3, 4]
+        with pytest.raises(mx.DataLossError):
+            Transaction(core, "ada").get(Data, flipped)
+
+
+def test_files_that_the_index_could_not_take_are_removed(tmp_path, monkeypatch):
+    def fail(*_):
+        raise sqlite3.OperationalError("disk I/O error")  # what a quota gives
+
+    with opened(tmp_path) as core:
+        monkeypatch.setattr(Index, "put_resource", fail)
+        with pytest.raises(mx.LimitError, match="could not write"):
+            added(core)
+        assert not list(tmp_path.glob("resources/*"))
 
 
 def test_a_newer_format_and_an_unusable_folder_are_refused(tmp_path):

@@ -11,7 +11,8 @@ import typer
 
 from mixwell.cli.remote import Remote
 from mixwell.connection import Connection
-from mixwell.errors import NotFoundError
+from mixwell.errors import DataLossError, NotFoundError
+from mixwell.jobs import JobStatus
 
 # Where `mixwell serve` listens. A private server would have nothing to report.
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -66,8 +67,11 @@ def _jobs(mw: Connection) -> list[dict[str, Any]]:
     found = []
     for resource in mw.resources("job"):
         with contextlib.suppress(NotFoundError):  # deleted since it was listed
-            progress = asdict(mw.job(resource.id).status())
-            found.append({"id": resource.id, **progress, "create_time": resource.create_time})
+            try:
+                progress = mw.job(resource.id).status()
+            except DataLossError as error:
+                progress = JobStatus("damaged", 0, 0, 0, str(error))
+            found.append({"id": resource.id, **asdict(progress), "create_time": resource.create_time})
     return found
 
 

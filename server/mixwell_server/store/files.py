@@ -1,8 +1,10 @@
 """A snapshot as a safetensors file. Tensors are stored by number, and "json" holds their names."""
 
+import contextlib
 import json
 import os
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,37 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from mixwell_server.resources.resource import Snapshot
 
 
-def write_snapshot(path: Path, snapshot: Snapshot) -> int:
-    """Returns a checksum, once the file's contents are on the disk."""
+def write_snapshot(path: Path, snapshot: Snapshot, row: Sequence[Any] = ()) -> int:
+    """Returns a checksum, once the file's contents are on the disk.
+
+    The header repeats the checksum and the resource's `row`, so that a lost index can be rebuilt.
+    """
     text = json.dumps([snapshot.format_version, snapshot.fields, list(snapshot.tensors)]).encode()
     arrays = {
         str(number): np.asarray(tensor.numpy(force=True), order="C")
         for number, tensor in enumerate(snapshot.tensors.values())
     }
     arrays["json"] = np.frombuffer(text, np.uint8)
-    safetensors.numpy.save_file(arrays, path)
+    checksum = _checksum(arrays)
+    label = json.dumps([list(row), checksum])
+    safetensors.numpy.save_file(arrays, path, {f"{zlib.crc32(label.encode())}": label} if row else None)
     sync(path)
-    return _checksum(arrays)
+    return checksum
+
+
+def read_label(path: Path) -> tuple[list[Any], int] | None:
+    """The row and the checksum in a file's header, if they are there and whole."""
+    with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+        for check, label in (file.metadata() or {}).items():
+            if check == f"{zlib.crc32(label.encode())}":
+                row, checksum = json.loads(label)
+                return row, checksum
+    return None
 
 
 def read_snapshot(path: Path, checksum: int) -> Snapshot:

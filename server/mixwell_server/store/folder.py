@@ -53,7 +53,7 @@ class Store:
         try:
             self._files.mkdir(0o700, parents=True, exist_ok=True)
             with contextlib.ExitStack() as opened:
-                opened.callback(os.close, _claim(folder))
+                opened.callback(os.close, claim(folder))
                 path.touch(0o600)
                 self._index = opened.enter_context(contextlib.closing(Index(path)))
                 self._open()
@@ -66,7 +66,7 @@ class Store:
         except (sqlite3.DatabaseError, ValueError, TypeError) as error:
             raise DataLossError(
                 f"{path} is damaged ({error}). Nothing was changed: restore the folder from a backup, or "
-                "give another --state-dir"
+                f"run `python -m mixwell_server.rebuild {folder}`"
             ) from None
         self._reserved = self._reserve()
 
@@ -144,9 +144,10 @@ class Store:
             try:
                 obsolete = self._record_or_make_room(staged, deleted, request)
             except sqlite3.Error as error:
-                # After any other error the commit may have happened, so the next start decides.
-                if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL:
-                    self._remove(written)
+                # The commit may have happened nonetheless. If the index cannot say, the next start decides.
+                with contextlib.suppress(sqlite3.Error):
+                    named = (_files_of(self._index.parts(change.row.id)) for change in changes)
+                    self._remove(set(written).difference(*named))
                 raise self._refusal(error) from None
         self._remove(obsolete)
         self._reserved = self._reserved or self._reserve()
@@ -170,7 +171,7 @@ class Store:
                 continue
             file = f"{change.row.id}.{name}.{secrets.token_hex(4)}.safetensors"
             written.append(file)
-            parts[name] = file, write_snapshot(self._files / file, piece())
+            parts[name] = file, write_snapshot(self._files / file, piece(), change.row)
         return parts
 
     def _record_or_make_room(
@@ -248,7 +249,7 @@ def _files_of(parts: Parts | None) -> set[str]:
     return {file for file, _ in (parts or {}).values()}
 
 
-def _claim(folder: Path) -> int:
+def claim(folder: Path) -> int:
     """The kernel releases the lock when the process ends, however it ends."""
     descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _LOCK_SECONDS
