@@ -33,6 +33,7 @@ Status = Literal["running", "converged", "not_finite", "unbounded", "stalled", "
 
 _TOLERANCE = 5e-5  # nats for each parameter: an error of 1% of a standard deviation
 _TOLERABLE = 25  # tolerances, once no more draws can be added
+_QUIET_RISES = (1e-4, 1e-3)  # nats, at most: in the first stage, whose steps are cheap, and later
 _LEAST_DRAWS = 1024
 _START_POINTS = 8
 _SEARCH_STREAM = _APPROACH_STREAM = 1  # a fit has one or the other
@@ -155,7 +156,7 @@ class Fit:
             at = step.at
             if at.approximation.runaway() is not None:
                 state = dataclasses.replace(state, status="unbounded")
-            elif not step.rise or state.quiet_steps >= patience:
+            elif step.rise <= step.met_wall * self._tolerance or state.quiet_steps >= patience:
                 state = dataclasses.replace(state, status=self._verdict(step))
                 if state.status == "running":
                     objective = _objective(self.evaluator, state.options, state.seed, state.stage + 1)
@@ -182,13 +183,12 @@ class Fit:
 
     def _stopping_rule(self, at: Evaluation) -> tuple[float, float, int]:
         """The rise below which a step is quiet, the least worth seeking, and how many quiet steps end it."""
-        tolerance = self._tolerance / 10
+        # Along a curved ridge, as in a funnel, steps promise far less than there is to gain.
+        tolerance = min(self._tolerance / 10, _QUIET_RISES[self.state.stage > 0])
         if at.curvature is None:
             # A long, narrow ridge shows only once the steep directions have been settled far beyond need.
             return (tolerance, 1e-8 * tolerance, 50) if self.state.stage == 0 else (tolerance, tolerance, 5)
-        if self.state.options.components > 1:
-            return tolerance, tolerance, 3
-        return (tolerance, tolerance, 1) if self.draws >= _LEAST_DRAWS else (10 * tolerance, tolerance, 1)
+        return tolerance, tolerance, 3 if self.state.options.components > 1 else 1
 
     def _verdict(self, step: Climb) -> Status:
         """At the end of a stage."""

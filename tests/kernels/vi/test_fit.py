@@ -228,6 +228,19 @@ def test_a_full_rank_fit_leaves_the_saddle_between_mirrored_modes(real_device):
     assert all(fitted(compiled, "fullrank", seed=seed).state.trace[-1] > least for seed in range(6))
 
 
+@pytest.mark.parametrize("family", ["meanfield", "fullrank"])
+def test_a_wide_funnel_is_followed_to_its_closed_form_optimum(real_device, family):
+    def funnel(v, x):
+        return Normal(0.0, 3.0).log_prob(v) + Normal(0.0, (v / 2).exp()).log_prob(x).sum()
+
+    compiled = compiled_of(mx.Model(funnel, {"v": mx.real(), "x": mx.real(49)}), real_device)
+    deviation = (1 / 9 + 49 / 2) ** -0.5
+    for seed in range(3):
+        fit = fitted(compiled, family, seed=seed)
+        assert fit.state.approximation.deviations[0, 0] == pytest.approx(deviation, rel=0.03)
+        assert assess(fit).elbo == pytest.approx(math.log(deviation / 3), abs=0.12)
+
+
 def test_a_jump_that_gradients_cannot_see_shows_in_the_weights(real_device):
     model = mx.Model(lambda a: torch.where(a > 0.3, -3.0, 0.0) - a * a / 2, {"a": mx.real()})
     (warning,) = assess(fitted(compiled_of(model, real_device))).warnings
