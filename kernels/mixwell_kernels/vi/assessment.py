@@ -24,7 +24,8 @@ _PAUSES = 4  # launches' worth of work, within those bounds
 _ELEMENTS = {True: 1 << 28, False: 1 << 23}  # and random numbers, on a GPU and on the CPU
 _OWN_SEED = 0x9E3779B97F4A7C15  # so that a sample with the fit's seed is independent of its assessment
 _MISSED = 0.25  # standard deviations
-_TOO_NARROW = 1.5
+_TOO_NARROW, _SUSPICIOUSLY_NARROW = 1.5, 1.4
+_MISSED_MASS = 0.01
 _NOISE = 4  # standard errors
 
 
@@ -75,16 +76,19 @@ def assess(fit: Fit, pause: Pause = no_pause) -> Assessment:
             f"ELBO leaves out: {fit.density.model.explain(failing)}. Declare each parameter's true support."
         )
     if weighted and weighted.reliable:
-        warnings += _correction_warnings(fit, weighted.smoothed)
+        warnings += _correction_warnings(fit, weighted.smoothed, pareto_k)
     else:
         warnings.append(
             f"k-hat is {pareto_k:.2f}, above {trusted_k(n):.2f}: the fit misses part of the posterior "
             f"and is probably too narrow, so do not trust its spread. {_remedy(fit)}"
         )
-    return Assessment(elbo, error, pareto_k, warnings + _moment_warnings(fit))
+    missed = _moment_warnings(fit) or (
+        _mass_warnings(fit, weighted.raw) if weighted and weighted.reliable else []
+    )
+    return Assessment(elbo, error, pareto_k, warnings + missed)
 
 
-def _correction_warnings(fit: Fit, corrected: Estimates) -> list[str]:
+def _correction_warnings(fit: Fit, corrected: Estimates, pareto_k: float) -> list[str]:
     """Where the weights can be trusted, they show how far off the fit's own moments are."""
     q = fit.state.approximation
     mean = q.weights @ q.means
@@ -93,6 +97,8 @@ def _correction_warnings(fit: Fit, corrected: Estimates) -> list[str]:
     ratios = corrected.variance.numpy() / variance
     shifted = shifts - _NOISE * corrected.mean_error.numpy() / np.sqrt(variance) > _MISSED
     widened = ratios - _NOISE * corrected.variance_error.numpy() / variance > _TOO_NARROW**2
+    if pareto_k > 0.5:  # the errors do not exist, and the corrected variance is itself too small
+        widened |= ratios > _SUSPICIOUSLY_NARROW**2
     if not (off := shifted | widened).any():
         return []
     worst = int(np.argmax(off * (shifts + ratios)))
@@ -137,4 +143,14 @@ def _moment_warnings(fit: Fit) -> list[str]:
     return [
         f"The fit's mean is {miss:.2g} standard deviations from the target's exact one: it misses a mode. "
         "Use family='mixture' with enough components."
+    ]
+
+
+def _mass_warnings(fit: Fit, raw: Estimates) -> list[str]:
+    """A target whose moments are known is normalised, so the mean weight is the mass that the fit reaches."""
+    if fit.density.moments is None or raw.log_evidence + 2 * _NOISE * raw.log_evidence_error > -_MISSED_MASS:
+        return []
+    return [
+        f"The fit's draws never reach about {-math.expm1(raw.log_evidence):.0%} of the target's mass: it "
+        "misses a mode. Use family='mixture' with enough components."
     ]

@@ -20,6 +20,7 @@ _SEARCH_TOLERANCE = 0.01
 _FIRST_SEARCH_STEPS, _SEARCH_STEPS = 300, 40
 _STARTS, _STARTS_PER_COMPONENT = 16, 6
 _SCREENED = 1024
+_MOST_NEARBY, _NEARBY_ELEMENTS = 1 << 17, 1 << 21
 _NEGLIGIBLE = 10.0  # nats below the best mode
 _SAME, _APART = 1.0, 4.0  # standard deviations
 _PROBES = 512
@@ -124,6 +125,23 @@ def _search(objective: Objective, modes: list[Evaluation], count: int, random: n
                 _add_mode(objective, points[place], first.dense, modes, _SEARCH_STEPS)
         if len(modes) == known:
             break
+    if len(modes) < count:
+        _search_nearby(objective, modes, random)
+
+
+def _search_nearby(objective: Objective, modes: list[Evaluation], random: np.random.Generator) -> None:
+    """A narrow mode beside a wide one rules a small basin, which only very many points can hit."""
+    evaluator, best = objective.evaluator, max(modes, key=lambda mode: mode.value)
+    q, count = best.approximation, min(_MOST_NEARBY, evaluator.rows, _NEARBY_ELEMENTS // evaluator.dim + 1)
+    noise = random.standard_normal((count, evaluator.dim))
+    noise *= random.uniform(3, 16, (count, 1)) / np.linalg.norm(noise, axis=1, keepdims=True)
+    points = q.means + (noise @ q.scales[0].T if q.dense else noise * q.scales)
+    on_device = evaluator.to_device(points)
+    log_q = Proposal(_together(modes).mixture(), evaluator.compiled.backend).log_density(on_device)
+    excess = (evaluator(on_device)[0] - log_q - best.value).cpu().numpy()
+    for place in np.argsort(-excess, kind="stable")[:_STARTS_PER_COMPONENT]:
+        if excess[place] > 1:
+            _add_mode(objective, points[place], q.dense, modes, _SEARCH_STEPS)
 
 
 def _scattered(evaluator: Evaluator, mode: Approximation, count: int, random: np.random.Generator) -> Array:
