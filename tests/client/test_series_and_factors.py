@@ -58,6 +58,17 @@ def test_a_gaussian_process_against_quadrature(mw):
     )
 
 
+def test_one_hot_takes_a_step_s_label(mw):
+    def log_prob(rate, labels):
+        def step(values, label):
+            return values + rate * (torch.nn.functional.one_hot(label, 3) - values), values[label]
+
+        return mx.scan(step, torch.zeros(3), labels)[1].sum()
+
+    model = mx.Model(log_prob, {"rate": mx.real()}, {"labels": np.array([2, 0, 2, 2])})
+    np.testing.assert_allclose(mw.log_density(model, [0.5])[0], 0.25 + 0.625)
+
+
 def leaking(x):
     seen = []
     mx.scan(lambda total, y: (seen.append(total) or total + y, None), 0.0, x)

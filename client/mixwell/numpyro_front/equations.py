@@ -8,12 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
+import pandas
 from jax.extend.core import Literal
 
 import mixwell
 
-JAX, NUMPYRO, _OURS = (os.path.dirname(m.__file__ or "") + os.sep for m in (jax, numpyro, mixwell))
-_LIBRARIES = JAX, NUMPYRO, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<"
+JAX, NUMPYRO, PANDAS, _OURS = (
+    os.path.dirname(module.__file__ or "") + os.sep for module in (jax, numpyro, pandas, mixwell)
+)
+_LIBRARIES = JAX, NUMPYRO, PANDAS, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<"
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas
 from numpyro import distributions, handlers
 from numpyro.infer.util import potential_energy, unconstrain_fn
 
@@ -16,9 +17,10 @@ from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
 from mixwell.export import Labels
 from mixwell.graph import Graph, Shape
 from mixwell.numpyro_front import equations
+from mixwell.numpyro_front.contexts import NoKeys, private_views
 from mixwell.numpyro_front.translate import Translator
 from mixwell.traced.target import Array, Trace, TracedModel, join, split
-from mixwell.traced.tensors import lift
+from mixwell.traced.tensors import known, lift, varies
 from mixwell.traced.terms import add_term
 from mixwell.v1 import graph_pb2
 
@@ -39,7 +41,14 @@ class NumPyroModel(TracedModel):
 
     def _state(self) -> Iterable[Any]:
         leaves, structure = jax.tree.flatten(self._arguments)
-        return [structure, *(x if isinstance(x, np.ndarray | int | float) else id(x) for x in leaves)]
+        yield structure
+        for x in leaves:
+            if isinstance(x, pandas.DataFrame):
+                yield from (part for label, column in x.items() for part in (label, column.to_numpy()))
+            elif isinstance(x, pandas.Series):
+                yield x.to_numpy()
+            else:
+                yield x if isinstance(x, np.ndarray | int | float) else id(x)
 
     def _make_trace(self) -> Trace:
         with _explaining():
@@ -58,14 +67,14 @@ class NumPyroModel(TracedModel):
             model = functools.partial(self._fn, *args, **kwargs)
             sites = _sites(model)
             fixed = {name: s["value"] for name, s in sites.items() if s["type"] in ("param", "mutable")}
-            self._model = lambda: handlers.seed(handlers.substitute(model, data=fixed), 0)()
+            self._model = lambda: handlers.seed(NoKeys(handlers.substitute(model, data=fixed)), 0)()
             latent = {name: site for name, site in sites.items() if _is_latent(site)}
             if not latent:
                 raise ModelError(
                     "the model has no latent sample site, so there is nothing to sample; add one"
                 )
             layout = {name: _free_shape(site) for name, site in latent.items()}
-            translator = _translated(self._model, sites, layout)
+            translator, observed = _translated(self._model, sites, layout)
         density = jax.jit(lambda q: -potential_energy(self._model, (), {}, split(q, layout)))
         with_gradient = jax.jit(jax.value_and_grad(density))
 
@@ -78,7 +87,8 @@ class NumPyroModel(TracedModel):
             return float(value), np.asarray(slopes)
 
         shapes = {name: jnp.shape(site["value"]) for name, site in latent.items()}
-        return Trace(translator.graph, layout, shapes, _labels(sites), evaluate, translator.single_precision)
+        labels = Labels(dims=_dims(sites), observed=observed)
+        return Trace(translator.graph, layout, shapes, labels, evaluate, translator.single_precision)
 
     def _positions(self, points: list[dict[str, Array]]) -> Array:
         def with_check(values: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +110,7 @@ class NumPyroModel(TracedModel):
             device = jax.devices("cpu")[0]
         except RuntimeError:
             device = None
-        with jax.enable_x64(self._double), jax.default_device(device):
+        with private_views(), jax.enable_x64(self._double), jax.default_device(device):
             yield
 
 
@@ -128,7 +138,9 @@ def _explaining() -> Iterator[None]:
         frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
         place, text = equations.user_line(reversed(frames))
         problem = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:400] if str(error) else ''}"
-        if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
+        if any(path.startswith(equations.PANDAS) for path, _ in frames) and "Tracer" in problem:
+            problem += " Give the model pandas data as arrays, with .to_numpy()"
+        elif isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
             problem += " Use jax.numpy on parameters, and jnp.where in place of `if`"
         raise ModelError(f"{place or 'the model'}: {problem}" + f"\n    {text}".rstrip()) from error
 
@@ -176,6 +188,8 @@ def _refuse_unsupported(site: dict[str, Any]) -> None:
             f"the plate {name!r} subsamples {site['args'][1]} of {site['args'][0]}, and Mixwell needs the "
             "exact density; remove subsample_size"
         )
+    if site["type"] == "deterministic" and isinstance(site["value"], dict):
+        raise ModelError(f"the deterministic site {name!r} is a dict; give each of its arrays a site")
     if not _is_latent(site):
         return
     fn = site["fn"]
@@ -197,7 +211,11 @@ def _is_likelihood(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and site["is_observed"] and not isinstance(fn, distributions.Unit)
 
 
-def _translated(model: Callable[[], Any], sites: Sites, layout: dict[str, Shape]) -> Translator:
+def _translated(
+    model: Callable[[], Any], sites: Sites, layout: dict[str, Shape]
+) -> tuple[Translator, dict[str, Array]]:
+    """Also the observed data. Values that hold imputed latents are not data."""
+    observed = {name: np.array(site["value"]) for name, site in sites.items() if _is_likelihood(site)}
     keys: list[tuple[str, bool]] = []  # a site's name, and whether the output is its density
 
     def outputs(*free: Any) -> list[Any]:
@@ -205,7 +223,7 @@ def _translated(model: Callable[[], Any], sites: Sites, layout: dict[str, Shape]
             potential_energy(model, (), {}, dict(zip(layout, free, strict=True)))
         found = {(name, True): _log_density(site) for name, site in seen.items() if site["type"] == "sample"}
         for name, site in seen.items():
-            if name in layout or site["type"] == "deterministic":
+            if name in layout or name in observed or site["type"] == "deterministic":
                 found[name, False] = jnp.asarray(site["value"])
         keys.extend(found)
         return list(found.values())
@@ -218,12 +236,15 @@ def _translated(model: Callable[[], Any], sites: Sites, layout: dict[str, Shape]
         translator.site = name if name in sites else name[1 : -len("_log_det")]
         translator.compute(jaxpr.eqns, [atom], values)
         if not density:
-            graph.derived(name, lift(graph, equations.value_of(atom, values)))
+            if name not in observed:
+                graph.derived(name, lift(graph, equations.value_of(atom, values)))
+            elif not known(value := equations.value_of(atom, values)) and varies(value):
+                del observed[name]
             continue
         role = graph_pb2.TERM_ROLE_UNSPECIFIED if name in sites else graph_pb2.TERM_ROLE_JACOBIAN
         role = graph_pb2.TERM_ROLE_LIKELIHOOD if name in sites and _is_likelihood(sites[name]) else role
         add_term(graph, translator.site, equations.value_of(atom, values), role)
-    return translator
+    return translator, observed
 
 
 def _log_density(site: dict[str, Any]) -> Any:
@@ -232,7 +253,7 @@ def _log_density(site: dict[str, Any]) -> Any:
     return jnp.asarray(density if site["scale"] is None else site["scale"] * density)
 
 
-def _labels(sites: Sites) -> Labels:
+def _dims(sites: Sites) -> dict[str, tuple[str | None, ...]]:
     """Axes are named after their plates."""
     dims = {}
     for name, site in sites.items():
@@ -247,5 +268,4 @@ def _labels(sites: Sites) -> Labels:
         if len(events := site.get("infer", {}).get("event_dims", ())) == len(shape) - batch:
             names[batch:] = events
         dims[name] = tuple(names)
-    observed = {name: np.asarray(site["value"]) for name, site in sites.items() if _is_likelihood(site)}
-    return Labels(dims=dims, observed=observed)
+    return dims

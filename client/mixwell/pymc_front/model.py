@@ -30,6 +30,7 @@ from mixwell.traced.terms import add_term
 from mixwell.v1 import graph_pb2
 
 _flags = threading.RLock()
+_AFTERWARDS = ". Or remove this Deterministic, and compute it from the draws"
 
 
 class PyMCModel(TracedModel):
@@ -56,7 +57,9 @@ class PyMCModel(TracedModel):
             start = model.initial_point(random_seed=0)
             free = [model.rvs_to_values[rv] for rv in model.free_RVs]
             layout = {rv.name: start[x.name].shape for rv, x in zip(model.free_RVs, free, strict=True)}
-            terms, reported = model.basic_RVs + model.potentials, model.free_RVs + model.deterministics
+            # PyMC 5's sample_posterior_predictive lists the model's observed variables a second time.
+            terms = list(dict.fromkeys(model.basic_RVs)) + model.potentials
+            reported = model.free_RVs + model.deterministics
             outputs = [*model.logp(terms, sum=False), *model.replace_rvs_by_values(reported)]
             shared = _shared(outputs)
             translator = Translator(graph := Graph(), model.check_bounds)
@@ -65,7 +68,8 @@ class PyMCModel(TracedModel):
             parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]
             values, shapes = dict(zip(rewritten.inputs, parameters + data, strict=True)), {}
             for place, (variable, output) in enumerate(zip(terms + reported, rewritten.outputs, strict=True)):
-                with _explaining(f"the variable {variable.name!r}"):
+                optional = place >= len(terms) + len(free)
+                with _explaining(f"the variable {variable.name!r}", _AFTERWARDS * optional):
                     result = lift(graph, translator.compute(output, values))
                 if place >= len(terms):
                     graph.derived(variable.name, result)
@@ -119,17 +123,19 @@ def _in_python() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining(place: str) -> Iterator[None]:
+def _explaining(place: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except MixwellError:
         raise
     except Unsupported as error:
-        raise ModelError(f"{place}: {error}") from None
+        raise ModelError(f"{place}: {error}{remedy}") from None
     except Exception as error:
         problem = f"{type(error).__name__}: {str(error).partition(chr(10) + 'Apply node')[0][:400]}"
         if isinstance(error, IndexError):
             problem += ". Indices start at 0: subtract 1 from labels that start at 1"
+        elif "broadcast" in problem:
+            problem += " After pm.set_data, check that predictors and observations have the same length"
         raise ModelError(f"{place}: {problem}") from error
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from mixwell.graph import Value
 from mixwell.traced import functions
+from mixwell.traced.bessel import scaled_bessel
 from mixwell.traced.functions import ELEMENTWISE, Rule, lifted
-from mixwell.traced.tensors import Tensor, Unsupported, broadcast, graph_of, known, lift, literal
+from mixwell.traced.tensors import Tensor, Unsupported, broadcast, graph_of, known, lift
 
 _SAME = """Sub Pow Neg Abs Sign Floor Ceil Trunc Reciprocal Sqrt Exp Exp2 Expm1 Log Log2 Log10 Log1p
     Log1mexp Sin Cos Tan Sinh Cosh Tanh Erf Erfc Erfcx Erfinv Sigmoid Softplus Gamma GammaInc GammaIncC
@@ -40,14 +41,8 @@ def _folded(name: str) -> Rule:
     return lambda *operands: functools.reduce(ELEMENTWISE[name], sorted(operands, key=known))
 
 
-def _scaled_bessel(order: Tensor, x: Value) -> Value:
-    if literal(order) not in (0, 1, -1):
-        raise Unsupported("a Bessel function must have order 0 or 1 here; write the density without it")
-    return x.apply("i1e" if literal(order) else "i0e")
-
-
 def _bessel(order: Tensor, x: Value) -> Value:
-    return _scaled_bessel(order, x) * x.apply("abs").exp()
+    return scaled_bessel(order, x) * x.apply("abs").exp()
 
 
 def _clip(x: Value, low: Value, high: Value) -> Value:
@@ -70,8 +65,8 @@ _RULES: dict[str, Rule] = {
     "I1": functools.partial(_bessel, 1),
     "I0e": ELEMENTWISE["i0e"],
     "I1e": ELEMENTWISE["i1e"],
-    "Iv": lifted(_bessel),
-    "Ive": lifted(_scaled_bessel),
+    "Iv": _bessel,
+    "Ive": scaled_bessel,
 }
 
 

@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -70,10 +70,9 @@ def here() -> tuple[str, str]:
     return user_line(traceback.walk_stack(sys._getframe()))
 
 
-def _checks_symmetry() -> bool:
-    """torch's check of a covariance branches on its symmetry, which parameters' values do not change."""
+def _called_from(module: ModuleType) -> bool:
     frames = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
-    return any(frame.f_globals is vars(torch.distributions.constraints) for frame, _ in frames)
+    return any(frame.f_globals is vars(module) for frame, _ in frames)
 
 
 class Recorder(TorchDispatchMode):
@@ -235,10 +234,15 @@ class ReadGuard(TorchFunctionMode):
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(varies(x) and is_position(x) for x in key):
                 return (read_at if name == "__getitem__" else write_at)(args[0], key, *args[2:])
+        if name == "one_hot" and self._recorder.open_scans and any(map(varies, args)):
+            return self._one_hot(*args, **(kwargs or {}))
         if name in _READS and any(map(varies, args)):
-            if name == "__bool__" and _checks_symmetry():
+            # torch's check of a covariance branches on its symmetry, which parameters' values do not change.
+            if name == "__bool__" and _called_from(torch.distributions.constraints):
                 with _disable_current_modes():
                     return func(*args)
+            if name == "__bool__" and _called_from(torch.distributions.geometric):
+                return bool(args[0]._is_all_true())  # its one branch is a check of its argument
             self._recorder.refuse(_READS[name])
         if name in _BUILDERS:
             listed = [
@@ -247,3 +251,9 @@ class ReadGuard(TorchFunctionMode):
             if any(map(varies, tree_leaves(listed))):
                 self._recorder.refuse("makes a tensor from a list of parameters; build it with torch.stack")
         return func(*args, **(kwargs or {}))
+
+    def _one_hot(self, labels: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+        """torch's own reads the labels as Python numbers."""
+        if num_classes < 0:
+            self._recorder.refuse("takes the number of classes from the labels; give one_hot num_classes")
+        return (labels[..., None] == torch.arange(num_classes)).long()

@@ -21,6 +21,7 @@ from mixwell.v1 import target_pb2
 Array = NDArray[np.float64]
 _PROBE_SCALES = np.array([0.001, 0.1, 1.0])
 _SHRINKS = (1.0, 0.03, 1e-3, 1e-6)
+_WIDE_TRIES = 30
 _FACTORISATIONS = ("cholesky", "inverse", "log_abs_det")  # their rounding grows with the condition number
 
 
@@ -136,12 +137,14 @@ def _as_bytes(entry: Any) -> bytes:
 def _probe(trace: Trace) -> dict[str, Array]:
     """What the server's compiled code must reproduce."""
     dim = sum(map(math.prod, trace.layout.values()))
-    offsets = np.random.default_rng(0).standard_normal((len(_PROBE_SCALES), dim)) * _PROBE_SCALES[:, None]
+    random = np.random.default_rng(0)
+    offsets = random.standard_normal((len(_PROBE_SCALES), dim)) * _PROBE_SCALES[:, None]
     rows = []
     for offset in offsets:
         # Where the library overflows, the graph's simpler form may not, so a nearer point says more.
-        for share in _SHRINKS:
-            position = offset * share + (0.0 if trace.start is None else trace.start)
+        # If the start itself has no density, chains begin further out, and the comparison must too.
+        for step in [*(offset * share for share in _SHRINKS), *random.uniform(-2, 2, (_WIDE_TRIES, dim))]:
+            position = step + (0.0 if trace.start is None else trace.start)
             position = position.astype(np.float32 if trace.single_precision else float).astype(float)
             value, gradient = trace.evaluate(position)
             if math.isfinite(value):

@@ -105,6 +105,7 @@ RIGHT = [
     lambda x: d.Gamma(x.exp(), x[0].exp()).log_prob(UNIT) + d.Beta(x.exp(), 2.0).log_prob(UNIT),
     lambda x: d.Poisson(x.exp()).log_prob(COUNTS) + d.Binomial(9, x.sigmoid()).log_prob(COUNTS),
     lambda x: d.NegativeBinomial(x.exp(), logits=x).log_prob(COUNTS) + d.Geometric(logits=x).log_prob(COUNTS),
+    lambda x: d.Geometric(x.sigmoid()).log_prob(COUNTS),
     lambda x: (
         d.Bernoulli(x.sigmoid()).log_prob(MASK.double()) + d.Bernoulli(logits=x).log_prob(MASK.double())
     ),

@@ -77,6 +77,45 @@ def test_a_dict_argument_keeps_its_order():
     assert list(mx.from_numpyro(model, {"b": 1.0, "a": 2.0}).layout) == ["b", "a"]
 
 
+def test_the_user_s_32_bit_runs_and_the_trace_do_not_break_each_other():
+    def model_of(site_of):
+        return lambda: sample("y", dist.Normal(sample("x", dist.Normal().expand([3]))[site_of]), obs=HEIGHTS)
+
+    def in_32_bits(model):
+        return jax.make_jaxpr(lambda x: numpyro.infer.util.potential_energy(model, (), {}, {"x": x}))
+
+    traced_first, run_first = model_of(SITE_OF.copy()), model_of(SITE_OF.copy())
+    targets = [mx.from_numpyro(traced_first)]
+    programs = [in_32_bits(model)(jnp.zeros(3)) for model in (traced_first, run_first)]
+    targets.append(mx.from_numpyro(run_first))
+    assert not any("64" in str(x.dtype) for program in programs for x in program.consts)
+    assert [message_of(target).graph.probe.tolerance for target in targets] == [1e-7, 1e-7]
+
+
+def test_imputed_values_are_not_reported_as_observed():
+    def model():
+        filled = jnp.asarray(HEIGHTS).at[3].set(sample("gap", dist.Normal().mask(False)))
+        sample("height", dist.Normal(0, 2), obs=filled)
+        sample("weight", dist.Normal(filled), obs=HEIGHTS)
+
+    assert list(mx.from_numpyro(model)._labels().observed) == ["weight"]
+
+
+def test_a_changed_data_frame_is_seen():
+    def model(frame):
+        sample("y", dist.Normal(sample("x", dist.Normal())), obs=frame["y"].to_numpy())
+
+    target = mx.from_numpyro(model, frame := pandas.DataFrame({"y": HEIGHTS, "site": list("abc") * 4}))
+    before = message_of(target).graph.probe.values
+    frame["y"] = -HEIGHTS
+    assert message_of(target).graph.probe.values != before
+    np.testing.assert_array_equal(target._labels().observed["y"], -HEIGHTS)
+
+
+def noisy():
+    numpyro.deterministic("new", dist.Normal(sample("x", dist.Normal())).sample(numpyro.prng_key()))
+
+
 def subsampled():
     with plate("tree", 12, subsample_size=4) as rows:
         sample("y", dist.Normal(0, 1), obs=HEIGHTS[rows])
@@ -101,6 +140,11 @@ REFUSALS = {
     "index 5 is out of range": tilted(lambda x: x[5]),
     "'tilt'.*'eigh'.*Cholesky": tilted(lambda x: jnp.linalg.eigvalsh(jnp.diag(x))),
     "'tilt'.*'while'.*lax.scan": tilted(lambda x: jax.lax.while_loop(lambda x: x[0] > 1, jnp.sqrt, x)),
+    r"test_numpyro.py:\d+: .*prng_key.*Predictive": noisy,
+    r"test_numpyro.py:\d+: .*pandas data as arrays": lambda: numpyro.factor(
+        "f", pandas.Series(HEIGHTS) * sample("x", dist.Normal().expand([12]))
+    ),
+    "'parts' is a dict": lambda: numpyro.deterministic("parts", {"x": sample("x", dist.Normal())}),
     "no latent sample site": lambda: sample("y", dist.Normal(), obs=1.0),
     "'x' is a Delta": lambda: sample("x", dist.Delta(1.0)),
 }

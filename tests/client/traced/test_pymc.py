@@ -6,10 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 import torch
 
 import mixwell as mx
+from mixwell import export
 from tests import references
 from tests.densities import density_of, interpreted, message_of
 
@@ -105,6 +107,36 @@ def test_a_wrong_translation_is_caught_before_sampling(mw, monkeypatch):
         mw.sample(mx.from_pymc(sites()))
 
 
+def test_a_model_is_traced_again_after_it_has_predicted():
+    before = message_of(target := mx.from_pymc(model := sites())).graph.probe
+    draws = {"level": np.full((1, 2, 3), 1000.0), "rate": np.ones((1, 2))}
+    idata = export.to_arviz({"posterior": draws}, {}, target._labels())
+    pm.sample_posterior_predictive(idata, model=model, progressbar=False)
+    assert message_of(mx.from_pymc(model)).graph.probe == before
+
+
+def test_a_model_with_no_density_at_its_start_is_still_verified(mw, monkeypatch):
+    from mixwell.pymc_front import scalars
+
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        pm.Potential("beyond", pt.switch(x > 1.2, pt.sin(x), -np.inf))
+    monkeypatch.setitem(scalars._RULES, "Sin", scalars._RULES["Cos"])
+    with pytest.raises(mx.InvalidArgumentError, match="at a test point"):
+        mw.log_density(mx.from_pymc(model), [2.0])
+
+
+@pytest.mark.parametrize("order", [0, 2, 2.5, 40])
+def test_bessel_functions_of_any_order(order):
+    with pm.Model() as model:
+        pm.Potential("log_bessel", pt.log(pt.ive(np.array([order, 3]), pm.Flat("x") ** 2 + 0.01))[0])
+    roots = np.sqrt([0.0, 0.3, 7, 59.9, 60.1, 1e4])
+    values, slopes = interpreted(density_of(mx.from_pymc(model)), torch.from_numpy(roots[:, None]))
+    below, at, above = (scipy.special.ive(order + step, roots**2 + 0.01) for step in (-1, 0, 1))
+    np.testing.assert_allclose(values, np.log(at), atol=1e-11)
+    np.testing.assert_allclose(slopes[:, 0], 2 * roots * ((below + above) / (2 * at) - 1), atol=1e-9)
+
+
 def test_a_failed_check_is_a_density_of_zero():
     with pm.Model() as model:
         pm.Normal("y", 0, pm.Normal("scale", 1), observed=[0.5, 1.0])
@@ -144,7 +176,9 @@ REFUSALS = {
     "out of bounds.*start at 0": lambda: pm.Normal(
         "y", pm.Normal("x", shape=3)[SITE_OF + 1], observed=HEIGHTS
     ),
-    "'y'.*random numbers": lambda: pm.Deterministic("y", pm.Normal.dist(pm.Normal("x"))),
+    "'y'.*random numbers.*remove this Deterministic": lambda: pm.Deterministic(
+        "y", pm.Normal.dist(pm.Normal("x"))
+    ),
     "no free variable": lambda: pm.Normal("y", observed=1.0),
     "'y' is a Simulator": lambda: pm.Simulator("y", lambda r, x, size: x, pm.Normal("x"), observed=1.0),
 }
