@@ -36,6 +36,7 @@ from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import backend_for
 
 _ESTIMATES_ONLY = Wanted()
+_FINITE_VARIANCE = 0.5  # the k-hat below which the delta method's errors exist
 _LEAST_ERROR = 1e-7  # nats; the variance of nearly equal weights has only half of float64's digits
 
 
@@ -193,7 +194,13 @@ def _allow_for_rounding(estimates: Estimates, dtype: torch.dtype, dim: int) -> E
 
 def _tail_warnings(result: SmoothedEstimate) -> list[str]:
     if result.reliable:
-        return []
+        # Nearly even weights can have such a shape too, in a tail too light to matter.
+        if result.pareto_k <= _FINITE_VARIANCE or result.raw.ess > result.n / 2:
+            return []
+        return [
+            f"the standard errors may be several times too small: the weights are uneven, and their tail "
+            f"(shape {result.pareto_k:.2f}, above {_FINITE_VARIANCE}) has no variance. Use a wider proposal"
+        ]
     if math.isinf(result.pareto_k):
         return ["k-hat is infinite: too few samples carry weight to fit the weights' tail. Use more samples"]
     return [

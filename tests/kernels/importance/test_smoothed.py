@@ -164,6 +164,16 @@ def test_standard_errors_match_the_spread_over_seeds(real_device):
         assert np.mean(values.var(0) / np.mean(errors**2, 0)) == pytest.approx(1, abs=4 * (2 / 150) ** 0.5)
 
 
+def test_errors_that_a_narrow_proposal_understates_come_with_a_warning(real_device):
+    x, flagged = torch.tensor(np.random.default_rng(0).normal(0, 0.5, (60, 20_000, 1))), []
+    for samples in x.to(real_device):
+        result = psis(1.5 * samples[:, 0] ** 2, samples)  # to a standard normal
+        if result.reliable and abs(result.raw.variance - 1) > 4 * result.raw.variance_error:
+            flagged.append("standard errors may be several times too small" in "".join(result.warnings))
+    assert len(flagged) >= 10
+    assert np.mean(flagged) > 0.8  # k-hat has an error of its own
+
+
 @pytest.mark.gpu
 def test_a_billion_draws_take_no_more_memory_than_ten_million():
     target, proposal, peaks = mixture(3, 16, "diag", 0), mixture(2, 16, "spherical", 1), []
