@@ -95,17 +95,17 @@ def unframe_chunk(serialised: bytes) -> NDArray[np.uint8] | None:
 
 def serialise_with(message: Message, field: str, array: NDArray[Any]) -> bytes:
     """`message` with `array` inline in one of its tensor fields, framed by hand like a chunk."""
-    head = _frame_head(type(message), field, array.dtype, array.shape)
+    head = _frame_head(message.DESCRIPTOR.fields_by_name[field].number, array.dtype, array.shape)
     content = array.data if array.flags.c_contiguous else bytes_of(array).data
     return b"".join((head, content, message.SerializeToString()))
 
 
 @functools.lru_cache(64)
-def _frame_head(kind: type[Message], field: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _frame_head(field: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     size = math.prod(shape) * dtype.itemsize
     head = tensor_pb2.Tensor(dtype=WIRE_TYPES[dtype], shape=shape).SerializeToString()
     head += _prefix(tensor_pb2.Tensor.CONTENT_FIELD_NUMBER, size)
-    return _prefix(kind.DESCRIPTOR.fields_by_name[field].number, len(head) + size) + head
+    return _prefix(field, len(head) + size) + head
 
 
 def parse_with(message: Message, field: str, serialised: bytes) -> NDArray[Any] | None:
