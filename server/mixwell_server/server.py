@@ -8,6 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from mixwell.errors import InvalidArgumentError
 from mixwell.version import __version__
 from mixwell_kernels.runtime import Backend
 from mixwell_server import listeners
@@ -40,6 +41,8 @@ async def serve(backend: Backend, settings: Settings, access: Access, stop: asyn
         lease=parse_duration("--lease", settings.lease),
     )
     grace = 0 if settings.private else parse_duration("--grace", settings.grace, least=0)
+    if settings.state_dir == "":  # an unset shell variable must not turn saving off
+        raise InvalidArgumentError("--state-dir is empty; give a folder, or leave it out to save nothing")
     core = Core(backend, retention, Path(settings.state_dir) if settings.state_dir else None)
     checker = health.aio.HealthServicer()
     server = await _call_server(Dispatcher(core, access.owner_of), access, checker)

@@ -46,6 +46,11 @@ def test_a_second_server_is_refused(durable):
         assert not second.launch() and second.wait() == 1 and "in use by another server" in second.log()
 
 
+def test_an_empty_state_dir_is_refused():
+    with restartable("--state-dir", "") as server:
+        assert not server.launch() and server.wait() == 1 and "--state-dir is empty" in server.log()
+
+
 def test_a_disk_that_takes_no_more_refuses_changes_and_harms_nothing(durable, client, steady):
     chains, twin = (mw.create_chains(WIDE, 4200, mx.HMC(), seed=1) for mw in (client, steady))
     first, listed = chains.step(), client.resources()
