@@ -10,6 +10,7 @@ from mixwell_kernels.runtime import Backend
 
 MAX_FUSED_DIM = 16_384
 _MIN_ELEMENTS = 1 << 14  # in the largest value or matrix of the model
+_MEMORY_SHARE = 0.8
 
 _CYCLE = 1 / 1.7e9  # seconds, on a GPU
 _LAUNCH = 4e-6
@@ -22,6 +23,7 @@ _VECTOR_PASSES = 40  # in a step of NUTS
 
 _CPU_INSTRUCTION = 1e-10
 _CPU_CACHE_BYTES = 6 << 20
+_CPU_PASSES = 3  # more repeat more arithmetic than the cache saves
 
 
 def choose_path(density: Density, chains: int, backend: Backend, nuts: bool) -> tuple[str, int]:
@@ -34,7 +36,8 @@ def choose_path(density: Density, chains: int, backend: Backend, nuts: bool) -> 
     largest = max((x.core.size for node in nodes for x in (node, *node.inputs)), default=0)
     if largest >= _MIN_ELEMENTS and density.split.likelihoods:
         team = batched_team(density, chains, backend)
-        if _is_quicker(density, chains, backend, chain_code(density.split, team, backend.gpu)):
+        code = chain_code(density.split, team, backend.gpu)
+        if _is_quicker(density, chains, backend, code) and _fits(density.split, chains, backend, code):
             return "batched", team
     return "fused", choose_team(density, chains, backend, nuts)
 
@@ -59,7 +62,7 @@ def round_seconds(split: Split, chains: int, backend: Backend, code: ChainCode) 
     dim, columns = split.model.graph.dim, capacity_for(chains, True) if backend.gpu else chains
     seconds = 0.0
     for each in split.likelihoods:
-        features, passes = each.coefficients, max(1, len(each.groupings))
+        features, passes = each.coefficients, each.passes
         instructions = (
             each.rows * passes * columns * (each.instructions + 6 * len(each.varying) + features * _FEATURE)
         )
@@ -81,11 +84,23 @@ def direction_cost(split: Split, chains: int, backend: Backend, code: ChainCode)
     return seconds / round_seconds(split, chains, backend, code)
 
 
+def _fits(split: Split, chains: int, backend: Backend, code: ChainCode) -> bool:
+    """The fused path needs less: one copy of the data, and scratch memory for a few chains at a time.
+
+    This goes by the device's whole memory, so that other users do not change a seed's draws.
+    """
+    data = sum(each.passes * each.reals for each in split.likelihoods)
+    own = code.scratch + 2 * split.inputs + _VECTOR_PASSES * code.padded
+    needed = (12 if backend.gpu else 8) * data + 8 * chains * own  # a GPU holds both precisions
+    return needed < _MEMORY_SHARE * backend.memory()[1]
+
+
 def _is_quicker(density: Density, chains: int, backend: Backend, code: ChainCode) -> bool:
     reals = sum(each.reals for each in density.split.likelihoods)
     if not backend.gpu:
         # Both paths do the same arithmetic, so only data that miss the cache make a difference.
-        return 8 * reals > _CPU_CACHE_BYTES and 10 * code.instructions < reals
+        passes = sum(each.passes * each.reals for each in density.split.likelihoods) / max(1, reals)
+        return 8 * reals > _CPU_CACHE_BYTES and 10 * code.instructions < reals and passes <= _CPU_PASSES
     team = choose_team(density, chains, backend, nuts=True)
     reading = 4 * reals / _CACHE_BYTES_PER_CYCLE * max(1.0, chains / backend.processors / 4)
     fused = max(step_cycles(density, chains, backend, True, team), reading) * _CYCLE

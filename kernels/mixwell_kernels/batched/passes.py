@@ -160,7 +160,7 @@ class Plan:
                 "dense_slot": self.slots,
             }
             self.slots += _dense_inputs(likelihood) * tiling.lanes
-            for number in range(max(1, len(likelihood.groupings))):
+            for number in range(likelihood.passes):
                 sizes = [x.node.size for x in likelihood.effects if x.groups is likelihood.groupings[number]]
                 slots |= {"group_slot": self.slots, "group_span": max(sizes, default=0) + tiling.runs}
                 self.slots += len(sizes) * slots["group_span"]

@@ -172,7 +172,11 @@ class RowFunction:
         # The columns of a flattened matrix have the same groups, and so can share a pass.
         if (stride := math.gcd(vector.size, int(np.gcd.reduce(places - places[0])))) > 1:
             vector = _piece(vector.reshape(vector.size // stride, stride), (None, int(places[0]) % stride))
-        groups = self.picks(places // stride)
+        places //= stride
+        # So have its rows.
+        if 2 * (np.ptp(places) + 1) <= vector.size:
+            vector, places = vector.slice(0, int(places.min()), int(places.max()) + 1), places - places.min()
+        groups = self.picks(places)
         assert isinstance(groups, Picks)
         return self._leaf(Effect(vector, groups))
 

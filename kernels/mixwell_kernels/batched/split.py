@@ -82,6 +82,11 @@ class Likelihood:
         return [source for source in self.leaves if isinstance(source, kind)]
 
     @property
+    def passes(self) -> int:
+        """Each does all the rows' arithmetic, on its own copy of the data."""
+        return max(1, len(self.groupings))
+
+    @property
     def reals(self) -> int:
         """Of data, in one pass."""
         return self.rows * (sum(map(self.width, self.matrices)) + len(self.columns) + len(self.groupings))

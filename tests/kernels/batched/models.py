@@ -81,6 +81,26 @@ def softmax():
     return case(log_prob, 15, x=random.normal(size=(290, 5)), y=random.integers(4, size=290))
 
 
+def flat_slopes(rows=307, width=4):
+    """Each row of a reshaped position has one slope for every group. The first group has no rows."""
+    random = np.random.default_rng(10)
+
+    def log_prob(q, x, group, y):
+        return -(y - (x * q.reshape(width, 11).T[group]).sum(1)).square().sum() - q.square().sum()
+
+    data = {"x": random.normal(size=(rows, width)), "y": random.normal(size=rows)}
+    return case(log_prob, 11 * width, group=random.integers(1, 11, rows), **data)
+
+
+def many_groupings(rows, count):
+    random = np.random.default_rng(11)
+
+    def log_prob(q, groups, y):
+        return -(y - sum(q[group] for group in groups)).square().sum() - q.square().sum()
+
+    return case(log_prob, 9, count, groups=random.integers(9, size=(count, rows)), y=random.normal(size=rows))
+
+
 def two_tables():
     """A product written as a sum, a scale with predictors of its own, and a factor outside a sum."""
     random = np.random.default_rng(5)

@@ -8,6 +8,7 @@ from mixwell_kernels.batched.density import BatchedDensity
 from tests.kernels.batched import models
 
 GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024, processors=100, architecture="sm_90")
+GPU.memory = lambda: (80 << 30, 80 << 30)
 _GROUPS = BatchedDensity(models.crossed().density, GPU, 64, torch.float32, 256)
 _WIDE = BatchedDensity(models.logistic(256, 70).density, GPU, 32, torch.float64, 4)
 

@@ -48,6 +48,7 @@ def check(case, device, dtype, chains, points):
         pytest.param(models.hierarchical, torch.float32, 5, marks=LONG),
         pytest.param(functools.partial(models.hierarchical, 4000, 2100), torch.float64, 9, marks=LONG),
         pytest.param(models.softmax, torch.float32, 64, marks=LONG),
+        pytest.param(models.flat_slopes, torch.float64, 5, marks=LONG),
         pytest.param(models.two_tables, torch.float64, 9, marks=LONG),
         pytest.param(models.table_of_answers, torch.float32, 33, marks=LONG),
         pytest.param(models.mixture_of_scalars, torch.float64, 2, marks=LONG),
@@ -110,6 +111,11 @@ def test_random_programs_match_autograd(real_device, monkeypatch, seed):
     points = random_points(3, density.dim, seed)
     got = evaluated(batched(density, real_device, torch.float64, 3), points)
     assert_matches(got, by_autograd(flat, points), 1e-8)
+
+
+def test_the_rows_of_a_reshaped_position_share_one_pass():
+    (likelihood,) = models.flat_slopes().density.split.likelihoods
+    assert (len(likelihood.effects), likelihood.passes) == (4, 1)
 
 
 def test_a_check_of_all_rows_at_once_is_made_row_by_row():

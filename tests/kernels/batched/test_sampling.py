@@ -1,5 +1,6 @@
 """Chains on the batched path."""
 
+import copy
 import dataclasses
 import functools
 
@@ -138,3 +139,15 @@ def test_a_card_keeps_small_models_fused_and_batches_long_ones():
     small, long = models.logistic(3000, 5).density, models.logistic(60_000, 20).density
     assert {choose_path(small, chains, GPU, True)[0] for chains in (4, 64, 1024)} == {"fused"}
     assert {choose_path(long, chains, GPU, True)[0] for chains in (4, 64, 1024)} == {"batched"}
+
+
+def test_copies_of_the_data_that_would_not_fit_keep_a_model_fused():
+    density, small = models.many_groupings(500_000, 3).density, copy.copy(GPU)
+    small.memory = lambda: (64 << 20, 64 << 20)  # four times the data, in float64
+    assert [choose_path(density, 4, card, True)[0] for card in (GPU, small)] == ["batched", "fused"]
+
+
+def test_a_cpu_keeps_a_model_with_many_groupings_fused():
+    cpu = backend_for(torch.device("cpu"))
+    few, many = models.many_groupings(300_000, 2), models.many_groupings(100_000, 8)
+    assert [choose_path(case.density, 4, cpu, True)[0] for case in (few, many)] == ["batched", "fused"]
