@@ -2,10 +2,13 @@
 
 import importlib.util
 import os
+import socket
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell_server.cluster import pool
 from mixwell_server.settings import Settings, split_address
+
+_CONNECT_SECONDS = 10.0
 
 
 def join(settings: Settings) -> None:
@@ -13,14 +16,21 @@ def join(settings: Settings) -> None:
     if not settings.ray:
         return
     # Ray would take some other words as leave to start a cluster, with its default reports to outside hosts.
-    if settings.ray != "auto":
-        split_address("--ray", settings.ray)
+    head = None if settings.ray == "auto" else split_address("--ray", settings.ray)
     if settings.ray_device not in ("auto", "cuda", "cpu"):
         raise InvalidArgumentError(f"--ray-device is {settings.ray_device!r}; use auto, cuda or cpu")
     if settings.ray_split_rows < 1:
         raise InvalidArgumentError(f"--ray-split-rows is {settings.ray_split_rows}; it must be at least 1")
     if importlib.util.find_spec("ray") is None:
         raise PreconditionError("--ray needs Ray; run `pip install '.[ray]'` in Mixwell's folder")
+    if head:
+        try:  # Ray would keep trying for many minutes
+            socket.create_connection(head, _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise PreconditionError(
+                f"--ray is {settings.ray!r}, where nothing answers ({error}). Run `ray start` first, and "
+                "give the address of the head"
+            ) from None
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     from mixwell_server.cluster.ray_pool import RayPool
 

@@ -45,7 +45,10 @@ def perform(version: str, node: str, choice: str, work: Parcel, key: str, shared
         )
     first, began, before = _start_upkeep.cache_info().currsize == 0, time.monotonic(), vars(statistics).copy()
     _start_upkeep()
-    backend = backend_for(select_device(choice))
+    try:
+        backend = backend_for(select_device(choice))
+    except KernelError as error:
+        raise PreconditionError(f"the Ray worker on node {node[:12]} cannot use {choice}: {error}") from None
     if backend.device.type == "cuda":
         torch.cuda.set_device(backend.device)
     here = site.Site(backend, key, shared)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tests.serving import SERVE, Server, eventually
 
 RAY = [sys.executable, "-um", "ray.scripts.scripts"]
 ADDRESS = "127.0.0.1:6379"  # the namespace is this cluster's alone
+_FOREIGN = re.compile("^ray_|_proxy$", re.IGNORECASE)  # variables
 # Brings loopback up (SIOCSIFFLAGS), lists the interfaces, and holds the namespace until its input ends.
 _HOLD = """
 import fcntl, socket, struct, sys
@@ -47,7 +49,7 @@ class Cluster:
         self.folder, self.node, self._holder, self._started = folder, None, holder, []
         # Without this file Ray asks the clouds' metadata services where it is, whatever else is set.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        self.env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        self.env = {name: value for name, value in os.environ.items() if not _FOREIGN.search(name)}
         self.env |= {
             "HOME": str(folder),
             "MIXWELL_CACHE_DIR": str(directory()),

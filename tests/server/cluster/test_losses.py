@@ -86,7 +86,7 @@ def test_a_job_survives_a_killed_worker(cluster, heads, spread, exact):
 def test_a_split_fit_survives_a_killed_worker(cluster, spread, alone):
     x, weights = table(0, 400_001).astype(float), np.arange(400_001) % 3
     x[::1000, 1] = np.nan
-    options = SLOW | {"sample_weight": weights, "missing": "marginalize", "max_iter": 300}
+    options = SLOW | {"sample_weight": weights, "missing": "marginalize"}
     calm = spread.fit_gmm(x, **options)
     assert calm.path == "fused+marginalized+split+ray"
     assert_close(calm, alone.fit_gmm(x, **options))
