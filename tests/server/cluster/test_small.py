@@ -15,11 +15,12 @@ from tests.server.cluster.local import ADDRESS, isolated_cluster
 from tests.server.workloads import GAUSSIAN, table
 
 
-def test_two_workers_give_what_one_server_gives(server, mw):
+def test_workers_give_what_one_server_gives(mw):
     on_gpu = mw.info().device.startswith("cuda")
     with isolated_cluster() as cluster:
         cluster.start_node(cpus=2, gpus=int(on_gpu))
-        head = cluster.serve("--device", "cpu", "--ray", ADDRESS, "--ray-split-rows", "40000")
+        device = "cuda" if on_gpu else "cpu"
+        head = cluster.serve("--device", device, "--ray", ADDRESS, "--ray-split-rows", "40000")
         where = r"cuda \(.+\) on Ray" if on_gpu else r"cpu \(.+\) on Ray x 2"
         with head.connect() as spread:
             assert spread.info().device.endswith("cuda on Ray x 1" if on_gpu else "cpu on Ray x 2")
