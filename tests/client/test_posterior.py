@@ -49,7 +49,9 @@ def test_arviz_gets_draws_statistics_and_the_pointwise_likelihood(mw):
     np.testing.assert_allclose(
         data.log_likelihood["effect"], stats.norm.logpdf(EFFECT, post["theta"], ERROR), 1e-4
     )
-    assert arviz.loo(data).p_loo == pytest.approx(0.9, abs=0.4) and arviz.bfmi(data).min() > 0.3
+    loo, bfmi = arviz.loo(data), arviz.bfmi(data)
+    p_loo, bfmi = (loo.p_loo, bfmi) if arviz.__version__.startswith("0.") else (loo.p, bfmi["energy"])
+    assert p_loo == pytest.approx(0.9, abs=0.4) and bfmi.min() > 0.3
     assert float(arviz.ess(data)["tau"]) == pytest.approx(post.summary().loc["tau", "ess_bulk"])
 
 

@@ -23,8 +23,10 @@ def awkward_draws(chains, draws):
 
 
 @pytest.mark.parametrize(("chains", "draws"), [(4, 1000), (3, 101), (64, 30), (2, 9)])
-def test_the_summary_matches_arviz(chains, draws):
+def test_the_summary_matches_arviz(chains, draws, monkeypatch):
     arviz = pytest.importorskip("arviz")
+    if hasattr(arviz, "Numba"):  # ArviZ 0.23's compiled MCSE fails with NumPy 2.4
+        monkeypatch.setattr(arviz.Numba, "numba_flag", False)
     values = awkward_draws(chains, draws)
     for column, row in zip(values.transpose(2, 0, 1), summarize(torch.tensor(values)), strict=True):
         wanted = [column.mean(), column.std(ddof=1), *np.quantile(column, [0.05, 0.5, 0.95])]
