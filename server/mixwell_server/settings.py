@@ -53,7 +53,7 @@ class Settings:
     ray_device: Annotated[str, Option(help="What Ray's workers compute on: auto, cuda or cpu.")] = "auto"
     ray_split_rows: Annotated[
         int, Option(help="With --ray, split the rows of a mixture fit that has at least this many.")
-    ] = 1_000_000
+    ] = 10_000_000
     log_format: Annotated[str, Option(help="json or text.")] = "json"
     log_level: Annotated[str, Option(help="debug, info, warning or error.")] = "info"
     private: Annotated[bool, Option("--private", hidden=True, allow_from_autoenv=False)] = False
