@@ -189,9 +189,13 @@ def _concat_gradient(g: Node, out: Node, *pieces: Node) -> list[Node]:
 
 
 def _maximum_gradient(g: Node, out: Node, x: Node) -> list[Node]:
-    """Ties share the gradient."""
-    axes = out.attributes
-    chosen = x.apply("equal", out.spread(axes, x.shape))
+    """Ties share the gradient.
+
+    Generated code may compute `x` again in another loop, whose rounding differs in the last digits. So
+    whatever is within a hair of the maximum ties with it, or else nothing might.
+    """
+    axes, hair = out.attributes, out.apply("abs").apply("minimum", 1e38) * 2.0**-36
+    chosen = (out - hair).spread(axes, x.shape).apply("less_equal", x)
     return [chosen.where((g / chosen.sum(*axes)).spread(axes, x.shape), 0.0)]
 
 

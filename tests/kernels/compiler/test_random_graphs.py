@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import mixwell as mx
+from mixwell_kernels.compiler.graph import Graph
+from mixwell_kernels.compiler.interpret import Interpreter
+from mixwell_kernels.compiler.operations import OPERATIONS
 from tests.densities import assert_matches, by_autograd, compiled, density_of, interpreted, random_points
 
 LENGTHS = (1, 2, 3, 5, 9, 37, 70, 300)
@@ -137,6 +140,18 @@ def random_model(seed):
         )
 
     return mx.Model(log_prob, {name: mx.real(*shape) for name, shape in shapes.items()}), flat
+
+
+def test_a_maximum_keeps_its_gradient_when_its_terms_round_differently():
+    """The generated loops compute the terms anew, which here makes them a digit too low."""
+    x = Graph().parameter(5)
+    peak = x.apply("reduce_max", attributes=[0])
+    points = torch.tensor([[0.3, -2.0, 1.7, 1.69, 0.0], [-4.0, -3.0, -9.0, -3.0, -5.0]], dtype=torch.float64)
+    (slope,) = OPERATIONS["reduce_max"].gradient(peak * 0.0 + 1.0, peak, x - x.apply("abs") * 2.0**-51)
+    assert Interpreter(torch.device("cpu")).evaluate([slope], points)[0].tolist() == [
+        [0, 0, 1, 0, 0],
+        [0, 0.5, 0, 0.5, 0],
+    ]
 
 
 @pytest.mark.parametrize(
