@@ -196,7 +196,8 @@ def _maximum_gradient(g: Node, out: Node, x: Node) -> list[Node]:
     """
     axes, hair = out.attributes, out.apply("abs").apply("minimum", 1e38) * 2.0**-36
     chosen = (out - hair).spread(axes, x.shape).apply("less_equal", x)
-    return [chosen.where((g / chosen.sum(*axes)).spread(axes, x.shape), 0.0)]
+    ties = chosen.sum(*axes).apply("maximum", 1.0)  # the hair is too fine for float32
+    return [chosen.where((g / ties).spread(axes, x.shape), 0.0)]
 
 
 def _matmul_gradient(g: Node, out: Node, a: Node, b: Node) -> list[Node]:
