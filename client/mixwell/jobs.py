@@ -174,6 +174,7 @@ class _Packer:
         self._send = send
         self._tables: list[tensor_pb2.Tensor] = []
         self._open: dict[tuple[Any, ...], _OpenTable] = {}
+        self._uploads: dict[str, pb.TableSlice] = {}  # a server stores a copy of each table of a job
 
     def entry(self, X: Any, weights: Any, init: Target | None) -> pb.BatchEntry:
         try:
@@ -193,9 +194,12 @@ class _Packer:
 
     def _add(self, name: str, value: Any) -> pb.TableSlice:
         array = value if isinstance(value, Uploaded) else as_array(name, value)
-        if isinstance(array, Uploaded) or array.ndim not in (1, 2) or array.nbytes >= _TABLE_BYTES:
-            self._tables.append(self._send(name, array))
-            return pb.TableSlice(table=len(self._tables) - 1)
+        if isinstance(array, Uploaded):
+            if array.id not in self._uploads:
+                self._uploads[array.id] = self._whole(name, array)
+            return self._uploads[array.id]
+        if array.ndim not in (1, 2) or array.nbytes >= _TABLE_BYTES:
+            return self._whole(name, array)
         key = array.dtype, array.shape[1:]
         if key not in self._open:
             self._open[key] = _OpenTable(len(self._tables), [])
@@ -207,6 +211,10 @@ class _Packer:
         if table.size >= _TABLE_BYTES:
             self._close(key)
         return place
+
+    def _whole(self, name: str, value: Any) -> pb.TableSlice:
+        self._tables.append(self._send(name, value))
+        return pb.TableSlice(table=len(self._tables) - 1)
 
     def _close(self, key: tuple[Any, ...]) -> None:
         table = self._open.pop(key)

@@ -21,6 +21,16 @@ def submit_long(mw):
     return mw.submit_gmm_batch([data] * 100_000, 3, n_init=32, tol=0, max_iter=50)
 
 
+def test_an_upload_that_many_entries_share_is_stored_once_for_the_job(tmp_path):
+    with running_server("--device", "cpu", "--state-dir", str(tmp_path)) as server:
+        with mx.connect(server.address) as mw:
+            data = mw.upload(tables(100_000)[0])
+            job = mw.submit_gmm_batch([data] * 200, 3, n_init=32, tol=0)
+            assert job.status().state in ("queued", "running")
+        stored = sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
+    assert 2 * data.nbytes <= stored < 3 * data.nbytes
+
+
 def test_each_entry_gets_the_fit_that_it_would_get_alone_or_its_own_error(mw, server):
     good = [*tables(200, 31, 5000), tables(80, dim=2)[0].astype("f8"), mw.upload(tables(60)[0])]
     holed = tables(50)[0]
