@@ -38,6 +38,6 @@ def float32_error(
 
 
 def chain_errors(single: Evaluator, double: Evaluator, positions: torch.Tensor) -> torch.Tensor:
-    """How much float32 overrates the log density at each chain's point, beyond what it does at most."""
+    """How much float32 overrates the log density at each chain's point, less the median of that."""
     errors = (single.evaluate(positions)[0] - double.evaluate(positions)[0]).nan_to_num(1e30, 1e30, -1e30)
     return errors - errors.median()
