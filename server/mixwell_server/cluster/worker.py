@@ -20,7 +20,7 @@ from mixwell_server.cluster.parcel import Parcel
 from mixwell_server.faults import EXIT_STATUS, Faults
 
 _KEEP_SECONDS = 10.0
-_devices: set[torch.device] = set()  # that have been used since memory was last given back
+_devices: set[torch.device] = set()  # that this process has used
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def perform(version: str, node: str, choice: str, work: Parcel, key: str, shared
         raise PreconditionError(
             f"a Ray worker has Mixwell {__version__} and the server has {version}; install one release on all"
         )
-    first, began, before = _start_upkeep.cache_info().currsize == 0, time.monotonic(), vars(statistics).copy()
+    first, began, before = not _devices, time.monotonic(), vars(statistics).copy()
     _start_upkeep()
     try:
         backend = backend_for(select_device(choice))
@@ -51,6 +51,7 @@ def perform(version: str, node: str, choice: str, work: Parcel, key: str, shared
         raise PreconditionError(f"the Ray worker on node {node[:12]} cannot use {choice}: {error}") from None
     if backend.device.type == "cuda":
         torch.cuda.set_device(backend.device)
+    _devices.add(backend.device)
     here = site.Site(backend, key, shared)
     try:
         value = _attempt(here, work)
@@ -58,8 +59,6 @@ def perform(version: str, node: str, choice: str, work: Parcel, key: str, shared
         if Faults(backend).is_fatal(error):
             os._exit(EXIT_STATUS)  # Ray runs the unit again, in a new process
         value = Parcel.of(_portable(error))
-    finally:
-        _devices.add(backend.device)
     return Outcome(
         value,
         f"{backend.device.type} ({backend.name})",
@@ -95,15 +94,20 @@ def _portable(error: Exception) -> Exception:
     return fault
 
 
+def tidy(idle_seconds: float) -> None:
+    """Drop idle inputs, and return their memory: Ray may lend this GPU to another process next."""
+    if site.forget(idle_seconds):
+        gc.collect()
+    for device in _devices.copy():
+        memory.give_back(device)
+
+
 @functools.cache
 def _start_upkeep() -> None:
     def keep_house() -> None:
         while True:
             time.sleep(_KEEP_SECONDS / 4)
-            if site.forget(_KEEP_SECONDS):
-                gc.collect()
-            while _devices:  # Ray may lend this GPU to another process next
-                memory.give_back(_devices.pop())
+            tidy(_KEEP_SECONDS)
 
     def relieve(device: torch.device) -> None:
         if site.forget():
