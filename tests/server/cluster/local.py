@@ -27,6 +27,16 @@ fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
 print(*(name for _, name in socket.if_nameindex()), flush=True)
 sys.stdin.read()
 """
+# A head that takes no units, and nodes of one worker each. Lists their raylets, and waits likewise.
+_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+cluster, quiet = Cluster(), {"include_dashboard": False, "resources": {"TPU": 0}}
+cluster.add_node(num_cpus=0, gcs_server_port=6379, object_store_memory=1 << 29, **quiet)
+nodes = [cluster.add_node(num_cpus=1, num_gpus=int(gpus), **quiet) for gpus in sys.argv[1:]]
+print("raylets", *(node.all_processes["raylet"][0].process.pid for node in nodes), flush=True)
+sys.stdin.read()
+"""
 _FETCH = """
 import sys, urllib.request as r
 print(r.build_opener(r.ProxyHandler({})).open(sys.argv[1]).read().decode(), end="")
@@ -47,6 +57,7 @@ class InsideServer(Server):
 class Cluster:
     def __init__(self, folder, holder):
         self.folder, self.node, self._holder, self._started = folder, None, holder, []
+        self._raylets = []
         # Without this file Ray asks the clouds' metadata services where it is, whatever else is set.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {name: value for name, value in os.environ.items() if not _FOREIGN.search(name)}
@@ -69,7 +80,7 @@ class Cluster:
         return process
 
     def start_node(self, cpus, gpus=0):
-        """The only one: with its address held to loopback, Ray lets no second node join."""
+        """The only one: with its address held to loopback, `ray start` lets no second node join."""
         flags = ["--head", "--block", "--include-dashboard", "false", "--resources", '{"TPU": 0}']
         flags += ["--num-cpus", str(cpus), "--num-gpus", str(gpus), "--object-store-memory", str(1 << 30)]
         log = self.folder / f"node-{len(self._started)}.log"
@@ -77,6 +88,18 @@ class Cluster:
             self.node = self.start(*RAY, "start", *flags, stdout=output, stderr=output)
         eventually(lambda: "Ray runtime started" in log.read_text() or self.node.poll() is not None, 120)
         assert self.node.poll() is None, log.read_text()
+
+    def start_nodes(self, count, gpus=0):
+        """Several on one machine, from Ray's own test kit. All have the same GPU."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.node = self.start(sys.executable, "-c", _NODES, *[str(gpus)] * count, **pipes)
+        line = next(line for line in self.node.stdout if line.startswith("raylets"))
+        self._raylets = [psutil.Process(int(pid)) for pid in line.split()[1:]]
+
+    def kill_node(self):
+        """One of `start_nodes`, with its worker and its share of the object store."""
+        raylet = self._raylets.pop()
+        _kill([raylet, *raylet.children(recursive=True)])
 
     def workers(self):
         """The processes that are running a unit now."""
@@ -87,11 +110,10 @@ class Cluster:
         return found
 
     def kill(self, process):
-        family = _family(process)
-        for member in family:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
+        _kill(_family(process))
         process.wait()
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            pipe.close()
 
     def serve(self, *flags, name="socket"):
         listen = ["--listen", f"unix:{self.folder / name}", "--metrics-listen", "127.0.0.1:0"]
@@ -108,6 +130,12 @@ class Cluster:
     def close(self):
         for process in reversed(self._started):
             self.kill(process)
+
+
+def _kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def _family(process):
