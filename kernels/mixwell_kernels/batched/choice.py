@@ -18,6 +18,8 @@ _STEP = 5e-6  # a chain's waits for memory in a round
 _DIRECTION = 2e-7  # and those that each direction of the metric adds
 _CACHE_BYTES_PER_CYCLE = 40  # to one multiprocessor
 _MEMORY_BYTES_PER_CYCLE = 12
+_NEAR_CACHE_BYTES = 160 << 10  # of data that stay in a multiprocessor's own cache
+_MISS_CYCLES = 80  # a fused thread's wait for each number of larger data, fitted to benchmarks/paths.py
 _FEATURE = 1.9  # instructions for both of its products, in one row of one chain
 _VECTOR_PASSES = 40  # in a step of NUTS
 
@@ -102,7 +104,8 @@ def _is_quicker(density: Density, chains: int, backend: Backend, code: ChainCode
         passes = sum(each.passes * each.reals for each in density.split.likelihoods) / max(1, reals)
         return 8 * reals > _CPU_CACHE_BYTES and 10 * code.instructions < reals and passes <= _CPU_PASSES
     team = choose_team(density, chains, backend, nuts=True)
-    reading = 4 * reals / _CACHE_BYTES_PER_CYCLE * max(1.0, chains / backend.processors / 4)
-    fused = max(step_cycles(density, chains, backend, True, team), reading) * _CYCLE
-    # That leaves out the fused path's waits for memory, so a close call goes to it.
-    return round_seconds(density.split, chains, backend, code) < fused
+    cycles = step_cycles(density, chains, backend, True, team)
+    if 4 * reals > _NEAR_CACHE_BYTES:
+        waves = max(1.0, chains * team / (MAX_BLOCK * backend.processors))
+        cycles += _MISS_CYCLES * reals / team * waves
+    return round_seconds(density.split, chains, backend, code) < cycles * _CYCLE

@@ -141,6 +141,11 @@ def test_a_card_keeps_small_models_fused_and_batches_long_ones():
     assert {choose_path(long, chains, GPU, True)[0] for chains in (4, 64, 1024)} == {"batched"}
 
 
+def test_many_chains_on_data_that_miss_the_near_cache_are_batched():
+    density = models.hierarchical(20_000, 100).density
+    assert [choose_path(density, chains, GPU, True)[0] for chains in (4, 1024)] == ["fused", "batched"]
+
+
 def test_copies_of_the_data_that_would_not_fit_keep_a_model_fused():
     density, small = models.many_groupings(500_000, 3).density, copy.copy(GPU)
     small.memory = lambda: (64 << 20, 64 << 20)  # four times the data, in float64
