@@ -161,7 +161,8 @@ class Runner:
                     job.set_deaths(job.deaths + 1, self._saver(run))
             job.take_turn(run.count, self._backend.device, watch, self._saver(run))
             run.deaths = None
-            growth = min(8, _TURN_SECONDS / max(time.monotonic() - start, 1e-3))
+            # A shorter turn would queue for just as long.
+            growth = min(8, _TURN_SECONDS / max(time.monotonic() - start - job.queued_seconds, 1e-3))
             run.count = max(1, min(_LONGEST_TURN, round(run.count * growth)))
         except CancelledError:
             pass

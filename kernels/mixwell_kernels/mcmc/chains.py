@@ -197,9 +197,7 @@ class Chains:
         if isinstance(compiled, BatchedDensity):
             yield from self._advance_batched(compiled, iterations, thin, settings, after_last_launch)
             return
-        draw_bytes = self.count * (self.density.dim * dtype.itemsize + 8 * len(STATISTICS))
-        most = max(1, TRACE_BYTES // draw_bytes) * thin or iterations
-        done = 0
+        most, done = self._longest_trace(thin) or iterations, 0
         while done < iterations:
             batch = min(self._launch_iterations, iterations - done, most)
             kept = (done + batch) // thin - done // thin if thin else 0
@@ -231,7 +229,7 @@ class Chains:
             if after_last_launch and done == iterations:
                 after_last_launch()
             totals = self._host_totals.read(self._totals).tolist()  # waits for the launch
-            self._pace(batch, time.perf_counter() - began)
+            self._pace(batch, time.perf_counter() - began, _LAUNCH_SECONDS[self.backend.gpu])
             steps, divergences, cut_short = (
                 now - before for now, before in zip(totals, self._counted, strict=True)
             )
@@ -258,6 +256,11 @@ class Chains:
                 self.backend.synchronize()
             yield trace
 
-    def _pace(self, iterations: int, seconds: float) -> None:
-        fitting = int(iterations * _LAUNCH_SECONDS[self.backend.gpu] / max(seconds, 1e-6))
+    def _longest_trace(self, thin: int) -> int:
+        """The iterations whose kept draws fill one trace, or 0 if none are kept."""
+        draw_bytes = self.count * (self.density.dim * self.dtype.itemsize + 8 * len(STATISTICS))
+        return max(1, TRACE_BYTES // draw_bytes) * thin
+
+    def _pace(self, iterations: int, seconds: float, wanted_seconds: float) -> None:
+        fitting = int(iterations * wanted_seconds / max(seconds, 1e-6))
         self._launch_iterations = max(1, min(fitting, max(16 * iterations, self._launch_iterations)))

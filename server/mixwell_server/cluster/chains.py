@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixwell_kernels.mcmc.chains import TRACE_BYTES, Chains, ChainState
+from mixwell_kernels.mcmc.chains import Chains, ChainState
 from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.recipe import Recipe
-from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.runtime import Backend
 from mixwell_server.cluster import groups, pool
 from mixwell_server.cluster.pool import LocalPool, Shared, Unit, describe_devices
@@ -42,7 +41,7 @@ class GroupedChains(Chains):
         super().__init__(density, backend, state)
         self._recipe, self._pool = recipe, pool.connected or LocalPool(backend)
         self._target: Shared | None = None
-        self._round = _FIRST_ROUND
+        self._launch_iterations = _FIRST_ROUND
 
     @classmethod
     def split(cls, recipe: Recipe, whole: Chains, check: Callable[[], None]) -> "GroupedChains":
@@ -71,7 +70,8 @@ class GroupedChains(Chains):
     def warm_up(self, iterations: int) -> Generator[Trace, None, None]:
         """One unit for each group. If it is stopped, the chains are as they were."""
         if iterations:
-            yield (yield from self._move(groups.warm_up_chains, iterations))
+            trace, _ = yield from self._move(groups.warm_up_chains, iterations)
+            yield trace
 
     def advance(
         self,
@@ -82,20 +82,25 @@ class GroupedChains(Chains):
         after_last_launch: Callable[[], None] | None = None,
     ) -> Iterator[Trace]:
         assert tuning is None and max_length is None
-        draw_bytes = self.count * (self.density.dim * self.dtype.itemsize + 8 * len(STATISTICS))
-        most, done = max(1, TRACE_BYTES // draw_bytes) * thin or iterations, 0
+        most, done = self._longest_trace(thin) or iterations, 0
         while done < iterations:
-            length, kept_every = _next_round(min(self._round, iterations - done, most), done, thin)
-            done, began = done + length, time.monotonic()
-            trace = yield from self._move(groups.advance_chains, length, kept_every, done == iterations)
-            fitting = int(length * _ROUND_SECONDS / (time.monotonic() - began))
-            self._round = max(1, min(fitting, max(16 * length, self._round)))
+            length, kept_every = _next_round(
+                min(self._launch_iterations, iterations - done, most), done, thin
+            )
+            done += length
+            trace, seconds = yield from self._move(
+                groups.advance_chains, length, kept_every, done == iterations
+            )
+            self._pace(length, seconds, _ROUND_SECONDS)
             if after_last_launch and done == iterations:
                 after_last_launch()
                 self.backend.synchronize()
             yield trace
 
-    def _move(self, unit: Unit, iterations: int, *arguments: Any) -> Generator[Trace, None, Trace]:
+    def _move(
+        self, unit: Unit, iterations: int, *arguments: Any
+    ) -> Generator[Trace, None, tuple[Trace, float]]:
+        """Also returns the slowest group's time. By the clock, rounds would shrink whenever units queue."""
         work = [(group, iterations, *arguments) for group in self.state.groups]
         with contextlib.closing(self._pool.run(unit, work, self._targets(len(work)))) as running:
             while True:
@@ -115,7 +120,7 @@ class GroupedChains(Chains):
         self._adopt([each.state for each in moved], answers.devices)
         self.accepted.copy_(torch.cat([each.accepted for each in moved]))
         self.state.rounding = tuple(warning for each in moved for warning in each.rounding)[:1]
-        return trace
+        return trace, max(each.seconds for each in moved)
 
     def _targets(self, count: int) -> list[Shared]:
         self._target = self._target or self._pool.share(self._recipe)

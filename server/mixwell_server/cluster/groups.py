@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ class Moved:
     accepted: torch.Tensor
     trace: Trace
     rounding: list[str]  # warnings of too little precision
+    seconds: float = 0.0  # of sampling, without building the density
 
 
 def start_chains(site: Site, wanted: ChainState) -> ChainState:
@@ -53,10 +55,12 @@ def warm_up_chains(site: Site, state: ChainState, iterations: int) -> Moved:
 
 def advance_chains(site: Site, state: ChainState, iterations: int, thin: int, last: bool) -> Moved:
     with _chains(site, state) as chains:
+        chains.compiled(chains.dtype).prepare(state.sampler.kind).result()
+        began = time.perf_counter()
         trace = _in_sequence(list(chains.advance(iterations, thin)))
-        return Moved(
-            chains.state, chains.accepted.clone(), trace, chains.precision_warnings() if last else []
-        )
+        seconds = time.perf_counter() - began
+        rounding = chains.precision_warnings() if last else []
+        return Moved(chains.state, chains.accepted.clone(), trace, rounding, seconds)
 
 
 @contextlib.contextmanager

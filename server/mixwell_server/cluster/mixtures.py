@@ -20,8 +20,8 @@ _STALE_SECONDS = 2.0
 
 def fit_spread(
     pool: Pool, sets: Sequence[Rows], options: FitOptions, check: Callable[[], None]
-) -> list[Fit | InputError]:
-    """`fit_batch`, with the data sets dealt out to the workers by size."""
+) -> tuple[list[Fit | InputError], float]:
+    """`fit_batch`, with the data sets dealt out to the workers by size, and the cluster's delay."""
     order = sorted(range(len(sets)), key=lambda index: sets[index].values.numel())
     width = min(pool.width(), len(sets))
     hands = [order[first::width] for first in range(width)]
@@ -33,7 +33,7 @@ def fit_spread(
         for hand, fits, device in zip(hands, answers.values, answers.devices, strict=True)
         for index, fit in zip(hand, fits, strict=True)
     }
-    return [results[index] for index in range(len(sets))]
+    return [results[index] for index in range(len(sets))], answers.delay
 
 
 def fit_split(pool: Pool, rows: Rows, options: FitOptions, device: torch.device, watch: Watch) -> Fit:

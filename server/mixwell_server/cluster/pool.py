@@ -28,6 +28,7 @@ class Shared:
 class Answers:
     values: list[Any]
     devices: list[str]  # where each was computed
+    delay: float = 0.0  # seconds beyond the slowest unit's own: in Ray's queue, or in transit
 
 
 class Pool(ABC):

@@ -69,6 +69,7 @@ class RayPool(Pool):
     ) -> Generator[None, None, Answers]:
         pending: dict[Any, int] = {}
         values, devices = [None] * len(arguments), [""] * len(arguments)
+        began, slowest = time.monotonic(), 0.0
         try:
             with _translated():
                 for index, own in enumerate(arguments):
@@ -86,13 +87,14 @@ class RayPool(Pool):
                     if isinstance(value := outcome.value.open(), Exception):
                         raise value
                     values[index], devices[index] = value, f"{outcome.device} on Ray"
+                    slowest = max(slowest, outcome.seconds)
                 if pending:
                     yield
         finally:
             for reference in pending:
                 metrics.OPEN_UNITS.dec()
                 ray.cancel(reference)
-        return Answers(values, devices)
+        return Answers(values, devices, time.monotonic() - began - slowest)
 
     def _strategy(self, index: int, shared: Sequence[Shared]) -> Any:
         """Parts with inputs of their own ask for the same node each time, since those are cached there."""

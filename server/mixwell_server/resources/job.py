@@ -81,6 +81,7 @@ class Job(Resource):
         self.strikes = 0  # fatal faults of the device since it last finished a turn
         self.deaths = 0  # likewise, turns that the server did not survive; one under way may count already
         self.delay = ""  # why it is not getting on
+        self.queued_seconds = 0.0  # of its last turn, waiting for a cluster
         self.changed = threading.Condition()
         self._tables = tables
         self._cuts = [0]  # where the saved parts of the results begin and end
@@ -101,6 +102,7 @@ class Job(Resource):
             if self.ended:
                 return
             self.state, first, tables = State.RUNNING, len(self.results), self._tables
+        self.queued_seconds = 0.0
         if not self._unpublished:
             self._unpublished = self._fit(self._inputs(first, count, tables), device, watch)
         results = self.results + self._unpublished
@@ -169,14 +171,16 @@ class Job(Resource):
         sets = [rows for rows in inputs if isinstance(rows, Rows)]
         try:
             if pool.connected:
-                fits = iter(fit_spread(pool.connected, sets, self.options, lambda: watch(0)))
+                found, delay = fit_spread(pool.connected, sets, self.options, lambda: watch(0))
+                self.queued_seconds += delay
             else:
-                fits = iter(fit_batch(sets, self.options, device, watch))
+                found = fit_batch(sets, self.options, device, watch)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             message = f"the server ran out of memory for it; delete resources, or use fewer rows ({error})"
         else:
+            fits = iter(found)
             return [
                 Refusal.of(outcome)
                 if isinstance(outcome, InputError)

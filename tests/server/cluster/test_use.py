@@ -89,6 +89,23 @@ def test_ctrl_c_in_a_warm_up_frees_the_workers(cluster, head, spread, interrupti
     assert spread.sample(GAUSSIAN, draws=10, warmup=0, seed=0).num_draws == 10
 
 
+def test_waiting_behind_slow_units_does_not_shorten_rounds_or_turns(head, spread):
+    """Otherwise each draw, and each entry of a job, would queue on its own."""
+
+    def rounds():
+        return head.metric("mixwell_ray_units_total", kind="advance_chains") / 2
+
+    post, tables = spread.sample(GAUSSIAN, draws=8, seed=0), [table(seed) for seed in range(100)]
+    spread.submit_gmm_batch(tables[:2], 2, n_init=1).result(60)
+    slow = {"tol": 0, "n_init": 1, "max_iter": 3000}
+    rivals = [spread.submit_gmm_batch([table(0, 2000)] * 100, 2, **slow) for _ in range(2)]
+    job, before = spread.submit_gmm_batch(tables, 2, n_init=1), rounds()
+    post.extend(1000)
+    assert rounds() - before <= 3
+    assert len({status.done for status in job.watch()} - {0}) <= 4 and job.status().done == len(tables)
+    assert [rival.cancel().state for rival in rivals] == ["cancelled"] * 2
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU is real")
 def test_a_worker_without_its_gpu_says_so_and_does_not_fall_back(cluster):
     with cluster.serve("--device", "cpu", "--ray", ADDRESS, name="gpu").connect() as mw:
