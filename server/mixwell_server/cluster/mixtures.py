@@ -13,7 +13,7 @@ from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_kernels.mixture.split import Part, Position, cut
 from mixwell_server.cluster.pool import Pool, Shared, describe_devices
-from mixwell_server.cluster.site import Site, forget
+from mixwell_server.cluster.site import Site
 
 _STALE_SECONDS = 2.0
 
@@ -64,7 +64,7 @@ def fit_batch(site: Site, sets: Sequence[Rows], options: FitOptions) -> list[Fit
 
 def sweep_rows(site: Site, position: Position) -> torch.Tensor:
     def load(rows: Rows) -> Part:
-        forget(_STALE_SECONDS)  # the rows of a fit that has ended could crowd these off the device
+        site.cache.forget(_STALE_SECONDS)  # the rows of a fit that has ended could crowd these out
         return Part(rows, site.backend.device)
 
     with site.kept(load) as part:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mixwell_kernels.runtime import Backend
 from mixwell_server.cluster.parcel import Parcel
-from mixwell_server.cluster.site import Site
+from mixwell_server.cluster.site import Cache, Site
 
 # Takes a `Site`, and then its own arguments. It gives the same result however often it is run.
 Unit = Callable[..., Any]
@@ -77,7 +77,7 @@ class LocalPool(Pool):
     """For grouped chains that were saved with `--ray`, and are read back without it."""
 
     def __init__(self, backend: Backend) -> None:
-        self.gpu, self._backend = backend.gpu, backend
+        self.gpu, self._backend, self._cache = backend.gpu, backend, Cache()
 
     def workers(self) -> int:
         return 1
@@ -90,7 +90,8 @@ class LocalPool(Pool):
     ) -> Generator[None, None, Answers]:
         values = []
         for index, own in enumerate(arguments):
-            site = Site(self._backend, *((shared[index].key, shared[index].stored) if shared else ()))
+            inputs = (shared[index].key, shared[index].stored) if shared else ()
+            site = Site(self._backend, self._cache, *inputs)
             values.append(Parcel.of(unit(site, *Parcel.of(own).open())).open())
             yield
         return Answers(values, [f"{self._backend.device} ({self._backend.name})"] * len(values))

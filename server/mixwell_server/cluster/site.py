@@ -12,13 +12,38 @@ from mixwell_server.cluster.parcel import Parcel
 
 T = TypeVar("T")
 _MOST_KEPT = 8
-_kept: dict[Hashable, tuple[Any, float]] = {}  # with the time of its last use, oldest first
-_lock = threading.Lock()
+
+
+class Cache:
+    """What units have built from their shared inputs. A value is taken out while it is in use."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[Any, float]] = {}  # with the time of its last use, oldest first
+        self._lock = threading.Lock()
+
+    def take(self, key: Hashable) -> Any:
+        with self._lock:
+            return self._kept.pop(key, (None, 0.0))[0]
+
+    def put(self, key: Hashable, value: Any) -> None:
+        with self._lock:
+            self._kept[key] = value, time.monotonic()
+            if len(self._kept) > _MOST_KEPT:
+                del self._kept[next(iter(self._kept))]
+
+    def forget(self, idle_seconds: float = 0.0) -> bool:
+        """Drop what has not been used for this long. Returns whether there was any."""
+        with self._lock:
+            stale = [key for key, (_, used) in self._kept.items() if time.monotonic() - used >= idle_seconds]
+            for key in stale:
+                del self._kept[key]
+        return bool(stale)
 
 
 @dataclass
 class Site:
     backend: Backend
+    cache: Cache
     key: str = ""
     parcel: Parcel | None = None
     em_rows: int = 0  # for the server's metrics
@@ -28,20 +53,7 @@ class Site:
         """What `build` makes of the unit's shared input. If the unit fails, it is not kept."""
         assert self.parcel
         key = self.key, self.backend.device, detail
-        with _lock:
-            found = _kept.pop(key, None)
-        value = found[0] if found else build(self.parcel.open())
+        if (value := self.cache.take(key)) is None:
+            value = build(self.parcel.open())
         yield value
-        with _lock:
-            _kept[key] = value, time.monotonic()
-            if len(_kept) > _MOST_KEPT:
-                del _kept[next(iter(_kept))]
-
-
-def forget(idle_seconds: float = 0.0) -> bool:
-    """Drop what has not been used for this long. Returns whether there was any."""
-    with _lock:
-        stale = [key for key, (_, used) in _kept.items() if time.monotonic() - used >= idle_seconds]
-        for key in stale:
-            del _kept[key]
-    return bool(stale)
+        self.cache.put(key, value)

@@ -15,11 +15,12 @@ from mixwell.version import __version__
 from mixwell_kernels import KernelError
 from mixwell_kernels.runtime import backend_for, select_device, statistics
 from mixwell_server import memory
-from mixwell_server.cluster import site
 from mixwell_server.cluster.parcel import Parcel
+from mixwell_server.cluster.site import Cache, Site
 from mixwell_server.faults import EXIT_STATUS, Faults
 
 _KEEP_SECONDS = 10.0
+_cache = Cache()
 _devices: set[torch.device] = set()  # that this process has used
 
 
@@ -52,7 +53,7 @@ def perform(version: str, node: str, choice: str, work: Parcel, key: str, shared
     if backend.device.type == "cuda":
         torch.cuda.set_device(backend.device)
     _devices.add(backend.device)
-    here = site.Site(backend, key, shared)
+    here = Site(backend, _cache, key, shared)
     try:
         value = _attempt(here, work)
     except Exception as error:
@@ -73,13 +74,13 @@ def perform(version: str, node: str, choice: str, work: Parcel, key: str, shared
     )
 
 
-def _attempt(here: site.Site, work: Parcel) -> Parcel:
+def _attempt(here: Site, work: Parcel) -> Parcel:
     while True:
         unit, arguments = work.open()
         try:
             return Parcel.of(unit(here, *arguments))
         except (MemoryError, RuntimeError) as error:
-            if not (memory.is_out_of_memory(error) and site.forget()):
+            if not (memory.is_out_of_memory(error) and _cache.forget()):
                 raise
         gc.collect()
 
@@ -96,7 +97,7 @@ def _portable(error: Exception) -> Exception:
 
 def tidy(idle_seconds: float) -> None:
     """Drop idle inputs, and return their memory: Ray may lend this GPU to another process next."""
-    if site.forget(idle_seconds):
+    if _cache.forget(idle_seconds):
         gc.collect()
     for device in _devices.copy():
         memory.give_back(device)
@@ -110,7 +111,7 @@ def _start_upkeep() -> None:
             tidy(_KEEP_SECONDS)
 
     def relieve(device: torch.device) -> None:
-        if site.forget():
+        if _cache.forget():
             gc.collect()
 
     gc.freeze()
