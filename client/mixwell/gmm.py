@@ -11,6 +11,7 @@ from mixwell import codec
 from mixwell.arguments import as_array, as_count, as_number, as_seed, as_text
 from mixwell.errors import InvalidArgumentError, emit
 from mixwell.handles import Calls
+from mixwell.seeded import SeededArray
 from mixwell.targets import Mixture, Target, encode_target
 from mixwell.transport import Sender, Transport
 from mixwell.v1 import gmm_pb2 as pb
@@ -105,11 +106,12 @@ class GMM(Target):
         return self._score(X, missing, "log_densities")
 
     def sample(self, n: int, *, seed: int | None = None, return_labels: bool = False) -> Any:
-        """Independent draws, (n, columns); with `return_labels`, also the component that made each."""
+        """Independent draws, (n, columns), with their `seed`; with `return_labels`, also their components."""
         with self._transport.sending() as send:
             request = pb.SampleGmmRequest(gmm=self._source(send), n=as_count("n", n), seed=as_seed(seed))
             reply = self._transport.call(request)
-        draws, labels = self._transport.array(reply.draws), self._transport.array(reply.labels)
+        draws = SeededArray.of(self._transport.array(reply.draws), request.seed)
+        labels = self._transport.array(reply.labels)
         return (draws, labels) if return_labels else draws
 
     def step(

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.arguments import as_array, as_text
 from mixwell.errors import InvalidArgumentError, LimitError, ModelError
+from mixwell.supports import Support, unconstrain_all
 from mixwell.targets import Target
 from mixwell.transport import Sender
 from mixwell.v1 import graph_pb2, target_pb2, tensor_pb2
-
-if TYPE_CHECKING:
-    from mixwell.supports import Support
 
 MAX_NODES = 20_000
 Shape = tuple[int, ...]
@@ -269,7 +267,7 @@ class Graph(Target):
         self._known: dict[Any, Value] = {}
         self._scans = 0
 
-    def parameter(self, name: str, support: "Support") -> Value:
+    def parameter(self, name: str, support: Support) -> Value:
         """A parameter's constrained value. Its Jacobian joins the density, and its draws are reported."""
         if as_text("a parameter's name", name) in self.supports or not hasattr(support, "constrain"):
             raise InvalidArgumentError(
@@ -419,29 +417,3 @@ class Graph(Target):
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         return unconstrain_all(self.supports, values)
-
-
-def unconstrain_all(supports: Mapping[str, "Support"], values: Mapping[str, Any]) -> NDArray[np.float64]:
-    """Positions from constrained values by name, each with or without a leading axis of chains."""
-    if set(values) != set(supports):
-        raise InvalidArgumentError(f"init has the names {list(values)}; it needs exactly {list(supports)}")
-    parts = []
-    for name, support in supports.items():
-        value = as_array(f"init[{name!r}]", values[name]).astype(np.float64)
-        chains = value.shape[: value.ndim - len(support.shape)]
-        if len(chains) > 1 or value.shape != (*chains, *support.shape):
-            raise InvalidArgumentError(
-                f"init[{name!r}] has shape {value.shape}; it must be {support.shape}, or that for each chain"
-            )
-        with np.errstate(all="ignore"):
-            free = support.unconstrain(value)
-        if not np.isfinite(free).all():
-            raise InvalidArgumentError(
-                f"init[{name!r}] is not strictly inside its support, {support}; move it in"
-            )
-        parts.append(free.reshape(*chains, math.prod(support.free_shape)))
-    counts = {part.shape[:-1] for part in parts} - {()}
-    if len(counts) > 1:
-        raise InvalidArgumentError("init's values have different numbers of chains; give each the same")
-    chains = next(iter(counts), ())
-    return np.concatenate([np.broadcast_to(part, (*chains, part.shape[-1])) for part in parts], -1)

@@ -7,8 +7,7 @@ from typing import Any
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell.export import import_extra
-from mixwell.graph import unconstrain_all
-from mixwell.supports import Support
+from mixwell.supports import Support, unconstrain_all
 from mixwell.targets import Target
 from mixwell.traced.target import TracedModel
 from mixwell.transport import Sender

@@ -6,6 +6,7 @@ operations that the two spell differently.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -206,3 +207,29 @@ def positive_ordered(n: int) -> Support:
 def corr_cholesky(n: int) -> Support:
     """The lower Cholesky factor of an n by n correlation matrix."""
     return CorrelationCholesky((as_count("n", n),) * 2)
+
+
+def unconstrain_all(supports: Mapping[str, Support], values: Mapping[str, Any]) -> Array:
+    """Positions from constrained values by name, each with or without a leading axis of chains."""
+    if set(values) != set(supports):
+        raise InvalidArgumentError(f"init has the names {list(values)}; it needs exactly {list(supports)}")
+    parts = []
+    for name, support in supports.items():
+        value = as_array(f"init[{name!r}]", values[name]).astype(np.float64)
+        chains = value.shape[: value.ndim - len(support.shape)]
+        if len(chains) > 1 or value.shape != (*chains, *support.shape):
+            raise InvalidArgumentError(
+                f"init[{name!r}] has shape {value.shape}; it must be {support.shape}, or that for each chain"
+            )
+        with np.errstate(all="ignore"):
+            free = support.unconstrain(value)
+        if not np.isfinite(free).all():
+            raise InvalidArgumentError(
+                f"init[{name!r}] is not strictly inside its support, {support}; move it in"
+            )
+        parts.append(free.reshape(*chains, math.prod(support.free_shape)))
+    counts = {part.shape[:-1] for part in parts} - {()}
+    if len(counts) > 1:
+        raise InvalidArgumentError("init's values have different numbers of chains; give each the same")
+    chains = next(iter(counts), ())
+    return np.concatenate([np.broadcast_to(part, (*chains, part.shape[-1])) for part in parts], -1)

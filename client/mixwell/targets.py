@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mixwell.arguments import as_number, as_text
+from mixwell.arguments import as_array, as_number, as_text
 from mixwell.errors import InvalidArgumentError
 from mixwell.export import Labels
+from mixwell.supports import Real, Support, positive, unconstrain_all
 from mixwell.transport import Sender
 from mixwell.v1 import target_pb2
 
@@ -23,9 +24,13 @@ class Target(ABC):
         return Labels()
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
-        raise InvalidArgumentError(
-            "init by name needs a Model or a Graph; pass an array of unconstrained points"
-        )
+        """Positions from constrained values by name. Gaussians and mixtures have the one vector "x"."""
+        return unconstrain_all({"x": _vector("x", values)}, values)
+
+
+def _vector(name: str, values: Mapping[str, Any]) -> Support:
+    """As long as the value given for it: the server, which has the target's arrays, checks the length."""
+    return Real(as_array(f"init[{name!r}]", values.get(name, ())).shape[-1:])
 
 
 def encode_target(name: str, target: Any, send: Sender) -> target_pb2.Target:
@@ -91,3 +96,7 @@ class Regression(Target):
             sigma_scale=as_number("sigma_scale", self.sigma_scale),
         )
         return target_pb2.Target(regression=regression)
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        noise = {"sigma": positive()} if self.family == "normal" else {}
+        return unconstrain_all({"beta": _vector("beta", values), **noise}, values)

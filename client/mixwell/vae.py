@@ -14,7 +14,7 @@ from mixwell.progress import progress_bar
 from mixwell.transport import Transport
 from mixwell.v1 import tensor_pb2, vae_pb2
 from mixwell.vae_module import load_module
-from mixwell.vae_results import Elbo, Encoding, History, LogLikelihood, SeededArray, VaeFit
+from mixwell.vae_results import Elbo, Encoding, History, LogLikelihood, VaeArray, VaeFit
 
 
 class Vae(Handle):
@@ -134,7 +134,7 @@ class Vae(Handle):
             reply = transport.call(
                 vae_pb2.ComputeLogLikelihoodRequest(id=self.id, x=send("x", x), n=n, seed=seed)
             )
-        result = LogLikelihood.of(transport.array(reply.log_likelihood), seed, reply.execution)
+        result = LogLikelihood.made(transport.array(reply.log_likelihood), seed, reply.execution)
         result.ess = transport.array(reply.ess)
         return result
 
@@ -158,11 +158,11 @@ class Vae(Handle):
             getattr(request, name).CopyFrom(send(name, rows))
             return self._transport.array(self._transport.call(request).means)
 
-    def sample(self, n: int, *, seed: int | None = None) -> SeededArray:
+    def sample(self, n: int, *, seed: int | None = None) -> VaeArray:
         """New rows, (n, input_dim): the Bernoulli means at draws from the prior."""
         request = vae_pb2.DecodeVaeRequest(id=self.id, n=as_count("n", n), seed=as_seed(seed))
         reply = self._transport.call(request)
-        return SeededArray.of(self._transport.array(reply.means), request.seed, reply.execution)
+        return VaeArray.made(self._transport.array(reply.means), request.seed, reply.execution)
 
     def to_torch(self, module: Any = None) -> Any:
         """Copy the weights into a `torch.nn.Module` with the same keys, or into a new one, and return it."""

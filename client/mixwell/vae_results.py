@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
+from mixwell.seeded import SeededArray
 from mixwell.v1 import tensor_pb2
 
 
@@ -55,39 +55,23 @@ class Encoding(NamedTuple):
     log_var: NDArray[Any]
 
 
-class SeededArray(np.ndarray):
-    """A random result that says how it was made. Slices and arithmetic give plain arrays."""
+class VaeArray(SeededArray):
+    """A random result that also says how it was made."""
 
-    seed: int
     server_device: str  # `device` belongs to NumPy
     precision: str
     path: str
     warnings: list[str]
 
     @classmethod
-    def of(cls, array: NDArray[Any], seed: int, execution: tensor_pb2.Execution) -> Self:
-        result = array.view(cls)
-        result.seed, result.server_device, result.warnings = seed, execution.device, []
+    def made(cls, array: NDArray[Any], seed: int, execution: tensor_pb2.Execution) -> Self:
+        result = cls.of(array, seed)
+        result.server_device, result.warnings = execution.device, []
         result.precision, result.path = execution.precision, execution.path
         return result
 
-    def __getitem__(self, key: Any) -> Any:
-        return np.asarray(self)[key]
 
-    def __array_finalize__(self, source: Any) -> None:
-        vars(self).update(getattr(source, "__dict__", ()))
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array if array is self else np.asarray(array)[()]
-
-    def __reduce__(self) -> Any:
-        return np.ndarray.view, (np.asarray(self), type(self)), vars(self)
-
-    def __setstate__(self, state: Any) -> None:
-        vars(self).update(state)
-
-
-class LogLikelihood(SeededArray):
+class LogLikelihood(VaeArray):
     """(rows,), in nats."""
 
     ess: NDArray[Any]  # the effective sample size of each row's importance weights

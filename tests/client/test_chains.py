@@ -238,3 +238,21 @@ def test_a_result_can_be_pickled(mw):
     post = mw.sample(GAUSSIAN, 16, 20, 20)
     copy = pickle.loads(pickle.dumps(post))
     assert np.array_equal(copy["x"], post["x"]) and copy.summary().equals(post.summary())
+
+
+def test_built_in_targets_take_init_by_name(mw: mx.Connection) -> None:
+    regression = mx.Regression([[1.0, 0], [1, 1], [1, 2]], [0.0, 1, 3], "normal")
+    for target, init, expected in (
+        (GAUSSIAN, {"x": MEAN}, [MEAN] * 2),
+        (regression, {"beta": [[1, 2], [3, 4]], "sigma": np.e}, [[1, 2, 1], [3, 4, 1]]),
+    ):
+        chains = mw.create_chains(target, 2, mx.HMC(step_size=1e-9, num_steps=1), init)
+        np.testing.assert_allclose(chains.step().positions, expected, atol=1e-5)
+        chains.delete()
+    for init, message in (
+        ({"beta": [1, 2]}, "needs exactly"),
+        ({"beta": [1, 2], "sigma": 0}, "inside its support"),
+        ({"beta": [1, 2, 3], "sigma": 1}, "init has shape"),
+    ):
+        with pytest.raises(mx.InvalidArgumentError, match=message):
+            mw.create_chains(regression, init=init)

@@ -18,6 +18,10 @@ def mixwell(*arguments):
     )
 
 
+def test_the_version_is_printed() -> None:
+    assert mixwell("--version").stdout == f"mixwell {mx.__version__}\n"
+
+
 def test_the_demo_fits_and_samples_real_data(mw, server):
     done = mixwell("demo", "--address", server.address)
     assert done.returncode == 0, done.stderr

@@ -91,6 +91,8 @@ def test_uploaded_and_large_data_give_the_same_bits(mw):
 def test_a_fit_samples_and_serves_as_a_target_and_a_start(mw):
     X = rows_from(random_mixture(2, 3, spread=6), 2000).numpy()
     gmm = mw.fit_gmm(X, 2, seed=0)
+    fresh = gmm.sample(5)
+    np.testing.assert_array_equal(fresh, gmm.sample(5, seed=fresh.seed))
     draws = gmm.sample(100_000, seed=0)
     assert (np.abs(draws.mean(0) - X.mean(0)) < 4.5 * X.std(0) / 100_000**0.5).all()
     assert mw.importance(gmm, gmm, n=1000, seed=0).ess == pytest.approx(1000)

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -13,6 +14,7 @@ from mixwell.cli.sample import sample
 from mixwell.cli.status import jobs, status
 from mixwell.errors import MixwellError, MixwellWarning
 from mixwell.private_server import server_command
+from mixwell.version import __version__
 
 app = typer.Typer(
     help="MCMC, Gaussian mixtures and variational inference on a GPU server.",
@@ -22,8 +24,18 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mixwell {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _before_any_command() -> None:
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     warnings.simplefilter("ignore", MixwellWarning)  # commands print a result's warnings themselves
 
 
