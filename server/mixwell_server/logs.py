@@ -24,6 +24,7 @@ _FAILED_LINES_PER_SECOND = 100
 # Other refusals are between the server and its caller.
 _CODE_LEVELS = {"UNAUTHENTICATED": logging.WARNING, "INTERNAL": logging.ERROR, "DATA_LOSS": logging.ERROR}
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_STANDARD.add("_ray_timestamp_ns")  # importing Ray adds it to every record
 _calls = logging.getLogger("mixwell_server.calls")
 
 

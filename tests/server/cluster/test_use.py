@@ -1,5 +1,6 @@
 """Owners, models of one's own, interruptions and mistakes, on a cluster."""
 
+import json
 import os
 import signal
 import subprocess
@@ -112,6 +113,15 @@ def test_a_worker_without_its_gpu_says_so_and_does_not_fall_back(cluster):
         assert mw.info().device.endswith("cuda on Ray x 1")
         with pytest.raises(mx.PreconditionError, match=r"Ray worker.*(without CUDA|no usable GPU)"):
             mw.sample(GAUSSIAN)
+
+
+def test_log_lines_have_only_the_servers_own_fields(cluster):
+    flags = "--device", "cpu", "--ray", ADDRESS, "--ray-device", "cpu", "--metrics-listen", "off"
+    server = cluster.start(*SERVE, *flags, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    with server.stderr:
+        line = json.loads(next(line for line in server.stderr if "joined Ray" in line))
+    cluster.kill(server)
+    assert line.keys() == {"time", "level", "logger", "event", "workers", "gpu"}
 
 
 def test_a_server_with_no_cluster_exits_with_the_remedy():
