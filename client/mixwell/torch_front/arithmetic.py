@@ -99,6 +99,19 @@ def _asin(x: Value) -> Value:
     return (x / (((1 - x) * (1 + x)).sqrt() + 1)).apply("atan") * 2
 
 
+def _atan2(y: Value, x: Value) -> Value:
+    steep, turn = x.apply("abs") < y.apply("abs"), (y < 0).where(-math.pi, math.pi)
+    return steep.where(turn * 0.5 - (x / y).apply("atan"), (y / x).apply("atan") + (x < 0).where(turn, 0))
+
+
+def _round(x: Value, decimals: int = 0) -> Value:
+    """Halves go to the even neighbour."""
+    x = _scaled(x, 10.0**decimals)
+    up = (x + 0.5).apply("floor")
+    whole = (up - x).apply("equal", 0.5).where((up * 0.5).apply("floor") * 2, up)
+    return _scaled(whole, 10.0**-decimals)
+
+
 def _loss(pointwise: Value, weight: Value | None, reduction: int) -> Value:
     """ATen's reductions are 0 for none, 1 for the mean and 2 for the sum."""
     pointwise = pointwise if weight is None else pointwise * weight
@@ -244,6 +257,9 @@ RULES: dict[str, Rule] = {
     "sgn": _same("sign"),
     "ceil": lambda x: -(-x).apply("floor"),
     "trunc": truncate,
+    "round": _round,
+    "frac": lambda x: x - truncate(x),
+    "fmod": lambda x, y: x - truncate(x / y) * y,
     "rsqrt": lambda x: x**-0.5,
     "hypot": lambda x, y: (x**2 + y**2).sqrt(),
     "exp2": lambda x: (x * math.log(2)).exp(),
@@ -253,8 +269,10 @@ RULES: dict[str, Rule] = {
     "sinh": lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5,
     "cosh": lambda x: (x.exp() + (-x).exp()) * 0.5,
     "asinh": _asinh,
+    "acosh": lambda x: (x - 1 + ((x - 1) * (x + 1)).sqrt()).apply("log1p"),
     "atanh": lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5,
     "asin": _asin,
+    "atan2": _atan2,
     "acos": lambda x: math.pi / 2 - _asin(x),
     "special_erfcx": _same("erfcx"),
     "mvlgamma": lambda x, p: (

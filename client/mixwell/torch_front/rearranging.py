@@ -292,6 +292,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "block_diag": _block_diagonal,
     "tril": _triangle(torch.tril),
     "triu": _triangle(torch.triu),
+    "diagonal_copy": lambda step, x, *args, **kwargs: step.value(x.diagonal(*args, **kwargs)),
     "trace": lambda step, x: step.value(x.diagonal()).sum(),
     "nll_loss_forward": _class_loss,
 }

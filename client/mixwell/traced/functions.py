@@ -62,16 +62,6 @@ def _unequal(x: Tensor, y: Tensor) -> Tensor:
     return ~equal if known(equal := _equal(x, y)) else equal.apply("logical_not")
 
 
-def _atan2(y: Value, x: Value) -> Value:
-    steep, turn = x.apply("abs") < y.apply("abs"), (y < 0).where(-math.pi, math.pi)
-    return steep.where(turn * 0.5 - (x / y).apply("atan"), (y / x).apply("atan") + (x < 0).where(turn, 0))
-
-
-def _round_half_even(x: Value) -> Value:
-    up = (x + 0.5).apply("floor")
-    return (up - x).apply("equal", 0.5).where((up * 0.5).apply("floor") * 2, up)
-
-
 def _log1mexp(x: Value) -> Value:
     return (x < -math.log(2)).where((-x.exp()).apply("log1p"), (-x.apply("expm1")).log())
 
@@ -88,7 +78,7 @@ ELEMENTWISE: dict[str, Rule] = {
     **{name: same(name) for name in "i0e i1e gammainc gammaincc betainc maximum minimum".split()},
     **{name: lifted(RULES[name]) for name in "lt le gt ge ceil trunc isnan isinf remainder".split()},
     **{name: lifted(RULES[name]) for name in "tan sinh cosh asin acos asinh atanh rsqrt".split()},
-    **{name: lifted(RULES[name]) for name in "exp2 log2 log10 floor_divide".split()},
+    **{name: lifted(RULES[name]) for name in "exp2 log2 log10 floor_divide acosh atan2 fmod".split()},
     "stop_gradient": same("stop_gradient"),
     "eq": _equal,
     "ne": _unequal,
@@ -99,11 +89,8 @@ ELEMENTWISE: dict[str, Rule] = {
     "where": where,
     "square": lambda x: x * x,
     "xlog1py": lifted(RULES["special_xlog1py"]),
-    "acosh": lambda x: (x - 1 + ((x - 1) * (x + 1)).sqrt()).apply("log1p"),
-    "atan2": lifted(_atan2),
     "cbrt": lambda x: x.apply("sign") * x.apply("abs") ** (1 / 3),
-    "fmod": lifted(lambda x, y: x - truncate(x / y) * y),
-    "round_half_even": _round_half_even,
+    "round_half_even": lifted(RULES["round"]),
     "round_half_away": lambda x: x.apply("sign") * (x.apply("abs") + 0.5).apply("floor"),
     "is_finite": lambda x: x.apply("abs") < math.inf,
     "log1mexp": _log1mexp,

@@ -155,6 +155,9 @@ RIGHT = [
         torch.linalg.cholesky(torch.outer(x, x).fill_diagonal_(20)) @ torch.block_diag(lower(x), square(x))
     ),
     lambda x: x.logcumsumexp(0) + torch.special.erfcx(x) + x.repeat(3).cos().cumprod(0)[::3],
+    lambda x: x * x.round() + x * x.round(decimals=1) + (3 * x).frac() + x.fmod(0.7),
+    lambda x: (x.exp() + 1).acosh() + torch.atan2(x, x.roll(1)) + torch.atan2(x, COUNTS - 2.5),
+    lambda x: torch.cat([square(x).diag(), torch.diag(square(x), -1)]),
 ]
 
 
