@@ -14,6 +14,8 @@ MISSING = frozenset((
 ))  # fmt: skip
 _INFINITE = re.compile(r"[+-]?(inf|infinity|\u221e)")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+_UNIT_START = re.compile(r"(?<=\d)\s?(?:[^\W\d_]|°)")
+_LONGEST_WITH_UNIT = 64
 _SYMBOLS = str.maketrans(
     {"\u2212": "-", "\u2019": "'", "\u200b": None, "\ufeff": None} | dict.fromkeys("%$€£¥\0")
 )
@@ -48,6 +50,27 @@ def is_number(cell: str) -> bool:
 
 def is_text(cell: str) -> bool:
     return not is_missing(cell) and not is_number(cell)
+
+
+def without_unit(cells: Sequence[str]) -> list[str] | None:
+    """The cells less their unit, if all that are not missing are numbers with the same one: `18.7 mm`."""
+    bare, units = [], set()
+    for cell in cells:
+        if is_missing(cell):
+            bare.append(cell)
+            continue
+        if len(cell) > _LONGEST_WITH_UNIT or is_number(cell) or not (parts := _split_unit(cell)):
+            return None
+        bare.append(parts[0])
+        units.add(parts[1])
+    return bare if len(units) == 1 else None
+
+
+def _split_unit(cell: str) -> tuple[str, str] | None:
+    """At the last place that leaves a number, since a unit may hold digits too, as `m/s2` does."""
+    cell = cell.strip()
+    starts = [found.start() for found in _UNIT_START.finditer(cell)]
+    return next(((cell[:at], cell[at:].strip()) for at in reversed(starts) if is_number(cell[:at])), None)
 
 
 def mark_shown(cells: Sequence[str]) -> str | None:

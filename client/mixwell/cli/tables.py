@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.cli.delimited import find_table, list_places, mostly_numbers, tidy
-from mixwell.cli.numerals import is_missing, mark_shown, read_numbers
+from mixwell.cli.numerals import is_missing, mark_shown, read_numbers, without_unit
 from mixwell.errors import InvalidArgumentError
 
 _ROW_NAMES = re.compile(r"row[ ._]?(names?|number)?|index|id|#|unnamed: 0|.*[ ._]id", re.IGNORECASE)
@@ -87,6 +87,10 @@ class _Source:
             self._places = np.arange(1, len(self._columns[0]) + 1)
         self._given = names
         self._names = _distinct([name or str(j) for j, name in enumerate(names or [""] * len(self._columns))])
+        named = {self._find("--columns", name) for name in reading.columns or ()}
+        self._columns = [
+            (_bare(column) or column) if j in named else column for j, column in enumerate(self._columns)
+        ]
         self._numeric = [j for j, column in enumerate(self._columns) if _is_numeric(column)]
         self._marks = {
             j: mark_shown(column)
@@ -110,6 +114,11 @@ class _Source:
                 if reason := self._unfit(j):
                     if reason != "empty" or (self._given and self._given[j]):
                         left_out[name] = reason
+                    if reason == "text" and _bare(self._columns[j]):
+                        self._notes.append(
+                            f"column {name!r} is left out, though it may be numbers with a unit; "
+                            "name it in --columns to fit it"
+                        )
                     if reason == "row names" and row_names is None:
                         row_names = self._text(j)
                 else:
@@ -278,6 +287,11 @@ def _typed(column: NDArray[Any]) -> Column:
     if column.dtype.kind in "mM":  # tolist would make numbers of nanoseconds
         return ["" if cell == "NaT" else cell for cell in map(str, column)]
     return ["" if value is None else str(value) for value in column.tolist()]
+
+
+def _bare(column: Column) -> list[str] | None:
+    """`12 kg` looks like `12 Jan`, so units are dropped only from columns that the user names."""
+    return None if isinstance(column, np.ndarray) else without_unit(column)
 
 
 def _is_numeric(column: Column) -> bool:

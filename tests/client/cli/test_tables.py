@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -181,3 +182,13 @@ def test_parquet_nulls_join_no_group_and_times_are_no_measurements(tmp_path):
     assert table.groups == ["a", "", "b", "a"] and table.columns == ["count"]
     assert table.values[table.used, 0].tolist() == [3, 4]
     assert read_table(path, Reading(group_by="sensor_id")).groups == [str(2**60), "", str(2**60 + 1), "7"]
+
+
+@pytest.mark.parametrize("unit", [" mm", "kg", " °C", " m/s2"])
+def test_numbers_with_one_unit_are_read_once_named(tmp_path: Path, unit: str) -> None:
+    content = f"a;b\n1,5;18,5{unit}\n2,5;NA\n0,5;2e1{unit}\n4,5;-3{unit}\n"
+    table = read(tmp_path, content)
+    assert table.columns == ["a"] and "name it in --columns" in table.notes[0]
+    np.testing.assert_array_equal(read(tmp_path, content, columns=["b"]).values[:, 0], [18.5, np.nan, 20, -3])
+    with pytest.raises(InvalidArgumentError, match="line 2, column 'b'"):
+        read(tmp_path, content + "1,5;7 ft\n", columns=["b"])
