@@ -1,12 +1,11 @@
-"""The manual's examples run, and its table of operations is complete."""
+"""The manual's examples run, its links lead somewhere, and its table of operations is complete."""
 
 import re
 from pathlib import Path
+from typing import Any
 
 import pytest
-import torch
 
-import mixwell as mx
 from mixwell_kernels.compiler.operations import OPERATIONS
 
 ROOT = Path(__file__).parents[1]
@@ -19,6 +18,7 @@ ROOT = Path(__file__).parents[1]
         "docs/models.md",
         "docs/graph.md",
         "docs/sampling.md",
+        pytest.param("docs/mixtures.md", marks=pytest.mark.long),
         "docs/variational.md",
         "docs/importance.md",
         pytest.param("docs/pymc-numpyro.md", marks=pytest.mark.long),
@@ -27,13 +27,24 @@ ROOT = Path(__file__).parents[1]
 def test_the_examples_run(page, servers, monkeypatch):
     monkeypatch.setenv("MIXWELL_ADDRESS", servers("cpu").address)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    with mx.connect() as mw:
-        names = {"mx": mx, "mw": mw, "target": mx.Regression([[1.0], [2.0]], [0, 1])}
-        names |= {"mean": torch.zeros(2), "variances": torch.ones(2), "positions": torch.zeros(5, 2)}
-        for example in examples:
-            exec(example, names)
-        post = names["post"] if "post" in names else mw.sample(names["model"], seed=0)
-    assert post.summary()["r_hat"].max() < 1.2
+    names: dict[str, Any] = {}  # so that a page runs as pasted
+    for example in examples:
+        exec(example, names)
+    with names["mw"] as mw:
+        if page != "docs/mixtures.md":
+            post = names["post"] if "post" in names else mw.sample(names["model"], seed=0)
+            assert post.summary()["r_hat"].max() < 1.2
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+def test_the_links_lead_somewhere(page: Path) -> None:
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}, path
 
 
 def test_the_table_of_operations_is_complete():

@@ -176,8 +176,9 @@ def test_random_results_are_arrays_that_report_their_seed(mw, create):
         np.testing.assert_equal(copied, vae.log_likelihood(X, n=50, seed=copied.seed))
 
 
-def test_the_manuals_examples_run(mw, create):
-    names = {"mw": mw}
+def test_the_manuals_examples_run(mw, create, monkeypatch):
+    monkeypatch.setattr(mx, "connect", lambda: mw)
+    names = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/vae.md").read_text(), re.DOTALL):
         exec(example, names)
     # The data's entropy is 8.4 nats a row, and independent columns would need 40.
