@@ -83,7 +83,7 @@ def test_a_job_survives_a_killed_worker(cluster, head, spread, alone, kind):
 
 @pytest.mark.long
 def test_a_split_fit_survives_a_lost_node(cluster, head, spread):
-    x, options = table(0, 100_001), {"seed": 1, "tol": 0, "max_iter": 150}
+    x, options = table(0, 100_001), {"seed": 1, "tol": 0, "max_iter": 500}
     calm = spread.fit_gmm(x, 2, **options)
     before = head.metric("mixwell_ray_units_total")
     with ThreadPoolExecutor() as threads:
