@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks import chart
 from mixwell_kernels.compiler.operations import OPERATIONS
 
 ROOT = Path(__file__).parents[1]
@@ -45,6 +47,16 @@ def test_the_links_lead_somewhere(page: Path) -> None:
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}, path
+
+
+def test_the_chart_shows_every_ratio_of_the_performance_page():
+    page = chart.PAGE.read_text()
+    bars = chart.bars(page)
+    assert len(bars) == len(re.findall(r"\dx \|", page))
+    drawn = [element.text for element in ElementTree.parse(chart.CHART).findall(".//{*}text")]
+    remedy = "run python -m benchmarks.chart"
+    assert [text for text in drawn if " / " in text] == [bar.label for bar in bars], remedy
+    assert [text for text in drawn if text.endswith("x")] == [bar.text for bar in bars], remedy
 
 
 def test_the_table_of_operations_is_complete():
