@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -29,11 +30,16 @@ _log = logging.getLogger(__name__)
 
 
 def _task(version: str, work: Parcel, key: str, shared: Parcel | None) -> Outcome:
+    # Ray cancels by SIGINT, which a node that a script started in the background has been told to ignore.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    context = ray.get_runtime_context()
+    if context.is_canceled():  # while this process was loading
+        raise KeyboardInterrupt
     choice = "cpu"
     if lent := ray.get_gpu_ids():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         choice = f"cuda:{visible.split(',').index(str(lent[0])) if visible else lent[0]}"
-    return perform(version, ray.get_runtime_context().get_node_id(), choice, work, key, shared)
+    return perform(version, context.get_node_id(), choice, work, key, shared)
 
 
 class RayPool(Pool):

@@ -19,6 +19,7 @@ from tests.serving import SERVE, Server, eventually
 
 RAY = [sys.executable, "-um", "ray.scripts.scripts"]
 ADDRESS = "127.0.0.1:6379"  # the namespace is this cluster's alone
+_IN_BACKGROUND = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]  # a script's `&` ignores SIGINT likewise
 _FOREIGN = re.compile("^ray_|_proxy$", re.IGNORECASE)  # variables
 # Brings loopback up (SIOCSIFFLAGS), lists the interfaces, and holds the namespace until its input ends.
 _HOLD = """
@@ -83,9 +84,11 @@ class Cluster:
         """The only one: with its address held to loopback, `ray start` lets no second node join."""
         flags = ["--head", "--block", "--include-dashboard", "false", "--resources", '{"TPU": 0}']
         flags += ["--num-cpus", str(cpus), "--num-gpus", str(gpus), "--object-store-memory", str(1 << 30)]
+        # Given a killed head's address file, Ray would take another test's cluster for this one.
+        (self.folder / "ray/ray_current_cluster").unlink(missing_ok=True)
         log = self.folder / f"node-{len(self._started)}.log"
         with log.open("w") as output:
-            self.node = self.start(*RAY, "start", *flags, stdout=output, stderr=output)
+            self.node = self.start(*_IN_BACKGROUND, *RAY, "start", *flags, stdout=output, stderr=output)
         eventually(lambda: "Ray runtime started" in log.read_text() or self.node.poll() is not None, 120)
         assert self.node.poll() is None, log.read_text()
 
