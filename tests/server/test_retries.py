@@ -48,7 +48,8 @@ def cut_during_work(server, relay, **how):
         eventually(lambda: server.metric("mixwell_draws_total") > before)
         relay.cut(**how)
 
-    threading.Thread(target=cut).start()
+    (cutter := threading.Thread(target=cut)).start()
+    return cutter
 
 
 def test_a_lost_answer_is_given_again(mw, flaky, relay):
@@ -61,7 +62,6 @@ def test_a_lost_answer_is_given_again(mw, flaky, relay):
 @pytest.mark.parametrize("tell_server", [True, False], ids=["reset", "half-open"])
 @pytest.mark.parametrize("call", ["step", "warmup", "sample", "stream"])
 def test_interrupted_work_ends_as_if_it_had_not_been(mw, flaky, server, relay, call, tell_server):
-    steady, chains = twins(mw, flaky)
     n = iterations_in(0.6, mw.create_chains(GAUSSIAN, 16, seed=5)) // 70 * 70
     work = {
         "step": lambda chains: chains.step(n).positions,
@@ -69,10 +69,16 @@ def test_interrupted_work_ends_as_if_it_had_not_been(mw, flaky, server, relay, c
         "sample": lambda chains: chains.sample(10, thin=n // 10)["x"],
         "stream": lambda chains: [block["x"] for block in chains.stream(7, block=2, thin=n // 7)],
     }[call]
-    expected = work(steady), steady.step(0).positions, steady.iteration
-    cut_during_work(server, relay, tell_server=tell_server)
-    np.testing.assert_equal((work(chains), chains.step(0).positions, chains.iteration), expected)
-    assert relay.cuts == 1
+    for cuts in 1, 2, 3:  # on a busy machine, the cut can come too late
+        steady, chains = twins(mw, flaky)
+        expected = work(steady), steady.step(0).positions, steady.iteration
+        cutter = cut_during_work(server, relay, tell_server=tell_server)
+        found, interrupted = work(chains), relay.cuts == cuts
+        cutter.join()
+        np.testing.assert_equal((found, chains.step(0).positions, chains.iteration), expected)
+        if interrupted:
+            break
+    assert interrupted
 
 
 @pytest.mark.parametrize("block", [1, 8], ids=["inline", "by id"])
