@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import mixwell as mx
@@ -122,6 +123,26 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
+def test_a_reader_that_leaves_during_a_write_is_no_fault(own_servers):
+    server = own_servers(torch.device("cpu"), False)
+    with mx.connect(server.address) as mw:
+        data = mw.upload(np.zeros(32 * MIB, np.uint8))
+        download = mw._transport._channel.unary_stream("/mixwell.v1.DataService/DownloadData")
+
+        def leave(pause):
+            chunks = download(data_pb2.DownloadDataRequest(id=data.id).SerializeToString())
+            next(chunks)
+            time.sleep(pause)
+            chunks.cancel()
+
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(leave, np.linspace(0, 0.005, 400)))
+        data.delete()
+    eventually(lambda: not server.metric("mixwell_open_calls"))
+    assert server.metric("mixwell_rpc_errors_total", method="DownloadData", code="CANCELLED")
+    assert not server.metric("mixwell_rpc_errors_total", code="INTERNAL"), server.log()
+
+
 @pytest.mark.parametrize(("seconds", "durable"), [(3, False), long(20, True)])
 def test_32_clients_get_only_right_answers(own_servers, real_device, seconds, durable):
     server, scripts, stop = own_servers(real_device, durable), (ORDERLY + UNRULY)[:32], threading.Event()
@@ -141,7 +162,7 @@ def test_32_clients_get_only_right_answers(own_servers, real_device, seconds, du
     for finished in runs:
         finished.result()
     eventually(lambda: not server.metric("mixwell_open_calls"))
-    assert not server.metric("mixwell_rpc_errors_total", code="INTERNAL")
+    assert not server.metric("mixwell_rpc_errors_total", code="INTERNAL"), server.log()
 
     def of(*kinds):
         return [found for script, found in zip(scripts, answers, strict=True) if script in kinds]

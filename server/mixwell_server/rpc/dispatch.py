@@ -113,6 +113,12 @@ class _Method:
         self._sent.inc(len(answer))
         return answer
 
+    async def _send(self, context: Context, message: bytes) -> None:
+        try:
+            await context.write(self._counted(message))
+        except grpc.aio.InternalError:  # a write can fail before gRPC cancels the task of a caller that left
+            raise error_for("CANCELLED", "the caller left during the stream") from None
+
     async def _unary(self, serialised: bytes, context: Context) -> bytes:
         with self._serving(context) as attempt:
             call = attempt.call
@@ -132,14 +138,14 @@ class _Method:
             again = await repeats.claim(call, self._name, serialised, context) if call.request_id else None
             attempt.allow_interruption()
             for message in again or ():
-                await context.write(self._counted(message))
+                await self._send(context, message)
             if again is not None and not call.entry:
                 return
             responses: Generator[Any, None, None] = self._handler(call, request)
             attempt.close = responses.close
             while not attempt.ended:
                 for message in await attempt.advance(responses):
-                    await context.write(self._counted(message))
+                    await self._send(context, message)
                 # Flow control cannot see tensors that travel by id, so wait for the reader here.
                 pause, longest = _READER_POLL_SECONDS
                 while not call.last_message_suffices and any(not slot.deleted for slot in call.parked):
