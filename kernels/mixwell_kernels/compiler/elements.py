@@ -23,6 +23,7 @@ TINY = 4  # every member computes a tensor this small for itself
 MAX_TOTALS = 64  # a reduction with more outputs than this does not keep them in registers
 MAX_UNROLLED = 32  # copies of a loop's body
 MAX_UNROLLED_TERMS = 256  # of one reduction, over all its outputs
+_MAX_STORED_SIDE = 64  # a longer side of a product is taken for rows of data, for which nothing is stored
 _COMBINE = {"sum": "add", "reduce_max": "maximum"}
 
 Element = tuple[Index, ...]
@@ -64,6 +65,7 @@ class Elements:
         self._results: dict[Node, Expr] = {}  # of operations that work in memory, each in an order of its own
         self._private: dict[Node, bool] = {}
         self._rewritten: dict[Node, Node] = {}
+        self._takes_product: dict[Node, bool] = {}
         self._unrolled: Counter[Node] = Counter()
 
     def run(self, outputs: Steps[T]) -> T:
@@ -95,7 +97,7 @@ class Elements:
 
     def _is_stored(self, node: Node) -> bool:
         """Whether its own operation leaves it in memory."""
-        return (
+        return node.op == "stored" or (
             node.op == "scatter"
             and node.size // node.attributes[1] <= MAX_UNROLLED // 2
             and not self._by_comparison(node)
@@ -260,8 +262,28 @@ class Elements:
 
     def _matmul(self, node: Node, at: Element) -> Steps[Expr]:
         a, b = node.inputs
+        sides = *a.shape[-2:], b.shape[-1]
+        small_stack = len(node.shape) > 2 and max(sides) <= _MAX_STORED_SIDE
+        if small_stack and math.prod(sides) > MAX_UNROLLED_TERMS and not self._is_private(node):
+            # Its loops would compute an operand anew at each use, and a chain of products at every level.
+            a = self._with_products_stored(a) if b.shape[-1] > 1 else a
+            b = self._with_products_stored(b) if a.shape[-2] > 1 else b
         product = a.reshape(*a.shape, 1) * b.reshape(*b.shape[:-2], 1, *b.shape[-2:])
         return (yield product.sum(len(a.shape) - 1), at)
+
+    def _with_products_stored(self, node: Node) -> Node:
+        """The same values, read from memory if they take a matrix product. All views share one copy."""
+        if node.op in VIEWS:
+            return self._with_products_stored(node.inputs[0]).apply(node.op, attributes=node.attributes)
+        for each in ancestors([node], self._takes_product):
+            if each not in self._takes_product:
+                in_place = each.varies and each.size > TINY and not self._is_stored(each)
+                takes = each.op == "matmul" or any(self._takes_product[x] for x in each.inputs)
+                self._takes_product[each] = in_place and takes
+        return node.graph.node("stored", (node,), (), node.shape) if self._takes_product[node] else node
+
+    def _stored(self, node: Node, at: Element) -> Steps[Expr]:
+        return (yield from self._from_memory(node.inputs[0], at))
 
     def _concat(self, node: Node, at: Element) -> Steps[Expr]:
         (axis,) = node.attributes

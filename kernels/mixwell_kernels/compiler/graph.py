@@ -22,7 +22,7 @@ VIEWS = ("broadcast", "reshape", "transpose", "slice")
 class Node:
     """Leaves: "parameter" (attributes: its offset), "data" (its number), "constant" (its value), "argument".
 
-    Arguments, "recurrence" and "history" belong to scans; see recurrence.py.
+    Arguments, "recurrence" and "history" belong to scans; see recurrence.py. Only elements.py makes "stored".
     """
 
     graph: "Graph"

@@ -84,3 +84,19 @@ def test_a_shared_factor_stores_nothing_for_each_row():
 
     params = {"mean": mx.real(3), "scales": mx.positive(3), "factor": mx.corr_cholesky(3)}
     assert density_of(mx.Model(log_prob, params)).code(32, True).scratch < 500
+
+
+def chained_products(x):
+    """Stacks whose products are too large to unroll, with a shared matrix, and inside a scan's step."""
+    stack, shared = filled(x, 3, 7, 8), filled(x.flip(0), 8, 6)
+    stack = ((stack @ shared / 8).tanh() @ shared.mT + stack).sin()
+    last, _ = mx.scan(
+        lambda state, y: ((state @ stack.mT / 8 + y) @ state / 7, None), stack, torch.tensor([0.5, -1.0])
+    )
+    return last.sin().sum()
+
+
+def test_a_chain_of_products_of_stacks(device):
+    points = random_points(2, DIM)
+    density = density_of(mx.Model(chained_products, {"x": mx.real(DIM)}))
+    assert_matches(compiled(density, points, device), by_autograd(chained_products, points))

@@ -220,6 +220,12 @@ def test_the_code_does_not_grow_with_the_steps_and_the_team_knows_what_is_serial
     assert choose_team(rough[1], 1024, card, nuts=True) <= 64
 
 
+@pytest.mark.parametrize("size", [7, 8, 11])
+def test_a_filters_work_is_cubic_in_its_states(size):
+    small, large = (density_of(mx.Model(kalman_filter(n), {"x": mx.real(12)})) for n in (5, size))
+    assert large.instructions(1) < 1.5 * (size / 5) ** 3 * small.instructions(1)
+
+
 def test_a_linear_recurrence_is_shared_by_the_team():
     smooth = long_series(30_001, lambda state, y, x: state * x[1] + y)
     assert smooth.instructions(128) < 30_001
