@@ -13,6 +13,7 @@ from mixwell.errors import InvalidArgumentError, PreconditionError, emit
 from mixwell.version import __version__
 
 _PLOTTED_CHAINS = 4
+_DRAW_AXES = ("chain", "draw")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Labels:
             raise InvalidArgumentError("dims and coords must be dicts, as in dims={'theta': ['school']}")
         named = {name: [axes] if isinstance(axes, str) else axes for name, axes in (dims or {}).items()}
         return replace(self, dims={**self.dims, **named}, coords={**self.coords, **(coords or {})})
+
+    def renamed(self, new: Mapping[str, str]) -> "Labels":
+        """The axes `chain` and `draw` keep their names."""
+        axes = {name: other for name, other in new.items() if name not in _DRAW_AXES}
+        dims = {new.get(name, name): [x and axes.get(x, x) for x in old] for name, old in self.dims.items()}
+        return replace(self, dims=dims, coords={axes.get(dim, dim): x for dim, x in self.coords.items()})
 
     def axes(self, name: str, count: int, partial: bool) -> list[str]:
         """A likelihood is `partial`: it has only the first axes of a multivariate observation."""
@@ -62,17 +69,12 @@ def to_arviz(
     attributes = attributes | {"inference_library": "mixwell", "inference_library_version": __version__}
     labels = labels or Labels()
     data = {"observed_data": labels.observed, "constant_data": labels.constant}
-    datasets = {}
-    for group, arrays in {**groups, **{group: arrays for group, arrays in data.items() if arrays}}.items():
-        if clashes := sorted({"chain", "draw"} & set(arrays)):
-            emit(
-                [
-                    f"ArviZ keeps {name!r} for an axis, so that variable is called '{name}_'."
-                    for name in clashes
-                ]
-            )
-            arrays = {name + "_" * (name in clashes): array for name, array in arrays.items()}
-        first = [] if group in data else ["chain", "draw"]
+    groups = {**groups, **{group: arrays for group, arrays in data.items() if arrays}}
+    new = _new_names([*itertools.chain(*groups.values())], labels)
+    labels, datasets = labels.renamed(new), {}
+    for group, arrays in groups.items():
+        arrays = {new.get(name, name): array for name, array in arrays.items()}
+        first = [] if group in data else list(_DRAW_AXES)
         names = Labels() if group == "sample_stats" else labels
         variables = {
             name: (first + names.axes(name, array.ndim - len(first), group == "log_likelihood"), array)
@@ -90,6 +92,22 @@ def to_arviz(
             raise InvalidArgumentError(f"dims and coords do not fit {group}: {error}; correct them") from None
     old = arviz.__version__.startswith("0.")
     return arviz.InferenceData(**datasets) if old else xarray.DataTree.from_dict(datasets)
+
+
+def _new_names(variables: Sequence[str], labels: Labels) -> dict[str, str]:
+    """For what ArviZ cannot hold. Trees and netCDF take a slash, as from NumPyro's `scope`, for a path."""
+    axes = [axis for named in labels.dims.values() for axis in named if isinstance(axis, str)]
+    new, taken = {}, {*_DRAW_AXES, *variables, *axes}
+    for name in sorted(taken):
+        if "/" in name or (name in _DRAW_AXES and name in variables):
+            new[name] = name.replace("/", ".")
+            while new[name] in taken:
+                new[name] += "_"
+            taken.add(new[name])
+    if new:
+        changes = ", ".join(f"{name!r} is called {other!r}" for name, other in new.items())
+        emit([f"ArviZ keeps 'chain' and 'draw' for axes and takes no '/' in a name, so {changes}."])
+    return new
 
 
 def _as_coordinate(values: Any) -> Any:

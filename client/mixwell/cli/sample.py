@@ -76,7 +76,8 @@ def _check_outputs(output: Path | None, plot: Path | None) -> None:
     if plot:
         import_extra("matplotlib", "plot").use("agg")
     if output and output.suffix == ".nc":
-        import_extra("arviz", "arviz")
+        for module in "arviz", "h5netcdf", "h5py":  # ArviZ 1 comes with nothing that writes netCDF
+            import_extra(module, "arviz")
 
 
 def _save_arrays(path: Path, posterior: Posterior) -> None:
