@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mixwell_kernels.compiler.interpret import Interpreter
 from mixwell_kernels.compiler.lower import Lowered
 from mixwell_kernels.compiler.operations import OPERATIONS
-from mixwell_kernels.compiler.pieces import Piece, check_length, cut, is_long
+from mixwell_kernels.compiler.pieces import Piece, check_length, cut, has_many_functions, is_long
 from mixwell_kernels.compiler.scalars import INTEGERS, Expr, Region
 from mixwell_kernels.compiler.schedule import Loop, Statement, instructions
 from mixwell_kernels.compiler.tables import Grouping, Tables
@@ -158,7 +158,7 @@ class _Writer:
         if is_long(statements):
             self._in_pieces(*cut(statements, read_afterwards))
         else:
-            self._in_turn(statements, calling=False)
+            self._in_turn(statements, calling=self._gpu and has_many_functions(statements))
 
     def _in_pieces(self, pieces: list[Piece], read_afterwards: list[Expr]) -> None:
         """Each piece is a function. Values pass from one to another through arrays."""

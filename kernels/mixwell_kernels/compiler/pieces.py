@@ -6,6 +6,7 @@ Compilers take more than linear time over one huge function, mostly to allocate 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from mixwell_kernels.compiler.operations import OPERATIONS
 from mixwell_kernels.compiler.scalars import EFFECTS, Expr
 from mixwell_kernels.compiler.schedule import Loop, Statement
 from mixwell_kernels.errors import LimitError
@@ -14,6 +15,7 @@ MAX_STATEMENTS = 100_000
 _LOOP_STATEMENTS = 15  # what a loop costs the compiler, besides its body
 _LONG = 4000
 _PIECE = 250
+_MAX_INLINED = 6000  # instructions of functions such as sin, in one run of statements
 
 
 @dataclass(eq=False)
@@ -29,6 +31,12 @@ def _length(statements: Iterable[Statement]) -> int:
 
 def is_long(statements: list[Statement]) -> bool:
     return _length(statements) > _LONG
+
+
+def has_many_functions(statements: list[Statement]) -> bool:
+    """So many that a copy of each would cost the CUDA compiler far more than all the rest."""
+    costs = (OPERATIONS[x.op].cost for x in statements if isinstance(x, Expr) and x.op in OPERATIONS)
+    return sum(cost for cost in costs if cost > 1) > _MAX_INLINED
 
 
 def check_length(statements: list[Statement]) -> None:
