@@ -65,7 +65,8 @@ class Elements:
         self._results: dict[Node, Expr] = {}  # of operations that work in memory, each in an order of its own
         self._private: dict[Node, bool] = {}
         self._rewritten: dict[Node, Node] = {}
-        self._takes_product: dict[Node, bool] = {}
+        self._of_states: dict[Node, bool] = {}
+        self._products: set[Node] = set()  # computed in place from a product of states
         self._unrolled: Counter[Node] = Counter()
 
     def run(self, outputs: Steps[T]) -> T:
@@ -272,15 +273,20 @@ class Elements:
         return (yield product.sum(len(a.shape) - 1), at)
 
     def _with_products_stored(self, node: Node) -> Node:
-        """The same values, read from memory if they take a matrix product. All views share one copy."""
+        """The same values, read from memory if they take a product of a scan's states. Views share one copy.
+
+        Those states fill memory for every step anyway. Any other stack may be rows of data, which must not.
+        """
         if node.op in VIEWS:
             return self._with_products_stored(node.inputs[0]).apply(node.op, attributes=node.attributes)
-        for each in ancestors([node], self._takes_product):
-            if each not in self._takes_product:
+        for each in ancestors([node], self._of_states):
+            if each not in self._of_states:
+                self._of_states[each] = each.op == "history" or any(self._of_states[x] for x in each.inputs)
                 in_place = each.varies and each.size > TINY and not self._is_stored(each)
-                takes = each.op == "matmul" or any(self._takes_product[x] for x in each.inputs)
-                self._takes_product[each] = in_place and takes
-        return node.graph.node("stored", (node,), (), node.shape) if self._takes_product[node] else node
+                product = each.op == "matmul" and self._of_states[each]
+                if in_place and (product or not self._products.isdisjoint(each.inputs)):
+                    self._products.add(each)
+        return node.graph.node("stored", (node,), (), node.shape) if node in self._products else node
 
     def _stored(self, node: Node, at: Element) -> Steps[Expr]:
         return (yield from self._from_memory(node.inputs[0], at))

@@ -86,6 +86,12 @@ def test_a_shared_factor_stores_nothing_for_each_row():
     assert density_of(mx.Model(log_prob, params)).code(32, True).scratch < 500
 
 
+def test_a_product_with_a_matrix_for_each_row_stores_nothing_for_it():
+    rows = random_points(2000, 49).reshape(-1, 7, 7)
+    model = mx.Model(lambda a: -((a @ rows - 1) ** 2).sum(), {"a": mx.real(7, 7)})
+    assert density_of(model).code(32, True).scratch < 500
+
+
 def chained_products(x):
     """Stacks whose products are too large to unroll, with a shared matrix, and inside a scan's step."""
     stack, shared = filled(x, 3, 7, 8), filled(x.flip(0), 8, 6)
