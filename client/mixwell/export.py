@@ -34,6 +34,9 @@ class Labels:
     def renamed(self, new: Mapping[str, str]) -> "Labels":
         """The axes `chain` and `draw` keep their names."""
         axes = {name: other for name, other in new.items() if name not in _DRAW_AXES}
+        for name, other in new.items():  # an axis with no name follows its variable
+            unnamed = (dim for dim in self.coords if str(dim).startswith(f"{name}_dim_"))
+            axes |= {dim: other + dim.removeprefix(name) for dim in unnamed}
         dims = {new.get(name, name): [x and axes.get(x, x) for x in old] for name, old in self.dims.items()}
         return replace(self, dims=dims, coords={axes.get(dim, dim): x for dim, x in self.coords.items()})
 

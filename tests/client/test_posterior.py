@@ -146,10 +146,12 @@ def test_names_that_arviz_cannot_hold_are_changed_and_none_is_lost(tmp_path):
     arviz = pytest.importorskip("arviz")
     called = {"a/x": "a.x_", "a.x": "a.x", "a/y": "a.y", "draw": "draw__", "draw_": "draw_"}
     draws = dict(zip(called, np.random.default_rng(0).normal(size=(5, 2, 4, 3)), strict=True))
-    labels = export.Labels({"a/x": ["a/site"]}, {"a/site": [7, 8, 9]}, {"a/seen": np.ones(2)})
+    coords = {"a/site": [7, 8, 9], "a/y_dim_0": [4, 5, 6]}
+    labels = export.Labels({"a/x": ["a/site"]}, coords, {"a/seen": np.ones(2)})
     with pytest.warns(mx.MixwellWarning, match="'a/x' is called 'a.x_'"):
         export.to_arviz({"posterior": draws}, {}, labels).to_netcdf(tmp_path / "draws.nc")
     data = arviz.from_netcdf(tmp_path / "draws.nc")
     for name, new in called.items():
         np.testing.assert_array_equal(data.posterior[new], draws[name])
     assert data.posterior["a.x_"]["a.site"].values.tolist() == [7, 8, 9] and "a.seen" in data.observed_data
+    assert data.posterior["a.y"]["a.y_dim_0"].values.tolist() == [4, 5, 6]
