@@ -24,11 +24,11 @@ import mixwell as mx
 from benchmarks.large_peer import GROUP_COLUMNS, JUDGED_GROUPS, ROWS_PER_GROUP, simulate
 from benchmarks.nuts import Run
 from benchmarks.timing import Row, bandwidth
+from mixwell_kernels.density.builtin import regression_density
+from mixwell_kernels.density.target import Density
+from mixwell_kernels.mcmc.adaptation.windowed import warm_up
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.samplers import Sampler
-from mixwell_kernels.mcmc.targets import regression_density
-from mixwell_kernels.mcmc.warmup import warm_up
 from mixwell_kernels.runtime import Backend, backend_for, select_device
 from tests.densities import density_of
 

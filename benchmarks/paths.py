@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from benchmarks.timing import run_rows
-from mixwell_kernels.batched.choice import choose_path
+from mixwell_kernels.density.choice import choose_path
+from mixwell_kernels.density.target import Density
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.runtime import Backend, backend_for
-from tests.kernels.batched import models
+from tests.kernels.density import models
 
 MODELS = {
     "logistic, D 5": lambda rows: models.logistic(rows, 5),

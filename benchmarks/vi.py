@@ -22,7 +22,7 @@ import mixwell as mx
 from benchmarks.nuts import torch_model
 from benchmarks.posteriors import load
 from benchmarks.timing import Row
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     PointDensity,
     compile_for_points,
 )

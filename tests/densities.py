@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
-from mixwell import codec
-from mixwell.arguments import as_array
-from mixwell.transport import Sender
+from mixwell.wire import codec
+from mixwell.wire.arguments import as_array
+from mixwell.wire.transport import Sender
 from mixwell_kernels.compiler.gradient import gradients
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.density.fused.density import CompiledDensity
 from mixwell_kernels.runtime import backend_for
-from mixwell_server.core import Core
+from mixwell_server.calls.core import Core
 from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.targets import decode_recipe

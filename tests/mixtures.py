@@ -5,7 +5,7 @@ import math
 import torch
 from torch.distributions import Independent, MultivariateNormal, Normal
 
-from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.gaussians.parameters import Mixture
 
 TYPES = ("full", "tied", "diag", "spherical")
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import mixwell as mx
-from mixwell.torch_front.trace import _constrain
-from mixwell.traced.target import join, split
+from mixwell.frontends.torch.trace import _constrain
+from mixwell.modeling.target import join, split
 from tests.densities import by_autograd, compiled, density_of, interpreted
 
 

@@ -2,10 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from mixwell.chains import HMC, NUTS, Chains, Step
-from mixwell.channel import Tls
+from mixwell.calls.chains import HMC, NUTS, Chains, Step
+from mixwell.calls.gmm import GMM
+from mixwell.calls.importance import ImportanceEstimate, WeightedEstimates
+from mixwell.calls.jobs import Job, JobStatus
+from mixwell.calls.latent_draws import LatentDraws
+from mixwell.calls.vae import Vae
+from mixwell.calls.vae_results import Elbo, VaeFit
+from mixwell.calls.vi import ViFit
 from mixwell.connection import Connection, connect
-from mixwell.data import Data
 from mixwell.errors import (
     CancelledError,
     DataLossError,
@@ -19,19 +24,22 @@ from mixwell.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from mixwell.gmm import GMM
-from mixwell.graph import Graph
-from mixwell.importance import ImportanceEstimate, WeightedEstimates
-from mixwell.jobs import Job, JobStatus
-from mixwell.model import Model, from_numpyro, from_pymc, scan
+from mixwell.frontends import Model, from_numpyro, from_pymc, scan
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.supports import (
+    corr_cholesky,
+    interval,
+    ordered,
+    positive,
+    positive_ordered,
+    real,
+    simplex,
+)
+from mixwell.modeling.targets import Gaussian, Mixture, Regression
 from mixwell.posterior import Draws, Posterior
-from mixwell.supports import corr_cholesky, interval, ordered, positive, positive_ordered, real, simplex
-from mixwell.targets import Gaussian, Mixture, Regression
-from mixwell.vae import Vae
-from mixwell.vae_results import Elbo, VaeFit
-from mixwell.variational import LatentDraws
 from mixwell.version import __version__
-from mixwell.vi import ViFit
+from mixwell.wire.channel import Tls
+from mixwell.wire.data import Data
 
 if TYPE_CHECKING:
     from mixwell.estimator import GaussianMixture

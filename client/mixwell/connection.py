@@ -5,9 +5,17 @@ import weakref
 from dataclasses import dataclass
 from typing import Self
 
-from mixwell.arguments import as_text
-from mixwell.chains import ChainCalls
-from mixwell.channel import (
+from mixwell.calls.chains import ChainCalls
+from mixwell.calls.gmm import GmmCalls
+from mixwell.calls.importance import ImportanceCalls
+from mixwell.calls.jobs import JobCalls
+from mixwell.calls.latent_draws import VariationalCalls
+from mixwell.calls.vae import VaeCalls
+from mixwell.calls.vi import ViCalls
+from mixwell.errors import InvalidArgumentError, UnavailableError
+from mixwell.v1 import info_pb2, resources_pb2
+from mixwell.wire.arguments import as_text
+from mixwell.wire.channel import (
     TlsChoice,
     checked_token,
     open_channel,
@@ -15,18 +23,10 @@ from mixwell.channel import (
     tls_from_environment,
     warn_of_plain_token,
 )
-from mixwell.data import DataCalls
-from mixwell.errors import InvalidArgumentError, UnavailableError
-from mixwell.gmm import GmmCalls
-from mixwell.importance import ImportanceCalls
-from mixwell.jobs import JobCalls
-from mixwell.private_server import PrivateServer
-from mixwell.retries import checked_retry_seconds
-from mixwell.transport import Transport
-from mixwell.v1 import info_pb2, resources_pb2
-from mixwell.vae import VaeCalls
-from mixwell.variational import VariationalCalls
-from mixwell.vi import ViCalls
+from mixwell.wire.data import DataCalls
+from mixwell.wire.private_server import PrivateServer
+from mixwell.wire.retries import checked_retry_seconds
+from mixwell.wire.transport import Transport
 
 _CONNECT_SECONDS = 20.0
 

@@ -17,11 +17,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from mixwell.arguments import as_array, as_count, as_text
+from mixwell.calls.gmm import GMM, Choices, fit_quietly
 from mixwell.connection import Connection, connect
 from mixwell.errors import InvalidArgumentError, emit
-from mixwell.gmm import GMM, Choices, fit_quietly
-from mixwell.targets import Mixture
+from mixwell.modeling.targets import Mixture
+from mixwell.wire.arguments import as_array, as_count, as_text
 
 _DENSE = ("full", "tied")
 _INIT_PARAMS = ("kmeans", "k-means++", "random", "random_from_data")

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from mixwell import export
 from mixwell.errors import MixwellError, NotFoundError, PreconditionError, UnavailableError, emit
-from mixwell.handles import Handle
-from mixwell.transport import Transport
 from mixwell.v1 import draws_pb2, tensor_pb2
+from mixwell.wire.handles import Handle
+from mixwell.wire.transport import Transport
 
 if TYPE_CHECKING:
     import pandas
 
-    from mixwell.chains import Chains
+    from mixwell.calls.chains import Chains
 
 WHOLE_BYTES = 64 << 20  # draws up to this size arrive with the result
 _NO_SERVER = SimpleNamespace(closed=True)

@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
-from mixwell_server.settings import Settings
+from mixwell_server.base.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy/helm/mixwell"

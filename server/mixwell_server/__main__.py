@@ -13,8 +13,8 @@ from typing import Any
 import typer
 
 from mixwell.errors import MixwellError
-from mixwell_server.logs import start_logging
-from mixwell_server.settings import Settings
+from mixwell_server.base.logs import start_logging
+from mixwell_server.base.settings import Settings
 
 _PRIVATE: dict[str, Any] = {"metrics_listen": "off", "log_format": "text", "log_level": "warning"}
 
@@ -29,7 +29,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @functools.wraps(Settings, ("__annotations__",), ())
 def serve(**flags: Any) -> None:
     from mixwell_kernels import KernelError  # loads torch, which --help does not need
-    from mixwell_server.memory import keep_freed_buffers
+    from mixwell_server.base.memory import keep_freed_buffers
 
     keep_freed_buffers()
     settings = Settings(**flags)
@@ -52,8 +52,9 @@ def serve(**flags: Any) -> None:
 async def _run(settings: Settings) -> int:
     from mixwell_kernels.runtime import backend_for, select_device
     from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
-    from mixwell_server import metrics, preload, server
+    from mixwell_server import preload, server
     from mixwell_server.access import Access
+    from mixwell_server.base import metrics
     from mixwell_server.cluster.joining import join
 
     keep_numpy_to_one_thread()

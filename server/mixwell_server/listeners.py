@@ -8,7 +8,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from prometheus_client import start_http_server
 
 from mixwell.errors import PreconditionError
-from mixwell_server.settings import split_address
+from mixwell_server.base.settings import split_address
 
 NO_SHARED_PORT = ("grpc.so_reuseport", 0)  # else two servers share a port without a word
 

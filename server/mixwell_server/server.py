@@ -13,13 +13,13 @@ from mixwell.version import __version__
 from mixwell_kernels.runtime import Backend
 from mixwell_server import listeners
 from mixwell_server.access import Access
-from mixwell_server.core import Core
-from mixwell_server.faults import EXIT_STATUS
-from mixwell_server.limits import MAX_MESSAGE_BYTES
+from mixwell_server.base.faults import EXIT_STATUS
+from mixwell_server.base.limits import MAX_MESSAGE_BYTES
+from mixwell_server.base.settings import Settings
+from mixwell_server.calls.core import Core
 from mixwell_server.resources.retention import Retention, parse_duration, parse_duration_or_off
 from mixwell_server.rpc.dispatch import Dispatcher
 from mixwell_server.rpc.services import SERVICES
-from mixwell_server.settings import Settings
 
 _LAST_ANSWER_SECONDS = 0.5
 _OPTIONS = (
@@ -30,7 +30,7 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 )
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("mixwell_server.server")
 
 
 async def serve(backend: Backend, settings: Settings, access: Access, stop: asyncio.Event) -> int:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mixwell as mx
-from mixwell.arguments import as_array
+from mixwell.wire.arguments import as_array
 
 
 def run_python(code):

@@ -9,7 +9,7 @@ from scipy import stats
 import mixwell as mx
 from examples.eight_schools import model as SCHOOLS
 from mixwell import export, posterior
-from mixwell.progress import progress_bar
+from mixwell.calls.progress import progress_bar
 from tests.moments import assert_moments
 
 EFFECT, ERROR = np.array(SCHOOLS.data["effect"]), np.array(SCHOOLS.data["error"])

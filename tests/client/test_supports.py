@@ -4,7 +4,7 @@ import torch
 from torch.distributions import constraints
 
 import mixwell as mx
-from mixwell.torch_front.trace import _TorchOps
+from mixwell.frontends.torch.trace import _TorchOps
 from tests.densities import density_of, interpreted, random_points
 
 

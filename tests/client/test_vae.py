@@ -5,7 +5,7 @@ from torch import nn
 
 import mixwell as mx
 from tests import philox
-from tests.kernels.variational.networks import network
+from tests.kernels.vae.networks import network
 
 
 @pytest.mark.parametrize("rows", [37, 5000])

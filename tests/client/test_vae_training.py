@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import mixwell as mx
-from mixwell.retries import RESUME
 from mixwell.v1 import vae_pb2
-from tests.kernels.variational.networks import network
+from mixwell.wire.retries import RESUME
+from tests.kernels.vae.networks import network
 from tests.serving import eventually
 
 ROOT = Path(__file__).parents[2]

@@ -8,13 +8,13 @@ from mixwell_kernels.importance.layout import choose_layout as choose_importance
 from mixwell_kernels.importance.proposal import NOISE_PROGRAM
 from mixwell_kernels.runtime import nvrtc
 from mixwell_kernels.runtime.program import SOURCE_ROOT
-from mixwell_kernels.variational import batched as batched_elbo
-from mixwell_kernels.variational import draws as latent_draws
-from mixwell_kernels.variational import fused as fused_elbo
-from mixwell_kernels.variational import likelihood as vae_likelihood
-from mixwell_kernels.variational import step as vae_step
+from mixwell_kernels.vae import batched as batched_elbo
+from mixwell_kernels.vae import draws as latent_draws
+from mixwell_kernels.vae import fused as fused_elbo
+from mixwell_kernels.vae import likelihood as vae_likelihood
+from mixwell_kernels.vae import step as vae_step
 from mixwell_kernels.vi import approach
-from tests.kernels.batched.programs import BATCHED_PROGRAMS, CLUSTER_PROGRAM
+from tests.kernels.density.programs import BATCHED_PROGRAMS, CLUSTER_PROGRAM
 from tests.kernels.mcmc.programs import MCMC_PROGRAMS
 from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
 

@@ -27,7 +27,7 @@ def _end_with_the_tests():
 
 def _serve(arguments, output, log, prepare):
     from mixwell_server.__main__ import app
-    from mixwell_server.memory import keep_freed_buffers
+    from mixwell_server.base.memory import keep_freed_buffers
 
     keep_freed_buffers()
     threading.Thread(target=_end_with_the_tests, daemon=True).start()

@@ -17,14 +17,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from typer.testing import CliRunner
 
 import mixwell as mx
-from mixwell.channel import open_channel, warn_of_plain_token
 from mixwell.cli import app
 from mixwell.v1 import data_pb2, resources_pb2, tensor_pb2
+from mixwell.wire.channel import open_channel, warn_of_plain_token
 from mixwell_server.access import Access
 from mixwell_server.access.tokens import parse_tokens
 from mixwell_server.access.watched import Watched
+from mixwell_server.base.settings import Settings
 from mixwell_server.rpc.services import SERVICES
-from mixwell_server.settings import Settings
 from tests.authority import Authority
 from tests.serving import SERVE, eventually, running_server
 

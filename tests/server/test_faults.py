@@ -13,7 +13,7 @@ import mixwell as mx
 from mixwell_kernels.errors import DeviceError
 from mixwell_kernels.mixture import fitting
 from mixwell_kernels.runtime.cpu import CpuBackend, CpuKernel
-from mixwell_server import jobs
+from mixwell_server.jobs import runner as jobs
 from mixwell_server.resources import job
 from tests.server.restarts import restartable
 from tests.server.workloads import job_results, table

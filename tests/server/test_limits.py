@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 
 import mixwell as mx
-from mixwell.graph import Value
+from mixwell.modeling.graph import Value
 from mixwell.v1 import chains_pb2, data_pb2, jobs_pb2, tensor_pb2
 from mixwell_kernels.compiler import scalars
 from mixwell_kernels.runtime import backend_for
-from mixwell_server import memory
-from mixwell_server.core import Core
-from mixwell_server.limits import LIMITS
+from mixwell_server.base import memory
+from mixwell_server.base.limits import LIMITS
+from mixwell_server.calls.core import Core
+from mixwell_server.calls.transaction import Transaction
 from mixwell_server.resources.data import Data
 from mixwell_server.resources.job import Job
 from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc import dispatch
-from mixwell_server.transaction import Transaction
 from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, pixels, table
 
@@ -213,8 +213,8 @@ def test_a_silent_upload_and_a_model_that_unrolls_too_far_are_refused():
 
 def test_counts_of_resources_jobs_and_calls_are_bounded(monkeypatch):
     monkeypatch.setattr("mixwell_server.resources.registry.MAX_RESOURCES", 3)
-    monkeypatch.setattr("mixwell_server.jobs.MAX_UNFINISHED_JOBS", 2)
-    monkeypatch.setattr("mixwell_server.core.MAX_OPEN_CALLS", 2)
+    monkeypatch.setattr("mixwell_server.jobs.runner.MAX_UNFINISHED_JOBS", 2)
+    monkeypatch.setattr("mixwell_server.calls.core.MAX_OPEN_CALLS", 2)
     core = Core(backend_for(memory.HOST), Retention())
     core.runner.stop()  # jobs then stay queued
     calls = [Transaction(core, owner) for owner in ("ada", "bo", "cy")]

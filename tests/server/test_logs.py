@@ -4,13 +4,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from mixwell_server import logs
+from mixwell_server.base import logs
 
 CONTEXT = SimpleNamespace(invocation_metadata=tuple, peer=lambda: "here")
 
 
 def log_with(style, code, **options):
-    start = f"import logging, mixwell_server.logs as logs; logs.start_logging({style!r}, 'info')"
+    start = f"import logging, mixwell_server.base.logs as logs; logs.start_logging({style!r}, 'info')"
     source = f"{start}\nlog = logging.getLogger('mixwell_server')\n{code}"
     return subprocess.Popen([sys.executable, "-c", source], stderr=subprocess.PIPE, text=True, **options)
 

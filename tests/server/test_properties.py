@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import mixwell as mx
-from mixwell import codec
 from mixwell.v1 import graph_pb2, target_pb2
+from mixwell.wire import codec
 from mixwell_kernels.compiler.operations import OPERATIONS
 from mixwell_server.rpc.services import SERVICES
 from mixwell_server.rpc.status import status_of

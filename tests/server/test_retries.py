@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mixwell as mx
-from mixwell.retries import RESUME
 from mixwell.v1 import chains_pb2
+from mixwell.wire.retries import RESUME
 from tests.server.relay import Relay
 from tests.server.workloads import GAUSSIAN, WIDE
 from tests.serving import eventually

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import mixwell as mx
 from mixwell.cli.remote import Remote
-from mixwell_server.settings import Settings
+from mixwell_server.base.settings import Settings
 
 NAMES = [field.name for field in fields(Settings) if field.name != "private"]
 

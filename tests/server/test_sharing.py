@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import mixwell as mx
 from mixwell.v1 import chains_pb2, data_pb2, tensor_pb2
-from mixwell_server.turns import Turns
+from mixwell_server.base.turns import Turns
 from tests.server.workloads import GAUSSIAN, WIDE, pixels, table
 from tests.serving import eventually, running_server
 

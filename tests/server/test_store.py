@@ -9,8 +9,10 @@ import torch
 
 import mixwell as mx
 from mixwell_kernels.runtime import backend_for
-from mixwell_server import ledger, memory
-from mixwell_server.core import Core
+from mixwell_server.base import memory
+from mixwell_server.calls import ledger
+from mixwell_server.calls.core import Core
+from mixwell_server.calls.transaction import Transaction
 from mixwell_server.rebuild import rebuild
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.data import Data
@@ -19,7 +21,6 @@ from mixwell_server.resources.retention import Retention, parse_duration
 from mixwell_server.store import RequestRow
 from mixwell_server.store.files import read_snapshot, write_snapshot
 from mixwell_server.store.index import Index
-from mixwell_server.transaction import Transaction
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from mixwell.cli.remote import with_remote
 from mixwell.cli.sample import sample
 from mixwell.cli.status import jobs, status
 from mixwell.errors import MixwellError, MixwellWarning
-from mixwell.private_server import server_command
 from mixwell.version import __version__
+from mixwell.wire.private_server import server_command
 
 app = typer.Typer(
     help="MCMC, Gaussian mixtures and variational inference on a GPU server.",

@@ -11,7 +11,7 @@ from rich.table import Table
 from mixwell.cli.remote import Remote
 from mixwell.cli.report import print_posterior
 from mixwell.errors import PreconditionError
-from mixwell.targets import Regression
+from mixwell.modeling.targets import Regression
 
 _MEASURES = {
     "bill_length_mm": "bill length",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.gmm import GMM
+from mixwell.calls.gmm import GMM
 
 MOST_PANELS = 12
 _MOST_POINTS = 5000

@@ -12,14 +12,14 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
+from mixwell.calls.gmm import GMM
+from mixwell.calls.progress import progress_bar
 from mixwell.cli.ellipses import MOST_PANELS, save_plot
 from mixwell.cli.remote import Remote
-from mixwell.cli.tables import Reading, Table, read_table
 from mixwell.connection import Connection
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.export import import_extra
-from mixwell.gmm import GMM
-from mixwell.progress import progress_bar
+from mixwell.tables.reader import Reading, Table, read_table
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")

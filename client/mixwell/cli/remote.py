@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mixwell.channel import Tls, tls_from_environment
 from mixwell.connection import Connection, connect
+from mixwell.wire.channel import Tls, tls_from_environment
 
 
 def _flag(variable: str, meaning: str, *names: str, metavar: str | None = None) -> Any:

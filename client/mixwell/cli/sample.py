@@ -13,13 +13,13 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from mixwell.chains import NUTS
+from mixwell.calls.chains import NUTS
 from mixwell.cli.remote import Remote
 from mixwell.cli.report import print_posterior
 from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
 from mixwell.export import import_extra
+from mixwell.modeling.targets import Target
 from mixwell.posterior import Posterior
-from mixwell.targets import Target
 
 
 def sample(

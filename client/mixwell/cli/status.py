@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from mixwell.calls.jobs import JobStatus
 from mixwell.cli.remote import Remote
 from mixwell.connection import Connection
 from mixwell.errors import DataLossError, NotFoundError
-from mixwell.jobs import JobStatus
 
 # Where `mixwell serve` listens. A private server would have nothing to report.
 _DEFAULT_ADDRESS = "127.0.0.1:50051"

@@ -1,6 +1,6 @@
 // Sums that a team makes together, for generated code.
 #pragma once
-#include "mcmc/vector.cuh"
+#include "runtime/vector.cuh"
 
 // Sums rows by group. On the GPU the rows are sorted by group and each lane has one run of them,
 // so group + lane names a slot that no other lane writes: no atomics, and the cost does not depend

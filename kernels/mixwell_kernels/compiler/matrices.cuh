@@ -1,7 +1,7 @@
 // Factors and solves that a team makes together, in place, on batches of matrices in scratch memory.
 // Each column or row is one step, with a sync after it, and a step's updates are shared out.
 #pragma once
-#include "mcmc/vector.cuh"
+#include "runtime/vector.cuh"
 
 constexpr int largest_power_of_two(int limit) { return limit < 2 ? 1 : 2 * largest_power_of_two(limit / 2); }
 

@@ -16,9 +16,9 @@ from mixwell_kernels.checks import (
     resolve_seed,
 )
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.importance.layout import Layout, choose_layout
 from mixwell_kernels.importance.tables import suits_float32, table_of
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import Backend, Kernel, backend_for, select_device
 from mixwell_kernels.runtime.alignment import aligned
 from mixwell_kernels.runtime.mailbox import mailbox_for

@@ -2,7 +2,7 @@
 
 import torch
 
-from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.runtime import Backend, Program
 
 NOISE_PROGRAM = Program.of("importance/noise.cu")

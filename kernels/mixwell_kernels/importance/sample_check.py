@@ -2,9 +2,9 @@
 
 import torch
 
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.tally import batch_rows
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import Backend
 
 _FEWEST, _MOST_OWN_DRAWS = 100, 8192

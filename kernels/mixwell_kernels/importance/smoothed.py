@@ -7,7 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from mixwell_kernels.checks import check_finite, check_float, check_shape
+from mixwell_kernels.density.points import (
+    Pause,
+    PointDensity,
+    no_pause,
+    rows_between_pauses,
+)
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.importance.estimate import (
     FusedProblem,
     ImportanceEstimate,
@@ -17,12 +24,6 @@ from mixwell_kernels.importance.estimate import (
 )
 from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.pareto import trusted_k
-from mixwell_kernels.importance.points import (
-    Pause,
-    PointDensity,
-    no_pause,
-    rows_between_pauses,
-)
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.sample_check import SampleCheck
 from mixwell_kernels.importance.tally import (
@@ -32,7 +33,6 @@ from mixwell_kernels.importance.tally import (
     Wanted,
     batch_rows,
 )
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import backend_for
 
 _ESTIMATES_ONLY = Wanted()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.functional import pad
 
-from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.gaussians.parameters import Mixture
 
 # Whitening loses about this factor to cancellation; past it, float32 weights are off by 1e-4.
 _FLOAT32_CANCELLATION = 100.0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from mixwell_kernels.compiler.model import Model
+from mixwell_kernels.compiler import Model
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, RunningMoments, energy_fraction
 
 MIN_EFFECTIVE_SIZE = 400

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from mixwell_kernels.batched.choice import batched_team, choose_path
-from mixwell_kernels.batched.density import BatchedDensity
-from mixwell_kernels.batched.run import Run
 from mixwell_kernels.checks import check_finite, check_range
+from mixwell_kernels.density.batched.density import BatchedDensity
+from mixwell_kernels.density.choice import batched_team, choose_path
+from mixwell_kernels.density.fused.density import CompiledDensity
+from mixwell_kernels.density.fused.teams import choose_team
+from mixwell_kernels.density.start import find_start
+from mixwell_kernels.density.target import Density
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.mcmc.brake import Brake
-from mixwell_kernels.mcmc.density import Density
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.mcmc.drivers.batched import Run
+from mixwell_kernels.mcmc.drivers.cancel import Brake
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.precision import CHAIN_TOLERANCE, SAMPLING_TOLERANCE, chain_errors, float32_error
 from mixwell_kernels.mcmc.samplers import Sampler
-from mixwell_kernels.mcmc.start import find_start
-from mixwell_kernels.mcmc.teams import choose_team
 from mixwell_kernels.mcmc.trace import STATISTICS, Trace
 from mixwell_kernels.runtime import Backend
 from mixwell_kernels.runtime.mirror import Mirror

@@ -2,7 +2,7 @@
 // normal and A = diag(scale) (I + U diag(stretch) U'), with orthonormal U. Samplers see only
 // momenta and whitened gradients A' g, so they are the same for diagonal, low-rank and dense forms.
 #pragma once
-#include "mcmc/vector.cuh"
+#include "runtime/vector.cuh"
 
 struct Metric {
   static constexpr int GROUP = 4;  // directions reduced together; the host pads the rank to this

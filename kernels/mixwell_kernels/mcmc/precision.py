@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from mixwell_kernels.mcmc.launch import Evaluator
+from mixwell_kernels.density.fused.density import Evaluator
 from mixwell_kernels.mcmc.metric import Metric
 
 # An error of this size in the log density moves a mean by about as many standard deviations.

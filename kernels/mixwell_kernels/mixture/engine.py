@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.gaussians.parameters import COVARIANCE_TYPES
 from mixwell_kernels.mixture.layout import Control, Records, Status
-from mixwell_kernels.mixture.parameters import COVARIANCE_TYPES
 from mixwell_kernels.mixture.rows import Indices, Stack
 from mixwell_kernels.mixture.sweeps import Sweep, plan_sweeps
 from mixwell_kernels.mixture.tiling import ceil_div, tiling_for

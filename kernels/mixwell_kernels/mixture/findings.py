@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.gaussians.parameters import Mixture
 
 EMPTY_WEIGHT = 1e-3  # of one row
 _MOST_NAMED = 10

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.columns import GAP_ROWS, Columns
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
 from mixwell_kernels.mixture.findings import degeneracies, name_columns
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.split import SplitEngine, SweepParts
 from mixwell_kernels.mixture.starts import BRIEF_TOL, Standing, best_starts, collapse_bonus, rule_for

@@ -7,6 +7,7 @@ import torch
 
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.errors import InputError, LimitError
+from mixwell_kernels.gaussians.parameters import COVARIANCE_TYPES, Mixture
 from mixwell_kernels.mixture.limits import (
     MAX_COMPONENTS,
     MAX_COVARIANCE_ENTRIES,
@@ -14,7 +15,6 @@ from mixwell_kernels.mixture.limits import (
     MAX_DIAGONAL_DIM,
     MAX_DIM_PLUS_COMPONENTS,
 )
-from mixwell_kernels.mixture.parameters import COVARIANCE_TYPES, Mixture
 
 
 class Status(enum.IntEnum):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from mixwell_kernels.checks import check_range, resolve_seed
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.limits import MAX_CANDIDATES, MAX_ITERATIONS, MAX_STARTS
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.step import check_reg_covar
 
 _DEFAULT_STARTS = (4, 32)

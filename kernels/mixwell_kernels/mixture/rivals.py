@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.engine import Watch
 from mixwell_kernels.mixture.fitting import Fit, fit
 from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.options import FitOptions
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_kernels.mixture.scoring import score
 

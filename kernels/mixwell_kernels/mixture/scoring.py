@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_range, resolve_seed
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
 from mixwell_kernels.mixture.layout import Control, Records, Status
 from mixwell_kernels.mixture.limits import MAX_DRAWS
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Rows, Stack
 from mixwell_kernels.mixture.step import check_columns
 from mixwell_kernels.mixture.tiling import ceil_div

@@ -9,9 +9,9 @@ import torch
 
 from mixwell_kernels.checks import check_finite, check_float, check_shape
 from mixwell_kernels.errors import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
 from mixwell_kernels.mixture.layout import Control, Records, Shape
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Rows, Stack
 
 _ONLY_SET = np.zeros(1, np.int64)

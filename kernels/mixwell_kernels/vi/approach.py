@@ -7,7 +7,7 @@ distance with a few draws and no matrices.
 import numpy as np
 import torch
 
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.density.fused.density import CompiledDensity
 from mixwell_kernels.runtime import Program
 from mixwell_kernels.vi.evaluator import Evaluator
 from mixwell_kernels.vi.family import Approximation

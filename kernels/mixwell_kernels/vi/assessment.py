@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mixwell_kernels.importance.moments import Estimates
-from mixwell_kernels.importance.pareto import trusted_k
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     Pause,
     no_pause,
     rows_between_pauses,
 )
+from mixwell_kernels.importance.moments import Estimates
+from mixwell_kernels.importance.pareto import trusted_k
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.tally import Tally, Wanted, batch_rows
 from mixwell_kernels.vi.fit import Fit

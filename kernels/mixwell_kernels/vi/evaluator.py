@@ -3,13 +3,13 @@
 import torch
 from threadpoolctl import ThreadpoolController
 
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.fused.density import CompiledDensity
+from mixwell_kernels.density.points import (
     Pause,
     PointDensity,
     no_pause,
     rows_between_pauses,
 )
-from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.vi.family import Array
 
 _UNPINNED_ELEMENTS = 2048  # so few that pinned memory would cost more to get than it saves

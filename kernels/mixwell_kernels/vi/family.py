@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.gaussians.parameters import Mixture
 
 Array = NDArray[Any]  # float64
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_finite
-from mixwell_kernels.errors import InputError
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     Pause,
     PointDensity,
     no_pause,
 )
-from mixwell_kernels.mcmc.start import find_start
+from mixwell_kernels.density.start import find_start
+from mixwell_kernels.errors import InputError
 from mixwell_kernels.vi import approach
 from mixwell_kernels.vi.ascent import Climb, climb
 from mixwell_kernels.vi.direction import Pair

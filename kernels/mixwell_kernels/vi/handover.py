@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
-from mixwell_kernels.errors import InputError
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     compile_for_points,
 )
+from mixwell_kernels.density.target import Density
+from mixwell_kernels.errors import InputError
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.density import Density
 from mixwell_kernels.mcmc.metric import GROUP, Metric
 from mixwell_kernels.mcmc.precision import SAMPLING_TOLERANCE
 from mixwell_kernels.mcmc.samplers import Sampler

@@ -9,15 +9,15 @@ from typing import Any
 import grpc
 
 from mixwell.errors import InvalidArgumentError
-from mixwell_server import metrics
 from mixwell_server.access import tls
 from mixwell_server.access.tokens import TokenCheck, admitted_owner, parse_tokens
 from mixwell_server.access.watched import Watched
-from mixwell_server.settings import Settings, is_local
+from mixwell_server.base import metrics
+from mixwell_server.base.settings import Settings, is_local
 
 ANONYMOUS = "anonymous"
 _POLL_SECONDS = 0.5
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("mixwell_server.access")
 
 
 class Access:

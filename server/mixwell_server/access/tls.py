@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from mixwell.certificates import check_authorities, check_key_pair
+from mixwell.wire.certificates import check_authorities, check_key_pair
 from mixwell_server.access.watched import Watched
 
 

@@ -11,9 +11,9 @@ import grpc
 from grpc_health.v1 import health
 
 from mixwell.errors import InvalidArgumentError
-from mixwell_server import metrics
 from mixwell_server.access.watched import Watched
-from mixwell_server.logs import CallLog
+from mixwell_server.base import metrics
+from mixwell_server.base.logs import CallLog
 
 MIN_TOKEN_LENGTH = 16
 _LINE = re.compile(r"(\w[\w.@+-]{0,127})\s*[:=,\s]\s*([!#-&(-~]+)")  # no quotes

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from mixwell.errors import InvalidArgumentError
 
 T = TypeVar("T")
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("mixwell_server.access.watched")
 
 
 class Watched(Generic[T]):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.density.target import Density
 from mixwell_kernels.mcmc.chains import Chains, ChainState
-from mixwell_kernels.mcmc.density import Density
-from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.runtime import Backend
 from mixwell_server.cluster import groups, pool

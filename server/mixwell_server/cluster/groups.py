@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
+from mixwell_kernels.mcmc.adaptation.windowed import warm_up, window_bytes
 from mixwell_kernels.mcmc.chains import Chains, ChainState
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.precision import SAMPLING_TOLERANCE
 from mixwell_kernels.mcmc.trace import Trace
-from mixwell_kernels.mcmc.warmup import warm_up, window_bytes
+from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster.site import Site
-from mixwell_server.memory import require_memory
 
 
 @dataclass(frozen=True, eq=False)

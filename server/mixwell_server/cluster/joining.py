@@ -5,8 +5,8 @@ import os
 import socket
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
+from mixwell_server.base.settings import Settings, split_address
 from mixwell_server.cluster import pool
-from mixwell_server.settings import Settings, split_address
 
 _CONNECT_SECONDS = 10.0
 

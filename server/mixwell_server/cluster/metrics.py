@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from prometheus_client import Counter, Gauge
 
 from mixwell_kernels.runtime import statistics
+from mixwell_server.base.metrics import EM_ROWS
 from mixwell_server.cluster.worker import Outcome
-from mixwell_server.metrics import EM_ROWS
 
 WORKERS = Gauge("mixwell_ray_workers", "GPUs of the Ray cluster, or its CPUs if units run on those.")
 OPEN_UNITS = Gauge("mixwell_ray_open_units", "Units that wait for a worker, or run.")

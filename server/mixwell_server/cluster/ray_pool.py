@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.05
 _CENSUS_SECONDS = 1.0
 # Ray would hide all but a task's own GPU, which binds a reused process to the first one that it had.
 _ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("mixwell_server.cluster.ray_pool")
 
 
 def _task(version: str, work: Parcel, key: str, shared: Parcel | None) -> Outcome:

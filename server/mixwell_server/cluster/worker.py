@@ -14,10 +14,10 @@ from mixwell.errors import MixwellError, PreconditionError
 from mixwell.version import __version__
 from mixwell_kernels import KernelError
 from mixwell_kernels.runtime import backend_for, select_device, statistics
-from mixwell_server import memory
+from mixwell_server.base import memory
+from mixwell_server.base.faults import EXIT_STATUS, Faults
 from mixwell_server.cluster.parcel import Parcel
 from mixwell_server.cluster.site import Cache, Site
-from mixwell_server.faults import EXIT_STATUS, Faults
 
 _KEEP_SECONDS = 10.0
 _cache = Cache()

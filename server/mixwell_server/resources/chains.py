@@ -8,17 +8,17 @@ from typing import Any, Self
 
 import torch
 
+from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.mcmc.adaptation.windowed import warm_up, window_bytes
 from mixwell_kernels.mcmc.chains import Chains, ChainState
 from mixwell_kernels.mcmc.metric import Metric
-from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.trace import Trace
-from mixwell_kernels.mcmc.warmup import warm_up, window_bytes
 from mixwell_kernels.runtime import Backend, backend_for
 from mixwell_kernels.runtime.mirror import Mirror
-from mixwell_server import metrics
+from mixwell_server.base import metrics
+from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster.chains import GroupedChains, GroupedState
-from mixwell_server.memory import require_memory
 from mixwell_server.resources.recipes import load_recipe, save_recipe
 from mixwell_server.resources.resource import Resource, Snapshot
 

@@ -12,13 +12,13 @@ from typing import Self
 import torch
 
 from mixwell.errors import InvalidArgumentError, NotFoundError
-from mixwell_kernels.compiler.model import element_name
+from mixwell_kernels.compiler import element_name
+from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.density.target import Density
 from mixwell_kernels.mcmc import advice, diagnostics
 from mixwell_kernels.mcmc.chains import TRACE_BYTES
-from mixwell_kernels.mcmc.density import Density
-from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.mcmc.trace import STATISTICS, Trace
-from mixwell_server.memory import require_memory
+from mixwell_server.base.memory import require_memory
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.recipes import host_copies, load_target, save_recipe
 from mixwell_server.resources.resource import Pieces, Resource, Snapshot, joined, split_target

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from mixwell_kernels import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.columns import FLOOR_SHARE
 from mixwell_kernels.mixture.engine import Watch
 from mixwell_kernels.mixture.findings import degeneracies
 from mixwell_kernels.mixture.fitting import Candidate, Fit
 from mixwell_kernels.mixture.options import FitOptions
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rivals import EarlyRows
 from mixwell_kernels.mixture.rows import Rows, check_missing
 from mixwell_kernels.mixture.step import check_reg_covar, update

@@ -16,9 +16,9 @@ from mixwell_kernels.mixture.engine import Watch
 from mixwell_kernels.mixture.fitting import fit_batch
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows, as_floats
+from mixwell_server.base.memory import is_out_of_memory
 from mixwell_server.cluster import pool
 from mixwell_server.cluster.mixtures import fit_spread
-from mixwell_server.memory import is_out_of_memory
 from mixwell_server.resources.gmm import GmmState, mixture_tensors, restore_mixture
 from mixwell_server.resources.resource import CHANGING, Pieces, Resource, Snapshot, joined
 from mixwell_server.store import DiskError

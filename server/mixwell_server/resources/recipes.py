@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from mixwell_kernels.mcmc.recipe import Recipe
-from mixwell_server.memory import HOST, require_memory
+from mixwell_kernels.density.spec import Recipe
+from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.resource import TARGET, Snapshot
 
 _PREFIX = f"{TARGET}/"

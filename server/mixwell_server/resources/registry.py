@@ -11,9 +11,9 @@ from typing import TypeVar
 import torch
 
 from mixwell.errors import LimitError, NotFoundError, PreconditionError
-from mixwell_server import metrics
-from mixwell_server.limits import MAX_RESOURCES
-from mixwell_server.memory import HOST, require_memory
+from mixwell_server.base import metrics
+from mixwell_server.base.limits import MAX_RESOURCES
+from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.resource import Resource, Snapshot
 from mixwell_server.resources.retention import Life, Retention
 from mixwell_server.store import Change, DiskError, RequestRow, ResourceRow, Store

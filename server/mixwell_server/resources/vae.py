@@ -7,9 +7,9 @@ from typing import Self
 import torch
 
 from mixwell_kernels import VaeWeights
-from mixwell_kernels.variational.packed import LAYERS, TrainingState
-from mixwell_kernels.variational.training import Epoch
-from mixwell_kernels.variational.weights import KEYS
+from mixwell_kernels.vae.packed import LAYERS, TrainingState
+from mixwell_kernels.vae.training import Epoch
+from mixwell_kernels.vae.weights import KEYS
 from mixwell_server.resources.resource import Resource, Snapshot
 
 

@@ -6,17 +6,17 @@ from typing import Self
 import numpy as np
 import torch
 
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     Pause,
     compile_for_points,
 )
-from mixwell_kernels.mcmc.recipe import Recipe
+from mixwell_kernels.density.spec import Recipe
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vi.assessment import Assessment, assess
 from mixwell_kernels.vi.family import Approximation
 from mixwell_kernels.vi.fit import Fit, FitState
 from mixwell_kernels.vi.options import Options
-from mixwell_server import metrics
+from mixwell_server.base import metrics
 from mixwell_server.resources.recipes import load_recipe, save_recipe
 from mixwell_server.resources.resource import Resource, Snapshot
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mixwell.errors import CancelledError, MixwellError
+from mixwell_server.base.workers import Workers
 from mixwell_server.rpc.call import Call
-from mixwell_server.workers import Workers
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("mixwell_server.rpc.attempt")
 
 
 def _serialised(response: Any) -> bytes:

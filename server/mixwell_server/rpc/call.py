@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from google.protobuf.message import Message
 
-from mixwell import codec
 from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import resources_pb2, tensor_pb2
+from mixwell.wire import codec
 from mixwell_kernels.checks import check_finite
-from mixwell_server.core import Core
-from mixwell_server.memory import HOST, require_memory
+from mixwell_server.base.memory import HOST, require_memory
+from mixwell_server.calls.core import Core
+from mixwell_server.calls.transaction import Transaction
 from mixwell_server.resources.data import Data
 from mixwell_server.resources.registry import Slot
 from mixwell_server.resources.resource import Resource
-from mixwell_server.transaction import Transaction
 
 
 class Call(Transaction):

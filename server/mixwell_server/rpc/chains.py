@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
-from mixwell import codec
 from mixwell.errors import InvalidArgumentError, NotFoundError
 from mixwell.v1 import chains_pb2 as pb
-from mixwell_kernels.batched.choice import choose_path
+from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
+from mixwell_kernels.density.choice import choose_path
 from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
 from mixwell_kernels.mcmc.chains import (
     MAX_CHAINS,
@@ -25,9 +25,9 @@ from mixwell_kernels.mcmc.diagnostics import RunningMoments
 from mixwell_kernels.mcmc.samplers import Sampler
 from mixwell_kernels.mcmc.trace import STATISTICS
 from mixwell_kernels.vi.handover import chains_from_fit
+from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster import pool
 from mixwell_server.cluster.chains import GroupedChains
-from mixwell_server.memory import require_memory
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, choose_variables, require_room, split_statistics
 from mixwell_server.resources.vi_fit import ViFit

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from mixwell import codec
 from mixwell.errors import InvalidArgumentError, LimitError
 from mixwell.v1 import data_pb2 as pb
+from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
-from mixwell_server.limits import MAX_TENSOR_BYTES
-from mixwell_server.memory import HOST, promise, require_memory
+from mixwell_server.base.limits import MAX_TENSOR_BYTES
+from mixwell_server.base.memory import HOST, promise, require_memory
 from mixwell_server.resources.data import Data
 from mixwell_server.rpc.call import Call, describe
 

@@ -20,15 +20,15 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from mixwell.errors import error_for
-from mixwell_server import metrics
-from mixwell_server.core import Core
-from mixwell_server.limits import UPLOAD_STALL_SECONDS
-from mixwell_server.logs import CallLog
+from mixwell_server.base import metrics
+from mixwell_server.base.limits import UPLOAD_STALL_SECONDS
+from mixwell_server.base.logs import CallLog
+from mixwell_server.base.workers import Workers
+from mixwell_server.calls.core import Core
 from mixwell_server.rpc import repeats
 from mixwell_server.rpc.attempt import Attempt
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.status import status_of
-from mixwell_server.workers import Workers
 
 _READER_POLL_SECONDS = 0.002, 0.1
 # Calls that get through to a full server, since they are how it empties.

@@ -9,17 +9,17 @@ import torch
 from mixwell.v1 import gmm_pb2 as pb
 from mixwell.v1 import target_pb2
 from mixwell_kernels.checks import check_range
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture import fitting, scoring
 from mixwell_kernels.mixture.engine import Watch
 from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.limits import MAX_DRAWS
 from mixwell_kernels.mixture.options import FitOptions
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
-from mixwell_server import metrics
+from mixwell_server.base import metrics
+from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.cluster import pool
 from mixwell_server.cluster.mixtures import fit_split
-from mixwell_server.memory import HOST, require_memory
 from mixwell_server.resources.data import Data
 from mixwell_server.resources.gmm import DEFAULT_DECAY, Gmm, GmmState, Report, Settings, mixture_tensors
 from mixwell_server.rpc.call import Call, describe

@@ -9,16 +9,16 @@ from mixwell.v1 import importance_pb2 as pb
 from mixwell.v1 import target_pb2
 from mixwell_kernels import InputError, Mixture, importance
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.compiler.model import Model
-from mixwell_kernels.importance.estimate import MAX_SAMPLES
-from mixwell_kernels.importance.moments import Estimates
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.compiler import Model
+from mixwell_kernels.density.points import (
     compile_for_points,
 )
+from mixwell_kernels.importance.estimate import MAX_SAMPLES
+from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.smoothed import psis, weigh_mixture, weigh_model
 from mixwell_kernels.importance.tally import SmoothedEstimate, Wanted
-from mixwell_server import metrics
-from mixwell_server.memory import require_memory
+from mixwell_server.base import metrics
+from mixwell_server.base.memory import require_memory
 from mixwell_server.resources.draws import choose_variables
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call

@@ -4,9 +4,9 @@ import time
 
 from mixwell.v1 import info_pb2 as pb
 from mixwell.version import __version__
+from mixwell_server.base.limits import LIMITS
+from mixwell_server.base.memory import memory_of
 from mixwell_server.cluster import pool
-from mixwell_server.limits import LIMITS
-from mixwell_server.memory import memory_of
 from mixwell_server.rpc.call import Call
 
 _STARTED = time.monotonic()

@@ -2,13 +2,13 @@
 
 import torch
 
-from mixwell import codec
 from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionError
 from mixwell.v1 import jobs_pb2 as pb
+from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.mixture.rows import check_missing
+from mixwell_server.base.limits import MAX_JOB_ENTRIES
 from mixwell_server.cluster import pool
-from mixwell_server.limits import MAX_JOB_ENTRIES
 from mixwell_server.resources.job import Entry, Job, Refusal, Slice, State
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.gmm import decode_options, encode_state

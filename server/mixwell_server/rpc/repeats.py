@@ -7,8 +7,8 @@ from typing import Any
 import grpc
 
 from mixwell.errors import InvalidArgumentError, MixwellError, error_for
-from mixwell.retries import RESUME
-from mixwell_server.ledger import ANSWER
+from mixwell.wire.retries import RESUME
+from mixwell_server.calls.ledger import ANSWER
 from mixwell_server.rpc.call import Call
 
 _POLL_SECONDS = 0.01

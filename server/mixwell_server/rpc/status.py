@@ -7,11 +7,11 @@ from grpc import StatusCode
 
 from mixwell.errors import MixwellError
 from mixwell_kernels import InputError, LimitError, ToolchainError
-from mixwell_server.memory import is_out_of_memory
+from mixwell_server.base.memory import is_out_of_memory
 
 # Clients refuse trailers past 8 KiB, and escaping can treble a message's bytes.
 _MAX_MESSAGE_BYTES = 2000
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("mixwell_server.rpc.status")
 
 
 def status_of(error: BaseException, fatal: str = "") -> tuple[StatusCode, str]:

@@ -3,10 +3,10 @@
 from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import graph_pb2
 from mixwell.v1 import target_pb2 as pb
-from mixwell_kernels.compiler.model import check_graph_size
-from mixwell_kernels.mcmc.probe import Probe
-from mixwell_kernels.mcmc.recipe import Recipe
-from mixwell_kernels.mixture.parameters import Mixture
+from mixwell_kernels.compiler import check_graph_size
+from mixwell_kernels.density.probe import Probe
+from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_server.rpc.call import Call
 
 _ROLES = {

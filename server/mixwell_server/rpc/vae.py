@@ -11,12 +11,12 @@ from mixwell.v1 import tensor_pb2
 from mixwell.v1 import vae_pb2 as pb
 from mixwell_kernels import VaeWeights, elbo
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.variational import coding
-from mixwell_kernels.variational.batched import workspace_bytes
-from mixwell_kernels.variational.draws import MAX_ROWS
-from mixwell_kernels.variational.likelihood import MAX_DRAWS, likelihood_bytes, log_likelihood
-from mixwell_kernels.variational.packed import TrainingState
-from mixwell_kernels.variational.training import (
+from mixwell_kernels.vae import coding
+from mixwell_kernels.vae.batched import workspace_bytes
+from mixwell_kernels.vae.draws import MAX_ROWS
+from mixwell_kernels.vae.likelihood import MAX_DRAWS, likelihood_bytes, log_likelihood
+from mixwell_kernels.vae.packed import TrainingState
+from mixwell_kernels.vae.training import (
     DEFAULT_BATCH_SIZE,
     DEFAULT_LEARNING_RATE,
     MAX_BATCH_SIZE,
@@ -26,9 +26,9 @@ from mixwell_kernels.variational.training import (
     training_bytes,
     training_warnings,
 )
-from mixwell_kernels.variational.weights import parameter_shapes
-from mixwell_server import metrics
-from mixwell_server.memory import HOST, require_memory
+from mixwell_kernels.vae.weights import parameter_shapes
+from mixwell_server.base import metrics
+from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.vae import Vae, history_table
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.precision import decode_precision

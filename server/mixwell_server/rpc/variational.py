@@ -4,7 +4,7 @@ import torch
 
 import mixwell_kernels
 from mixwell.v1 import variational_pb2 as pb
-from mixwell_server.memory import require_memory
+from mixwell_server.base.memory import require_memory
 from mixwell_server.rpc.call import Call
 
 

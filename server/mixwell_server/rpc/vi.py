@@ -7,14 +7,14 @@ import torch
 
 from mixwell.v1 import vi_pb2 as pb
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     compile_for_points,
 )
 from mixwell_kernels.mcmc.chains import MAX_ITERATIONS
 from mixwell_kernels.vi.assessment import draw_batches
 from mixwell_kernels.vi.fit import Fit
 from mixwell_kernels.vi.options import DEFAULT_STEPS, MAX_STEPS, Options
-from mixwell_server.memory import require_memory
+from mixwell_server.base.memory import require_memory
 from mixwell_server.resources.draws import INDEPENDENT_STATISTICS, Draws, Record, require_room
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, describe

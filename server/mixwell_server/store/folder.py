@@ -21,15 +21,15 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from mixwell.errors import DataLossError, LimitError, NotFoundError, PreconditionError
-from mixwell_server import metrics
-from mixwell_server.memory import HOST, require_memory
+from mixwell_server.base import metrics
+from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.resource import CHANGING, FORMAT_VERSION, Pieces, Snapshot, joined
 from mixwell_server.store.files import read_snapshot, sync, write_snapshot
 from mixwell_server.store.index import Index, Key, Parts, RequestRow, ResourceRow
 
 _RESERVE_BYTES = 1 << 20  # given up on a full disk, where a delete would find no room for its own record
 _LOCK_SECONDS = 1.0  # a killed server may take a moment to let go
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("mixwell_server.store.folder")
 
 
 class DiskError(LimitError):

@@ -10,7 +10,7 @@ from torch import distributions as d
 import mixwell as mx
 from mixwell_kernels import LimitError
 from mixwell_kernels.compiler import pieces
-from mixwell_kernels.mcmc.teams import choose_team
+from mixwell_kernels.density.fused.teams import choose_team
 from tests.densities import assert_matches, by_autograd, compiled, density_of, interpreted, random_points
 
 STEPS = 45
@@ -273,6 +273,6 @@ def test_a_python_loop_that_is_too_long_is_refused_with_a_remedy(monkeypatch):
     monkeypatch.setattr(pieces, "MAX_STATEMENTS", 2000)
     with pytest.raises(LimitError, match=r"past the limit of 2,000 .* mixwell\.scan"):
         density_of(model).code(1, False)
-    monkeypatch.setattr("mixwell.graph.MAX_NODES", 500)
+    monkeypatch.setattr("mixwell.modeling.graph.MAX_NODES", 500)
     with pytest.raises(mx.LimitError, match=r"^test_scans\.py:\d+: .* mixwell\.scan"):
         density_of(model)

@@ -7,10 +7,10 @@ from scipy import special, stats
 
 import mixwell as mx
 from mixwell_kernels import InputError, Mixture, psis
-from mixwell_kernels.importance import tally
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     compile_for_points,
 )
+from mixwell_kernels.importance import tally
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.smoothed import weigh_mixture, weigh_model
 from mixwell_kernels.importance.tally import Wanted

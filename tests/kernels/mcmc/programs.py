@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import mixwell as mx
-from mixwell_kernels.mcmc.launch import CompiledDensity
+from mixwell_kernels.density.fused.density import CompiledDensity
 from tests.densities import density_of
 
 GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024)

@@ -4,11 +4,11 @@ import torch
 from scipy import special, stats
 
 import mixwell as mx
+from mixwell_kernels.density.fused.density import CompiledDensity
+from mixwell_kernels.density.fused.teams import choose_team
+from mixwell_kernels.mcmc.adaptation.windowed import schedule, warm_up
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.launch import CompiledDensity
 from mixwell_kernels.mcmc.samplers import Sampler
-from mixwell_kernels.mcmc.teams import choose_team
-from mixwell_kernels.mcmc.warmup import schedule, warm_up
 from mixwell_kernels.runtime import Program, backend_for, program
 from mixwell_kernels.runtime.cpu import CpuBackend
 from tests.densities import density_of
@@ -54,7 +54,7 @@ def test_samplers_are_right_on_a_skewed_target(real_device, sampler):
 
 
 def test_the_moment_check_catches_a_sampler_that_ignores_its_weights(monkeypatch):
-    right = program._read("mcmc/nuts.cuh")
+    right = program._read("mcmc/samplers/nuts.cuh")
     wrong = right.replace("mw::fast_exp(weight - subtree_log_weight)", "real(0.5)").replace(
         "#pragma once", ""
     )
@@ -62,7 +62,7 @@ def test_the_moment_check_catches_a_sampler_that_ignores_its_weights(monkeypatch
 
     def broken(self, kind):
         built = original(self, kind)
-        source = program._read(built.source).replace('#include "mcmc/nuts.cuh"', wrong)
+        source = program._read(built.source).replace('#include "mcmc/samplers/nuts.cuh"', wrong)
         return Program("runtime/math.cuh", built.constants, built.prelude + "\n" + source)
 
     monkeypatch.setattr(CompiledDensity, "program", broken)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture import fitting
 from mixwell_kernels.mixture.options import FitOptions
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_kernels.mixture.split import Part, cut
 from tests.mixtures import TYPES, random_mixture, rows_from

@@ -9,7 +9,7 @@ from torch.distributions import Bernoulli, MixtureSameFamily, MultivariateNormal
 from torch.distributions.categorical import Categorical
 
 import mixwell as mx
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     compile_for_points,
 )
 from mixwell_kernels.runtime import backend_for

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.recipe import Recipe
 from mixwell_kernels.mcmc.samplers import Sampler
-from mixwell_kernels.mixture.parameters import Mixture
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.cluster import pool
 from mixwell_server.cluster.chains import GroupedChains

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import mixwell as mx
-from mixwell.targets import encode_target
+from mixwell.modeling.targets import encode_target
 from mixwell.v1 import chains_pb2
 from tests.server.cluster.cases import assert_close, assert_same_bits, assert_sampled
 from tests.server.cluster.local import ADDRESS, isolated_cluster

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mixwell as mx
+from mixwell_server.base.settings import Settings
 from mixwell_server.cluster.joining import join
-from mixwell_server.settings import Settings
 from tests.server.cluster.cases import assert_close, assert_same_bits, assert_sampled
 from tests.server.cluster.local import ADDRESS, isolated_cluster
 from tests.server.workloads import GAUSSIAN, table

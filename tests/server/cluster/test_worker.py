@@ -6,7 +6,7 @@ import torch
 
 from mixwell.version import __version__
 from mixwell_kernels.runtime import backend_for
-from mixwell_server import memory
+from mixwell_server.base import memory
 from mixwell_server.cluster import worker
 from mixwell_server.cluster.parcel import Parcel
 from mixwell_server.cluster.pool import LocalPool

@@ -12,7 +12,7 @@ from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws
 from mixwell_server.resources.resource import Snapshot
 from tests.densities import message_of, recipe_of
-from tests.kernels.batched.models import crossed
+from tests.kernels.density.models import crossed
 
 
 def through_json(resource, device):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mixwell_kernels import VaeWeights, elbo
-from mixwell_kernels.variational.packed import TrainingState
-from mixwell_kernels.variational.training import Trainer
+from mixwell_kernels.vae.packed import TrainingState
+from mixwell_kernels.vae.training import Trainer
 from mixwell_server.resources.resource import Snapshot
 from mixwell_server.resources.vae import Vae
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from mixwell_kernels.importance.points import (
+from mixwell_kernels.density.points import (
     compile_for_points,
 )
 from mixwell_kernels.runtime import backend_for

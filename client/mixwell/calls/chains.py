@@ -1,0 +1,370 @@
+"""Markov chains on the server, and the calls that make them."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from mixwell.calls.progress import progress_bar
+from mixwell.calls.vi import ViFit
+from mixwell.errors import InvalidArgumentError, LimitError, emit
+from mixwell.export import Labels
+from mixwell.modeling.targets import Target, encode_target
+from mixwell.posterior import Draws, Posterior, read_named
+from mixwell.v1 import chains_pb2 as pb
+from mixwell.wire.arguments import as_count, as_number, as_seed, as_text
+from mixwell.wire.handles import Calls, Handle
+from mixwell.wire.transport import Transport
+
+DEFAULT_DRAWS = 1000
+# Left to itself, `sample` goes on to this ESS: the 400 that estimates need, and room for its own error.
+_DEFAULT_ESS = 600
+_MOST_DEFAULT_DRAWS = 4 * DEFAULT_DRAWS
+_HOPELESS_ESS = 100  # four times the draws would still be too few
+_UINT32 = 2**32 - 1
+Names = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class HMC:
+    """Hamiltonian Monte Carlo. A warm-up replaces `step_size`, and from then on varies it by ±40%."""
+
+    step_size: float = 0.1
+    num_steps: int = 10
+    target_accept: float = 0.8
+
+
+@dataclass(frozen=True)
+class NUTS:
+    """The No-U-Turn sampler. `step_size` matters only without a warm-up."""
+
+    target_accept: float = 0.8
+    max_depth: int = 10
+    step_size: float = 0.1
+
+
+@dataclass(frozen=True)
+class Step:
+    positions: NDArray[Any]  # (chain, dim), unconstrained
+    accepted: NDArray[Any]  # (chain,): whether the last transition moved
+    iteration: int
+    divergences: int  # in this call, over all chains
+    device: str
+    precision: str
+    path: str
+    seed: int
+    warnings: list[str]
+
+
+def _sampler_message(sampler: Any) -> pb.Sampler:
+    sampler = NUTS() if sampler is None else sampler
+    if isinstance(sampler, HMC):
+        message = pb.Sampler(hmc_num_steps=as_count("num_steps", sampler.num_steps, 1, _UINT32))
+    elif isinstance(sampler, NUTS):
+        message = pb.Sampler(nuts_max_depth=as_count("max_depth", sampler.max_depth, 1, _UINT32))
+    else:
+        raise InvalidArgumentError(f"sampler is {sampler!r}; pass mixwell.NUTS(...) or mixwell.HMC(...)")
+    message.step_size = as_number("step_size", sampler.step_size)
+    message.target_accept = as_number("target_accept", sampler.target_accept)
+    return message
+
+
+def _names(variables: Names) -> list[str]:
+    listed = (
+        variables if isinstance(variables, list | tuple | set) else [] if variables is None else [variables]
+    )
+    return [as_text("each of variables", name) for name in listed]
+
+
+class Chains(Handle):
+    """Chains that stay on the server until they are deleted."""
+
+    def __init__(
+        self, transport: Transport, message: pb.Chains, one_shot: bool = False, labels: Labels | None = None
+    ) -> None:
+        super().__init__(transport, message.resource.id, one_shot)
+        self._labels = labels or Labels()
+        self.count, self.dim, self.seed = message.count, message.dim, message.seed
+        self.device, self.path = message.execution.device, message.execution.path
+
+    def _now(self) -> pb.Chains:
+        return self._transport.call(pb.GetChainsRequest(id=self.id)).chains
+
+    @property
+    def iteration(self) -> int:
+        """Transitions made by each chain so far, by any client, warm-up included."""
+        return self._now().iteration
+
+    @property
+    def precision(self) -> str:
+        return self._now().execution.precision
+
+    @property
+    def step_size(self) -> float:
+        return self._now().step_size
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._now().warnings)
+
+    def step(self, n: int = 1) -> Step:
+        """Make `n` transitions of every chain. With 0, only read the positions."""
+        request, reply = (
+            pb.StepChainsRequest(id=self.id, iterations=as_count("n", n, 0)),
+            pb.StepChainsResponse(),
+        )
+        positions = self._transport.call_for_array(request, reply, "positions")
+        accepted, ran = self._transport.array(reply.accepted), reply.execution
+        return Step(
+            positions,
+            accepted,
+            reply.iteration,
+            reply.divergences,
+            ran.device,
+            ran.precision,
+            ran.path,
+            self.seed,
+            emit(reply.warnings),
+        )
+
+    def warmup(self, n: int | None = None, *, progress: bool | None = None) -> Self:
+        """Adapt the step size and the metric. Many chains pool what they learn, and need fewer iterations."""
+        known = self.warnings
+        emit(self._warm_up(n, progress)[len(known) :])
+        return self
+
+    def _warm_up(self, n: int | None, progress: bool | None) -> list[str]:
+        n = (1000 if self.count < 16 else 500) if n is None else as_count("warmup", n, 0)
+        replies = self._transport.stream(pb.WarmUpChainsRequest(id=self.id, iterations=n))
+        with progress_bar("Warm-up", n, progress) as update, contextlib.closing(replies):
+            for reply in replies:
+                update(reply.done, "")
+        return list(reply.chains.warnings)
+
+    def sample(
+        self,
+        draws: int | None = None,
+        *,
+        thin: int = 1,
+        variables: Names = None,
+        until_ess: float | None = None,
+        max_draws: int = 100_000,
+        progress: bool | None = None,
+    ) -> Posterior:
+        """Keep `draws` draws of each chain, one in every `thin`. Ctrl-C returns those made so far.
+
+        With `until_ess`, go on until every bulk and tail ESS reaches it, or to `max_draws`.
+        """
+        return self._sample(
+            None, draws, as_count("thin", thin), _names(variables), until_ess, max_draws, progress
+        )
+
+    def _sample(
+        self,
+        posterior: Posterior | None,
+        draws: int | None,
+        thin: int,
+        variables: Sequence[str],
+        until_ess: float | None,
+        max_draws: int = 100_000,
+        progress: bool | None = None,
+        until_enough: bool = False,
+    ) -> Posterior:
+        wanted, limit = _goal(until_ess), as_count("max_draws", max_draws)
+        more = (
+            (min(DEFAULT_DRAWS, limit) if wanted else DEFAULT_DRAWS)
+            if draws is None
+            else as_count("draws", draws)
+        )
+        notes = []
+        try:
+            while more:
+                request = pb.SampleChainsRequest(id=self.id, draws=more, thin=thin, variables=variables)
+                request.draws_id = "" if posterior is None else posterior.id
+                replies = self._transport.stream(request)
+                with progress_bar("Sampling", more * thin, progress) as update, contextlib.closing(replies):
+                    for reply in replies:
+                        if posterior is None:
+                            posterior = Posterior(self._transport, reply.draws_id, self, one_shot=True)
+                            posterior._thin = thin
+                        update(reply.done, f"{reply.divergences:,} divergences" if reply.divergences else "")
+                assert posterior is not None
+                posterior._describe()
+                more = _draws_needed(posterior, wanted, limit)
+                if until_enough and posterior.min_ess >= _HOPELESS_ESS:
+                    more = _draws_needed(posterior, _DEFAULT_ESS, min(limit, _MOST_DEFAULT_DRAWS))
+        except LimitError:
+            if not until_enough or posterior is None or not posterior.num_draws:
+                raise  # else there is no room for draws that nobody asked for
+        except KeyboardInterrupt:
+            if posterior is None:
+                raise
+            posterior._describe()
+            if not posterior.num_draws:
+                raise
+            notes.append(
+                f"Sampling was interrupted; the result holds {posterior.num_draws:,} draws of each chain."
+            )
+        assert posterior is not None
+        if wanted and not posterior.min_ess >= wanted:
+            notes.append(
+                f"The smallest effective sample size is {posterior.min_ess:.0f} after "
+                f"{posterior.num_draws:,} "
+                f"draws, short of until_ess={wanted:g}. Raise max_draws, or reparameterise the model."
+            )
+        return posterior._deliver(notes)
+
+    def stream(
+        self, draws: int = DEFAULT_DRAWS, *, block: int | None = None, thin: int = 1, variables: Names = None
+    ) -> Iterator[Draws]:
+        """Yield draws in blocks, in flat memory. The chains run a little ahead of the reader."""
+        request = pb.StreamChainsRequest(
+            id=self.id,
+            draws=as_count("draws", draws),
+            thin=as_count("thin", thin),
+            variables=_names(variables),
+            block=0 if block is None else as_count("block", block),
+        )
+        return self._blocks(request)
+
+    def _blocks(self, request: pb.StreamChainsRequest) -> Iterator[Draws]:
+        with contextlib.closing(self._transport.stream(request, release=True)) as replies:
+            for reply in replies:
+                emit(reply.warnings)
+                yield Draws(
+                    read_named(self._transport, reply.variables),
+                    read_named(self._transport, reply.statistics),
+                )
+
+
+def _goal(until_ess: Any) -> float:
+    if until_ess is not None and not 0 < as_number("until_ess", until_ess) < math.inf:
+        raise InvalidArgumentError(f"until_ess is {until_ess}; it must be positive and finite")
+    return float(until_ess or 0)
+
+
+def _draws_needed(posterior: Posterior, wanted: float, limit: int) -> int:
+    """A little more than the rate so far suggests, since that rate is itself an estimate."""
+    if not posterior.min_ess < wanted:
+        return 0
+    growth = min(max(1.1 * wanted / posterior.min_ess - 1, 0.25), 9)
+    return max(0, min(math.ceil(growth * posterior.num_draws), limit - posterior.num_draws))
+
+
+class ChainCalls(Calls):
+    def sample(
+        self,
+        target: Target,
+        chains: int | None = None,
+        draws: int | None = None,
+        warmup: int | None = None,
+        sampler: HMC | NUTS | None = None,
+        *,
+        init: Any = None,
+        seed: int | None = None,
+        precision: str = "auto",
+        thin: int = 1,
+        variables: Names = None,
+        until_ess: float | None = None,
+        max_draws: int = 100_000,
+        progress: bool | None = None,
+    ) -> Posterior:
+        """Create chains, warm them up and sample. See `create_chains` and `Chains.sample`.
+
+        Without `draws` or `until_ess`, each chain takes 1,000 draws, and up to 4,000 if the ESS is low.
+        """
+        plan = pb.SamplingPlan(
+            draws=DEFAULT_DRAWS if draws is None else as_count("draws", draws),
+            thin=as_count("thin", thin),
+            variables=_names(variables),
+        )
+        _goal(until_ess)
+        with progress_bar("Compiling", 1, progress) as update:
+            created = self._create(target, chains, sampler, init, seed, precision, plan)
+            update(1, "")
+        made = Chains(self._transport, created, one_shot=True, labels=target._labels())
+        try:
+            made._warm_up(warmup, progress)
+            names, unspecified = list(plan.variables), draws is None and until_ess is None
+            return made._sample(None, draws, plan.thin, names, until_ess, max_draws, progress, unspecified)
+        except BaseException:
+            self._transport.release(made.id)  # a traceback would keep the handle alive
+            raise
+
+    def create_chains(
+        self,
+        target: Target,
+        chains: int | None = None,
+        sampler: HMC | NUTS | None = None,
+        init: Any = None,
+        *,
+        seed: int | None = None,
+        precision: str = "auto",
+    ) -> Chains:
+        """Place chains on a target: by default 64 on a GPU and 4 on the CPU, moved by NUTS.
+
+        `init` is unconstrained, (chains, dim) or (dim), or a dict of constrained values by name,
+        or a VI fit, which also gives the first metric.
+        `precision` is "auto", "float32" or "float64".
+        """
+        message = self._create(target, chains, sampler, init, seed, precision, None)
+        emit(message.warnings)
+        return Chains(self._transport, message, labels=target._labels())
+
+    def _create(
+        self,
+        target: Target,
+        chains: Any,
+        sampler: Any,
+        init: Any,
+        seed: Any,
+        precision: str,
+        plan: pb.SamplingPlan | None,
+    ) -> pb.Chains:
+        fit_id, init = (init.id, None) if isinstance(init, ViFit) else ("", init)
+        with self._transport.sending() as send:
+            request = pb.CreateChainsRequest(
+                count=0 if chains is None else as_count("chains", chains, 1, _UINT32),
+                sampler=_sampler_message(sampler),
+                seed=as_seed(seed),
+                precision=as_text("precision", precision),
+                target=encode_target("target", target, send),
+                init=send.optional("init", target._unconstrain(init) if isinstance(init, Mapping) else init),
+                init_fit_id=fit_id,
+                plan=plan,
+            )
+            return self._transport.call(request).chains
+
+    def chains(self, id: str) -> Chains:
+        """Existing chains, by their id."""
+        return Chains(self._transport, self._transport.call(pb.GetChainsRequest(id=as_text("id", id))).chains)
+
+    def draws(self, id: str) -> Posterior:
+        """Draws that were kept on the server with `keep()`, by their id."""
+        posterior = Posterior(self._transport, as_text("id", id), None, one_shot=False)
+        posterior._describe()
+        return posterior._deliver()
+
+    def log_density(
+        self, target: Target, q: Any, *, precision: str = "float64"
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Log densities, Jacobians included, and their gradients, at unconstrained points (points, dim)."""
+        with self._transport.sending() as send:
+            request = pb.EvaluateDensityRequest(
+                target=encode_target("target", target, send),
+                positions=send("q", q),
+                precision=as_text("precision", precision),
+            )
+            reply = self._transport.call(request)
+        return self._transport.array(reply.values), self._transport.array(reply.gradients)
+
+    def source(self, target: Target) -> str:
+        """The C++ that the server generates for a target's density."""
+        with self._transport.sending() as send:
+            request = pb.EvaluateDensityRequest(
+                target=encode_target("target", target, send), include_source=True
+            )
+            return self._transport.call(request).source

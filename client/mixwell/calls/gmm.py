@@ -1,0 +1,300 @@
+"""Gaussian mixtures: fitting them, and using a fit."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.calls.seeded import SeededArray
+from mixwell.errors import InvalidArgumentError, emit
+from mixwell.modeling.targets import Mixture, Target, encode_target
+from mixwell.v1 import gmm_pb2 as pb
+from mixwell.v1 import resources_pb2, target_pb2
+from mixwell.wire import codec
+from mixwell.wire.arguments import as_array, as_count, as_number, as_seed, as_text
+from mixwell.wire.handles import Calls
+from mixwell.wire.transport import Sender, Transport
+
+_UINT32 = 2**32 - 1
+_MOST_CHOICES = 4096
+_CANDIDATE_FIELDS = ("n_components", "covariance_type", "log_likelihood", "bic", "converged", "collapsed")
+
+
+class GMM(Target):
+    """A Gaussian mixture. It stays on the server until it is deleted, and also serves as a target.
+
+    `log_likelihood`, `bic`, `converged`, `iterations`, `n_init` and `seed` describe the fit. They are
+    None if the parameters were given, or have been updated since.
+    """
+
+    def __init__(self, transport: Transport, message: pb.Gmm) -> None:
+        self._transport = transport
+        self._read(message)
+
+    @classmethod
+    def _unkept(cls, transport: Transport, mixture: Mixture, **settings: Any) -> Self:
+        """One that is no resource: like a fit from a batch, it sends its parameters with each call."""
+        tensors = {
+            name: codec.encode(as_array(name, getattr(mixture, name)))
+            for name in ("weights", "means", "covariances")
+        }
+        parameters = target_pb2.MixtureTarget(covariance_type=mixture.covariance_type, **tensors)
+        return cls(transport, pb.Gmm(parameters=parameters, settings=pb.GmmSettings(**settings)))
+
+    def _read(self, message: pb.Gmm) -> None:
+        parameters, report, fitted = message.parameters, message.report, message.HasField("report")
+        self._id, self._settings, self._candidates = message.resource.id, message.settings, report.candidates
+        self._report = report if fitted else None
+        self.weights = self._transport.array(parameters.weights)
+        self.means = self._transport.array(parameters.means)
+        self.covariances = self._transport.array(parameters.covariances)
+        self.covariance_type = parameters.covariance_type
+        self.log_likelihood = report.log_likelihood if fitted else None
+        self.bic = report.bic if fitted else None
+        self.converged = report.converged if fitted else None
+        self.iterations = report.iterations if fitted else None
+        self.n_init = report.starts if fitted else None
+        self.seed = report.seed if fitted else None
+        self.warnings = list(message.warnings)
+        execution = message.execution
+        self.device, self.precision, self.path = execution.device, execution.precision, execution.path
+
+    @property
+    def id(self) -> str:
+        """A fit from a batch belongs to its job. Reading this makes it a resource of its own."""
+        if not self._id:
+            with self._transport.sending() as send:
+                request = pb.CreateGmmRequest(
+                    parameters=self._target_message(send),
+                    settings=self._settings,
+                    report=self._report,
+                    warnings=self.warnings,
+                    execution={"device": self.device, "precision": self.precision, "path": self.path},
+                )
+                self._id = self._transport.call(request).gmm.resource.id
+        return self._id
+
+    @property
+    def n_components(self) -> int:
+        return len(self.weights)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns, if it was fitted to a data frame."""
+        return list(self._settings.column_names)
+
+    @property
+    def selection(self) -> Any:
+        """A data frame of every model that was tried, with its BIC."""
+        import pandas as pd
+
+        rows = [[getattr(row, name) for name in _CANDIDATE_FIELDS] for row in self._candidates]
+        return pd.DataFrame(rows, columns=_CANDIDATE_FIELDS)
+
+    def predict(self, X: Any, *, missing: str | None = None) -> NDArray[np.int64]:
+        """Each row's likeliest component."""
+        return self._score(X, missing, "labels")
+
+    def predict_proba(self, X: Any, *, missing: str | None = None) -> NDArray[Any]:
+        """Each component's probability for each row, (rows, components)."""
+        return self._score(X, missing, "probabilities")
+
+    def score_samples(self, X: Any, *, missing: str | None = None) -> NDArray[np.float64]:
+        """Each row's log density."""
+        return self._score(X, missing, "log_densities")
+
+    def sample(self, n: int, *, seed: int | None = None, return_labels: bool = False) -> Any:
+        """Independent draws, (n, columns), with their `seed`; with `return_labels`, also their components."""
+        with self._transport.sending() as send:
+            request = pb.SampleGmmRequest(gmm=self._source(send), n=as_count("n", n), seed=as_seed(seed))
+            reply = self._transport.call(request)
+        draws = SeededArray.of(self._transport.array(reply.draws), request.seed)
+        labels = self._transport.array(reply.labels)
+        return (draws, labels) if return_labels else draws
+
+    def step(
+        self, X: Any, reg_covar: float | None = 1e-4, *, sample_weight: Any = None, missing: str | None = None
+    ) -> float:
+        """One EM iteration in place. Returns the total log-likelihood of `X` before it."""
+        reg_covar = _unless_none(as_number, "reg_covar", reg_covar)
+        return self._update(pb.StepGmmRequest, X, sample_weight, missing, reg_covar=reg_covar)
+
+    def partial_fit(
+        self, X: Any, *, sample_weight: Any = None, decay: float | None = None, missing: str | None = None
+    ) -> Self:
+        """Take in one more piece of the data by stepwise EM, in place. Pieces should be in random order."""
+        self._update(
+            pb.PartialFitGmmRequest, X, sample_weight, missing, decay=_unless_none(as_number, "decay", decay)
+        )
+        return self
+
+    def refresh(self) -> Self:
+        """Fetch the parameters again, after another handle has updated them."""
+        if self._id:
+            self._read(self._transport.call(pb.GetGmmRequest(id=self._id)).gmm)
+        return self
+
+    def delete(self) -> None:
+        """Delete the mixture from the server. Its arrays stay on this object."""
+        if self._id:
+            self._transport.call(resources_pb2.DeleteResourceRequest(id=self._id))
+
+    def __repr__(self) -> str:
+        fit = "" if self.log_likelihood is None else f", log-likelihood {self.log_likelihood:.3f}"
+        return f"<GMM {self._id or 'of a batch'}: {self.n_components} {self.covariance_type} components{fit}>"
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        return Mixture(self.weights, self.means, self.covariances, self.covariance_type)._target_message(send)
+
+    def _source(self, send: Sender) -> pb.GmmSource:
+        return pb.GmmSource(id=self._id) if self._id else pb.GmmSource(target=self._target_message(send))
+
+    def _rows(self, send: Sender, X: Any, missing: str | None) -> dict[str, Any]:
+        names = column_names(X)
+        if names and self.columns and names != self.columns:
+            raise InvalidArgumentError(
+                f"X has the columns {names}, but the mixture has {self.columns}; pass X[gmm.columns]"
+            )
+        return {
+            "x": send("X", X),
+            "missing": self._settings.missing if missing is None else as_text("missing", missing),
+        }
+
+    def _score(self, X: Any, missing: str | None, result: str) -> NDArray[Any]:
+        with self._transport.sending() as send:
+            fields: dict[str, Any] = {**self._rows(send, X, missing), result: True}
+            reply = self._transport.call(pb.ScoreGmmRequest(gmm=self._source(send), **fields))
+        return self._transport.array(getattr(reply, result))
+
+    def _update(self, kind: Any, X: Any, sample_weight: Any, missing: str | None, **fields: Any) -> float:
+        with self._transport.sending() as send:
+            fields |= self._rows(send, X, missing)
+            reply = self._transport.call(
+                kind(id=self.id, sample_weight=send.optional("sample_weight", sample_weight), **fields)
+            )
+        self._read(reply.gmm)
+        emit(self.warnings)
+        return reply.log_likelihood
+
+
+class GmmCalls(Calls):
+    def fit_gmm(
+        self,
+        X: Any,
+        n_components: int | Iterable[int] | None = None,
+        covariance_type: str | Iterable[str] | None = None,
+        *,
+        n_init: int | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        reg_covar: float | None = None,
+        sample_weight: Any = None,
+        missing: str = "error",
+        init: Target | None = None,
+        seed: int | None = None,
+    ) -> GMM:
+        """Fit a mixture with "full" (the default), "tied", "diag" or "spherical" covariances.
+
+        Given several `n_components` or covariance types, it returns the model with the least BIC, and
+        `selection` holds them all. `n_init` starts compete, or `init` is the only one. A number for
+        `reg_covar` is added to each variance; by default there is a floor in each column's own units.
+        `missing="marginalize"` treats NaN cells as missing.
+        """
+        choices = Choices(
+            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed
+        )
+        gmm = fit_quietly(self._transport, X, sample_weight, choices)
+        emit(gmm.warnings)
+        return gmm
+
+    def create_gmm(self, weights: Any, means: Any, covariances: Any, covariance_type: str = "full") -> GMM:
+        """A mixture with these parameters, shaped as in scikit-learn."""
+        with self._transport.sending() as send:
+            parameters = Mixture(weights, means, covariances, covariance_type)._target_message(send)
+            return GMM(self._transport, self._transport.call(pb.CreateGmmRequest(parameters=parameters)).gmm)
+
+    def gmm(self, id: str) -> GMM:
+        """An earlier mixture, by its id."""
+        return GMM(self._transport, self._transport.call(pb.GetGmmRequest(id=as_text("id", id))).gmm)
+
+
+def column_names(X: Any) -> list[str]:
+    """A data frame's column names, if they are all text."""
+    names = list(getattr(X, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) else []
+
+
+def check_init_columns(init: Any, names: list[str]) -> None:
+    if isinstance(init, GMM) and init.columns and names and init.columns != names:
+        raise InvalidArgumentError(
+            f"X has the columns {names}, but init was fitted to {init.columns}; pass X[init.columns]"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """The arguments of `fit_gmm` that say how to fit, as the user gave them."""
+
+    n_components: Any
+    covariance_type: Any
+    n_init: Any = None
+    max_iter: Any = None
+    tol: Any = None
+    reg_covar: Any = None
+    missing: Any = "error"
+    init: Any = None
+    seed: Any = None
+
+    def encode(self, send: Sender, names: list[str]) -> pb.GmmOptions:
+        init = self.init
+        if self.n_components is None and init is None:
+            raise InvalidArgumentError(
+                "n_components is missing; give a number, or a range such as range(1, 9) to choose by BIC"
+            )
+        check_init_columns(init, names)
+        counts, kinds = (
+            _listed("n_components", self.n_components),
+            _listed("covariance_type", self.covariance_type),
+        )
+        return pb.GmmOptions(
+            n_components=[as_count("n_components", count, 1, _UINT32) for count in counts],
+            covariance_types=[as_text("covariance_type", kind) for kind in kinds],
+            n_init=_unless_none(as_count, "n_init", self.n_init, 1, _UINT32),
+            max_iter=_unless_none(as_count, "max_iter", self.max_iter, 0, _UINT32),
+            tol=_unless_none(as_number, "tol", self.tol),
+            reg_covar=_unless_none(as_number, "reg_covar", self.reg_covar),
+            missing=as_text("missing", self.missing),
+            init=None if init is None else encode_target("init", init, send),
+            seed=as_seed(self.seed),
+            column_names=names,
+        )
+
+
+def fit_quietly(transport: Transport, X: Any, sample_weight: Any, choices: Choices) -> GMM:
+    """The caller emits the fit's warnings."""
+    with transport.sending() as send:
+        options, weights = (
+            choices.encode(send, column_names(X)),
+            send.optional("sample_weight", sample_weight),
+        )
+        return GMM(
+            transport,
+            transport.call(pb.FitGmmRequest(x=send("X", X), sample_weight=weights, options=options)).gmm,
+        )
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    if value is None:
+        return []
+    if isinstance(value, str | bytes) or not np.iterable(value):
+        return [value]
+    choices = [choice for choice, _ in zip(value, range(_MOST_CHOICES), strict=False)]
+    if not choices:
+        raise InvalidArgumentError(f"{name} is empty; give at least one value")
+    return choices
+
+
+def _unless_none(convert: Any, name: str, value: Any, *bounds: int) -> Any:
+    return None if value is None else convert(name, value, *bounds)

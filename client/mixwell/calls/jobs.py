@@ -1,0 +1,221 @@
+"""Batches of mixture fits that run on the server as one job."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.calls.gmm import GMM, Choices, check_init_columns, column_names
+from mixwell.errors import DataLossError, InvalidArgumentError, MixwellError, NotFoundError, emit, error_for
+from mixwell.modeling.targets import Target
+from mixwell.v1 import jobs_pb2 as pb
+from mixwell.v1 import tensor_pb2
+from mixwell.wire.arguments import as_array, as_number, as_text
+from mixwell.wire.handles import Calls, Handle
+from mixwell.wire.transport import Sender, Transport, Uploaded
+
+_TABLE_BYTES = 64 << 20  # of small data sets that travel as one upload
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """`state` is "queued", "running", "done", "cancelled" or "failed". `done` includes `failed`."""
+
+    state: str
+    total: int
+    done: int
+    failed: int
+    error: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+def _status(job: pb.Job) -> JobStatus:
+    state = pb.JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
+    return JobStatus(state, job.total, job.done, job.failed, job.error)
+
+
+class Job(Handle):
+    """A batch of fits. It runs whether or not a client is connected, and stays until it is deleted."""
+
+    def __init__(self, transport: Transport, message: pb.Job, columns: Sequence[list[str]] = ()) -> None:
+        super().__init__(transport, message.resource.id)
+        self._columns = columns  # of each data set, if they differ: the server keeps only shared names
+        self.seed = message.seed
+
+    def status(self) -> JobStatus:
+        return _status(self._transport.call(pb.GetJobRequest(id=self.id)).job)
+
+    def watch(self) -> Iterator[JobStatus]:
+        """Yield the status when it changes, and at least once a second, until the job ends."""
+        status = self.status()
+        yield status
+        while not status.ended:
+            status = _status(self._transport.call(pb.GetJobRequest(id=self.id, wait_beyond=status.done)).job)
+            yield status
+
+    def cancel(self) -> JobStatus:
+        """Stop the job. The fits that it has finished are kept."""
+        return _status(self._transport.call(pb.CancelJobRequest(id=self.id)).job)
+
+    def result(self, timeout: float | None = None) -> list[GMM | MixwellError]:
+        """Wait for the job. Returns, in input order, each data set's fit or its own error."""
+        deadline = None if timeout is None else time.monotonic() + as_number("timeout", timeout)
+        for status in self.watch():
+            if deadline is not None and not status.ended and time.monotonic() >= deadline:
+                raise error_for(
+                    "DEADLINE_EXCEEDED",
+                    f"{self.id} had done {status.done:,} of {status.total:,} fits at the timeout; "
+                    "it goes on, so ask again",
+                )
+        results: list[GMM | MixwellError] = []
+        while len(results) < status.total:
+            page = self._transport.call(pb.ListJobResultsRequest(id=self.id, first=len(results)))
+            results += [
+                GMM(self._transport, entry.gmm)
+                if entry.HasField("gmm")
+                else error_for(entry.error.code, entry.error.message)
+                for entry in page.results
+            ]
+        for fit, names in zip(results, self._columns, strict=False):
+            if isinstance(fit, GMM):
+                fit._settings.column_names[:] = names
+        warned = [(index, fit) for index, fit in enumerate(results) if isinstance(fit, GMM) and fit.warnings]
+        if warned:
+            index, fit = warned[0]
+            emit(
+                [f"{len(warned):,} of {len(results):,} fits list warnings. Entry {index}: {fit.warnings[0]}"]
+            )
+        return results
+
+
+class JobCalls(Calls):
+    def submit_gmm_batch(
+        self,
+        datasets: Iterable[Any],
+        n_components: int | Iterable[int] | None = None,
+        covariance_type: str | Iterable[str] | None = None,
+        *,
+        n_init: int | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        reg_covar: float | None = None,
+        sample_weight: Iterable[Any] | None = None,
+        missing: str = "error",
+        init: Target | None = None,
+        seed: int | None = None,
+    ) -> Job:
+        """Start one fit for each data set. Each is what `fit_gmm` gives for it with the same arguments.
+
+        `sample_weight` has an array, or None, for each data set.
+        """
+        datasets = _listed("datasets", datasets)
+        weights = [None] * len(datasets) if sample_weight is None else _listed("sample_weight", sample_weight)
+        if len(weights) != len(datasets):
+            raise InvalidArgumentError(
+                f"sample_weight has {len(weights)} entries for {len(datasets)} data sets; "
+                "give an array or None for each"
+            )
+        names = list(map(column_names, datasets))
+        shared = len(set(map(tuple, names))) == 1
+        choices = Choices(
+            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed
+        )
+        with self._transport.sending() as send:
+            options = choices.encode(send, names[0] if shared else [])
+            packer = _Packer(send)
+            entries = [packer.entry(X, weight, init) for X, weight in zip(datasets, weights, strict=True)]
+            request = pb.SubmitGmmBatchRequest(tables=packer.finish(), entries=entries, options=options)
+            return Job(self._transport, self._transport.call(request).job, () if shared else names)
+
+    def job(self, id: str) -> Job:
+        """An earlier job, by its id."""
+        return Job(self._transport, self._transport.call(pb.GetJobRequest(id=as_text("id", id))).job)
+
+    def jobs(self) -> list[Job]:
+        """Your jobs, oldest first. One whose file is damaged is left out, with a warning."""
+        found = []
+        for resource in self.resources("job"):  # type: ignore[attr-defined]
+            with contextlib.suppress(NotFoundError):  # deleted since it was listed
+                try:
+                    found.append(self.job(resource.id))
+                except DataLossError as error:
+                    emit([str(error)])
+        return found
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    one_table = hasattr(values, "columns") or (name == "datasets" and getattr(values, "ndim", 3) < 3)
+    if one_table or isinstance(values, str | Mapping) or not np.iterable(values):
+        raise InvalidArgumentError(
+            f"{name} is a single {type(values).__name__}; pass a list with one entry for each data set"
+        )
+    return list(values)
+
+
+@dataclass
+class _OpenTable:
+    index: int
+    parts: list[NDArray[Any]]
+    rows: int = 0
+    size: int = 0
+
+
+class _Packer:
+    """Lays arrays of one dtype and width end to end, so that thousands of them take a few uploads."""
+
+    def __init__(self, send: Sender) -> None:
+        self._send = send
+        self._tables: list[tensor_pb2.Tensor] = []
+        self._open: dict[tuple[Any, ...], _OpenTable] = {}
+        self._uploads: dict[str, pb.TableSlice] = {}  # a server stores a copy of each table of a job
+
+    def entry(self, X: Any, weights: Any, init: Target | None) -> pb.BatchEntry:
+        try:
+            if init is not None:
+                check_init_columns(init, column_names(X))
+            x = self._add("X", X)
+            return pb.BatchEntry(
+                x=x, sample_weight=None if weights is None else self._add("sample_weight", weights)
+            )
+        except InvalidArgumentError as error:
+            return pb.BatchEntry(refusal=str(error))
+
+    def finish(self) -> list[tensor_pb2.Tensor]:
+        for key in list(self._open):
+            self._close(key)
+        return self._tables
+
+    def _add(self, name: str, value: Any) -> pb.TableSlice:
+        array = value if isinstance(value, Uploaded) else as_array(name, value)
+        if isinstance(array, Uploaded):
+            if array.id not in self._uploads:
+                self._uploads[array.id] = self._whole(name, array)
+            return self._uploads[array.id]
+        if array.ndim not in (1, 2) or array.nbytes >= _TABLE_BYTES:
+            return self._whole(name, array)
+        key = array.dtype, array.shape[1:]
+        if key not in self._open:
+            self._open[key] = _OpenTable(len(self._tables), [])
+            self._tables.append(tensor_pb2.Tensor())
+        table = self._open[key]
+        place = pb.TableSlice(table=table.index, first_row=table.rows, rows=len(array))
+        table.parts.append(array)
+        table.rows, table.size = table.rows + len(array), table.size + array.nbytes
+        if table.size >= _TABLE_BYTES:
+            self._close(key)
+        return place
+
+    def _whole(self, name: str, value: Any) -> pb.TableSlice:
+        self._tables.append(self._send(name, value))
+        return pb.TableSlice(table=len(self._tables) - 1)
+
+    def _close(self, key: tuple[Any, ...]) -> None:
+        table = self._open.pop(key)
+        self._tables[table.index] = self._send("datasets", np.concatenate(table.parts))

@@ -1,0 +1,221 @@
+"""Variational autoencoders."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.calls.progress import progress_bar
+from mixwell.calls.vae_module import load_module
+from mixwell.calls.vae_results import Elbo, Encoding, History, LogLikelihood, VaeArray, VaeFit
+from mixwell.errors import InvalidArgumentError, emit
+from mixwell.v1 import tensor_pb2, vae_pb2
+from mixwell.wire.arguments import as_count, as_number, as_seed, as_text
+from mixwell.wire.handles import Calls, Handle
+from mixwell.wire.transport import Transport
+
+
+class Vae(Handle):
+    """A VAE on the server. `seed` is that of its random weights, if this handle made them."""
+
+    def __init__(self, transport: Transport, message: vae_pb2.Vae, seed: int | None = None) -> None:
+        super().__init__(transport, message.resource.id)
+        self.input_dim, self.hidden_dim = message.input_dim, message.hidden_dim
+        self.latent_dim, self.precision, self.seed = message.latent_dim, message.precision, seed
+
+    @property
+    def epochs(self) -> int:
+        """Whole epochs of training so far, by any client."""
+        return self._transport.call(vae_pb2.GetVaeRequest(id=self.id)).vae.epochs
+
+    def fit(
+        self,
+        X: Any,
+        epochs: int = 10,
+        *,
+        validation: Any = None,
+        batch_size: int = 128,
+        learning_rate: float = 1e-3,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> VaeFit:
+        """Train in place with Adam for `epochs` more passes over `X`, whose values lie in [0, 1].
+
+        Another call resumes; with the same seed it gives the bits of one longer call. `validation` holds
+        rows whose mean ELBO is taken after each epoch. Ctrl-C keeps, and returns, the whole epochs so far.
+        """
+        if isinstance(validation, int | float):
+            raise InvalidArgumentError(
+                f"validation is {validation}; split the data, and pass the held-out rows"
+            )
+        request = vae_pb2.FitVaeRequest(
+            id=self.id,
+            epochs=as_count("epochs", epochs),
+            batch_size=as_count("batch_size", batch_size),
+            learning_rate=as_number("learning_rate", learning_rate),
+            seed=as_seed(seed),
+        )
+        reply = None
+        with self._transport.sending() as send:
+            request.MergeFrom(
+                vae_pb2.FitVaeRequest(x=send("X", X), validation=send.optional("validation", validation))
+            )
+            replies = self._transport.stream(request)
+            try:
+                with (
+                    progress_bar("Training", request.epochs, progress) as update,
+                    contextlib.closing(replies),
+                ):
+                    for reply in replies:
+                        update(reply.done, _progress_note(reply))
+                assert reply is not None
+                history, notes = self._read_history(reply.history), list(reply.warnings)
+            except KeyboardInterrupt:
+                if reply is None:
+                    raise
+                first = reply.vae.epochs - reply.done
+                history = History(*(trace[first : first + request.epochs] for trace in self.history()))
+                if not len(history.elbo):
+                    raise
+                notes = [
+                    f"Training was interrupted after {len(history.elbo):,} of {request.epochs:,} epochs. The "
+                    "VAE keeps those; call fit again to go on."
+                ]
+        ran, held_out = reply.execution, None if validation is None else history.validation_elbo
+        return VaeFit(
+            history.elbo,
+            held_out,
+            reply.diverged,
+            request.seed,
+            ran.device,
+            ran.precision,
+            ran.path,
+            emit(notes),
+        )
+
+    def history(self) -> History:
+        """The mean ELBOs of every epoch so far. Waits for any training to end."""
+        return self._read_history(self._transport.call(vae_pb2.GetVaeHistoryRequest(id=self.id)).history)
+
+    def _read_history(self, message: vae_pb2.VaeHistory) -> History:
+        return History(self._transport.array(message.elbo), self._transport.array(message.validation_elbo))
+
+    def elbo(self, x: Any, *, seed: int | None = None, tf32: bool = False) -> Elbo:
+        """The evidence lower bound of each row of `x`, whose values lie in [0, 1].
+
+        `tf32` lets large float32 batches use a GPU's tensor cores, for about three digits.
+        """
+        if not isinstance(tf32, bool | np.bool_):
+            raise InvalidArgumentError(f"tf32 is {tf32!r}; it must be True or False")
+        transport, seed = self._transport, as_seed(seed)
+        with transport.sending() as send:
+            reply = transport.call(
+                vae_pb2.ComputeElboRequest(id=self.id, x=send("x", x), seed=seed, tf32=bool(tf32))
+            )
+        return Elbo(
+            elbo=transport.array(reply.elbo),
+            recon=transport.array(reply.recon),
+            kl=transport.array(reply.kl),
+            seed=seed,
+            device=reply.execution.device,
+            precision=reply.execution.precision,
+            path=reply.execution.path,
+        )
+
+    def log_likelihood(self, x: Any, n: int = 1000, *, seed: int | None = None) -> LogLikelihood:
+        """Each row's log p(x) in nats, estimated from `n` importance-weighted draws of its posterior.
+
+        In expectation it is a lower bound, which starts at the ELBO and tightens as `n` grows.
+        """
+        transport, n, seed = self._transport, as_count("n", n), as_seed(seed)
+        with transport.sending() as send:
+            reply = transport.call(
+                vae_pb2.ComputeLogLikelihoodRequest(id=self.id, x=send("x", x), n=n, seed=seed)
+            )
+        result = LogLikelihood.made(transport.array(reply.log_likelihood), seed, reply.execution)
+        result.ess = transport.array(reply.ess)
+        return result
+
+    def encode(self, x: Any) -> Encoding:
+        """Each row's posterior, as `mu, log_var`."""
+        with self._transport.sending() as send:
+            reply = self._transport.call(vae_pb2.EncodeVaeRequest(id=self.id, x=send("x", x)))
+        return Encoding(self._transport.array(reply.mu), self._transport.array(reply.log_var))
+
+    def decode(self, z: Any) -> NDArray[Any]:
+        """The Bernoulli means at latent points (rows, latent_dim)."""
+        return self._decode("z", z)
+
+    def reconstruct(self, x: Any) -> NDArray[Any]:
+        """The Bernoulli means at each row's posterior mean."""
+        return self._decode("x", x)
+
+    def _decode(self, name: str, rows: Any) -> NDArray[Any]:
+        with self._transport.sending() as send:
+            request = vae_pb2.DecodeVaeRequest(id=self.id)
+            getattr(request, name).CopyFrom(send(name, rows))
+            return self._transport.array(self._transport.call(request).means)
+
+    def sample(self, n: int, *, seed: int | None = None) -> VaeArray:
+        """New rows, (n, input_dim): the Bernoulli means at draws from the prior."""
+        request = vae_pb2.DecodeVaeRequest(id=self.id, n=as_count("n", n), seed=as_seed(seed))
+        reply = self._transport.call(request)
+        return VaeArray.made(self._transport.array(reply.means), request.seed, reply.execution)
+
+    def to_torch(self, module: Any = None) -> Any:
+        """Copy the weights into a `torch.nn.Module` with the same keys, or into a new one, and return it."""
+        return load_module(self.state_dict(), module)
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """The weights, under the keys that `create_vae` takes."""
+        reply = self._transport.call(vae_pb2.GetVaeWeightsRequest(id=self.id))
+        return {entry.name: self._transport.array(entry.tensor) for entry in reply.state_dict}
+
+
+def _progress_note(reply: vae_pb2.FitVaeResponse) -> str:
+    parts = [f"ELBO {reply.elbo:.5g}"] * reply.HasField("elbo")
+    parts += [f"validation {reply.validation_elbo:.5g}"] * reply.HasField("validation_elbo")
+    parts += [f"{reply.rows_done:,} rows into the next"] * bool(reply.rows_done)
+    return ", ".join(parts)
+
+
+class VaeCalls(Calls):
+    def create_vae(
+        self,
+        input_dim: int,
+        hidden_dim: int,
+        latent_dim: int,
+        state_dict: Mapping[str, Any] | None = None,
+        *,
+        seed: int | None = None,
+        precision: str = "auto",
+    ) -> Vae:
+        """Make a VAE, with random weights unless `state_dict` is given. It stays until it is deleted.
+
+        The keys are LAYER.weight and LAYER.bias for encoder.0, fc_mu, fc_logvar, decoder.0 and
+        decoder.2. The "auto" precision is float64 if any of those arrays is, else float32.
+        """
+        if state_dict is not None and not (isinstance(state_dict, Mapping) and state_dict):
+            found = "empty" if isinstance(state_dict, Mapping) else f"a {type(state_dict).__name__}"
+            raise InvalidArgumentError(
+                f"state_dict is {found}; pass a module's state_dict(), or None for random weights"
+            )
+        request = vae_pb2.CreateVaeRequest(
+            input_dim=as_count("input_dim", input_dim),
+            hidden_dim=as_count("hidden_dim", hidden_dim),
+            latent_dim=as_count("latent_dim", latent_dim),
+            seed=as_seed(seed),
+            precision=as_text("precision", precision),
+        )
+        with self._transport.sending() as send:
+            for key, value in (state_dict or {}).items():
+                name, tensor = as_text("a key of state_dict", key), send(f"state_dict[{key!r}]", value)
+                request.state_dict.append(tensor_pb2.NamedTensor(name=name, tensor=tensor))
+            reply = self._transport.call(request)
+        return Vae(self._transport, reply.vae, None if state_dict else request.seed)
+
+    def vae(self, id: str) -> Vae:
+        """An earlier VAE, by its id."""
+        return Vae(self._transport, self._transport.call(vae_pb2.GetVaeRequest(id=as_text("id", id))).vae)

@@ -1,0 +1,144 @@
+"""Variational fits on the server, and the calls that make them."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.calls.progress import progress_bar
+from mixwell.errors import emit
+from mixwell.export import Labels
+from mixwell.modeling.targets import Target, encode_target
+from mixwell.posterior import Posterior
+from mixwell.v1 import vi_pb2 as pb
+from mixwell.wire.arguments import as_count, as_seed, as_text
+from mixwell.wire.handles import Calls, Handle
+from mixwell.wire.transport import Transport
+
+_UINT32 = 2**32 - 1
+
+
+class ViFit(Handle):
+    """A Gaussian, or a mixture, over a target's unconstrained coordinates. It stays until it is deleted.
+
+    It serves as the `proposal` of importance sampling, and as the `init` of chains. Its attributes are
+    those of this handle's last call.
+    """
+
+    def __init__(self, transport: Transport, fit_id: str, labels: Labels | None = None) -> None:
+        super().__init__(transport, fit_id)
+        self._labels = labels or Labels()
+
+    def _read(self, message: pb.ViFit) -> Self:
+        array = self._transport.array
+        self.family: str = message.family
+        self.weights, self.means, self.scales = map(array, (message.weights, message.means, message.scales))
+        self.elbo: float = message.elbo
+        self.elbo_error: float = message.elbo_error
+        self.elbo_trace = array(message.elbo_trace)
+        self.steps = len(self.elbo_trace) - 1
+        self.pareto_k: float = message.pareto_k
+        self.status: str = message.status
+        self.converged = self.status == "converged"
+        self.seed: int = message.seed
+        ran = message.execution
+        self.device, self.precision, self.path = ran.device, ran.precision, ran.path
+        self.warnings = emit(message.warnings)
+        return self
+
+    def _refresh(self) -> Self:
+        return self._read(self._transport.call(pb.GetViFitRequest(id=self.id)).fit)
+
+    @property
+    def covariances(self) -> NDArray[np.float64]:
+        """Each component's: (components, dim, dim), or the variances (components, dim) of diagonal ones."""
+        return self.scales @ self.scales.transpose(0, 2, 1) if self.scales.ndim == 3 else self.scales**2
+
+    @property
+    def mean(self) -> NDArray[np.float64]:
+        """Of the whole fit, (dim,)."""
+        return self.weights @ self.means
+
+    @property
+    def cov(self) -> NDArray[np.float64]:
+        """Of the whole fit, (dim, dim)."""
+        within, offsets = np.tensordot(self.weights, self.covariances, 1), self.means - self.mean
+        return (within if within.ndim == 2 else np.diag(within)) + offsets.T * self.weights @ offsets
+
+    def step(self, n: int = 1) -> Self:
+        """Make up to `n` more steps. A fit that has stopped by itself makes none."""
+        return self.resume(as_count("n", n, 0), progress=False)
+
+    def resume(self, max_steps: int | None = None, *, progress: bool | None = None) -> Self:
+        """Go on until the fit stops by itself, for at most `max_steps` (2,000). Ctrl-C keeps those made."""
+        replies = self._transport.stream(pb.StepViFitRequest(id=self.id, max_steps=_budget(max_steps)))
+        try:
+            with progress_bar("Fitting", 1, progress) as update, contextlib.closing(replies):
+                for reply in replies:
+                    update(reply.HasField("fit"), f"step {reply.steps:,}, ELBO {reply.elbo:.6g}")
+        except KeyboardInterrupt:
+            return self._refresh()
+        return self._read(reply.fit)
+
+    def sample(self, n: int = 1000, *, seed: int | None = None) -> Posterior:
+        """`n` independent draws, constrained and by name, as one chain. They carry the fit's warnings."""
+        request = pb.SampleViFitRequest(id=self.id, draws=as_count("n", n), seed=as_seed(seed))
+        posterior = Posterior(self._transport, self._transport.call(request).draws_id, None, one_shot=True)
+        posterior._labels = self._labels
+        posterior._describe()
+        return posterior._deliver()
+
+    def __repr__(self) -> str:
+        return (
+            f"<ViFit {self.id}: {self.family}, {self.status} after {self.steps:,} steps, "
+            f"ELBO {self.elbo:.6g}, k-hat {self.pareto_k:.2f}, {len(self.warnings)} warnings>"
+        )
+
+
+def _budget(max_steps: Any) -> int | None:
+    return None if max_steps is None else as_count("max_steps", max_steps, 0)
+
+
+class ViCalls(Calls):
+    def fit_vi(
+        self,
+        target: Target,
+        family: str = "meanfield",
+        n_components: int = 1,
+        *,
+        covariance_type: str | None = None,
+        max_steps: int | None = None,
+        init: Any = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> ViFit:
+        """Maximise the ELBO over a family: "meanfield", "fullrank", or a "mixture" of `n_components`.
+
+        The fit stops by itself, or at `max_steps`. A mixture's `covariance_type` is "full" or "diag".
+        `init` is an unconstrained point or a dict of constrained values; for a mixture, also several points.
+        """
+        budget = _budget(max_steps)
+        with progress_bar("Compiling", 1, progress) as update, self._transport.sending() as send:
+            request = pb.CreateViFitRequest(
+                family=as_text("family", family),
+                n_components=as_count("n_components", n_components, 1, _UINT32),
+                covariance_type=""
+                if covariance_type is None
+                else as_text("covariance_type", covariance_type),
+                seed=as_seed(seed),
+                target=encode_target("target", target, send),
+                init=send.optional("init", target._unconstrain(init) if isinstance(init, Mapping) else init),
+            )
+            fit = ViFit(self._transport, self._transport.call(request).resource.id, target._labels())
+            update(1, "")
+        try:
+            return fit.resume(budget, progress=progress)
+        except BaseException:
+            self._transport.release(fit.id)  # the caller never gets the handle
+            raise
+
+    def vi_fit(self, id: str) -> ViFit:
+        """An existing fit, by its id."""
+        return ViFit(self._transport, as_text("id", id))._refresh()

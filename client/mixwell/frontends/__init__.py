@@ -1,0 +1,108 @@
+"""A user's own model, written with torch, PyMC or NumPyro."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mixwell.errors import InvalidArgumentError, PreconditionError
+from mixwell.export import import_extra
+from mixwell.modeling.supports import Support, unconstrain_all
+from mixwell.modeling.target import TracedModel
+from mixwell.modeling.targets import Target
+from mixwell.v1 import target_pb2
+from mixwell.wire.transport import Sender
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Target):
+    """A log density over named parameters.
+
+    `log_prob` is called with each parameter and each entry of `data` by name, as float64 tensors
+    (int64 for integer arrays). It returns a tensor or a dict of named tensors, all of whose elements
+    are summed; Mixwell adds the Jacobians of the supports in `params`. Named terms that read data are
+    pointwise log-likelihoods. `derived` takes the same arguments and returns a dict of further
+    values to report. Both are traced anew at each use, so they see changes to their data.
+    """
+
+    log_prob: Callable[..., Any]
+    params: Mapping[str, Support]
+    data: Mapping[str, Any] | None = None
+    derived: Callable[..., Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.log_prob) or not (self.derived is None or callable(self.derived)):
+            raise InvalidArgumentError(
+                "log_prob and derived must be functions of the parameters and the data"
+            )
+        named = isinstance(self.params, Mapping) and all(isinstance(name, str) for name in self.params)
+        if not named or not self.params or not all(isinstance(s, Support) for s in self.params.values()):
+            raise InvalidArgumentError(
+                "params must map each name to a support, as in {'mu': mixwell.real(3)}"
+            )
+        if not (self.data is None or hasattr(self.data, "items")):
+            raise InvalidArgumentError("data must map names to arrays, as a dict or a data frame does")
+        if shared := [name for name in self.params if self.data is not None and name in self.data]:
+            raise InvalidArgumentError(f"{shared[0]!r} names both a parameter and data; rename one")
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        _require_torch()
+        from mixwell.frontends.torch.trace import trace
+
+        graph, probe = trace(self)
+        target = graph._target_message(send)
+        if probe is None:
+            return target
+        for name in "positions", "values", "gradients":
+            getattr(target.graph.probe, name).CopyFrom(send(name, getattr(probe, name)))
+        target.graph.probe.tolerance = probe.tolerance
+        return target
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        return unconstrain_all(self.params, values)
+
+
+def from_pymc(model: Any = None) -> TracedModel:
+    """A PyMC model as a target; by default the model of the enclosing `with` block.
+
+    Draws hold its free variables and deterministics, and chains start around its initial point.
+    """
+    import_extra("pymc", "pymc")
+    from mixwell.frontends.pymc.model import PyMCModel
+
+    return PyMCModel(model)
+
+
+def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TracedModel:
+    """The NumPyro model `fn(*args, **kwargs)` as a target. Draws hold its latent and deterministic sites."""
+    import_extra("numpyro", "numpyro")
+    from mixwell.frontends.numpyro.model import NumPyroModel
+
+    return NumPyroModel(fn, args, kwargs)
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """A loop for a Model's function that compiles as a loop, however long: (last carry, stacked outputs).
+
+    `step(carry, x)` returns the next carry and an output, for each entry `x` along the first axis of
+    `xs`. Each of these is a tensor, None, or a tuple or dict of them, and the carry keeps its shapes.
+    Without `xs`, pass `length`. With `reverse` the last entry comes first, and outputs keep the order
+    of `xs`. Outside a model this is a plain Python loop.
+    """
+    _require_torch()
+    from mixwell.frontends.torch import loops
+
+    return loops.scan(step, init, xs, length, reverse)
+
+
+def _require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise PreconditionError(
+            "a Model is traced with torch; run `pip install torch`, or build a mixwell.Graph"
+        )

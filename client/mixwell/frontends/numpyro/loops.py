@@ -1,0 +1,154 @@
+"""lax.scan, with only the true recurrence left in the loop.
+
+NumPyro's scan carries a counter, a random key and the last latent value, and most such models have no
+recurrence at all once their latents are given. Whatever does not depend on an unsettled carry is
+computed for all steps at once, where the server can share it out between threads.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from mixwell.frontends.numpyro import equations as eq
+from mixwell.modeling.graph import Value
+from mixwell.modeling.indexing import narrow, read
+from mixwell.modeling.tensors import Tensor, broadcast, concat, known, lift, reshape
+
+if TYPE_CHECKING:
+    from mixwell.frontends.numpyro.translate import Translator
+
+
+class Scan:
+    def __init__(self, translator: "Translator", equation: Any, inputs: list[Tensor]) -> None:
+        self._translator, self._length = translator, equation.params["length"]
+        self._reverse = equation.params["reverse"]
+        self._body, self._fixed = eq.opened(equation.params["jaxpr"])
+        constants, carries = eq.scan_counts(equation)
+        pairs = list(zip(self._body.invars, inputs, strict=True))
+        self._fixed.update(pairs[:constants])  # the same at every step
+        self._first = dict(pairs[constants : constants + carries])
+        self._next = dict(zip(self._first, self._body.outvars, strict=False))
+        self._series = {x: self._in_order(values) for x, values in pairs[constants + carries :]}
+        self._last: dict[Any, Tensor] = {}
+
+    def run(self, wanted: list[bool]) -> list[Tensor]:
+        stacked = self._body.outvars[len(self._first) :]
+        if not self._length:
+            return [*self._first.values(), *(np.zeros((0, *x.aval.shape)) for x in stacked)]
+        outputs = [x for x, used in zip(self._body.outvars, wanted, strict=True) if used]
+        while True:
+            equations, carries, live = self._closure(outputs)
+            self._hoist(equations, live)
+            if not carries:
+                break
+            settled = [x for x in carries if self._has(self._next[x])]
+            of_data = [x for x in carries if self._reads_data_alone(x)]
+            if settled:
+                for carry in settled:
+                    self._settle(carry, self._all_steps(self._next[carry]))
+            elif of_data:
+                self._run_in_jax(of_data)
+            else:
+                self._run_in_graph(carries)
+        results = [functools.partial(self._final, carry) for carry in self._first]
+        results += [lambda x=x: self._in_order(self._all_steps(x)) for x in stacked]  # type: ignore[misc]
+        return [result() if used else None for result, used in zip(results, wanted, strict=True)]
+
+    def _closure(self, outputs: list[Any]) -> tuple[list[Any], list[Any], set[Any]]:
+        """The equations and the unsettled carries that the outputs need, and all that those read."""
+        carries: list[Any] = []
+        while True:
+            targets = outputs + [self._next[x] for x in carries]
+            equations, live = eq.needed(self._body.eqns, targets, [*self._fixed, *self._series])
+            if carries == (found := [x for x in self._first if x in live and x not in self._series]):
+                return equations, carries, live
+            carries = found
+
+    def _has(self, atom: Any) -> bool:
+        return not eq.variables([atom]) or atom in self._fixed or atom in self._series
+
+    def _hoist(self, equations: list[Any], live: set[Any]) -> None:
+        for equation in equations:
+            if not all(map(self._has, equation.invars)):
+                continue
+            axes = [0 if eq.variables([x]) and x in self._series else None for x in equation.invars]
+            inputs = [
+                self._series[x] if axis == 0 else eq.value_of(x, self._fixed)
+                for x, axis in zip(equation.invars, axes, strict=True)
+            ]
+            wanted = [x in live for x in equation.outvars]
+            if 0 in axes:
+                specs = [
+                    jax.ShapeDtypeStruct(value.shape, x.aval.dtype, weak_type=x.aval.weak_type)
+                    for x, value in zip(equation.invars, inputs, strict=True)
+                ]
+                batched = jax.make_jaxpr(jax.vmap(functools.partial(eq.bind, equation), tuple(axes)))(*specs)
+                results, store = self._translator.call(batched, inputs, wanted), self._series
+            else:
+                results, store = self._translator.apply(equation, inputs, wanted), self._fixed
+            store.update((x, y) for x, y in zip(equation.outvars, results, strict=True) if y is not None)
+
+    def _reads_data_alone(self, carry: Any) -> bool:
+        _, carries, live = self._closure([carry])
+        given = [values[x] for values in (self._fixed, self._series) for x in live if x in values]
+        return known(*given, *(self._first[x] for x in carries))
+
+    def _run_in_jax(self, carries: list[Any]) -> None:
+        equations, _, live = self._closure(carries)
+        read_series = [x for x in self._series if x in live]
+
+        def step(state: list[Any], entries: list[Any]) -> tuple[list[Any], list[Any]]:
+            values = self._fixed | dict(zip(carries + read_series, state + entries, strict=True))
+            for equation in equations:
+                results = eq.bind(equation, *(eq.value_of(x, values) for x in equation.invars))
+                values.update(zip(equation.outvars, results, strict=True))
+            return (state := [eq.value_of(self._next[x], values) for x in carries]), state
+
+        first, series = [self._first[x] for x in carries], [self._series[x] for x in read_series]
+        for carry, steps in zip(carries, jax.lax.scan(step, first, series, self._length)[1], strict=True):
+            self._settle(carry, eq.on_host(steps))
+
+    def _run_in_graph(self, carries: list[Any]) -> None:
+        graph, following = self._translator.graph, [self._next[x] for x in carries]
+        live = self._closure(carries)[2]
+        read_series = [x for x in self._series if x in live]
+
+        def step(state: list[Value], entries: list[Value]) -> tuple[list[Value], list[Value]]:
+            values = self._fixed | dict(zip(carries + read_series, state + entries, strict=True))
+            self._translator.compute(self._body.eqns, following, values)
+            return (state := [lift(graph, eq.value_of(x, values)) for x in following]), state
+
+        first = [lift(graph, self._first[x]) for x in carries]
+        last, steps = graph.scan(
+            step, first, [lift(graph, self._series[x]) for x in read_series], self._length
+        )
+        self._last.update(zip(carries, last, strict=True))
+        for carry, values in zip(carries, steps, strict=True):
+            self._settle(carry, values)
+
+    def _settle(self, carry: Any, after_each_step: Tensor) -> None:
+        first = self._first[carry]
+        if not self._has(self._next[carry]):
+            self._series[self._next[carry]] = after_each_step
+        earlier = narrow(after_each_step, 0, 0, self._length - 1)
+        self._series[carry] = concat([reshape(first, (1, *first.shape)), earlier], 0)
+
+    def _all_steps(self, atom: Any) -> Tensor:
+        if eq.variables([atom]) and atom in self._series:
+            return self._series[atom]
+        return broadcast(eq.value_of(atom, self._fixed), (self._length, *atom.aval.shape))
+
+    def _final(self, carry: Any) -> Tensor:
+        if carry in self._last:
+            return self._last[carry]
+        steps = self._all_steps(self._next[carry])
+        return reshape(narrow(steps, 0, self._length - 1, self._length), carry.aval.shape)
+
+    def _in_order(self, x: Tensor) -> Tensor:
+        """Between the order of the sequences and the order of the steps."""
+        if not self._reverse:
+            return x
+        first, *others = np.indices(x.shape, sparse=True)
+        return read(x, [first[::-1], *others], x.shape)

@@ -1,0 +1,324 @@
+"""JAX's first-order primitives as graph nodes. A rule takes the equation, then its inputs."""
+
+# ruff: noqa: SIM905 (lists of names read better as words)
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mixwell.modeling import functions
+from mixwell.modeling.functions import ELEMENTWISE
+from mixwell.modeling.graph import Shape, Value
+from mixwell.modeling.indexing import narrow, read, write
+from mixwell.modeling.tensors import (
+    Tensor,
+    Unsupported,
+    broadcast,
+    concat,
+    graph_of,
+    inputs_of,
+    known,
+    lift,
+    literal,
+    move_axis,
+    reshape,
+    stack,
+    transpose,
+    varies,
+    where,
+)
+
+Rule = Callable[..., Any]
+_SAME = """sub mul neg pow sqrt rsqrt cbrt square exp exp2 expm1 log log1p abs sign floor ceil sin cos tan
+    sinh cosh tanh asin acos atan asinh acosh atanh atan2 erf erfc lgamma digamma lt le gt ge eq ne
+    is_finite stop_gradient""".split()
+_RENAMED = {
+    "add_any": "add",
+    "max": "maximum",
+    "min": "minimum",
+    "logistic": "sigmoid",
+    "erf_inv": "erfinv",
+    "bessel_i0e": "i0e",
+    "bessel_i1e": "i1e",
+    "igamma": "gammainc",
+    "igammac": "gammaincc",
+    "regularized_incomplete_beta": "betainc",
+    "lt_to": "lt",
+    "le_to": "le",
+    "eq_to": "eq",
+}
+
+
+def _shape(equation: Any) -> Shape:
+    return tuple(equation.outvars[0].aval.shape)
+
+
+def _kind(atom: Any) -> str:
+    return np.dtype(atom.aval.dtype).kind
+
+
+def _elementwise(name: str) -> Rule:
+    return lambda _, *operands: ELEMENTWISE[name](*operands)
+
+
+def _logic(name: str) -> Rule:
+    def rule(equation: Any, *operands: Tensor) -> Tensor:
+        if _kind(equation.invars[0]) != "b":
+            raise Unsupported(f"{name} of integers is not supported; compare them first")
+        return ELEMENTWISE[name](*operands)
+
+    return rule
+
+
+def _add(_: Any, x: Tensor, y: Tensor) -> Tensor:
+    """NumPyro's Bernoulli and Binomial spell out softplus, which has a quicker form and a true slope at 0."""
+    inner = y
+    for op in "log1p", "exp", "neg", "abs":
+        if known(inner) or inner.graph.definition(inner).op != op:
+            return ELEMENTWISE["add"](x, y)
+        (inner,) = inputs_of(inner)
+    if not known(x) and x.shape == inner.shape and x.graph.definition(x).op == "maximum":
+        others = [operand for operand in inputs_of(x) if operand.node != inner.node]
+        if len(others) == 1 and literal(others[0]) == 0:
+            return inner.softplus()
+    return ELEMENTWISE["add"](x, y)
+
+
+def _divide(equation: Any, x: Tensor, y: Tensor) -> Value:
+    if _kind(equation.outvars[0]) == "f":
+        return ELEMENTWISE[equation.primitive.name.replace("rem", "fmod")](x, y)
+    quotient = functions.whole_quotient(x, y, floored=False)
+    return quotient if equation.primitive.name == "div" else x - quotient * y
+
+
+def _select(_: Any, which: Tensor, *cases: Tensor) -> Tensor:
+    if len(cases) == 2:
+        return where(which, cases[1], cases[0])
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        chosen = where(which >= number, case, chosen)
+    return chosen
+
+
+def _broadcast_in_dim(equation: Any, x: Tensor) -> Tensor:
+    lengths = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
+    return broadcast(reshape(x, [lengths.get(a, 1) for a in range(len(_shape(equation)))]), _shape(equation))
+
+
+def _reshape(equation: Any, x: Tensor) -> Tensor:
+    order = equation.params.get("dimensions") if equation.primitive.name == "reshape" else None
+    return reshape(transpose(x, order or ()), _shape(equation))
+
+
+def _strided(x: Tensor, starts: Sequence[Any], strides: Sequence[int], shape: Shape) -> Tensor:
+    grids = np.indices(shape, sparse=True)
+    return read(x, [start + grid * n for start, grid, n in zip(starts, grids, strides, strict=True)], shape)
+
+
+def _slice(equation: Any, x: Value) -> Tensor:
+    strides = equation.params["strides"] or [1] * x.ndim
+    return _strided(x, equation.params["start_indices"], strides, _shape(equation))
+
+
+def _reverse(equation: Any, x: Value) -> Tensor:
+    strides = [-1 if axis in equation.params["dimensions"] else 1 for axis in range(x.ndim)]
+    return _strided(x, [(n - 1) * (s < 0) for n, s in zip(x.shape, strides, strict=True)], strides, x.shape)
+
+
+def _split(equation: Any, x: Value) -> list[Tensor]:
+    ends = np.cumsum([0, *equation.params["sizes"]]).tolist()
+    return [narrow(x, equation.params["axis"], *ends[at : at + 2]) for at in range(len(ends) - 1)]
+
+
+def _unstack(equation: Any, x: Value) -> list[Tensor]:
+    axis = equation.params["axis"]
+    return [reshape(narrow(x, axis, at, at + 1), _shape(equation)) for at in range(x.shape[axis])]
+
+
+def _tile(equation: Any, x: Value) -> Tensor:
+    grids = np.indices(_shape(equation), sparse=True)
+    return read(x, [grid % n for grid, n in zip(grids, x.shape, strict=True)], _shape(equation))
+
+
+def _padded(x: Tensor, filler: Tensor, config: Sequence[tuple[int, int, int]]) -> Tensor:
+    for axis, (low, high, gap) in enumerate(config):
+        n, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
+        if gap and n > 1:
+            gaps = broadcast(filler, (*before, n, gap, *after))
+            x = concat([reshape(x, (*before, n, 1, *after)), gaps], axis + 1)
+            x = narrow(reshape(x, (*before, n * (gap + 1), *after)), axis, 0, n * (gap + 1) - gap)
+        first, last = (broadcast(filler, (*before, max(width, 0), *after)) for width in (low, high))
+        x = concat([first, x, last], axis)
+        x = narrow(x, axis, max(-low, 0), x.shape[axis] + min(high, 0))
+    return x
+
+
+def _checked(start: Tensor, last: int, length: int, clip: bool = False) -> Tensor:
+    """JAX moves or drops an index that is out of range, without a word."""
+    if not known(start):
+        return start.apply("maximum", 0).apply("minimum", last) if clip or varies(start) else start
+    start = np.asarray(start, np.int64)
+    if not clip and (wrong := start[(start < 0) | (start > last)]).size:
+        raise Unsupported(
+            f"index {wrong[0]} is out of range for size {length}, which JAX would let pass. Indices start "
+            "at 0: subtract 1 from labels that start at 1"
+        )
+    return start.clip(0, last)
+
+
+def _window(shape: Shape, starts: Sequence[Tensor], sizes: Shape) -> list[Tensor]:
+    grids = np.indices(sizes, sparse=True)
+    return [
+        _checked(start, n - size, n) + grid
+        for start, n, size, grid in zip(starts, shape, sizes, grids, strict=True)
+    ]
+
+
+def _windows(
+    equation: Any, shape: Shape, indices: Tensor, result: Shape, numbers: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """The coordinates of a gather, or of the scatter that is its transpose."""
+    window_axes, collapsed, indexed, batched, index_batched = numbers
+    batch_axes = [axis for axis in range(len(result)) if axis not in window_axes]
+    spread = [n if axis in batch_axes else 1 for axis, n in enumerate(result)]
+    kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batched)]
+    follows = dict(zip(kept, window_axes, strict=True))
+    follows |= {axis: batch_axes[place] for axis, place in zip(batched, index_batched, strict=True)}
+    grids = np.indices(result, sparse=True)
+    coordinates = [
+        grids[follows[axis]] if axis in follows else np.zeros((), int) for axis in range(len(shape))
+    ]
+    clip = getattr(equation.params["mode"], "name", "") == "CLIP"
+    for column, axis in enumerate(indexed):
+        start = reshape(narrow(indices, indices.ndim - 1, column, column + 1), spread)
+        start = _checked(start, shape[axis] - coordinates[axis].size, shape[axis], clip)
+        coordinates[axis] = start + coordinates[axis] if coordinates[axis].size > 1 else start
+    return coordinates
+
+
+def _gather(equation: Any, x: Tensor, indices: Tensor) -> Tensor:
+    coordinates = _windows(equation, x.shape, indices, _shape(equation), equation.params["dimension_numbers"])
+    return read(x, coordinates, _shape(equation))
+
+
+def _scatter(equation: Any, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    coordinates = _windows(equation, x.shape, indices, updates.shape, equation.params["dimension_numbers"])
+    kind = equation.primitive.name[len("scatter-") :]
+    return write(x, coordinates, -updates if kind == "sub" else updates, add=bool(kind))
+
+
+def _dot(equation: Any, a: Tensor, b: Tensor) -> Value:
+    def as_matrices(x: Tensor, summed: Sequence[int], batch: Sequence[int], left: bool) -> Value:
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        groups = [[axis] for axis in batch] + ([free, list(summed)] if left else [list(summed), free])
+        lengths = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return lift(graph_of(a, b), reshape(transpose(x, [axis for g in groups for axis in g]), lengths))
+
+    summed, batch = equation.params["dimension_numbers"]
+    product = as_matrices(a, summed[0], batch[0], True) @ as_matrices(b, summed[1], batch[1], False)
+    return product.reshape(_shape(equation))
+
+
+def _convolve(equation: Any, x: Tensor, kernel: Tensor) -> Tensor:
+    params = equation.params
+    if x.ndim != 3 or params["batch_group_count"] != 1:
+        raise Unsupported("a convolution over several axes is not supported; write it as a sum of slices")
+    *orders, result_order = params["dimension_numbers"]
+    x, kernel = transpose(x, orders[0]), transpose(kernel, orders[1])
+    x = _padded(x, 0.0, [(0, 0, 0), (0, 0, 0), (*params["padding"][0], params["lhs_dilation"][0] - 1)])
+    shape = (*(_shape(equation)[axis] for axis in result_order), *kernel.shape[1:])
+    row, feature, place, channel, tap = np.indices(shape, sparse=True)
+    group = feature // (shape[1] // params["feature_group_count"])
+    at = place * params["window_strides"][0] + tap * params["rhs_dilation"][0]
+    windows = read(x, [row, group * shape[3] + channel, at], shape)
+    sums = ELEMENTWISE["mul"](windows, reshape(kernel, (shape[1], 1, *shape[3:]))).sum([3, 4])
+    return transpose(sums, np.argsort(result_order).tolist())
+
+
+def _triangular_solve(equation: Any, a: Tensor, b: Tensor) -> Value:
+    params, graph = equation.params, graph_of(a, b)
+    flip, left = params["transpose_a"] == params["left_side"], params["left_side"]
+    a, b = (lift(graph, move_axis(x, -1, -2) if turn else x) for x, turn in [(a, flip), (b, not left)])
+    x = a.triangular_solve(b, params["lower"] != flip, params["unit_diagonal"])
+    return x if left else x.transposed()
+
+
+def _sort(equation: Any, *operands: Tensor) -> list[Value]:
+    if equation.params["num_keys"] != 1:
+        raise Unsupported("sorting by several keys is not supported; use an ordered constraint")
+    return functions.sorted_by(lift(graph_of(*operands), operands[0]), operands, equation.params["dimension"])
+
+
+def _reduction(kind: str) -> Rule:
+    return lambda equation, x: functions.reduce(kind, x, equation.params["axes"])
+
+
+def _running(op: str) -> Rule:
+    return lambda equation, x: functions.accumulate(
+        op, x, equation.params["axis"], equation.params["reverse"]
+    )
+
+
+# These take known arrays too, which spares JAX a compile for each.
+LAYOUT: dict[str, Rule] = {
+    "broadcast_in_dim": _broadcast_in_dim,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "transpose": lambda equation, x: transpose(x, equation.params["permutation"]),
+    "concatenate": lambda equation, *pieces: concat(pieces, equation.params["dimension"]),
+    "stack": lambda equation, *pieces: stack(pieces, equation.params["axis"]),
+    "select_n": _select,
+    "slice": _slice,
+    "rev": _reverse,
+    "split": _split,
+    "unstack": _unstack,
+    "tile": _tile,
+    "pad": lambda equation, x, filler: _padded(x, filler, equation.params["padding_config"]),
+}
+RULES: dict[str, Rule] = {
+    **LAYOUT,
+    **{name: _elementwise(name) for name in _SAME},
+    **{name: _elementwise(ours) for name, ours in _RENAMED.items()},
+    **{name: _logic(name) for name in ("and", "or", "xor", "not")},
+    **{f"reduce_{kind}": _reduction(kind) for kind in ("sum", "prod", "max", "min")},
+    **dict.fromkeys(["scatter", "scatter-add", "scatter_add", "scatter-sub", "scatter_sub"], _scatter),
+    **dict.fromkeys(["copy", "copy_p", "real", "conj", "name", "reduce_precision"], lambda _, x: x),
+    **dict.fromkeys(["device_put", "optimization_barrier"], lambda _, *operands: list(operands)),
+    "reduce_and": _reduction("all"),
+    "reduce_or": _reduction("any"),
+    "cumsum": _running("add"),
+    "cumprod": _running("mul"),
+    "cummax": _running("maximum"),
+    "cummin": _running("minimum"),
+    "cumlogsumexp": _running("logaddexp"),
+    "argmax": lambda equation, x: functions.argmax(x, *equation.params["axes"]),
+    "argmin": lambda equation, x: functions.argmax(-x, *equation.params["axes"]),
+    "add": _add,
+    "div": _divide,
+    "rem": _divide,
+    "integer_pow": lambda equation, x: x ** equation.params["y"],
+    "one_minus_square": lambda _, x: (1 - x) * (1 + x),
+    "clamp": lambda _, low, x, high: functions.lifted(
+        lambda low, x, high: x.apply("maximum", low).apply("minimum", high)
+    )(low, x, high),
+    "round": lambda equation, x: ELEMENTWISE[
+        "round_half_even" if equation.params["rounding_method"] else "round_half_away"
+    ](x),
+    "convert_element_type": lambda equation, x: functions.cast(
+        x, np.dtype(equation.invars[0].aval.dtype), np.dtype(equation.params["new_dtype"])
+    ),
+    "dynamic_slice": lambda equation, x, *starts: read(
+        x, _window(x.shape, starts, _shape(equation)), _shape(equation)
+    ),
+    "dynamic_update_slice": lambda _, x, updates, *starts: write(
+        x, _window(x.shape, starts, updates.shape), updates, add=False
+    ),
+    "gather": _gather,
+    "dot_general": _dot,
+    "conv_general_dilated": _convolve,
+    "cholesky": lambda _, x: x.cholesky(),
+    "triangular_solve": _triangular_solve,
+    "sort": _sort,
+}

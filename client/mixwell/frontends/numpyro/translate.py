@@ -1,0 +1,135 @@
+"""Runs a jaxpr on tensors: JAX computes what depends on data alone, and the rest becomes nodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mixwell.errors import ModelError
+from mixwell.frontends.numpyro import equations as eq
+from mixwell.frontends.numpyro.loops import Scan
+from mixwell.frontends.numpyro.named import whole_function
+from mixwell.frontends.numpyro.primitives import LAYOUT, RULES
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.tensors import Tensor, Unsupported, broadcast, known, lift, where
+
+_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+_MAX_TURNS = 1000  # of a while loop
+_REMEDIES = {
+    "while": "Use lax.scan or lax.fori_loop with a fixed number of steps",
+    **dict.fromkeys(["eigh", "eig", "svd", "qr", "lu"], "Use a Cholesky factor, or apply it to data alone"),
+    "pure_callback": "The server runs no Python; write it with jax.numpy",
+}
+
+
+class Translator:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.single_precision = False
+        self.site = ""  # the one being translated, for messages
+        self._line, self._in_library = ("", ""), False
+
+    def call(
+        self, jaxpr: Any, inputs: Sequence[Tensor], wanted: Sequence[bool] | None = None
+    ) -> list[Tensor]:
+        """The outputs, with None for those that are not wanted."""
+        jaxpr, values = eq.opened(jaxpr)
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+        chosen = list(zip(jaxpr.outvars, wanted or [True] * len(jaxpr.outvars), strict=True))
+        self.compute(jaxpr.eqns, [atom for atom, used in chosen if used], values)
+        return [eq.value_of(atom, values) if used else None for atom, used in chosen]
+
+    def compute(self, equations: Sequence[Any], outputs: Sequence[Any], values: dict[Any, Tensor]) -> None:
+        """Add the outputs to `values`."""
+        equations, live = eq.needed(equations, outputs, values)
+        for equation in equations:
+            inputs = [eq.value_of(atom, values) for atom in equation.invars]
+            results = self.apply(equation, inputs, [x in live for x in equation.outvars])
+            values.update((x, y) for x, y in zip(equation.outvars, results, strict=True) if y is not None)
+
+    def apply(self, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
+        name = equation.primitive.name
+        self.single_precision |= any(str(x.aval.dtype) in ("float32", "float16") for x in equation.outvars)
+        if known(*inputs) and not (name in LAYOUT and all(isinstance(x, np.ndarray) for x in inputs)):
+            return [eq.on_host(x) for x in eq.bind(equation, *inputs)]
+        outer, line = self._line, eq.user_line(eq.callers(equation))
+        # The body of a library function keeps the line of whichever call traced it first.
+        self._line = line if line[0] and not (outer[0] and self._in_library) else outer
+        self.graph.source = self._line[0]
+        try:
+            results = self._translate(name, equation, inputs, wanted)
+        except Unsupported as problem:
+            place = ", ".join(filter(None, [self._line[0], self.site and f"the site {self.site!r}"]))
+            raise ModelError(f"{place}: {problem}" + f"\n    {self._line[1]}".rstrip()) from None
+        finally:
+            self._line = outer
+        return [
+            None if x is None else _conformed(x, variable.aval)
+            for x, variable in zip(results, equation.outvars, strict=True)
+        ]
+
+    def _translate(self, name: str, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
+        params = equation.params
+        if name in RULES:
+            results = RULES[name](equation, *inputs)
+            return results if equation.primitive.multiple_results else [results]
+        if name in _CALLS:
+            return self._inline(equation, params.get("jaxpr") or params["call_jaxpr"], inputs, wanted)
+        if name == "scan":
+            return Scan(self, equation, inputs).run(wanted)
+        if name == "cond":
+            return self._branch(params["branches"], inputs[0], inputs[1:], wanted)
+        if name == "while":
+            return self._repeat(params, inputs)
+        if name == "custom_linear_solve":
+            return self._linear_solve(params["jaxprs"], params["const_lengths"], inputs)
+        raise _unsupported(name)
+
+    def _inline(self, equation: Any, body: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
+        name, outer = eq.library_function(body), self._in_library
+        if (results := whole_function(name, equation, inputs)) is not None:
+            return results
+        self._in_library = bool(name)
+        try:
+            return self.call(body, inputs, wanted)
+        finally:
+            self._in_library = outer
+
+    def _branch(self, branches: Any, index: Tensor, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
+        if known(index):
+            return self.call(branches[int(index)], inputs, wanted)
+        results = self.call(branches[0], inputs, wanted)
+        for number, branch in enumerate(branches[1:], 1):
+            pairs = zip(self.call(branch, inputs, wanted), results, strict=True)
+            results = [None if x is None else where(index >= number, x, y) for x, y in pairs]
+        return results
+
+    def _linear_solve(self, jaxprs: Any, lengths: Any, inputs: list[Tensor]) -> list[Tensor]:
+        """JAX's solver hides its slope in the matrix. One step of refinement puts that back."""
+        matrix, right = inputs[: lengths.matvec], inputs[sum(lengths) :]
+        factors = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
+        first = [lift(self.graph, x).apply("stop_gradient") for x in self.call(jaxprs.solve, factors + right)]
+        residuals = [b - y for b, y in zip(right, self.call(jaxprs.matvec, matrix + first), strict=True)]
+        return [x + step for x, step in zip(first, self.call(jaxprs.solve, factors + residuals), strict=True)]
+
+    def _repeat(self, params: dict[str, Any], inputs: list[Tensor]) -> list[Tensor]:
+        """Unrolls a while loop whose length the data settle."""
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        state = inputs[second:]
+        for _ in range(_MAX_TURNS):
+            (going,) = self.call(params["cond_jaxpr"], inputs[:first] + state)
+            if not known(going):
+                break
+            if not going:
+                return state
+            state = self.call(params["body_jaxpr"], inputs[first:second] + state)
+        raise _unsupported("while")
+
+
+def _unsupported(name: str) -> Unsupported:
+    remedy = _REMEDIES.get(name, "Write that step with other operations, or apply it to data alone")
+    return Unsupported(f"JAX's operation {name!r} cannot depend on a parameter. {remedy}")
+
+
+def _conformed(x: Tensor, aval: Any) -> Tensor:
+    return broadcast(np.asarray(x, aval.dtype) if known(x) else x, aval.shape)

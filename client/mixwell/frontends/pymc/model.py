@@ -1,0 +1,208 @@
+"""A PyMC model as a target."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pymc
+import pytensor
+import pytensor.tensor as pt
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from pymc.logprob.utils import replace_rvs_by_values
+from pytensor.compile.mode import Mode
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import ancestors
+
+from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
+from mixwell.export import Labels
+from mixwell.frontends.pymc.translate import Translator
+from mixwell.modeling.graph import Graph, Shape
+from mixwell.modeling.target import Array, Trace, TracedModel, join, split
+from mixwell.modeling.tensors import Unsupported, lift
+from mixwell.modeling.terms import add_term
+from mixwell.v1 import graph_pb2
+
+_flags = threading.RLock()
+_AFTERWARDS = ". Or remove this Deterministic, and compute it from the draws"
+
+
+class PyMCModel(TracedModel):
+    """Made by `mixwell.from_pymc`."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = pymc.Model.get_context(error_if_none=False) if model is None else model
+        if not isinstance(self._model, pymc.Model):
+            raise InvalidArgumentError(
+                f"model is a {type(model).__name__}; pass a pymc.Model, or call this in its `with` block"
+            )
+        super().__init__()
+
+    def _state(self) -> Iterable[Any]:
+        model = self._model
+        shared = _shared([*model.named_vars.values(), *model.rvs_to_values.values()])
+        arrays = [x.get_value(borrow=True) for x in shared if hasattr(x.type, "dtype")]
+        return [list(model.named_vars), model.coords, *model.rvs_to_initial_values.values(), *arrays]
+
+    def _make_trace(self) -> Trace:
+        model = self._model
+        _refuse_unsupported(model)
+        with _in_python(), _explaining("the model"):
+            start = model.initial_point(random_seed=0)
+            free = [model.rvs_to_values[rv] for rv in model.free_RVs]
+            layout = {rv.name: start[x.name].shape for rv, x in zip(model.free_RVs, free, strict=True)}
+            # PyMC 5's sample_posterior_predictive lists the model's observed variables a second time.
+            terms = list(dict.fromkeys(model.basic_RVs)) + model.potentials
+            reported = model.free_RVs + model.deterministics
+            outputs = [*model.logp(terms, sum=False), *model.replace_rvs_by_values(reported)]
+            shared = _shared(outputs)
+            translator = Translator(graph := Graph(), model.check_bounds)
+            rewritten = translator.rewritten(free + shared, [_plain(x) for x in outputs])
+            data = [x.get_value() for x in shared]
+            parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]
+            values, shapes = dict(zip(rewritten.inputs, parameters + data, strict=True)), {}
+            for place, (variable, output) in enumerate(zip(terms + reported, rewritten.outputs, strict=True)):
+                optional = place >= len(terms) + len(free)
+                with _explaining(f"the variable {variable.name!r}", _AFTERWARDS * optional):
+                    result = lift(graph, translator.compute(output, values))
+                if place >= len(terms):
+                    graph.derived(variable.name, result)
+                    shapes[variable.name] = result.shape
+                elif variable in model.observed_RVs:
+                    add_term(graph, variable.name, result, graph_pb2.TERM_ROLE_LIKELIHOOD)
+                else:
+                    add_term(graph, variable.name, result, graph_pb2.TERM_ROLE_UNSPECIFIED)
+            return Trace(
+                graph,
+                layout,
+                {name: shapes[name] for name in layout},
+                _labels(model),
+                _density(rewritten, len(terms), layout),
+                single_precision=any(x.dtype != "float64" for x in free),
+                start=np.nan_to_num(join(start[x.name] for x in free), posinf=0, neginf=0),
+            )
+
+    def _positions(self, points: list[dict[str, Array]]) -> Array:
+        model = self._model
+        given = {rv: rv.type() for rv in model.free_RVs}
+        free = []
+        for rv, value in given.items():
+            transform = model.rvs_to_transforms[rv]
+            if transform is not None:
+                unconstrained = transform.forward(value, *rv.owner.inputs)
+                again = _plain(transform.backward(unconstrained, *rv.owner.inputs))
+                value = pt.switch(pt.allclose(again, _plain(value), atol=1e-5), _plain(unconstrained), np.nan)
+            free.append(_plain(value))
+        with _in_python(), _explaining("init"):
+            outputs = replace_rvs_by_values(free, rvs_to_values=given)
+            function = pytensor.function(
+                list(given.values()), outputs, on_unused_input="ignore", allow_input_downcast=True
+            )
+            return np.stack([join(function(*point.values())) for point in points])
+
+
+@contextlib.contextmanager
+def _in_python() -> Iterator[None]:
+    """PyTensor would spend seconds compiling code that runs once. Its flags are process-wide."""
+    with _flags, pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        # PyTensor looks for BLAS once, and with no compiler it would settle on having none.
+        blas = vars(pytensor.config._config_var_dict["blas__ldflags"])
+        unsettled = "val" not in blas
+        try:
+            yield
+        finally:
+            if unsettled:
+                blas.pop("val", None)
+
+
+@contextlib.contextmanager
+def _explaining(place: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except MixwellError:
+        raise
+    except Unsupported as error:
+        raise ModelError(f"{place}: {error}{remedy}") from None
+    except Exception as error:
+        problem = f"{type(error).__name__}: {str(error).partition(chr(10) + 'Apply node')[0][:400]}"
+        if isinstance(error, IndexError):
+            problem += ". Indices start at 0: subtract 1 from labels that start at 1"
+        elif "broadcast" in problem:
+            problem += " After pm.set_data, check that predictors and observations have the same length"
+        raise ModelError(f"{place}: {problem}") from error
+
+
+def _shared(outputs: list[Any]) -> list[Any]:
+    return [x for x in ancestors(outputs) if isinstance(x, SharedVariable)]
+
+
+def _plain(x: Any) -> Any:
+    """A tensor with named axes as one without."""
+    return x.values if hasattr(x.type, "dims") else x
+
+
+def _refuse_unsupported(model: Any) -> None:
+    if not model.free_RVs:
+        raise ModelError("the model has no free variable, so there is nothing to sample; add a prior")
+    for rv in model.free_RVs:
+        if np.dtype(rv.dtype).kind == "f":
+            continue
+        if rv.name.endswith("_unobserved"):
+            raise ModelError(
+                f"the data of {rv.name.removesuffix('_unobserved')!r} have missing values, which PyMC "
+                f"makes the discrete latent {rv.name!r}; it has no gradient. Drop those rows"
+            )
+        raise ModelError(
+            f"the variable {rv.name!r} ({rv.owner.op.name or type(rv.owner.op).__name__}) is a discrete "
+            "latent, which has no gradient. Sum it out, with pm.Mixture or pymc_extras.marginalize"
+        )
+    for variable in model.basic_RVs + model.potentials:
+        sources = ancestors([variable, model.rvs_to_values.get(variable, variable)])
+        if any(x.owner and type(x.owner.op).__name__ in ("MinibatchOp", "MinibatchIndexRV") for x in sources):
+            raise ModelError(
+                f"the variable {variable.name!r} subsamples its data with pm.Minibatch, and Mixwell needs "
+                "the exact density; pass all the data, and remove total_size"
+            )
+        if variable.owner and "Simulator" in type(variable.owner.op).__name__:
+            raise ModelError(
+                f"the variable {variable.name!r} is a Simulator, which has no density; give it a likelihood"
+            )
+
+
+def _density(
+    rewritten: FunctionGraph, terms: int, layout: dict[str, Shape]
+) -> Callable[[Array], tuple[float, Array]]:
+    """PyTensor's own value and gradient, from the first outputs of a graph."""
+    total = functools.reduce(pt.add, (term.sum() for term in rewritten.outputs[:terms]))
+    free = rewritten.inputs[: len(layout)]
+    try:
+        slopes = pytensor.grad(total, free, disconnected_inputs="ignore")
+    except (NotImplementedError, NullTypeGradError):
+        slopes = [pt.full_like(x, np.nan) for x in free]
+    mode = Mode("py", RewriteDatabaseQuery(["fast_compile", "stabilize"]))
+    function = pytensor.function(
+        free, [total, *slopes], mode, on_unused_input="ignore", allow_input_downcast=True
+    )
+
+    def evaluate(position: Array) -> tuple[float, Array]:
+        with _in_python(), _explaining("the model"):
+            value, *gradients = function(*split(position, layout).values())
+        return float(value), join(gradients)
+
+    return evaluate
+
+
+def _labels(model: Any) -> Labels:
+    coords, dims = coords_and_dims_for_inferencedata(model)
+    observed, constant = (
+        {name: np.array(x) for name, x in find(model).items() if not hasattr(x, "tocoo")}
+        for find in (find_observations, find_constants)
+    )
+    return Labels({name: tuple(names) for name, names in dims.items()}, coords, observed, constant)

@@ -1,0 +1,116 @@
+"""Runs a PyTensor graph: PyTensor computes what depends on data alone, and the rest becomes nodes."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Constant
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.type import RandomType
+
+from mixwell.frontends.pymc.loops import run_scan
+from mixwell.frontends.pymc.operations import BATCHED, RULES, Rule, core_op, perform
+from mixwell.frontends.pymc.scalars import unsupported
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.indexing import read
+from mixwell.modeling.tensors import Tensor, Unsupported, known, reshape, stack
+
+# With fewer, densities are -inf in the tails. The later ones only make code for PyTensor's own back ends.
+_REWRITES = "ShapeOpt", "canonicalize", "stabilize", "specialize"
+_LEFT_OUT = "cxx_only", "BlasOpt", "inplace", "reuse_decomposition_multiple_solves"
+_REMEDIES = {
+    **dict.fromkeys(
+        ["Eigh", "Eig", "Eigvalsh", "SVD", "QR"], "Use a Cholesky factor, or apply it to data alone"
+    ),
+    "FromFunctionOp": "The server runs no Python; write the function with PyTensor operations",
+}
+
+
+class Translator:
+    def __init__(self, graph: Graph, check_bounds: bool) -> None:
+        self.graph = graph
+        checks = "local_check_parameter_to_ninf_switch" if check_bounds else "local_remove_check_parameter"
+        # Asking for a rewrite before its module is loaded would make that module's import fail.
+        named_axes = ["lower_xtensor"] if "pytensor.xtensor" in sys.modules else []
+        self._query = RewriteDatabaseQuery([*_REWRITES, *named_axes, checks], exclude=_LEFT_OUT)
+        self._bodies: dict[Any, FunctionGraph] = {}
+
+    def rewritten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
+        """A copy, with the same rewrites for stability that PyMC's own compiled density gets."""
+        copy = FunctionGraph(list(inputs), list(outputs), clone=True)
+        pytensor.compile.optdb.query(self._query).rewrite(copy)
+        return copy
+
+    def call(self, op: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The graph inside an operation."""
+        if op not in self._bodies:
+            inner = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+            self._bodies[op] = self.rewritten(inner.inputs, inner.outputs)
+        values = dict(zip(self._bodies[op].inputs, inputs, strict=True))
+        return [self.compute(output, values) for output in self._bodies[op].outputs]
+
+    def compute(self, output: Any, values: dict[Any, Tensor]) -> Tensor:
+        for node in toposort([output], blockers=values):
+            inputs = [x.data if isinstance(x, Constant) else values[x] for x in node.inputs]
+            results = self.apply(node, inputs)
+            values.update((x, _conformed(y, x)) for x, y in zip(node.outputs, results, strict=True))
+        return output.data if isinstance(output, Constant) else values[output]
+
+    def apply(self, node: Any, inputs: list[Tensor]) -> list[Tensor]:
+        op, name = node.op, type(core_op(node)).__name__
+        if isinstance(op, Scan):
+            return run_scan(self, node, inputs)
+        if any(isinstance(x.type, RandomType) for x in node.outputs):
+            raise Unsupported(
+                f"it draws random numbers ({getattr(op, 'name', None) or name}), so it is no function of "
+                "the parameters; declare that draw as a variable of the model, or pass it as data"
+            )
+        if name == "AllocEmpty" and known(*inputs):
+            return [np.zeros(tuple(map(int, inputs)))]
+        if known(*inputs) and not isinstance(core_op(node), OpFromGraph | Scan):
+            return perform(node, inputs)
+        if not known(*inputs) and (rule := _rule(node)):
+            results = rule(node, *inputs)
+            return results if isinstance(results, list) else [results]
+        if isinstance(op, OpFromGraph):
+            return self.call(op, inputs)
+        if isinstance(op, Blockwise):
+            return self._one_by_one(node, inputs)
+        raise unsupported(name, _REMEDIES.get(name, ""))
+
+    def _one_by_one(self, node: Any, inputs: list[Tensor]) -> list[Tensor]:
+        axes = node.op.batch_ndim(node)
+        core = node.op._create_dummy_core_node(node.inputs)
+        batch, results = np.broadcast_shapes(*(x.shape[:axes] for x in inputs)), []
+        for index in np.ndindex(*batch):
+            entries = []
+            for x in inputs:
+                places = [np.array(at % n) for at, n in zip(index, x.shape, strict=False)]
+                entries.append(read(x, [*places, *np.indices(x.shape[axes:], sparse=True)], x.shape[axes:]))
+            results.append(self.apply(core, entries))
+        return [reshape(stack(parts), batch + np.shape(parts[0])) for parts in zip(*results, strict=True)]
+
+
+def _rule(node: Any) -> Rule | None:
+    table = BATCHED if isinstance(node.op, Blockwise) else RULES
+    names = (
+        kind.__name__
+        for kind in type(core_op(node)).__mro__
+        if kind.__module__.startswith(("pytensor", "pymc"))
+    )
+    return next((table[name] for name in names if name in table), None)
+
+
+def _conformed(x: Tensor, variable: Any) -> Tensor:
+    """A rule may settle a result without a node, in any dtype."""
+    if isinstance(x, np.ndarray | np.generic | int | float) and hasattr(variable.type, "dtype"):
+        array = np.asarray(x, variable.type.dtype)
+        return array if hasattr(variable.type, "broadcastable") else array[()]
+    return x

@@ -1,0 +1,102 @@
+"""Built-in densities. They need no torch on the client."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mixwell.errors import InvalidArgumentError
+from mixwell.export import Labels
+from mixwell.modeling.supports import Real, Support, positive, unconstrain_all
+from mixwell.v1 import target_pb2
+from mixwell.wire.arguments import as_array, as_number, as_text
+from mixwell.wire.transport import Sender
+
+
+class Target(ABC):
+    """A density that the server can sample from."""
+
+    @abstractmethod
+    def _target_message(self, send: Sender) -> target_pb2.Target: ...
+
+    def _labels(self) -> Labels:
+        """As of the last message."""
+        return Labels()
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        """Positions from constrained values by name. Gaussians and mixtures have the one vector "x"."""
+        return unconstrain_all({"x": _vector("x", values)}, values)
+
+
+def _vector(name: str, values: Mapping[str, Any]) -> Support:
+    """As long as the value given for it: the server, which has the target's arrays, checks the length."""
+    return Real(as_array(f"init[{name!r}]", values.get(name, ())).shape[-1:])
+
+
+def encode_target(name: str, target: Any, send: Sender) -> target_pb2.Target:
+    if not isinstance(target, Target):
+        raise InvalidArgumentError(
+            f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted "
+            "GMM, or wrap another library's model with from_pymc or from_numpyro"
+        )
+    return target._target_message(send)
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian(Target):
+    """A normal over "x". `cov` is None (identity), a vector of variances, or a matrix."""
+
+    mean: Any
+    cov: Any = None
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        gaussian = target_pb2.GaussianTarget(mean=send("mean", self.mean), cov=send.optional("cov", self.cov))
+        return target_pb2.Target(gaussian=gaussian)
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture(Target):
+    """A Gaussian mixture over "x", with parameters shaped as in scikit-learn."""
+
+    weights: Any
+    means: Any
+    covariances: Any
+    covariance_type: str = "full"
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        mixture = target_pb2.MixtureTarget(
+            weights=send("weights", self.weights),
+            means=send("means", self.means),
+            covariances=send("covariances", self.covariances),
+            covariance_type=as_text("covariance_type", self.covariance_type),
+        )
+        return target_pb2.Target(mixture=mixture)
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Target):
+    """The posterior of "beta", with Normal(0, prior_scale) priors. `X` is used as given, with no intercept.
+
+    `family` is "bernoulli" (logit link), "poisson" (log link) or "normal", which adds "sigma" with a
+    HalfNormal(sigma_scale) prior.
+    """
+
+    X: Any
+    y: Any
+    family: str = "bernoulli"
+    prior_scale: float = 5.0
+    sigma_scale: float = 5.0
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        regression = target_pb2.RegressionTarget(
+            x=send("X", self.X),
+            y=send("y", self.y),
+            family=as_text("family", self.family),
+            prior_scale=as_number("prior_scale", self.prior_scale),
+            sigma_scale=as_number("sigma_scale", self.sigma_scale),
+        )
+        return target_pb2.Target(regression=regression)
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        noise = {"sigma": positive()} if self.family == "normal" else {}
+        return unconstrain_all({"beta": _vector("beta", values), **noise}, values)

@@ -1,0 +1,42 @@
+"""Bases of the client's objects."""
+
+import weakref
+
+from mixwell.v1 import resources_pb2
+from mixwell.wire.transport import Transport
+
+
+class Calls:
+    """A family of a connection's calls. `Connection` inherits from each."""
+
+    _transport: Transport
+
+
+class Handle:
+    """A resource on the server. One that is `one_shot` is deleted when its handle is collected, or
+    when its lease runs out after this process has died."""
+
+    def __init__(self, transport: Transport, resource_id: str, one_shot: bool = False) -> None:
+        self.id = resource_id
+        self._transport = transport
+        self._finalizer = weakref.finalize(self, transport.release, resource_id) if one_shot else None
+        if one_shot:
+            transport.releaser.lease(resource_id)
+
+    def keep(self) -> None:
+        """Keep the resource on the server after this handle is gone, until it is deleted."""
+        if self._finalizer and self._finalizer.alive and self._transport.releaser.leasing:
+            self._transport.call(resources_pb2.KeepResourceRequest(id=self.id))
+        self._disown()
+
+    def delete(self) -> None:
+        """Delete the resource from the server."""
+        self._transport.call(resources_pb2.DeleteResourceRequest(id=self.id))
+        self._disown()
+
+    def _disown(self) -> None:
+        if self._finalizer and self._finalizer.detach():
+            self._transport.releaser.forget(self.id)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"

@@ -1,0 +1,228 @@
+"""Calls over one channel: request ids, retries, error mapping, and tensors of any size."""
+
+import contextlib
+import itertools
+import secrets
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+from numpy.typing import NDArray
+
+from mixwell.errors import InvalidArgumentError, UnavailableError
+from mixwell.v1 import data_pb2, info_pb2, resources_pb2, tensor_pb2
+from mixwell.wire import codec
+from mixwell.wire.arguments import as_array
+from mixwell.wire.releaser import Releaser
+from mixwell.wire.retries import Metadata, Retries
+
+
+class Transport:
+    """Every RPC has a request type of its own, so a request alone says where it goes."""
+
+    def __init__(self, channel: grpc.Channel, address: str, token: str | None = None) -> None:
+        self.address, self.closed = address, False
+        self._channel = channel
+        self._metadata: Metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._methods: dict[tuple[type, bool], Any] = {}
+        self._upload: Any = channel.stream_unary(
+            "/mixwell.v1.DataService/UploadData", None, data_pb2.UploadDataResponse.FromString
+        )
+        self._download: Any = channel.unary_stream(
+            "/mixwell.v1.DataService/DownloadData", data_pb2.DownloadDataRequest.SerializeToString, None
+        )
+        self._retry_seconds = 0.0
+        # Once glibc has freed a block this large, it keeps smaller ones. Replies then cause no page faults.
+        np.empty(4 * codec.CHUNK_BYTES, np.uint8)
+        # The releaser holds no reference to the transport, which can then be collected.
+        chores = (
+            resources_pb2.DeleteResourceRequest,
+            resources_pb2.LeaseResourcesRequest,
+            resources_pb2.ReleaseStreamRequest,
+        )
+        self.releaser = Releaser({kind: self._method(kind()) for kind in chores}, self._metadata)
+        self._finish_releasing = weakref.finalize(self, self.releaser.finish)
+        # Results that must fetch or free something before the connection ends.
+        self.dependents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def outlast(self, retry_seconds: float) -> None:
+        """The server is shared: wait for it when it goes away, and lease what should not outlive us."""
+        self._retry_seconds, self.releaser.leasing = retry_seconds, True
+
+    def call(self, request: Message, timeout: float | None = None) -> Any:
+        """Send a unary request and return its response. `timeout` covers retries too."""
+        return self._repeating(self._method(request), request, timeout)
+
+    def call_for_array(self, request: Message, response: Message, field: str) -> NDArray[Any]:
+        """Like `call`, into `response`, with fewer copies of the one large tensor that it returns."""
+        serialised = self._repeating(self._method(request, parse=False), request)
+        array = codec.parse_with(response, field, serialised)
+        return self.array(getattr(response, field)) if array is None else array
+
+    def stream(self, request: Any, release: bool = False) -> Generator[Any, None, None]:
+        """Yield a streaming call's responses. Closing the generator cancels the call.
+
+        With `release`, tell the server at the end that it need not hold the latest ones any longer.
+        """
+        method = self._method(request)
+        try:
+            yield from self._resuming(lambda metadata: method(request, metadata=metadata))
+        finally:
+            if release:
+                self.releaser.release_stream(request.request_id)
+
+    def _repeating(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Any:
+        began = None if timeout is None else time.monotonic()
+        metadata, retries = self._metadata, None
+        while True:
+            self._require_open()
+            try:
+                return method(request, timeout=timeout, metadata=metadata)
+            except grpc.RpcError as error:
+                retries = retries or self._retries(None if began is None else began + (timeout or 0))
+                metadata = retries.wait(error, received=0)
+                timeout = retries.time_left()
+
+    def _resuming(self, start: Callable[[Any], Any]) -> Generator[Any, None, None]:
+        metadata, retries, received = self._metadata, self._retries(), 0
+        while True:
+            self._require_open()
+            responses = start(metadata)
+            try:
+                for response in responses:
+                    received += 1
+                    yield response
+                return
+            except grpc.RpcError as error:
+                metadata = retries.wait(error, received)
+            finally:
+                responses.cancel()
+
+    def _retries(self, deadline: float | None = None) -> Retries:
+        return Retries(self.address, self._probe, self._metadata, self._retry_seconds, deadline)
+
+    def _probe(self, timeout: float) -> None:
+        self._require_open()
+        request = info_pb2.GetInfoRequest()
+        self._method(request)(request, timeout=timeout, metadata=self._metadata)
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator["Sender"]:
+        """Encodes one request's tensors. Make the call inside the block."""
+        sender = Sender(self)
+        try:
+            yield sender
+        finally:
+            for data_id in sender.staged:
+                self.release(data_id)
+
+    def array(self, tensor: tensor_pb2.Tensor) -> NDArray[Any]:
+        """A response's tensor. Read each once: one that did not fit inline is then freed."""
+        if not tensor.data_id:
+            return codec.decode("the response", tensor)
+        try:
+            return self.download(tensor.data_id, tensor.dtype, tuple(tensor.shape))
+        finally:
+            self.release(tensor.data_id)
+
+    def upload(self, array: NDArray[Any], temporary: bool) -> data_pb2.Data:
+        header = data_pb2.UploadHeader(
+            request_id=secrets.token_hex(16),
+            dtype=codec.WIRE_TYPES[array.dtype],
+            shape=array.shape,
+            temporary=temporary,
+        )
+        first = data_pb2.UploadDataRequest(header=header).SerializeToString()
+
+        def attempt(first: bytes, **options: Any) -> data_pb2.Data:
+            upload = self._upload.future(itertools.chain([first], codec.frame_chunks(array)), **options)
+            try:
+                return upload.result().data
+            finally:
+                upload.cancel()
+
+        return self._repeating(attempt, first)
+
+    def download(self, data_id: str, dtype: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        element, shape, size = codec.layout("the response", dtype, shape)
+        array = np.empty(shape, element)
+        content, filled = codec.bytes_of(array), 0
+
+        def rest(metadata: Any) -> Any:
+            return self._download(data_pb2.DownloadDataRequest(id=data_id, offset=filled), metadata=metadata)
+
+        with contextlib.closing(self._resuming(rest)) as chunks:
+            for serialised in chunks:
+                chunk = codec.unframe_chunk(serialised)
+                if chunk is None:
+                    chunk = np.frombuffer(data_pb2.DownloadDataResponse.FromString(serialised).chunk, "u1")
+                content[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
+        if filled != size:
+            raise UnavailableError(f"the download of {data_id} ended after {filled:,} of {size:,} bytes")
+        return array
+
+    def release(self, resource_id: str) -> None:
+        """Delete a resource soon, without waiting. Safe inside a finalizer."""
+        self.releaser.release(resource_id)
+
+    def close(self) -> None:
+        self._finish_releasing()
+        self.closed = True
+        self._channel.close()
+
+    def _method(self, request: Any, parse: bool = True) -> Any:
+        if getattr(request, "request_id", None) == "":
+            request.request_id = secrets.token_hex(16)
+        kind = type(request)
+        if (kind, parse) not in self._methods:
+            self._require_open()
+            services = request.DESCRIPTOR.file.services_by_name.values()
+            method = next(m for s in services for m in s.methods if m.input_type is request.DESCRIPTOR)
+            bind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
+            self._methods[kind, parse] = bind(
+                f"/{method.containing_service.full_name}/{method.name}",
+                kind.SerializeToString,
+                GetMessageClass(method.output_type).FromString if parse else None,
+            )
+        return self._methods[kind, parse]
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise UnavailableError("the connection is closed; open a new one with mixwell.connect()")
+
+
+class Uploaded:
+    """An array that a server already holds."""
+
+    id: str
+
+
+class Sender:
+    """Puts tensors inline while the message has room, and uploads the rest."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.staged: list[str] = []
+        self._transport, self._room = transport, codec.INLINE_BYTES
+
+    def __call__(self, name: str, value: Any) -> tensor_pb2.Tensor:
+        if isinstance(value, Uploaded):
+            return tensor_pb2.Tensor(data_id=value.id)
+        array = as_array(name, value)
+        if array.ndim > codec.MAX_AXES:
+            raise InvalidArgumentError(
+                f"{name} has {array.ndim} axes; reshape it to at most {codec.MAX_AXES}"
+            )
+        if codec.fits_inline(array.nbytes, self._room):
+            self._room -= array.nbytes
+            return codec.encode(array)
+        self.staged.append(self._transport.upload(array, temporary=True).resource.id)
+        return codec.encode(array, self.staged[-1])
+
+    def optional(self, name: str, value: Any) -> tensor_pb2.Tensor | None:
+        return None if value is None else self(name, value)

@@ -1,0 +1,1 @@
+"""A model's log density and gradient, compiled for a device."""

@@ -1,0 +1,119 @@
+"""The generated code that a chain runs before and after the rows. See gradient.cuh."""
+
+import functools
+import operator
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from mixwell_kernels.compiler.emit import Source, emit
+from mixwell_kernels.compiler.gradient import gradients
+from mixwell_kernels.compiler.graph import Node
+from mixwell_kernels.compiler.lower import lower_in_place
+from mixwell_kernels.compiler.schedule import Loop, instructions, schedule
+from mixwell_kernels.density.batched.row_function import RowFunction, Setting, Shared, TooLongError
+from mixwell_kernels.density.batched.scalar_code import HEADER, statements
+from mixwell_kernels.density.batched.split import Split, inputs_of
+
+_ALIGNMENT = 32
+_MAX_EXACT_NODES = 60
+
+
+def aligned(count: int) -> int:
+    return count + -count % _ALIGNMENT
+
+
+@dataclass(frozen=True)
+class ChainCode:
+    team: int
+    text: str
+    before: Source
+    after: Source
+    settings: list[float]
+    instructions: float  # of one member, roughly
+    stepwise: bool  # has a scan or a routine
+    padded: int  # reals in a vector
+    inputs_at: int
+    adjoints_at: int
+    scratch: int
+
+
+def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
+    model, graph = split.model, split.model.graph
+    padded = graph.dim + -graph.dim % team
+    inputs_at = aligned(2 * padded)
+    adjoints_at = inputs_at + aligned(split.inputs)
+    inputs: list[tuple[Node, int]] = []
+    linear = [split.rest]  # has the gradient of the whole, when the adjoints are the rows'
+    for likelihood in split.likelihoods:
+        for source, place in zip(likelihood.varying, split.places(likelihood), strict=True):
+            inputs.append((source.node, inputs_at + place))
+            adjoint = graph.node("parameter", (), (adjoints_at + place,), source.node.shape)
+            term = source.node * adjoint
+            # An input that every row drops may have no slope.
+            linear.append((adjoint.where(term, 0.0) if likelihood.branches else term).total())
+    parameters = list(model.parameters.values())
+    slopes = gradients(functools.reduce(operator.add, linear), parameters, model.host)
+    outputs = [(slope, padded + x.attributes[0]) for slope, x in zip(slopes, parameters, strict=True)]
+
+    size, nothing = adjoints_at + aligned(split.inputs), graph.constant(0.0)
+    sources, cost, stepwise = [], 0.0, False
+    for parts in (nothing, nothing, inputs), (split.rest, split.violations, outputs):
+        lowered = lower_in_place(size, *parts)
+        loops = schedule([lowered.value, lowered.violations, lowered.stored_gradient])
+        sources.append(emit(lowered, loops, model.host, team, gpu))
+        cost += instructions(loops, team)
+        stepwise |= any(x.serial if isinstance(x, Loop) else x.op == "routine" for x in loops)
+    before, after = sources
+    rounding, settings = _rounding(split)
+    includes = re.findall(r"^#include.*$", after.text, re.MULTILINE)
+    text = "\n".join(
+        [
+            '#include "density/batched/in_place.cuh"',
+            HEADER,
+            *includes,
+            f"namespace before {{\nusing Vector = InPlace;\n{before.text}\n}}",
+            f"namespace after {{\nusing Vector = InPlace;\n{after.text}\n}}",
+            rounding,
+        ]
+    )
+    scratch = aligned(max(before.scratch, after.scratch))
+    return ChainCode(
+        team, text, before, after, settings, cost, stepwise, padded, inputs_at, adjoints_at, scratch
+    )
+
+
+def _rounding(split: Split) -> tuple[str, list[float]]:
+    """Computes again, in double, the shared scalars that follow from a few parameters."""
+    function = RowFunction(0, split.model.host)
+    exact: dict[int, Node] = {}
+    for likelihood in split.likelihoods:
+        for source, place in zip(likelihood.varying, split.places(likelihood), strict=True):
+            if isinstance(source, Shared) and source.source.op != "parameter":
+                size = len(function.graph)
+                try:
+                    scalar = function.element(source.source, source.at)
+                except TooLongError:
+                    continue
+                if len(function.graph) - size <= _MAX_EXACT_NODES and all(
+                    isinstance(x, Setting) or (isinstance(x, Shared) and x.source.op == "parameter")
+                    for x in inputs_of(function, scalar)
+                ):
+                    exact[place] = scalar
+    leaves: dict[Node, str] = {}
+    settings: list[float] = []
+    for known, leaf in inputs_of(function, *exact.values()).items():
+        if isinstance(known, Setting):
+            leaves[leaf] = f"settings[{len(settings)}]"
+            settings.append(known.value)
+        elif isinstance(known, Shared):
+            flat = int(np.ravel_multi_index(known.at, known.source.shape)) if known.at else 0
+            leaves[leaf] = f"arena[{known.source.attributes[0] + flat}]"
+    lines, names = statements(leaves, list(exact.values()))
+    terms = "".join(
+        f" + rounding_of(arena, {place}, {name})" for place, name in zip(exact, names, strict=True)
+    )
+    opening = "MW_INLINE double rounding(const real* arena, const double* settings) {"
+    body = ["  if (sizeof(*arena) == 8) return 0;", "  using real = double;", *lines, f"  return 0{terms};"]
+    return "\n".join([opening, *body, "}"]), settings

@@ -1,0 +1,29 @@
+"""Writes a graph of scalars as straight-line C++. Only numbers and the table's own forms reach the text."""
+
+from collections.abc import Mapping, Sequence
+
+from mixwell_kernels.compiler.emit import literal
+from mixwell_kernels.compiler.graph import Node, ancestors
+from mixwell_kernels.compiler.operations import OPERATIONS
+
+HEADER = '#include "density/batched/row_math.cuh"'
+_OWN_FORMS = {"softplus": "flat_softplus({0})"}
+
+
+def statements(leaves: Mapping[Node, str], roots: Sequence[Node]) -> tuple[list[str], list[str]]:
+    """Lines that compute the roots as `real`s, and their names."""
+    names: dict[Node, str] = {}
+    lines: list[str] = []
+    for node in ancestors(roots):
+        if node.literal is not None:
+            names[node] = literal(node.literal, "real")
+            continue
+        if node.inputs:
+            operation = OPERATIONS[node.op]
+            form = _OWN_FORMS.get(node.op) or operation.cpp_in_loop or operation.cpp
+            form = form.format(*(names[x] for x in node.inputs))
+        else:
+            form = leaves[node]
+        names[node] = f"v{len(lines)}"
+        lines.append(f"  const real {names[node]} = {form};")
+    return lines, [names[root] for root in roots]

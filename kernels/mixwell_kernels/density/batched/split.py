@@ -1,0 +1,213 @@
+"""Splits a log density into long sums over rows, and the rest.
+
+    log p(q) = rest(q) + sum over rows of f(data, inputs(q))
+
+The inputs are coefficients, group effects and shared scalars, and may be any functions of q.
+"""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from mixwell_kernels.compiler.gradient import gradients
+from mixwell_kernels.compiler.graph import VIEWS, Node, ancestors
+from mixwell_kernels.compiler.model import Model
+from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.density.batched.conditions import checked_by_row, failures
+from mixwell_kernels.density.batched.row_function import (
+    SHORT_AXIS,
+    Column,
+    Effect,
+    Input,
+    Picks,
+    Predictor,
+    RowFunction,
+    Setting,
+    Shared,
+    TooLongError,
+)
+
+MIN_ROWS = 256
+_MAX_INPUTS = 96  # of one row
+_MAX_LIKELIHOODS = 8
+_MAX_PARTS = 4096
+_MINOR = 1 / 256  # of the most rows; such a term is not worth a launch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The sum of a node's elements, times a scalar."""
+
+    node: Node
+    factor: Node
+    counts_violations: bool
+
+    @property
+    def total(self) -> Node:
+        return self.node.total() * self.factor
+
+    @property
+    def rows(self) -> int:
+        """The longest axis if the others can be unrolled, and else every element."""
+        longest = max(self.node.shape)
+        return longest if self.node.size <= SHORT_AXIS * longest else self.node.size
+
+
+class Likelihood:
+    """All the terms that run over one number of rows."""
+
+    def __init__(self, function: RowFunction, value: Node, violations: Node, model: Model) -> None:
+        self.rows, self.value, self.violations = function.rows, value, violations
+        self.leaves = inputs_of(function, value, violations)
+        self.predictors, self.effects = self._of_kind(Predictor), self._of_kind(Effect)
+        self.shared, self.columns = self._of_kind(Shared), self._of_kind(Column)
+        self.settings = self._of_kind(Setting)
+        self.varying: list[Predictor | Shared | Effect] = [*self.predictors, *self.shared, *self.effects]
+        self.coefficients = sum(predictor.node.size for predictor in self.predictors)
+        self.slopes = gradients(value, [self.leaves[source] for source in self.varying], model.host)
+        self.matrices = list(dict.fromkeys(predictor.matrix for predictor in self.predictors))
+        self.groupings: list[Picks] = list(dict.fromkeys(effect.groups for effect in self.effects))
+        nodes = ancestors([value, violations, *self.slopes])
+        self.instructions = sum(OPERATIONS[node.op].cost for node in nodes if node.inputs)
+        self.branches = any(node.op == "where" for node in nodes)
+
+    def _of_kind(self, kind: type[T]) -> list[T]:
+        return [source for source in self.leaves if isinstance(source, kind)]
+
+    @property
+    def passes(self) -> int:
+        """Each does all the rows' arithmetic, on its own copy of the data."""
+        return max(1, len(self.groupings))
+
+    @property
+    def reals(self) -> int:
+        """Of data, in one pass."""
+        return self.rows * (sum(map(self.width, self.matrices)) + len(self.columns) + len(self.groupings))
+
+    def width(self, matrix: Column) -> int:
+        return matrix.node.shape[matrix.at.index(None)]
+
+
+@dataclass(frozen=True)
+class Split:
+    model: Model
+    likelihoods: list[Likelihood]
+    rest: Node
+    violations: Node  # of the rest
+
+    @property
+    def inputs(self) -> int:
+        return sum(source.node.size for each in self.likelihoods for source in each.varying)
+
+    def first_input(self, likelihood: Likelihood) -> int:
+        earlier = self.likelihoods[: self.likelihoods.index(likelihood)]
+        return sum(source.node.size for each in earlier for source in each.varying)
+
+    def places(self, likelihood: Likelihood) -> list[int]:
+        """Where each of its varying inputs begins, among those of all likelihoods."""
+        first = self.first_input(likelihood)
+        return np.cumsum([first, *(source.node.size for source in likelihood.varying)]).tolist()[:-1]
+
+
+def split_model(model: Model) -> Split:
+    parts, rest = _long_parts(model)
+    by_rows = defaultdict(list)
+    for part in parts:
+        by_rows[part.rows].append(part)
+    likelihoods: list[Likelihood] = []
+    for rows in sorted(by_rows, reverse=True):
+        if likelihoods and (rows < _MINOR * likelihoods[0].rows or len(likelihoods) == _MAX_LIKELIHOODS):
+            rest += by_rows[rows]
+            continue
+        function = RowFunction(rows, model.host)
+        sums = dict.fromkeys((False, True), function.graph.constant(0.0))
+        for part in by_rows[rows]:
+            term = _row_term(function, part)
+            if term is None or len(inputs_of(function, term, *sums.values())) > _MAX_INPUTS:
+                rest.append(part)
+            else:
+                sums[part.counts_violations] += term
+        if any(total.literal != 0 for total in sums.values()):
+            likelihoods.append(Likelihood(function, sums[False], sums[True], model))
+    value, violations = (
+        functools.reduce(
+            operator.add, (x.total for x in rest if x.counts_violations == kind), model.graph.constant(0.0)
+        )
+        for kind in (False, True)
+    )
+    return Split(model, likelihoods, value, violations)
+
+
+def inputs_of(function: RowFunction, *roots: Node) -> dict[Input, Node]:
+    used = set(ancestors(roots))
+    return {source: leaf for source, leaf in function.leaves.items() if leaf in used}
+
+
+def _row_term(function: RowFunction, part: _Part) -> Node | None:
+    """None where rows would share no data, as in a prior over many parameters."""
+    shape, every = part.node.shape, function.picks(np.arange(function.rows))
+    if function.rows == part.node.size:
+        elements = [function.reshaped((every,), (function.rows,), shape)]
+    else:
+        axis = shape.index(function.rows)
+        elements = [(*at[:axis], every, *at[axis:]) for at in np.ndindex(*shape[:axis], *shape[axis + 1 :])]
+    checked = checked_by_row(part.node)
+    try:
+        term = functools.reduce(operator.add, (function.element(checked, at) for at in elements))
+        term *= function.element(part.factor, ())
+    except TooLongError:
+        return None
+    inputs = inputs_of(function, term)
+    sizes = [source.node.size for source in inputs if isinstance(source, Effect)]
+    multiplies = any(isinstance(source, Predictor) for source in inputs)
+    return term if multiplies or not sizes or 1.25 * min(sizes) < function.rows else None
+
+
+def _long_parts(model: Model) -> tuple[list[_Part], list[_Part]]:
+    """Takes sums and scalar factors apart. Gives the parts with many elements, and the others."""
+    one = model.graph.constant(1.0)
+    required = [term.node for term in model.terms if term.role == "requirement"]
+    pending = [_Part(node, one, True) for node in failures(required)]
+    pending.append(_Part(model.log_density(), one, False))
+    long: set[Node] = set()  # has many elements, or comes from a node that has
+    for node in ancestors(part.node for part in pending):
+        if node.varies and (_is_long(node) or not long.isdisjoint(node.inputs)):
+            long.add(node)
+    found: list[_Part] = []
+    rest: list[_Part] = []
+    while pending:
+        part = pending.pop()
+        if _is_long(part.node):
+            found.append(part)
+        elif part.node in long and len(found) + len(rest) < _MAX_PARTS and (pieces := _pieces(part, long)):
+            pending += [_Part(node, factor, part.counts_violations) for node, factor in reversed(pieces)]
+        else:
+            rest.append(part)
+    return found, rest
+
+
+def _is_long(node: Node) -> bool:
+    return node.varies and node.size >= MIN_ROWS and node.op not in (*VIEWS, "parameter")
+
+
+def _pieces(part: _Part, long: set[Node]) -> list[tuple[Node, Node]]:
+    node, factor = part.node, part.factor
+    if node.op in ("add", "concat", "sum", "reshape", "transpose"):
+        return [(source, factor) for source in node.inputs]
+    if node.op == "broadcast":
+        return [(node.core, factor * float(node.size // node.core.size))]
+    if node.op == "mul":
+        for source, scalar in node.inputs, node.inputs[::-1]:
+            if scalar.core.size == 1 and scalar not in long:
+                return [(source, factor * scalar.core.reshape())]
+    if node.op == "matmul" and node.size == 1:
+        a, b = (source.reshape(math.prod(source.shape)) for source in node.inputs)
+        return [(a * b, factor)]
+    return []

@@ -1,0 +1,1 @@
+"""The fused path: one team computes the whole gradient at one point."""

@@ -1,0 +1,23 @@
+// The log density and its gradient at given points, one team to a point.
+#include "runtime/vector.cuh"
+
+struct EvaluateArgs {
+  const real* constants;
+  const int* indices;
+  real* workspace;
+  const real* positions;  // (points, DIM)
+  double* values;         // (points)
+  real* gradients;        // (points, DIM)
+  i64 points;
+};
+
+MW_KERNEL(evaluate, EvaluateArgs, BLOCK) {
+  Density density(a.constants, a.indices, team_scratch(a.workspace));
+  for (i64 point = Team::index(); point < a.points; point += Team::count()) {
+    Vector position, gradient;
+    position.load(a.positions + point * DIM);
+    double value = density.evaluate(position, gradient, true);
+    gradient.store(a.gradients + point * DIM);
+    if (Team::lane() == 0) a.values[point] = value;
+  }
+}

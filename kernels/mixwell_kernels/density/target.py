@@ -1,0 +1,77 @@
+"""The one interface through which targets reach the samplers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixwell_kernels.compiler import (
+    Interpreter,
+    Lowered,
+    Model,
+    Statement,
+    emit,
+    instructions,
+    lower,
+    schedule,
+)
+from mixwell_kernels.density.batched.split import Split, split_model
+
+
+@dataclass(frozen=True)
+class DensityCode:
+    """C++ that defines `Density` (see vector.cuh), and the tables that it reads."""
+
+    text: str
+    scratch: int  # reals for each team
+    table_bytes: int
+    pack: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # float64 constants, int32 indices
+
+
+class Density:
+    """A model's log density over unconstrained coordinates. The code is generated from its graph."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.dim = model, model.graph.dim
+        self.moments: tuple[torch.Tensor, torch.Tensor] | None = None  # exact means and deviations, if known
+        self.start: NDArray[Any] | None = None  # a position that the model's author starts from
+        self._interpreters = {torch.device("cpu"): model.host}
+
+    @functools.cached_property
+    def _loops(self) -> tuple[Lowered, list[Statement]]:
+        lowered = lower(self.model)
+        return lowered, schedule([lowered.value, lowered.violations, lowered.stored_gradient])
+
+    @functools.cached_property
+    def split(self) -> Split:
+        """Into the long sums over rows, which the batched path takes for all chains at once, and the rest."""
+        return split_model(self.model)
+
+    def code(self, team: int, gpu: bool) -> DensityCode:
+        source = emit(*self._loops, self.model.host, team, gpu)
+        return DensityCode(source.text, source.scratch, source.tables.bytes, source.tables.pack)
+
+    def instructions(self, team: int) -> float:
+        """Roughly what one member of a team executes for one gradient."""
+        return instructions(self._loops[1], team) + 4 * self.dim / team
+
+    def initial_points(self, count: int, random: np.random.Generator) -> NDArray[Any]:
+        points = random.uniform(-2, 2, (count, self.dim))
+        return points if self.start is None else self.start + points / 2
+
+    def outputs(
+        self, names: Sequence[str], positions: torch.Tensor, terms: bool = False
+    ) -> list[torch.Tensor]:
+        """Named variables, or with `terms` pointwise log-likelihoods, at positions shaped (..., dim)."""
+        model, device = self.model, positions.device
+        known = {t.name: t.node for t in model.terms if t.role == "likelihood"} if terms else model.variables
+        if device not in self._interpreters:
+            self._interpreters[device] = Interpreter(device)
+        values = self._interpreters[device].evaluate(
+            [known[n] for n in names], positions.reshape(-1, self.dim)
+        )
+        return [value.reshape((*positions.shape[:-1], *value.shape[1:])) for value in values]

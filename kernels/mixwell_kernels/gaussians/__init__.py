@@ -1,0 +1,1 @@
+"""The parameters of Gaussian mixtures, which every family of kernels takes."""

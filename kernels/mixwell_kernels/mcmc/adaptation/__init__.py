@@ -1,0 +1,1 @@
+"""Warm-up: strategies that tune a sampler."""

@@ -1,0 +1,1 @@
+"""The loops that give a sampler its gradients, one for each path of a density."""

@@ -1,0 +1,85 @@
+"""The importance-weighted log-likelihood of a VAE, in memory that does not grow with the draws."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from mixwell_kernels.checks import check_range, resolve_seed
+from mixwell_kernels.runtime import Backend, Program, backend_for
+from mixwell_kernels.runtime.alignment import aligned
+from mixwell_kernels.vae.batched import batch_rows, workspace_bytes
+from mixwell_kernels.vae.bound import check_rows
+from mixwell_kernels.vae.coding import Pause, check_overflow, logits_before_bias, posterior
+from mixwell_kernels.vae.rows import RowKernel, RowLayout
+from mixwell_kernels.vae.weights import VaeWeights
+
+MAX_DRAWS = 2**32
+
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class LogLikelihood:
+    """Each is (rows,), in float64."""
+
+    values: Tensor  # the log of the mean importance weight, in nats
+    ess: Tensor  # the weights' effective sample size
+    seed: int
+
+
+def program(gpu: bool, dtype: torch.dtype, dim: int) -> Program:
+    return RowLayout.choose(gpu, dim).program("vae/likelihood.cu", dtype)
+
+
+def likelihood_bytes(backend: Backend, weights: VaeWeights, rows: int, n: int) -> int:
+    """The device memory that a call needs, its results included."""
+    at_once = min(rows * n, batch_rows(backend, weights))
+    return workspace_bytes(backend, weights, at_once) + 64 * at_once + 48 * rows
+
+
+def log_likelihood(
+    weights: VaeWeights, x: Tensor, n: int, *, seed: int | None = None, between_batches: Pause = None
+) -> LogLikelihood:
+    """Estimate log p(x) from `n` draws of each row's posterior. In expectation it is a lower bound."""
+    check_range("n", n, 1, MAX_DRAWS)
+    check_rows("x", weights, x)
+    seed, backend, (input_dim, _, latent_dim) = resolve_seed(seed), backend_for(x.device), weights.sizes
+    propose, weigh = (
+        _kernel(backend, "propose", x.dtype, latent_dim),
+        _kernel(backend, "weigh", x.dtype, input_dim),
+    )
+    room = batch_rows(backend, weights)
+    rows_at_once = max(1, room // n)
+    # The logs of the sums of the weights and of their squares.
+    totals = x.new_full((2, len(x)), -math.inf, dtype=torch.float64)
+    for first_row in range(0, len(x), rows_at_once):
+        part = slice(first_row, first_row + rows_at_once)
+        inputs = aligned(x[part].detach())
+        heads = posterior(weights, inputs)
+        for first_draw in range(0, n, room):
+            if (first_row or first_draw) and between_batches:
+                backend.synchronize()
+                between_batches()
+            draws = min(room, n - first_draw)
+            count = len(inputs) * draws
+            z, log_ratio = x.new_empty((count, latent_dim)), x.new_empty(count)
+            log_weights = totals.new_empty((len(inputs), draws))
+            propose(
+                count, heads=heads, z=z, log_ratio=log_ratio, dim=latent_dim, draws=draws,
+                first_row=first_row, first_draw=first_draw, seed=seed,
+            )  # fmt: skip
+            weigh(
+                count, logits=logits_before_bias(weights, z), bias=weights.output.bias, x=inputs,
+                log_ratio=log_ratio, log_weights=log_weights, dim=input_dim, draws=draws,
+            )  # fmt: skip
+            sums = torch.stack([log_weights, 2 * log_weights]).logsumexp(2)
+            totals[:, part] = torch.logaddexp(totals[:, part], sums)
+    check_overflow("the log-likelihood", totals)
+    return LogLikelihood(totals[0] - math.log(n), (2 * totals[0] - totals[1]).exp(), seed)
+
+
+def _kernel(backend: Backend, name: str, dtype: torch.dtype, dim: int) -> RowKernel:
+    return RowKernel.load(
+        backend, RowLayout.choose(backend.gpu, dim), program(backend.gpu, dtype, dim), name, dim
+    )

@@ -1,0 +1,161 @@
+"""One training step as twelve launches that can be replayed (see training.cu)."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mixwell_kernels.runtime import Backend, Program
+from mixwell_kernels.runtime.backend import Launch
+from mixwell_kernels.vae.batched import product
+from mixwell_kernels.vae.packed import Packed, Sizes, layer_shapes, width
+from mixwell_kernels.vae.rows import RowLayout
+
+# Rows times parameters. Past this, cuBLAS's quicker products make up for launching them one by one.
+MAX_FUSED_WORK = 1 << 29
+_THREADS, _UNROLL = 256, 4
+_CPU_BLOCK_VALUES = 1 << 17
+
+Tensor = torch.Tensor
+
+
+def program(gpu: bool, dtype: torch.dtype, fused: bool) -> Program:
+    return _layout(gpu, fused).program("vae/training.cu", dtype, FUSED=fused, UNROLL=_UNROLL)
+
+
+def parameter_count(sizes: Sizes) -> int:
+    """With the padding."""
+    return sum(outputs * inputs for outputs, inputs in layer_shapes(sizes))
+
+
+def row_values(sizes: Sizes) -> int:
+    """A bound on the values that a step holds for each row of a batch."""
+    inputs, hidden, latent = map(width, sizes)
+    return 4 * inputs + 5 * hidden + 9 * latent
+
+
+class Step:
+    """Calling it queues the next step. Fill `order` before each epoch; `losses` adds up minus the ELBOs."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        packed: Packed,
+        x: Tensor,
+        batch_size: int,
+        learning_rate: float,
+        seed: int,
+        first_step: int,
+    ) -> None:
+        rows, parameters = -(-batch_size // 4) * 4, parameter_count(packed.sizes)
+        self.work = rows * parameters
+        self.fused = backend.gpu and self.work <= MAX_FUSED_WORK
+        self.order = x.new_empty(len(x), dtype=torch.int64)
+        self._backend, self._program = backend, program(backend.gpu, x.dtype, self.fused)
+        self._layout = _layout(backend.gpu, self.fused)
+
+        input_dim, hidden_dim, latent_dim = packed.sizes
+        inputs, hidden, latent = map(width, packed.sizes)
+        # A name that starts with d_ is the loss's gradient in that value, before any ReLU.
+        batch, encoded, z, decoded, kept, d_logits, d_decoded, d_heads, d_encoded = _matrices(
+            x, rows, inputs, hidden, latent, hidden, 3 * latent, inputs, hidden, 2 * latent, hidden
+        )
+        for activation, size in (
+            (batch, input_dim),
+            (encoded, hidden_dim),
+            (z, latent_dim),
+            (decoded, hidden_dim),
+        ):
+            activation[:, size] = 1
+        self.losses = x.new_zeros(rows * (inputs + latent) // 4, dtype=torch.float64)
+        recon, kl = self.losses.split([rows * inputs // 4, rows * latent // 4])
+        largest = max(inputs, hidden, 2 * latent)
+        self._sums = None if self.fused else x.new_empty(max(rows * largest, parameters))
+        self._shared = {
+            "shares": x.new_empty(rows),
+            "rates": x.new_empty(2),
+            "clock": x.new_full((1,), first_step, dtype=torch.int64),
+        }
+
+        gather = backend.kernel(self._program, "gather").bind(
+            self._row_blocks(rows, inputs), self._layout.threads, x=x, order=self.order, out=batch, rows=rows,
+            width=inputs, length=input_dim, count=len(x), batch_size=batch_size, first_step=first_step,
+            learning_rate=learning_rate, **self._shared,
+        )  # fmt: skip
+        self._actions: list[Any] = [gather]
+        stage, (encoder, heads, decoder, output) = functools.partial(self._add, seed), packed.layers
+        stage("activate", batch, encoder[0], hidden_dim, encoded)
+        stage("draw", encoded, heads[0], latent_dim, z, kept, kl)
+        stage("activate", z, decoder[0], hidden_dim, decoded)
+        stage("score", decoded, output[0], input_dim, d_logits, batch, recon)
+        # A layer is updated once the gradient has gone back through it.
+        stage("activate_backward", d_logits, output[0].T, hidden_dim, d_decoded, decoded)
+        stage("update", d_logits.T, decoded.T, hidden_dim + 1, output[0], output[1:])
+        stage("draw_backward", d_decoded, decoder[0].T, latent_dim, d_heads, kept)
+        stage("update", d_decoded.T, z.T, latent_dim + 1, decoder[0], decoder[1:])
+        stage("activate_backward", d_heads, heads[0].T, hidden_dim, d_encoded, encoded)
+        stage("update", d_heads.T, encoded.T, hidden_dim + 1, heads[0], heads[1:])
+        stage("update", d_encoded.T, batch.T, input_dim + 1, encoder[0], encoder[1:])
+        self._queue: list[Callable[[], object]] = (
+            [backend.graph(self._actions)] if self.fused else self._actions
+        )
+
+    def __call__(self) -> None:
+        for action in self._queue:
+            action()
+
+    def _add(
+        self,
+        seed: int,
+        name: str,
+        left: Tensor,
+        right: Tensor,
+        length: int,
+        out: Tensor,
+        kept: Tensor | None = None,
+        losses: Tensor | None = None,
+    ) -> None:
+        """A kernel on the first `length` columns of left @ right.T."""
+        (rows, depth), columns, threads = left.shape, len(right), self._layout.threads
+        if self._sums is None:
+            # Large squares read less; small ones fill the card.
+            side = 8 if 4 * _squares(rows, length, 8) >= 3 * self._backend.processors else 4
+            sums, blocks = None, _squares(rows, length, side)
+            shared = threads * 16 * out.itemsize * (2 if name == "draw" else 1)
+        else:
+            sums, blocks = self._sums[: rows * columns].view(rows, columns), self._row_blocks(rows, columns)
+            side = shared = 0
+            self._actions.append(functools.partial(product, left, right, None, False, sums))
+        launch: Launch = self._backend.kernel(self._program, name).bind(
+            blocks, threads, shared, left=_stored(left), right=_stored(right), sums=sums, rows=rows,
+            columns=columns, depth=depth, length=length, side=side, out=out, kept=kept, losses=losses,
+            seed=seed, **self._shared,
+        )  # fmt: skip
+        self._actions.append(replace(launch, aside=name == "update"))
+
+    def _row_blocks(self, rows: int, columns: int) -> int:
+        layout = self._layout
+        each = layout.threads // layout.team if self._backend.gpu else max(1, _CPU_BLOCK_VALUES // columns)
+        return -(-rows // each)
+
+
+def _layout(gpu: bool, fused: bool) -> RowLayout:
+    """A small batch is gathered by a block a row, so that all its loads are in flight at once."""
+    if not gpu:
+        return RowLayout(1, 1, 32, whole=False)
+    return RowLayout(_THREADS if fused else 32, _THREADS, 4, whole=True)
+
+
+def _matrices(like: Tensor, rows: int, *widths: int) -> list[Tensor]:
+    parts = like.new_zeros(rows * sum(widths)).split([rows * columns for columns in widths])
+    return [part.view(rows, -1) for part in parts]
+
+
+def _squares(rows: int, columns: int, side: int) -> int:
+    return -(-rows // (4 * side)) * -(-columns // (4 * side))
+
+
+def _stored(matrix: Tensor) -> Tensor:
+    return matrix if matrix.is_contiguous() else matrix.T

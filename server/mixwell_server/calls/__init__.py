@@ -1,0 +1,1 @@
+"""What a call needs besides its handler: admission, transactions and request ids."""

@@ -1,0 +1,212 @@
+"""A call's hold on resources, and the commits that make its changes durable.
+
+A changed resource stays locked until its commit. Otherwise a later call could save this one's effect
+without this one's record, and after a crash a retry would take effect twice.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mixwell.errors import CancelledError, LimitError, MixwellError, NotFoundError
+from mixwell_server.base.limits import MAX_WAITING_CALLS
+from mixwell_server.base.turns import SHORT_SECONDS
+from mixwell_server.calls.core import Core
+from mixwell_server.calls.ledger import ANSWER, Entry
+from mixwell_server.resources.registry import R, Slot
+from mixwell_server.resources.resource import Resource
+from mixwell_server.resources.retention import Life
+from mixwell_server.store import RequestRow
+
+_LOCK_POLL_SECONDS = 0.05
+_SAVE_SECONDS = 5.0
+_SAVE_SHARE = 0.1  # of a long call's time, at most
+# So that calls which wait for one busy resource cannot use up the open calls.
+_waiting_room = threading.Semaphore(MAX_WAITING_CALLS)
+
+
+class Transaction:
+    """Used by one thread at a time, except for `stop`."""
+
+    # A handler sets this once it has changed a resource that it holds. Only then is that resource saved.
+    changed_state = False
+    # JSON values from which the handler could go on, set whenever they match the state. A repeat after a
+    # lost connection or a restart finds the last that were committed in `resumed`.
+    progress: Any = None
+    resumed: Any = None
+    # Whether the handler can give its answer again from its last `progress`, when the ledger has lost it.
+    answers_from_progress = False
+    entry: Entry | None = None
+    _stopped: tuple[type[MixwellError], str] | None = None
+
+    def __init__(self, core: Core, owner: str) -> None:
+        self.core, self.registry, self.owner = core, core.registry, owner
+        self._added: list[Slot] = []
+        self._deleted: list[Slot] = []
+        self._held: list[Slot] = []
+        self._changed: list[Slot] = []  # left `hold` since the last commit, and still locked
+        self._after_commit: list[Callable[[], None]] = []
+        now = time.monotonic()
+        self._turn_ends, self._save_due = now + SHORT_SECONDS, now + _SAVE_SECONDS
+
+    def add(self, resource: R) -> R:
+        self._check()  # a caller that has gone would never learn the id
+        self._added.append(self.registry.add(resource, self.owner))
+        return resource
+
+    def find(self, kind: type[Resource] | None, resource_id: str) -> Slot:
+        """Of any kind, with None. Does not bring the resource back to the device."""
+        return self.registry.find(kind, resource_id, self.owner)
+
+    def get(self, kind: type[R], resource_id: str) -> R:
+        """A resource to read."""
+        return self.registry.load(kind, self.find(kind, resource_id))
+
+    def delete(self, resource_id: str) -> None:
+        self._deleted.append(self.find(None, resource_id))
+
+    @contextlib.contextmanager
+    def hold(self, kind: type[R], resource_id: str) -> Iterator[R]:
+        """A resource for this call alone. Waits while another call holds it."""
+        slot = self.find(kind, resource_id)
+        if slot in self._changed:
+            self._changed.remove(slot)
+        elif not slot.lock.acquire(blocking=False):
+            self._wait_for(slot)
+        self._held.append(slot)
+        try:
+            self._check()
+            yield self.registry.load(kind, slot)
+        finally:
+            self._held.remove(slot)
+            slot.last_use = time.time()
+            if self.changed_state:
+                self._changed.append(slot)
+            else:
+                slot.lock.release()
+
+    def _wait_for(self, slot: Slot) -> None:
+        if not _waiting_room.acquire(blocking=False):
+            raise LimitError(
+                f"{slot.id} is busy, and {MAX_WAITING_CALLS} calls, the limit, are waiting for "
+                "resources; try again later"
+            )
+        began = time.monotonic()
+        try:
+            while not slot.lock.acquire(timeout=_LOCK_POLL_SECONDS):
+                self._check()
+        finally:
+            _waiting_room.release()
+        self._turn_ends += time.monotonic() - began
+
+    def checkpoint(self) -> None:
+        """Call between launches. Raises once the caller has gone, or a held resource is deleted. A call
+        that has run for a while also waits here for its turn."""
+        self._check()
+        if time.monotonic() > self._turn_ends:
+            self._turn_ends = self.core.turns.take(self, self._check)
+
+    def _check(self) -> None:
+        if self._stopped:
+            kind, message = self._stopped
+            raise kind(message)
+        for slot in self._held:
+            if slot.deleted:
+                raise NotFoundError(f"{slot.id} was deleted while this call ran")
+
+    def stop(
+        self, kind: type[MixwellError] = CancelledError, message: str = "the call was cancelled"
+    ) -> None:
+        """Make the next checkpoint raise."""
+        self._stopped = self._stopped or (kind, message)
+        for slot in self._held.copy():
+            if (resource := slot.resource) is not None:
+                resource.interrupt()
+
+    def after_commit(self, action: Callable[[], None]) -> None:
+        self._after_commit.append(action)
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    @property
+    def unsaved(self) -> bool:
+        return bool(self._added or self._deleted or self._changed or (self._held and self.changed_state))
+
+    def save(self) -> None:
+        """Commit the state so far, with `progress`."""
+        began = time.monotonic()
+        self._commit(None, finished=False)
+        now = time.monotonic()
+        self._save_due = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
+
+    def save_if_due(self) -> None:
+        if self.registry.durable and time.monotonic() > self._save_due:
+            self.save()
+
+    def send_block(self, message: bytes) -> None:
+        """Commit, with a message of a stream that carries results of its own."""
+        self._commit((self.entry.blocks, message) if self.entry else None, finished=False)
+
+    def finish(self, answer: bytes | None) -> None:
+        """The last commit. A repeat of the request gets `answer`."""
+        if not (self.entry or self.changed_state or self._deleted):
+            self._check()  # nobody could ask again for the ids of what it made
+        if not self.answers_from_progress:
+            self.progress = None
+        self._commit(None if answer is None else (ANSWER, answer), finished=True)
+
+    def fail(self, error: BaseException) -> None:
+        """Keep the part of the work that was done, or undo it."""
+        fatal = self.core.faults.is_fatal(error)
+        for slot in [slot for slot in self._added if slot.life == Life.TEMPORARY]:
+            self._added.remove(slot)
+            self.registry.revert(slot)
+        # Work that cannot be resumed is better done again from its start by the next server.
+        if fatal or not (self.changed_state and self.unsaved) or (self.core.stopping and not self.progress):
+            self._undo()
+        else:
+            with contextlib.suppress(MixwellError):
+                self.save()
+
+    def end(self) -> None:
+        core = self.core
+        core.turns.leave(self)
+        core.dismiss(self)
+        if self.entry:
+            core.ledger.close(self.entry)
+
+    def _touched(self) -> list[Slot]:
+        held = self._held if self.changed_state else []
+        return list(dict.fromkeys((*self._added, *self._changed, *held)))
+
+    def _commit(self, message: tuple[int, bytes] | None, finished: bool) -> None:
+        entry, row = self.entry, None
+        if entry:
+            blocks = entry.blocks + (message is not None and message[0] != ANSWER)
+            row = RequestRow(entry.key, entry.fingerprint, self.progress, blocks, finished, message)
+        try:
+            self.registry.commit(self._touched(), self._deleted, row)
+        except BaseException:
+            self._undo()
+            raise
+        if entry and row:
+            self.core.ledger.record(entry, row)
+        actions = self._after_commit
+        self._forget_changes()
+        for action in actions:
+            action()
+
+    def _undo(self) -> None:
+        for slot in self._touched():
+            self.registry.revert(slot)
+        self.changed_state = False
+        self._forget_changes()
+
+    def _forget_changes(self) -> None:
+        for slot in self._changed:
+            slot.lock.release()
+        self._added, self._deleted, self._changed, self._after_commit = [], [], [], []
