@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from mixwell import moved  # noqa: F401 (registers the module names of earlier releases)
 from mixwell.calls.chains import HMC, NUTS, Chains, Step
 from mixwell.calls.gmm import GMM
 from mixwell.calls.importance import ImportanceEstimate, WeightedEstimates

@@ -1,5 +1,7 @@
 """Mixwell's kernels: tensors in, tensors out, on CUDA or the CPU."""
 
+import sys
+
 from mixwell_kernels.errors import CompileError, InputError, KernelError, LimitError, ToolchainError
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.importance.estimate import ImportanceEstimate, importance
@@ -32,3 +34,14 @@ __all__ = [
     "psis",
     "reparameterize",
 ]
+
+# A pickle names the module of each class in it. These are the names in release 0.1.0.
+_MOVED = {
+    "mcmc.hmc": HmcStep.__module__,
+    "mixture.parameters": Mixture.__module__,
+    "variational": __name__,
+    "variational.bound": Elbo.__module__,
+    "variational.draws": LatentDraws.__module__,
+    "variational.weights": VaeWeights.__module__,
+}
+sys.modules.update({f"{__name__}.{old}": sys.modules[new] for old, new in _MOVED.items()})
