@@ -24,11 +24,11 @@ import mixwell as mx
 from benchmarks.large_peer import GROUP_COLUMNS, JUDGED_GROUPS, ROWS_PER_GROUP, simulate
 from benchmarks.nuts import Run
 from benchmarks.timing import Row, bandwidth
-from mixwell_kernels.density.builtin import regression_density
-from mixwell_kernels.density.target import Density
-from mixwell_kernels.mcmc.adaptation.windowed import warm_up
+from mixwell_kernels.density.builtin import regression_target
+from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers.hmc import Hmc
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import Backend, backend_for, select_device
 from tests.densities import density_of
 
@@ -43,10 +43,10 @@ def hierarchical(beta, mu, tau, z, x, group, y):
 
 
 @functools.cache
-def density(name: str, rows: int) -> Density:
+def density(name: str, rows: int) -> Target:
     data = simulate(name, rows)
     if name == "logistic":
-        return regression_density(torch.from_numpy(data["x"]), torch.from_numpy(data["y"]))
+        return regression_target(torch.from_numpy(data["x"]), torch.from_numpy(data["y"]))
     params = {"beta": mx.real(GROUP_COLUMNS), "mu": mx.real(), "tau": mx.positive()}
     return density_of(mx.Model(hierarchical, params | {"z": mx.real(rows // ROWS_PER_GROUP)}, data))
 
@@ -54,7 +54,7 @@ def density(name: str, rows: int) -> Density:
 def gradient(backend: Backend, rows: int, count: int, steps: int = 64) -> tuple[float, int]:
     """Seconds for one gradient of all chains of a logistic regression, and the device's peak bytes."""
     target = density("logistic", rows)
-    sampler, init = Sampler("hmc", steps, 1e-4), torch.full((target.dim,), 0.1)
+    sampler, init = Hmc(steps, step_size=1e-4), torch.full((target.dim,), 0.1)
     gc.collect()
     before = torch.cuda.memory_allocated() if backend.gpu else 0
     chains = Chains.create(target, backend, count, sampler, 1, init, "float32")
@@ -92,12 +92,12 @@ def gradients(backend: Backend, scale: float) -> Iterator[object]:
 
 def ours(backend: Backend, name: str, rows: int, count: int, iterations: int, seed: int) -> tuple[Run, str]:
     target = density(name, rows)
-    chains = Chains.create(target, backend, count, Sampler(), seed)
+    chains = Chains.create(target, backend, count, Nuts(), seed)
     for dtype in torch.float32, torch.float64:
-        chains.compiled(dtype).prepare("nuts").result()
-        chains.compiled(dtype).evaluate(chains.state.positions)
+        chains.prepare(dtype).result()
+        chains.density(dtype).evaluate(chains.state.positions)
     began = time.perf_counter()
-    steps = sum(trace.steps for trace in warm_up(chains, iterations))
+    steps = sum(trace.steps for trace in chains.warm_up(iterations))
     warmed, traces = time.perf_counter(), list(chains.advance(iterations, 1))
     seconds, steps = time.perf_counter() - began, steps + sum(trace.steps for trace in traces)
     names, positions = list(target.model.variables), [x.draws for x in traces if x.draws is not None]

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from benchmarks.timing import run_rows
-from mixwell_kernels.density.choice import choose_path
-from mixwell_kernels.density.target import Density
+from mixwell_kernels.density.choice import choose_placement
+from mixwell_kernels.density.cost import TREE_COST
+from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import Backend, backend_for
 from tests.kernels.density import models
 
@@ -28,10 +29,10 @@ ROWS = 1000, 4000, 16_000, 64_000
 PATHS = "fused", "batched"
 
 
-def compiled(density: Density, backend: Backend, count: int, path: str) -> Chains:
-    sampler, init = Sampler("nuts", 6, 1e-6), torch.full((density.dim,), 0.1)
+def compiled(density: Target, backend: Backend, count: int, path: str) -> Chains:
+    sampler, init = Nuts(6, step_size=1e-6), torch.full((density.dim,), 0.1)
     chains = Chains.create(density, backend, count, sampler, 1, init, "float32", path=path)
-    chains.compiled(torch.float32).prepare("nuts").result()
+    chains.prepare(torch.float32).result()
     return chains
 
 
@@ -53,7 +54,7 @@ def rows(device: torch.device) -> Iterator[str]:
         }
     for key, count in itertools.product(densities, counts):
         seconds = {path: gradient_seconds(made.pop((key, count, path)).result()) for path in PATHS}
-        chosen = choose_path(densities[key], count, backend, True)[0]
+        chosen = choose_placement(densities[key], count, backend, TREE_COST).path
         costs.append(seconds[chosen] / min(seconds.values()))
         times = " | ".join(f"{path} {seconds[path] * 1e6:8.1f} us" for path in PATHS)
         yield f"{key[0]:20}{key[1]:7,} rows{count:5} chains | {times} | {chosen}, {costs[-1]:.2f}x the best"

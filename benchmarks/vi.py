@@ -22,10 +22,8 @@ import mixwell as mx
 from benchmarks.nuts import torch_model
 from benchmarks.posteriors import load
 from benchmarks.timing import Row
-from mixwell_kernels.density.points import (
-    PointDensity,
-    compile_for_points,
-)
+from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.runtime import backend_for, select_device
 from mixwell_kernels.vi.assessment import draw_batches
 from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
@@ -39,9 +37,9 @@ SEEDS = range(5)
 JUDGING_DRAWS = 4096
 
 
-def timed_fit(compiled: PointDensity, family: str, seed: int) -> list[tuple[float, FitState]]:
+def timed_fit(compiled: Density, family: str, seed: int) -> list[tuple[float, FitState]]:
     """Each step's state, with the time since before the fit was made."""
-    origin = torch.zeros(compiled.density.dim, dtype=torch.float64)
+    origin = torch.zeros(compiled.target.dim, dtype=torch.float64)
     began, steps = time.perf_counter(), []
     fit = Fit.create(compiled, Options(family), seed, origin)
     while fit.state.status == "running":
@@ -50,7 +48,7 @@ def timed_fit(compiled: PointDensity, family: str, seed: int) -> list[tuple[floa
     return steps
 
 
-def judged(compiled: PointDensity, state: FitState) -> float:
+def judged(compiled: Density, state: FitState) -> float:
     batches = draw_batches(Fit.of(compiled, state), JUDGING_DRAWS, 0)
     return float(torch.cat([log_p - log_q for _, log_p, log_q in batches]).mean())
 
@@ -67,7 +65,7 @@ def start_peer(options, name: str, family: str, elbo: float, on_gpu: bool) -> su
     )
 
 
-def report(compiled: PointDensity, name: str, family: str, elbo: float, peer: dict) -> None:
+def report(compiled: Density, name: str, family: str, elbo: float, peer: dict) -> None:
     runs, goal = [timed_fit(compiled, family, seed) for seed in (0, *SEEDS)][1:], max(elbo, peer["elbo"]) - 1
     arrivals = [next((t, state.steps) for t, state in run if judged(compiled, state) >= goal) for run in runs]
     seconds, steps = statistics.median_low(arrivals)

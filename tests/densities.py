@@ -7,7 +7,7 @@ from mixwell.wire import codec
 from mixwell.wire.arguments import as_array
 from mixwell.wire.transport import Sender
 from mixwell_kernels.compiler.gradient import gradients
-from mixwell_kernels.density.fused.density import CompiledDensity
+from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.calls.core import Core
 from mixwell_server.resources.retention import Retention
@@ -37,7 +37,7 @@ def density_of(target):
 
 def compiled(density, points, device, team=32, dtype=torch.float64):
     backend = backend_for(device)
-    values, slopes = CompiledDensity(density, backend, team if backend.gpu else 1, dtype).evaluate(points)
+    values, slopes = FusedDensity(density, backend, team if backend.gpu else 1, dtype).evaluate(points)
     return values.cpu(), slopes.cpu().double()
 
 

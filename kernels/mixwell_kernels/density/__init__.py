@@ -1,1 +1,1 @@
-"""A model's log density and gradient, compiled for a device."""
+"""A model's log density and gradient. A `Target` is compiled into a `Density`, on one of two paths."""

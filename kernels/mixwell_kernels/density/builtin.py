@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mixwell_kernels.checks import check_finite, check_range, check_shape
 from mixwell_kernels.compiler import MAX_DIM, MAX_NODE_ELEMENTS, Graph, Model, Node, Term
-from mixwell_kernels.density.target import Density, DensityCode
+from mixwell_kernels.density.target import DensityCode, Target
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
 
@@ -17,7 +17,7 @@ FAMILIES = ("bernoulli", "poisson", "normal")
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class _MixtureDensity(Density):
+class _MixtureTarget(Target):
     def __init__(self, mixture: Mixture) -> None:
         count, dim = mixture.components, mixture.dim
         check_range("the target's dimension", dim, 1, MAX_DIM)
@@ -53,7 +53,7 @@ class _MixtureDensity(Density):
         return points
 
 
-class _DiagonalGaussianDensity(_MixtureDensity):
+class _DiagonalGaussianTarget(_MixtureTarget):
     def code(self, team: int, gpu: bool) -> DensityCode:
         gaussian = self._mixture
         constants = torch.cat([gaussian.means[0], gaussian.whiteners[0].square(), gaussian.log_peaks])
@@ -64,19 +64,19 @@ class _DiagonalGaussianDensity(_MixtureDensity):
         return 2.0 * -(-self.dim // team)
 
 
-def mixture_density(mixture: Mixture) -> Density:
+def mixture_target(mixture: Mixture) -> Target:
     """A Gaussian or a mixture, over the variable "x"."""
     simple = mixture.diagonal and mixture.components == 1
-    return _DiagonalGaussianDensity(mixture) if simple else _MixtureDensity(mixture)
+    return _DiagonalGaussianTarget(mixture) if simple else _MixtureTarget(mixture)
 
 
-def regression_density(
+def regression_target(
     x: torch.Tensor,
     y: torch.Tensor,
     family: str = "bernoulli",
     prior_scale: float = 5.0,
     sigma_scale: float = 5.0,
-) -> Density:
+) -> Target:
     """A generalised linear model's posterior, over "beta" and, for the normal family, log "sigma"."""
     _check_regression(x, y, family, prior_scale=prior_scale, sigma_scale=sigma_scale)
     graph, (rows, columns) = Graph(), x.shape
@@ -104,7 +104,7 @@ def regression_density(
             Term("sigma", log_sigma, "jacobian"),
         ]
     model.terms += [Term("beta", normal(beta, setting(prior_scale))), Term("y", likelihood, "likelihood")]
-    return Density(model)
+    return Target(model)
 
 
 def _check_regression(x: torch.Tensor, y: torch.Tensor, family: str, **scales: float) -> None:

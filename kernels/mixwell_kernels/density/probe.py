@@ -1,4 +1,4 @@
-"""Holds compiled code to what a model's own library computes."""
+"""Checks compiled code against values that the model's own library computed."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from mixwell_kernels.checks import check_range, check_shape
-from mixwell_kernels.density.fused.density import Evaluator
+from mixwell_kernels.density.base import Density
 from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
-_ROUGHLY = 0.02
+_LOOSE_TOLERANCE = 0.02
 _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "
     "tensor operations; write it with tensor operations alone"
@@ -24,13 +24,13 @@ class Probe:
     gradients: torch.Tensor  # entries that are not finite are not compared
     tolerance: float
 
-    def verify(self, compiled: Evaluator) -> None:
-        density = compiled.density
-        check_shape("the probe's positions", self.positions, "points", density.dim)
+    def verify(self, density: Density) -> None:
+        target = density.target
+        check_shape("the probe's positions", self.positions, "points", target.dim)
         check_range("the probe's number of points", len(self.positions), 1, MAX_POINTS)
         check_shape("the probe's values", self.values, len(self.positions))
         check_shape("the probe's gradients", self.gradients, *self.positions.shape)
-        values, gradients = (result.cpu() for result in compiled.evaluate(self.positions))
+        values, gradients = (result.cpu() for result in density.evaluate(self.positions))
         wanted, slopes = self.values.double(), self.gradients.double()
         compared = values.isfinite() | wanted.isfinite()
         value_errors = ((values - wanted).abs() / (1 + wanted.abs())).nan_to_num(math.inf)
@@ -41,14 +41,14 @@ class Probe:
         # Where a model saturates, as a probit does, two libraries round differently. So one point must
         # agree closely, and the others roughly.
         exact = compared & (torch.maximum(value_errors, slope_errors.amax(1)) <= self.tolerance)
-        wrong = compared & (value_errors > _ROUGHLY if exact.any() else ~exact)
+        wrong = compared & (value_errors > _LOOSE_TOLERANCE if exact.any() else ~exact)
         if not wrong.any():
             return
         point = int(wrong.nonzero()[0])
         difference = f"gives {wanted[point]:.12g}, but its graph gives {values[point]:.12g}"
         if value_errors[point] <= self.tolerance:
             at = int(slope_errors[point].argmax())
-            name = density.model.coordinate_name(at)
+            name = target.model.coordinate_name(at)
             theirs, ours = slopes[point, at], gradients[point, at]
             difference = f"has the slope {theirs:.9g} in {name}, but its graph has {ours:.9g}"
         raise InputError(f"at a test point the model's function {difference}. {_REMEDY}")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mixwell_kernels.compiler import Model, gradients
-from mixwell_kernels.density.fused.density import Evaluator
+from mixwell_kernels.density.base import Density
 from mixwell_kernels.errors import InputError
 
 _ATTEMPTS = 40
@@ -20,58 +20,66 @@ class Start(NamedTuple):
     warnings: list[str]
 
 
-def find_start(compiled: Evaluator, count: int, seed: int, init: torch.Tensor | None) -> Start:
+def find_start(density: Density, count: int, seed: int, init: torch.Tensor | None) -> Start:
     """`init` if it is given, else random points. Chains that find none share those of the others."""
-    density, model = compiled.density, compiled.density.model
-    positions = torch.empty(count, density.dim, dtype=compiled.dtype, device=compiled.backend.device)
+    target, model = density.target, density.target.model
+    positions = torch.empty(count, target.dim, dtype=density.dtype, device=density.backend.device)
     if init is not None:
-        finite = _usable(*compiled.evaluate(positions.copy_(init)))
+        finite = is_usable(*density.evaluate(positions.copy_(init)))
         if not finite.all():
             chain = int((~finite).nonzero()[0])
             raise InputError(
                 f"init for chain {chain} has no finite density: {model.explain(positions[chain])}. "
                 "Start it inside the support"
             )
-        return Start(positions, _ignored(model, []))
+        return Start(positions, _ignored_warnings(model, []))
 
     random = np.random.Generator(np.random.Philox(seed))
     found = torch.zeros(count, dtype=torch.bool, device=positions.device)
-    origin = torch.as_tensor(np.zeros(density.dim) if density.start is None else density.start).to(positions)
+    origin = torch.as_tensor(np.zeros(target.dim) if target.start is None else target.start).to(positions)
     for attempt in range(_ATTEMPTS):
         pending = (~found).nonzero()[:, 0]
         if not len(pending):
             break
         # Later attempts search a narrower box and a wider one in turn, or close in on the model's own start.
-        radius = 2.0 ** (attempt // 8 * (-1) ** attempt if density.start is None else -(attempt // 2))
-        points = torch.from_numpy(density.initial_points(len(pending), random)).to(positions)
-        positions[pending], found[pending] = _off_plateaus(compiled, origin, (points - origin) * radius)
-    donors, pending = found.nonzero()[:, 0], (~found).nonzero()[:, 0]
-    if not len(donors):
+        radius = 2.0 ** (attempt // 8 * (-1) ** attempt if target.start is None else -(attempt // 2))
+        points = torch.from_numpy(target.initial_points(len(pending), random)).to(positions)
+        positions[pending], found[pending] = _off_plateaus(density, origin, (points - origin) * radius)
+    if not found.any():
         raise InputError(
             f"the density is not finite at any of {_ATTEMPTS * count:,} random starting points: "
             f"{model.explain(positions[0])}. Correct the model or its data, declare a narrower support "
             "such as interval(low, high), or pass init"
         )
-    positions[pending] = positions[donors[pending % len(donors)]]
-    return Start(positions, _ignored(model, _flat_coordinates(compiled, positions[donors[:_INSPECTED]])))
+    replace_unusable(positions, found)
+    return Start(
+        positions, _ignored_warnings(model, _flat_coordinates(density, positions[found][:_INSPECTED]))
+    )
 
 
-def _usable(values: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+def replace_unusable(points: torch.Tensor, usable: torch.Tensor) -> None:
+    """By copies of the usable ones, if there are any."""
+    donors, pending = usable.nonzero()[:, 0], (~usable).nonzero()[:, 0]
+    if len(donors):
+        points[pending] = points[donors[pending % len(donors)]]
+
+
+def is_usable(values: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
     return values.isfinite() & slopes.isfinite().all(1)
 
 
 def _off_plateaus(
-    compiled: Evaluator, origin: torch.Tensor, offsets: torch.Tensor
+    density: Density, origin: torch.Tensor, offsets: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The points, with those on a plateau drawn in towards the origin, and which of them will do.
 
     A clamped likelihood is flat where a predictor is large, and a chain that starts there never
     leaves. The sign of one is a density far below the origin's, with no slope to account for it.
     """
-    at_origin, _ = compiled.evaluate(origin[None])
+    at_origin, _ = density.evaluate(origin[None])
     for shrinks_left in reversed(range(_SHRINKS)):
-        values, slopes = compiled.evaluate(points := origin + offsets)
-        usable = _usable(values, slopes)
+        values, slopes = density.evaluate(points := origin + offsets)
+        usable = is_usable(values, slopes)
         unexplained = at_origin - values - 10 * (slopes * offsets).abs().sum(1)
         stranded = usable & unexplained.isfinite() & (unexplained > 50)
         if not shrinks_left or not stranded.any():
@@ -80,18 +88,18 @@ def _off_plateaus(
     return points, usable
 
 
-def _flat_coordinates(compiled: Evaluator, points: torch.Tensor) -> list[int]:
+def _flat_coordinates(density: Density, points: torch.Tensor) -> list[int]:
     """Those in which nothing but a Jacobian has a slope, at any of the points."""
-    model = compiled.density.model
+    model = density.target.model
     nodes = gradients(model.log_jacobian(), list(model.parameters.values()), model.host)
     jacobian = torch.cat(
         [x.reshape(len(points), x[0].numel()) for x in model.host.evaluate(nodes, points.cpu())], 1
     )
-    slopes = compiled.evaluate(points)[1].cpu()
+    slopes = density.evaluate(points)[1].cpu()
     return ((slopes - jacobian).abs() <= 1e-14 * jacobian.abs()).all(0).nonzero()[:, 0].tolist()
 
 
-def _ignored(model: Model, flat: list[int]) -> list[str]:
+def _ignored_warnings(model: Model, flat: list[int]) -> list[str]:
     names = model.ignored_parameters()
     names += [name for name in map(model.coordinate_name, flat) if name.partition("[")[0] not in names]
     if not names:

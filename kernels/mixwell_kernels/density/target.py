@@ -1,4 +1,4 @@
-"""The one interface through which targets reach the samplers."""
+"""A model that is ready to be compiled."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ class DensityCode:
     pack: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # float64 constants, int32 indices
 
 
-class Density:
+class Target:
     """A model's log density over unconstrained coordinates. The code is generated from its graph."""
 
     def __init__(self, model: Model) -> None:

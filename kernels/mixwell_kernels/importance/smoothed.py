@@ -6,13 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
+from mixwell_kernels.cancel import CheckCancelled, never_cancelled
 from mixwell_kernels.checks import check_finite, check_float, check_shape
-from mixwell_kernels.density.points import (
-    Pause,
-    PointDensity,
-    no_pause,
-    rows_between_pauses,
-)
+from mixwell_kernels.density.base import Density
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.importance.estimate import (
@@ -49,7 +45,7 @@ def weigh_mixture(
     wanted: Wanted = _ESTIMATES_ONLY,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
-    pause: Pause = no_pause,
+    check_cancelled: CheckCancelled = never_cancelled,
 ) -> SmoothedEstimate:
     """Like `importance`, from the same draws, with everything else that the weights can tell."""
     problem = FusedProblem(target, proposal, samples, n, wanted.seed, device, dtype)
@@ -67,7 +63,7 @@ def weigh_mixture(
     tally, blocks = Tally(backend, n, wanted), problem.divide(rows)[0]
     try:
         for begin in range(0, n, rows):
-            pause()
+            check_cancelled()
             end = min(n, begin + rows)
             problem.launch(weigh, blocks, begin, end, log_weights=log_weights, offsets=offsets)
             values = given[begin:end] if given is not None else offsets[: end - begin]  # type: ignore[index]
@@ -97,58 +93,58 @@ def weigh_mixture(
 
 
 def weigh_model(
-    compiled: PointDensity,
+    density: Density,
     proposal: Mixture,
     samples: torch.Tensor | None = None,
     n: int | None = None,
     *,
     variables: Sequence[str] = (),
     wanted: Wanted = _ESTIMATES_ONLY,
-    pause: Pause = no_pause,
+    check_cancelled: CheckCancelled = never_cancelled,
 ) -> SmoothedEstimate:
     """The proposal is over unconstrained coordinates. The estimates' columns are those, then `variables`."""
-    density, backend = compiled.density, compiled.backend
-    check_same_dimension(density.dim, proposal.dim)
-    n = resolve_source(density.dim, samples, n, wanted.seed, backend.device)[0]
-    width = density.dim + sum(density.model.variables[name].size for name in variables)
-    rows = min(batch_rows(backend, 16 * width), rows_between_pauses(compiled))
+    target, backend = density.target, density.backend
+    check_same_dimension(target.dim, proposal.dim)
+    n = resolve_source(target.dim, samples, n, wanted.seed, backend.device)[0]
+    width = target.dim + sum(target.model.variables[name].size for name in variables)
+    rows = min(batch_rows(backend, 16 * width), density.points_between_checks)
     source, tally = Proposal(proposal, backend), Tally(backend, n, wanted)
     undefined = torch.zeros((), dtype=torch.int64, device=backend.device)
     check = SampleCheck(proposal, backend)
     try:
         for begin in range(0, n, rows):
-            pause()
+            check_cancelled()
             if samples is None:
                 points, log_q = source.draw(wanted.seed, begin, min(rows, n - begin))
             else:
                 points = samples[begin : begin + rows].double().contiguous()
                 log_q = source.log_density(points)
                 check.add(points, log_q)
-            log_p = compiled.evaluate(points)[0]
+            log_p = density.evaluate(points)[0]
             if variables:
-                outputs = (output.reshape(len(points), -1) for output in density.outputs(variables, points))
+                outputs = (output.reshape(len(points), -1) for output in target.outputs(variables, points))
                 points = torch.cat([points, *outputs], 1)
             undefined += log_p.isnan().sum()
             tally.add(points, log_p.nan_to_num_(-math.inf, math.inf, -math.inf) - log_q)
         result = tally.finish()
     except UnusableWeightsError as error:
-        where = points[(~log_p.isfinite()).byte().argmax(), : density.dim]
-        cause = "the samples are too far from it" if log_p.isfinite().all() else density.model.explain(where)
+        where = points[(~log_p.isfinite()).byte().argmax(), : target.dim]
+        cause = "the samples are too far from it" if log_p.isfinite().all() else target.model.explain(where)
         raise UnusableWeightsError(
             f"{error}: {cause}. Use a proposal that covers the target, in unconstrained coordinates"
         ) from None
     warnings = check.warnings(source) + ess_warnings(result.raw.ess, n) + _tail_warnings(result)
     if count := int(undefined):
         warnings.append(f"the target's log density is NaN at {count:,} of {n:,} samples, which got no weight")
-    sizes = [density.model.variables[name].size for name in variables]
-    for name, variances in zip(variables, result.raw.variance[density.dim :].split(sizes), strict=True):
+    sizes = [target.model.variables[name].size for name in variables]
+    for name, variances in zip(variables, result.raw.variance[target.dim :].split(sizes), strict=True):
         if not variances.isfinite().all():
             warnings.append(f"{name} is NaN or overflows at some samples, so its estimates are not finite")
     return dataclasses.replace(
         result,
-        raw=_allow_for_rounding(result.raw, compiled.dtype, density.dim),
-        smoothed=_allow_for_rounding(result.smoothed, compiled.dtype, density.dim),
-        precision=str(compiled.dtype).removeprefix("torch."),
+        raw=_allow_for_rounding(result.raw, density.dtype, target.dim),
+        smoothed=_allow_for_rounding(result.smoothed, density.dtype, target.dim),
+        precision=str(density.dtype).removeprefix("torch."),
         warnings=warnings,
     )
 
@@ -159,7 +155,7 @@ def psis(
     *,
     resample: int = 0,
     seed: int = 0,
-    pause: Pause = no_pause,
+    check_cancelled: CheckCancelled = never_cancelled,
 ) -> SmoothedEstimate:
     """Smooth `log_weights` (n,), and estimate the moments of `samples` (n, dim) if they are given.
 
@@ -177,7 +173,7 @@ def psis(
         raise InputError(f"samples is on {values.device}; move it to {log_weights.device}, like log_weights")
     tally, rows = Tally(backend, n, Wanted(resample, True, seed)), batch_rows(backend, values[0].nbytes)
     for part, weights in zip(values.detach().split(rows), log_weights.detach().split(rows), strict=True):
-        pause()
+        check_cancelled()
         tally.add(part.contiguous(), weights.double())
     try:
         result = tally.finish()

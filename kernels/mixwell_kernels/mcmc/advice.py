@@ -22,21 +22,19 @@ def r_hat_limit(draws: int) -> float:
     return min(max(1 + 15 / draws, 1.01), 1.1)
 
 
-def sampler_warnings(transitions: int, divergences: int, cut_short: int, max_depth: int) -> list[str]:
+def sampler_warnings(transitions: int, divergences: int, max_depth_hits: int, max_depth: int) -> list[str]:
     warnings = []
     if divergences:
         warnings.append(
             f"{divergences:,} of {transitions:,} transitions ({100 * divergences / transitions:.3g}%) "
-            "diverged, "
-            "so the draws may miss a narrow part of the posterior. Raise target_accept, or reparameterise "
-            "(for a hierarchical model, use the non-centred form)."
+            "diverged, so the draws may miss a narrow part of the posterior. Raise target_accept, or "
+            "reparameterise (for a hierarchical model, use the non-centred form)."
         )
-    if cut_short > 0.01 * transitions:
+    if max_depth_hits > 0.01 * transitions:
         warnings.append(
-            f"{cut_short / transitions:.0%} of transitions stopped at max_depth={max_depth}. That is "
-            "slow, not "
-            "wrong: warm up for longer, raise max_depth, or look for parameters that the data do not pin "
-            "down."
+            f"{max_depth_hits / transitions:.0%} of transitions stopped at max_depth={max_depth}. That is "
+            "slow, not wrong: warm up for longer, raise max_depth, or look for parameters that the data do "
+            "not pin down."
         )
     return warnings
 
@@ -106,8 +104,8 @@ def moment_warnings(table: torch.Tensor, mean: torch.Tensor, deviations: torch.T
         return []
     return [
         f"The draws' moments are up to {(misses / deviations).max():.2g} standard deviations from the "
-        "target's "
-        "exact ones: the chains miss a mode, or do not move between modes. Use more chains, and warm them up."
+        "target's exact ones: the chains miss a mode, or do not move between modes. Use more chains, and "
+        "warm them up."
     ]
 
 

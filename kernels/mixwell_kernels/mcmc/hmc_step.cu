@@ -1,13 +1,11 @@
 // HMC transitions with a diagonal metric and one step size, keeping nothing but the last position.
 //
 // All chains take the same steps, so this is straight-line code. With a cheap density it needs half
-// the instructions of the state machine in sample.cu, which is what lets it keep up with memory.
+// the instructions of the state machine in drivers/fused.cu, which is what lets it keep up with memory.
+#include "density/fused/arguments.cuh"
 #include "mcmc/samplers/transition.cuh"
 
-struct HmcArgs {
-  const real* constants;
-  const int* indices;
-  real* workspace;
+struct HmcArgs : DensityArgs {
   const real* start;  // (chains, DIM)
   real* end;          // (chains, DIM)
   bool* accepted;     // (chains), of the last transition

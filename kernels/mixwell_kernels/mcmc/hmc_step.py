@@ -6,15 +6,18 @@ from typing import NamedTuple
 import torch
 
 from mixwell_kernels.checks import check_float, check_range, check_shape, resolve_seed
-from mixwell_kernels.density.builtin import mixture_density
-from mixwell_kernels.density.fused.density import CompiledDensity
+from mixwell_kernels.density.base import KernelSpec
+from mixwell_kernels.density.builtin import mixture_target
+from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.density.fused.teams import choose_team
-from mixwell_kernels.density.target import Density
+from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers.hmc import Hmc
 from mixwell_kernels.runtime import Backend, backend_for
+
+KERNEL = KernelSpec("mcmc/hmc_step.cu", "hmc", in_step=True)
 
 
 class HmcStep(NamedTuple):
@@ -26,7 +29,7 @@ def hmc_step(
     positions: torch.Tensor,
     step_size: float = 0.1,
     num_steps: int = 10,
-    target: Mixture | Density | None = None,
+    target: Mixture | Target | None = None,
     *,
     n: int = 1,
     inverse_mass: torch.Tensor | None = None,
@@ -49,14 +52,14 @@ def hmc_step(
     check_range("the number of chains", chains, 1, MAX_CHAINS)
     check_range("iteration", iteration, 0, MAX_ITERATIONS - 1)
     check_range("n", n, 1, MAX_ITERATIONS - iteration)
-    sampler = Sampler("hmc", num_steps, step_size)
-    if not isinstance(target, Mixture | Density | None):
+    sampler = Hmc(num_steps, step_size=step_size)
+    if not isinstance(target, Mixture | Target | None):
         raise InputError(
             f"target is a {type(target).__name__}; pass a Mixture, such as Mixture.gaussian(mean)"
         )
     if target is not None and target.dim != dim:
         raise InputError(f"positions has {dim} columns; it needs {target.dim}, the target's dimension")
-    compiled, scales = _compiled(
+    density, scales = _compiled(
         target or dim, backend_for(positions.device), chains.bit_length(), positions.dtype
     )
     if inverse_mass is not None:
@@ -67,8 +70,8 @@ def hmc_step(
         scales = inverse_mass.sqrt()
     start = positions.contiguous()
     result = HmcStep(torch.empty_like(start), start.new_empty(chains, dtype=torch.bool))
-    compiled.launch(
-        "plain_hmc",
+    density.launch(
+        KERNEL,
         chains,
         chains=chains,
         start=start,
@@ -78,7 +81,7 @@ def hmc_step(
         seed=resolve_seed(seed),
         first_iteration=iteration,
         iterations=n,
-        num_steps=sampler.length,
+        num_steps=sampler.num_steps,
         step_size=step_size,
         momenta=_noise("momentum", momentum, positions, n, chains, dim),
         uniforms=_noise("uniform", uniform, positions, n, chains),
@@ -98,13 +101,13 @@ def _noise(
 
 @functools.lru_cache(16)
 def _compiled(
-    target: Mixture | Density | int, backend: Backend, chain_bits: int, dtype: torch.dtype
-) -> tuple[CompiledDensity, torch.Tensor]:
+    target: Mixture | Target | int, backend: Backend, chain_bits: int, dtype: torch.dtype
+) -> tuple[FusedDensity, torch.Tensor]:
     """The compiled target and unit scales. An integer stands for the standard normal of that dimension."""
     if isinstance(target, int):
         target = Mixture.gaussian(torch.zeros(target))
-    density = mixture_density(target) if isinstance(target, Mixture) else target
-    team = choose_team(density, 1 << chain_bits - 1, backend, nuts=False)
-    return CompiledDensity(density, backend, team, dtype), torch.ones(
-        density.dim, dtype=dtype, device=backend.device
-    )
+    if isinstance(target, Mixture):
+        target = mixture_target(target)
+    team = choose_team(target, 1 << chain_bits - 1, backend, Hmc.step_cost)
+    ones = torch.ones(target.dim, dtype=dtype, device=backend.device)
+    return FusedDensity(target, backend, team, dtype), ones

@@ -1,10 +1,11 @@
-"""What one launch of the sampler gives back."""
+"""What a stretch of transitions gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-# Per-draw statistics, under ArviZ's names, in the order in which sample.cu writes them.
+# The fields of CommonStatistics in transition.cuh, under ArviZ's names, with the types that clients get.
 STATISTICS = {
     "lp": torch.float64,
     "energy": torch.float64,
@@ -14,16 +15,44 @@ STATISTICS = {
     "tree_depth": torch.uint8,
     "diverging": torch.bool,
 }
+COLUMN = {name: column for column, name in enumerate(STATISTICS)}
+TRACE_BYTES = 256 << 20  # of kept draws, in one trace
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Counts cover every transition, kept or not. Tensors are (chains, kept, ...), or None."""
+    """Counts cover every transition, kept or not. Tensors are (chains, kept, ...), or None.
 
-    iterations: int
-    steps: int
-    divergences: int
-    cut_short: int  # trees that reached max_depth
+    An empty trace lets the caller check for cancellation while a long transition goes on.
+    """
+
+    iterations: int = 0
+    steps: int = 0
+    divergences: int = 0
+    max_depth_hits: int = 0
     draws: torch.Tensor | None = None
-    statistics: torch.Tensor | None = None
-    gradients: torch.Tensor | None = None  # whitened
+    statistics: torch.Tensor | None = None  # STATISTICS, then the sampler's extra ones
+    gradients: torch.Tensor | None = None  # whitened; kept only while the step size is tuned
+
+
+def join_traces(traces: Sequence[Trace], side_by_side: bool = False) -> Trace:
+    """Of the same chains one after another, or `side_by_side`, of other chains over the same iterations."""
+
+    def joined(parts: list[torch.Tensor | None]) -> torch.Tensor | None:
+        kept = [part for part in parts if part is not None]
+        return torch.cat(kept, 0 if side_by_side else 1) if kept else None
+
+    return Trace(
+        traces[0].iterations if side_by_side else sum(trace.iterations for trace in traces),
+        sum(trace.steps for trace in traces),
+        sum(trace.divergences for trace in traces),
+        sum(trace.max_depth_hits for trace in traces),
+        joined([trace.draws for trace in traces]),
+        joined([trace.statistics for trace in traces]),
+        joined([trace.gradients for trace in traces]),
+    )
+
+
+def split_statistics(statistics: torch.Tensor, extra: Sequence[str]) -> dict[str, torch.Tensor]:
+    dtypes = STATISTICS | dict.fromkeys(extra, torch.float64)
+    return {name: statistics[..., column].to(dtype) for column, (name, dtype) in enumerate(dtypes.items())}

@@ -17,14 +17,23 @@ _SCALARS = {"i64": "q", "u64": "Q", "double": "d"}
 _FIELD = re.compile(r"(?:const\s+)?(\w+)\s*(\*?)\s*(?:__restrict__\s+)?(\w+)")
 
 
+def _declarations(source: str, name: str) -> list[str]:
+    """A struct's fields in the order of memory: those of its bases, then its own."""
+    found = re.search(rf"struct\s+{name}\s*(?::([\w\s,]+))?{{(.*?)}};", source, re.DOTALL)
+    if not found:
+        raise LookupError(f"the source declares no struct {name}")
+    bases, body = found.groups("")
+    inherited = [field for base in re.findall(r"\w+", bases) for field in _declarations(source, base)]
+    return inherited + [field.strip() for field in body.split(";") if field.strip()]
+
+
 class Signature:
     """The fields of an argument struct: pointers, `i64`, `u64` and `double`, 8 bytes each."""
 
     def __init__(self, program: Program, kernel: str, device: torch.device) -> None:
         source = re.sub(r"//.*", "", program.expanded())
         entry = re.search(rf"MW_KERNEL\(\s*{kernel}\s*,\s*(\w+)", source)
-        body = entry and re.search(rf"struct\s+{entry[1]}\s*{{(.*?)}};", source, re.DOTALL)
-        if not body:
+        if not entry:
             raise LookupError(f"{program.source} declares no kernel {kernel} with an argument struct")
         dtypes: dict[str, torch.dtype | None] = {name: dtype for dtype, name in C_TYPES.items()}
         dtypes |= {name: value for name, value in program.constants if isinstance(value, torch.dtype)}
@@ -33,7 +42,7 @@ class Signature:
         self._names: list[str] = []
         self._pointers: list[tuple[int, torch.dtype | None]] = []
         layout = "="
-        for declaration in filter(None, map(str.strip, body[1].split(";"))):
+        for declaration in _declarations(source, entry[1]):
             field = _FIELD.fullmatch(declaration)
             if not field or field[1] not in (dtypes if field[2] else _SCALARS):
                 raise TypeError(f"{kernel}: cannot pass the field `{declaration}`")

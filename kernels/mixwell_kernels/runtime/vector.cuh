@@ -1,4 +1,4 @@
-// A chain's vectors, spread over its team, and the interface that a target implements.
+// A chain's vectors, spread over its team, and the interface that a density implements.
 //
 // The program defines real, DIM, TEAM, IN_STEP, BLOCK, SCRATCH (reals for each team) and
 // SCRATCH_IS_SHARED, and before the sampler a
@@ -54,9 +54,4 @@ struct Vector {
     return Team::sum(sum);
   }
 };
-
-MW_INLINE real* team_scratch(real* workspace) {
-  if (SCRATCH_IS_SHARED) return mw::shared_memory<real>() + Team::index_in_block() * SCRATCH;
-  return workspace + Team::index() * SCRATCH;
-}
 #endif

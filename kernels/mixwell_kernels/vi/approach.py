@@ -7,7 +7,6 @@ distance with a few draws and no matrices.
 import numpy as np
 import torch
 
-from mixwell_kernels.density.fused.density import CompiledDensity
 from mixwell_kernels.runtime import Program
 from mixwell_kernels.vi.evaluator import Evaluator
 from mixwell_kernels.vi.family import Approximation
@@ -28,14 +27,13 @@ def program(gpu: bool) -> Program:
 
 
 def is_worth_it(evaluator: Evaluator, q: Approximation) -> bool:
-    fused = evaluator.compiled.path == "fused"
+    fused = evaluator.density.path == "fused"
     return fused and len(q.logits) == 1 and evaluator.dim >= _LEAST_DIM and evaluator.rows >= _DRAWS
 
 
 def approach(evaluator: Evaluator, q: Approximation, random: np.random.Generator) -> Approximation:
     """From a Gaussian without correlations, to another."""
-    compiled, dim, backend = evaluator.compiled, evaluator.dim, evaluator.compiled.backend
-    assert isinstance(compiled, CompiledDensity)
+    density, dim, backend = evaluator.density, evaluator.dim, evaluator.density.backend
     sizes = [_CONTROL, (4 + 2 * _MEMORY) * 2 * dim, _DRAWS // 2 * dim]
     host = np.zeros(sum(sizes))
     best = slice(_CONTROL, _CONTROL + 2 * dim)
@@ -46,6 +44,7 @@ def approach(evaluator: Evaluator, q: Approximation, random: np.random.Generator
     points, slopes, values = torch.empty(
         (2 * dim + 1) * _DRAWS, dtype=torch.float64, device=backend.device
     ).split_with_sizes([_DRAWS * dim, _DRAWS * dim, _DRAWS])
+    points, slopes = points.view(_DRAWS, dim), slopes.view(_DRAWS, dim)
     decide = backend.kernel(program(backend.gpu), "approach").bind(
         1, _THREADS[backend.gpu], control=control, vectors=vectors, noise=noise,
         points=points, values=values, slopes=slopes, dim=dim, tolerance=_TOLERANCE * dim,
@@ -53,11 +52,9 @@ def approach(evaluator: Evaluator, q: Approximation, random: np.random.Generator
     queued = min(_QUEUED_TRIALS, evaluator.rows // _DRAWS) if backend.gpu else 1
     decide()
     for _ in range(_TRIALS // queued):
-        evaluator.pause()
+        evaluator.check_cancelled()
         for _ in range(queued):
-            compiled.launch(
-                "evaluate", _DRAWS, positions=points, values=values, gradients=slopes, points=_DRAWS
-            )
+            density.evaluate_into(points, values, slopes)
             decide()
         if (found := state[: best.stop].cpu().numpy())[0]:
             break

@@ -7,11 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mixwell_kernels.density.points import (
-    Pause,
-    no_pause,
-    rows_between_pauses,
-)
+from mixwell_kernels.cancel import CheckCancelled, never_cancelled
 from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.pareto import trusted_k
 from mixwell_kernels.importance.proposal import Proposal
@@ -20,7 +16,7 @@ from mixwell_kernels.vi.fit import Fit
 
 # k-hat's own standard error is about 0.13 with the fewest draws, and 0.06 with the most.
 _FEWEST_DRAWS, _MOST_DRAWS = 1 << 12, 1 << 16
-_PAUSES = 4  # launches' worth of work, within those bounds
+_CHECKS = 4  # launches' worth of work, within those bounds
 _ELEMENTS = {True: 1 << 28, False: 1 << 23}  # and random numbers, on a GPU and on the CPU
 _OWN_SEED = 0x9E3779B97F4A7C15  # so that a sample with the fit's seed is independent of its assessment
 _MISSED = 0.25  # standard deviations
@@ -38,24 +34,24 @@ class Assessment:
 
 
 def draw_batches(
-    fit: Fit, n: int, seed: int, pause: Pause = no_pause
+    fit: Fit, n: int, seed: int, check_cancelled: CheckCancelled = never_cancelled
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Independent draws from the fit, with the target's log density at them and the fit's own."""
-    compiled = fit.compiled
-    proposal = Proposal(fit.state.approximation.mixture(), compiled.backend)
-    rows = min(batch_rows(compiled.backend, 16 * fit.density.dim), rows_between_pauses(compiled))
+    density = fit.density
+    proposal = Proposal(fit.state.approximation.mixture(), density.backend)
+    rows = min(batch_rows(density.backend, 16 * fit.target.dim), density.points_between_checks)
     for begin in range(0, n, rows):
-        pause()
+        check_cancelled()
         points, log_q = proposal.draw(seed, begin, min(rows, n - begin))
-        yield points, compiled.evaluate(points)[0], log_q
+        yield points, density.evaluate(points)[0], log_q
 
 
-def assess(fit: Fit, pause: Pause = no_pause) -> Assessment:
-    backend = fit.compiled.backend
-    affordable = min(_PAUSES * rows_between_pauses(fit.compiled), _ELEMENTS[backend.gpu] // fit.density.dim)
+def assess(fit: Fit, check_cancelled: CheckCancelled = never_cancelled) -> Assessment:
+    backend = fit.density.backend
+    affordable = min(_CHECKS * fit.density.points_between_checks, _ELEMENTS[backend.gpu] // fit.target.dim)
     n = min(max(affordable, _FEWEST_DRAWS), _MOST_DRAWS)
     tally, log_weights, failing = Tally(backend, n, Wanted()), [], None
-    for points, log_p, log_q in draw_batches(fit, n, fit.state.seed ^ _OWN_SEED, pause):
+    for points, log_p, log_q in draw_batches(fit, n, fit.state.seed ^ _OWN_SEED, check_cancelled):
         log_weights.append(log_p - log_q)
         tally.add(points, log_weights[-1].nan_to_num(-math.inf, -math.inf, -math.inf))
         if failing is None and len(failed := (~log_p.isfinite()).nonzero()):
@@ -73,7 +69,7 @@ def assess(fit: Fit, pause: Pause = no_pause) -> Assessment:
     if failing is not None:
         warnings.append(
             f"The density is not finite at {n - len(finite):,} of {n:,} draws of the fit, which the "
-            f"ELBO leaves out: {fit.density.model.explain(failing)}. Declare each parameter's true support."
+            f"ELBO leaves out: {fit.target.model.explain(failing)}. Declare each parameter's true support."
         )
     if weighted and weighted.reliable:
         warnings += _correction_warnings(fit, weighted.smoothed, pareto_k)
@@ -102,7 +98,7 @@ def _correction_warnings(fit: Fit, corrected: Estimates, pareto_k: float) -> lis
     if not (off := shifted | widened).any():
         return []
     worst = int(np.argmax(off * (shifts + ratios)))
-    name = fit.density.model.coordinate_name(worst)
+    name = fit.target.model.coordinate_name(worst)
     return [
         f"Importance weights move the mean of {name} by {shifts[worst]:.2g} of the fit's standard "
         f"deviations, and multiply that deviation by {ratios[worst] ** 0.5:.2g}, unconstrained. Take "
@@ -117,7 +113,7 @@ def _remedy(fit: Fit) -> str:
 
 def _status_warnings(fit: Fit) -> list[str]:
     state = fit.state
-    runaway = fit.density.model.coordinate_name(state.approximation.runaway() or 0)
+    runaway = fit.target.model.coordinate_name(state.approximation.runaway() or 0)
     reason = {
         "running": "Call resume() on it, or raise max_steps.",
         "not_finite": "The density or its gradient was NaN or infinite at some of its draws, so this is "
@@ -134,9 +130,9 @@ def _status_warnings(fit: Fit) -> list[str]:
 
 def _moment_warnings(fit: Fit) -> list[str]:
     """Against a target's exact mean. A mode that the draws never reach leaves no trace in k-hat."""
-    if fit.density.moments is None or fit.state.status != "converged":
+    if fit.target.moments is None or fit.state.status != "converged":
         return []
-    (mean, deviations), q = (moment.numpy() for moment in fit.density.moments), fit.state.approximation
+    (mean, deviations), q = (moment.numpy() for moment in fit.target.moments), fit.state.approximation
     miss = float(np.abs((q.weights @ q.means - mean) / deviations).max())
     if miss <= _MISSED:
         return []
@@ -148,7 +144,7 @@ def _moment_warnings(fit: Fit) -> list[str]:
 
 def _mass_warnings(fit: Fit, raw: Estimates) -> list[str]:
     """A target whose moments are known is normalised, so the mean weight is the mass that the fit reaches."""
-    if fit.density.moments is None or raw.log_evidence + 2 * _NOISE * raw.log_evidence_error > -_MISSED_MASS:
+    if fit.target.moments is None or raw.log_evidence + 2 * _NOISE * raw.log_evidence_error > -_MISSED_MASS:
         return []
     return [
         f"The fit's draws never reach about {-math.expm1(raw.log_evidence):.0%} of the target's mass: it "

@@ -3,13 +3,8 @@
 import torch
 from threadpoolctl import ThreadpoolController
 
-from mixwell_kernels.density.fused.density import CompiledDensity
-from mixwell_kernels.density.points import (
-    Pause,
-    PointDensity,
-    no_pause,
-    rows_between_pauses,
-)
+from mixwell_kernels.cancel import CheckCancelled, never_cancelled
+from mixwell_kernels.density.base import Density
 from mixwell_kernels.vi.family import Array
 
 _UNPINNED_ELEMENTS = 2048  # so few that pinned memory would cost more to get than it saves
@@ -27,18 +22,18 @@ def keep_numpy_to_one_thread() -> None:
 
 
 class Evaluator:
-    """Evaluates in launches of up to `rows` points, and calls `pause` before each."""
+    """Evaluates in launches of up to `rows` points, and calls `check_cancelled` before each."""
 
-    def __init__(self, compiled: PointDensity) -> None:
-        self.compiled, self.device, self.dim = compiled, compiled.backend.device, compiled.density.dim
-        self.pause: Pause = no_pause
-        self.rows = rows_between_pauses(compiled)
+    def __init__(self, density: Density) -> None:
+        self.density, self.device, self.dim = density, density.backend.device, density.target.dim
+        self.check_cancelled: CheckCancelled = never_cancelled
+        self.rows = density.points_between_checks
 
     def __call__(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         results = []
         for begin in range(0, len(points), self.rows):
-            self.pause()
-            results.append(self.compiled.evaluate(points[begin : begin + self.rows]))
+            self.check_cancelled()
+            results.append(self.density.evaluate(points[begin : begin + self.rows]))
         if len(results) == 1:
             return results[0]
         return torch.cat([values for values, _ in results]), torch.cat([slopes for _, slopes in results])
@@ -51,9 +46,7 @@ class RoundTrip:
     """Write `points`, call `evaluate`, and read `values` and `slopes`: one launch between two copies."""
 
     def __init__(self, evaluator: Evaluator, count: int) -> None:
-        assert isinstance(evaluator.compiled, CompiledDensity)
-        self._launch = evaluator.compiled.launch
-        self._evaluator, self._count, dim = evaluator, count, evaluator.dim
+        self._evaluator, dim = evaluator, evaluator.dim
         self._mirrored, size = evaluator.device.type == "cuda", count * dim
         pinned = self._mirrored and size > _UNPINNED_ELEMENTS
         host = torch.empty(2 * size + count, dtype=torch.float64, pin_memory=pinned)
@@ -64,20 +57,13 @@ class RoundTrip:
         self._host, self._device = (
             memory.split_with_sizes([size, size + count]) for memory in (host, device)
         )
-        self._gradients, self._values = self._device[1].split_with_sizes([size, count])
+        gradients, values = self._device[1].split_with_sizes([size, count])
+        self._tensors = self._device[0].view(count, dim), values, gradients.view(count, dim)
 
     def evaluate(self) -> None:
-        self._evaluator.pause()
-        count = self._count
+        self._evaluator.check_cancelled()
         if self._mirrored:
             self._device[0].copy_(self._host[0], non_blocking=True)
-        self._launch(
-            "evaluate",
-            count,
-            positions=self._device[0],
-            values=self._values,
-            gradients=self._gradients,
-            points=count,
-        )
+        self._evaluator.density.evaluate_into(*self._tensors)
         if self._mirrored:
             self._host[1].copy_(self._device[1])

@@ -12,12 +12,9 @@ from typing import Literal
 import numpy as np
 import torch
 
+from mixwell_kernels.cancel import CheckCancelled, never_cancelled
 from mixwell_kernels.checks import check_finite
-from mixwell_kernels.density.points import (
-    Pause,
-    PointDensity,
-    no_pause,
-)
+from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.start import find_start
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.vi import approach
@@ -77,33 +74,33 @@ class Fit:
 
     def __init__(self, evaluator: Evaluator, state: FitState) -> None:
         self.evaluator, self.state = evaluator, state
-        self.compiled, self.density = evaluator.compiled, evaluator.compiled.density
+        self.density, self.target = evaluator.density, evaluator.density.target
         self._counts = state.options.draw_counts(evaluator.dim)
         self._tolerance = _TOLERANCE * state.approximation.free_parameters
         self._current: tuple[Objective, Evaluation] | None = None
 
     @classmethod
-    def of(cls, compiled: PointDensity, state: FitState) -> "Fit":
-        return cls(Evaluator(compiled), state)
+    def of(cls, density: Density, state: FitState) -> "Fit":
+        return cls(Evaluator(density), state)
 
     @classmethod
     def create(
         cls,
-        compiled: PointDensity,
+        density: Density,
         options: Options,
         seed: int,
         init: torch.Tensor | None = None,
-        pause: Pause = no_pause,
+        check_cancelled: CheckCancelled = never_cancelled,
     ) -> "Fit":
         """`init` is unconstrained: (dim), or for a mixture also (starts, dim), in place of its search."""
-        evaluator = Evaluator(compiled)
-        evaluator.pause = pause
+        evaluator = Evaluator(density)
+        evaluator.check_cancelled = check_cancelled
         objective = _objective(evaluator, options, seed, 0)
         if init is None:
-            start = find_start(compiled, _START_POINTS, seed, None)
+            start = find_start(density, _START_POINTS, seed, None)
             points, warnings = best_point(evaluator, start.positions)[None], start.warnings
         else:
-            points, warnings = _checked_init(init, compiled.density.dim, options), []
+            points, warnings = _checked_init(init, density.target.dim, options), []
         with np.errstate(all="ignore"):
             if options.components == 1:
                 at = narrow_start(objective, points[0], options.dense)
@@ -119,7 +116,7 @@ class Fit:
         if not math.isfinite(at.value):
             raise no_start(evaluator, points[0])
         state = FitState(
-            options, seed, compiled.team, at.approximation, (at.value,), warnings, path=compiled.path
+            options, seed, density.team, at.approximation, (at.value,), warnings, path=density.path
         )
         fit = cls(evaluator, state)
         fit._current = objective, at
@@ -130,12 +127,12 @@ class Fit:
         """For each component, in the present stage."""
         return self._counts[self.state.stage]
 
-    def step(self, pause: Pause = no_pause) -> None:
+    def step(self, check_cancelled: CheckCancelled = never_cancelled) -> None:
         """Does nothing once the fit has stopped."""
         state = self.state
         if state.status != "running":
             return
-        self.evaluator.pause = pause
+        self.evaluator.check_cancelled = check_cancelled
         with np.errstate(all="ignore"):
             if self._current is None:
                 objective = _objective(self.evaluator, state.options, state.seed, state.stage)

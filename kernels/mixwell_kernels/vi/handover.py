@@ -3,16 +3,15 @@
 import numpy as np
 import torch
 
-from mixwell_kernels.density.points import (
-    compile_for_points,
-)
-from mixwell_kernels.density.target import Density
+from mixwell_kernels.density.choice import compile_for_points
+from mixwell_kernels.density.precision import SAMPLING_TOLERANCE
+from mixwell_kernels.density.start import is_usable, replace_unusable
+from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import GROUP, Metric
-from mixwell_kernels.mcmc.precision import SAMPLING_TOLERANCE
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.sampler import Sampler
 from mixwell_kernels.runtime import Backend
 from mixwell_kernels.vi.family import Approximation
 
@@ -22,7 +21,7 @@ _MOST_DIRECTIONS = 64
 
 def chains_from_fit(
     q: Approximation,
-    density: Density,
+    target: Target,
     backend: Backend,
     count: int,
     sampler: Sampler,
@@ -30,18 +29,14 @@ def chains_from_fit(
     precision: str,
 ) -> Chains:
     """Each chain starts at a draw from q. Those that fall outside the support share the others' points."""
-    if q.means.shape[1] != density.dim:
+    if q.means.shape[1] != target.dim:
         raise InputError(
-            f"init is a fit with {q.means.shape[1]} coordinates, but the target has {density.dim}; pass "
+            f"init is a fit with {q.means.shape[1]} coordinates, but the target has {target.dim}; pass "
             "a fit of this target"
         )
     draws = Proposal(q.mixture(), backend).draw(seed, 0, count)[0]
-    values, slopes = compile_for_points(density, backend).evaluate(draws)
-    usable = values.isfinite() & slopes.isfinite().all(1)
-    donors, pending = usable.nonzero()[:, 0], (~usable).nonzero()[:, 0]
-    if len(donors):
-        draws[pending] = draws[donors[pending % len(donors)]]
-    chains = Chains.create(density, backend, count, sampler, seed, draws, precision)
+    replace_unusable(draws, is_usable(*compile_for_points(target, backend).evaluate(draws)))
+    chains = Chains.create(target, backend, count, sampler, seed, draws, precision)
     state = chains.state
     state.metric, state.informed, state.chosen_start = first_metric(q, backend.device), True, False
     chains.choose_precision(SAMPLING_TOLERANCE)

@@ -50,7 +50,7 @@ class Objective:
         self._lower = np.tri(dim) if dense else None
         small = self._matrices and self.count * dim * dim <= _HOST_PRODUCT and self.count < evaluator.rows
         self._round_trip = (
-            RoundTrip(evaluator, self.count + 1) if small and evaluator.compiled.path == "fused" else None
+            RoundTrip(evaluator, self.count + 1) if small and evaluator.density.path == "fused" else None
         )
 
     @functools.cached_property

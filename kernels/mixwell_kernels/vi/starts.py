@@ -44,7 +44,7 @@ def best_point(evaluator: Evaluator, points: torch.Tensor) -> Array:
 
     The origin is often a saddle, so each step towards it must be paid for by a much higher density.
     """
-    start = evaluator.compiled.density.start
+    start = evaluator.density.target.start
     origin = 0 if start is None else evaluator.to_device(start)
     candidates = torch.cat([origin + (points - origin) * shrink for shrink in _SHRINKS])
     values, slopes = evaluator(candidates)
@@ -56,7 +56,7 @@ def best_point(evaluator: Evaluator, points: torch.Tensor) -> Array:
 def no_start(evaluator: Evaluator, point: Array) -> InputError:
     nearby = torch.from_numpy(point + 1e-9 * np.random.default_rng(0).standard_normal((64, len(point))))
     worst = nearby[int((~evaluator(nearby)[0].isfinite()).byte().argmax())]
-    cause = evaluator.compiled.density.model.explain(worst)
+    cause = evaluator.density.target.model.explain(worst)
     return InputError(
         f"no Gaussian around the starting point has a finite ELBO: {cause}. Pass an init inside the support"
     )
@@ -118,7 +118,7 @@ def _search(objective: Objective, modes: list[Evaluation], count: int, random: n
         points = _scattered(evaluator, best.approximation, _SCREENED, random)
         on_device = evaluator.to_device(points)
         log_p = evaluator(on_device)[0]
-        log_q = Proposal(_together(modes).mixture(), evaluator.compiled.backend).log_density(on_device)
+        log_q = Proposal(_together(modes).mixture(), evaluator.density.backend).log_density(on_device)
         heights = torch.where(log_p - log_q > best.value + _NEGLIGIBLE, log_p, -math.inf).cpu().numpy()
         for place in np.argsort(-heights, kind="stable")[:_STARTS_PER_COMPONENT]:
             if heights[place] > -math.inf:
@@ -137,7 +137,7 @@ def _search_nearby(objective: Objective, modes: list[Evaluation], random: np.ran
     noise *= random.uniform(3, 16, (count, 1)) / np.linalg.norm(noise, axis=1, keepdims=True)
     points = q.means + (noise @ q.scales[0].T if q.dense else noise * q.scales)
     on_device = evaluator.to_device(points)
-    log_q = Proposal(_together(modes).mixture(), evaluator.compiled.backend).log_density(on_device)
+    log_q = Proposal(_together(modes).mixture(), evaluator.density.backend).log_density(on_device)
     excess = (evaluator(on_device)[0] - log_q - best.value).cpu().numpy()
     for place in np.argsort(-excess, kind="stable")[:_STARTS_PER_COMPONENT]:
         if excess[place] > 1:
@@ -148,7 +148,7 @@ def _scattered(evaluator: Evaluator, mode: Approximation, count: int, random: np
     """A quarter each: where chains start; much further out; around a mode, in its own units; and on the
     line from that mode through the origin, where mirrored and shrunken modes lie."""
     quarter = count // 4
-    usual = evaluator.compiled.density.initial_points(quarter, random)
+    usual = evaluator.density.target.initial_points(quarter, random)
     centre, noise = usual.mean(0), random.standard_normal(usual.shape)
     further = centre + (usual - centre) * np.resize([4.0, 20.0, 60.0], (quarter, 1))
     spread = noise @ mode.scales[0].T if mode.dense else noise * mode.scales
@@ -186,7 +186,7 @@ def _with_another_component(
     evaluator: Evaluator, q: Approximation, random: np.random.Generator
 ) -> Approximation:
     """A light one, towards the draw at which q falls furthest short of the target."""
-    points, log_q = Proposal(q.mixture(), evaluator.compiled.backend).draw(
+    points, log_q = Proposal(q.mixture(), evaluator.density.backend).draw(
         int(random.integers(2**63)), 0, _PROBES
     )
     shortfalls = (evaluator(points)[0] - log_q).nan_to_num(-math.inf, -math.inf)

@@ -4,7 +4,8 @@ from mixwell.wire.codec import MAX_AXES
 from mixwell_kernels import compiler
 from mixwell_kernels.importance import estimate
 from mixwell_kernels.importance.reservoir import MAX_RESAMPLED
-from mixwell_kernels.mcmc import chains, samplers
+from mixwell_kernels.mcmc import chains
+from mixwell_kernels.mcmc.samplers import hmc, nuts
 from mixwell_kernels.mixture.limits import LIMITS as GMM_LIMITS
 from mixwell_kernels.runtime.child import COMPILE_SECONDS
 from mixwell_kernels.vae import draws as latent_draws
@@ -36,8 +37,8 @@ LIMITS = {
     "job_entries": MAX_JOB_ENTRIES,
     "chains": chains.MAX_CHAINS,
     "chain_iterations": chains.MAX_ITERATIONS,
-    "hmc_num_steps": samplers.MAX_STEPS,
-    "nuts_max_depth": samplers.MAX_DEPTH,
+    "hmc_num_steps": hmc.MAX_STEPS,
+    "nuts_max_depth": nuts.MAX_DEPTH,
     "model_dim": compiler.MAX_DIM,
     "graph_nodes": compiler.MAX_NODES,
     "graph_node_axes": compiler.MAX_AXES,

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixwell_kernels.density.spec import Recipe
-from mixwell_kernels.density.target import Density
-from mixwell_kernels.mcmc.chains import Chains, ChainState
-from mixwell_kernels.mcmc.trace import Trace
+from mixwell_kernels.density.spec import TargetSpec
+from mixwell_kernels.density.target import Target
+from mixwell_kernels.mcmc.chains import Chains
+from mixwell_kernels.mcmc.drivers.fused import next_launch_length
+from mixwell_kernels.mcmc.state import ChainState
+from mixwell_kernels.mcmc.trace import Trace, join_traces
 from mixwell_kernels.runtime import Backend
 from mixwell_server.cluster import groups, pool
 from mixwell_server.cluster.pool import LocalPool, Shared, Unit, describe_devices
@@ -37,17 +39,17 @@ class GroupedChains(Chains):
 
     state: GroupedState
 
-    def __init__(self, recipe: Recipe, density: Density, backend: Backend, state: GroupedState) -> None:
-        super().__init__(density, backend, state)
-        self._recipe, self._pool = recipe, pool.connected or LocalPool(backend)
-        self._target: Shared | None = None
-        self._launch_iterations = _FIRST_ROUND
+    def __init__(self, spec: TargetSpec, target: Target, backend: Backend, state: GroupedState) -> None:
+        super().__init__(target, backend, state)
+        self._spec, self._pool = spec, pool.connected or LocalPool(backend)
+        self._shared_spec: Shared | None = None
+        self._round_length = _FIRST_ROUND
 
     @classmethod
-    def split(cls, recipe: Recipe, whole: Chains, check: Callable[[], None]) -> "GroupedChains":
+    def split(cls, spec: TargetSpec, whole: Chains, check: Callable[[], None]) -> "GroupedChains":
         """From new chains, whose starting points they keep."""
         state = whole.state
-        chains = cls(recipe, whole.density, whole.backend, GroupedState(**vars(state)))
+        chains = cls(spec, whole.target, whole.backend, GroupedState(**vars(state)))
         least = _LEAST_OF_MANY if whole.count >= _MANY_CHAINS else _LEAST_OF_FEW
         count = max(1, min(chains._pool.width(), whole.count // least))
         seeds = np.random.SeedSequence(state.seed).generate_state(count, np.uint64) >> np.uint64(1)
@@ -67,6 +69,10 @@ class GroupedChains(Chains):
     def precision_warnings(self) -> list[str]:
         return list(self.state.rounding)
 
+    def warm_up_bytes(self, iterations: int) -> int:
+        """Each worker checks its own memory."""
+        return 0
+
     def warm_up(self, iterations: int) -> Generator[Trace, None, None]:
         """One unit for each group. If it is stopped, the chains are as they were."""
         if iterations:
@@ -77,21 +83,19 @@ class GroupedChains(Chains):
         self,
         iterations: int,
         thin: int = 0,
-        tuning: torch.Tensor | None = None,
-        max_length: int | None = None,
+        tuners: torch.Tensor | None = None,
+        max_depth: int | None = None,
         after_last_launch: Callable[[], None] | None = None,
     ) -> Iterator[Trace]:
-        assert tuning is None and max_length is None
-        most, done = self._longest_trace(thin) or iterations, 0
+        assert tuners is None and max_depth is None
+        most, done = self.state.longest_trace(thin) or iterations, 0
         while done < iterations:
-            length, kept_every = _next_round(
-                min(self._launch_iterations, iterations - done, most), done, thin
-            )
+            length, kept_every = _next_round(min(self._round_length, iterations - done, most), done, thin)
             done += length
             trace, seconds = yield from self._move(
                 groups.advance_chains, length, kept_every, done == iterations
             )
-            self._pace(length, seconds, _ROUND_SECONDS)
+            self._round_length = next_launch_length(self._round_length, length, seconds, _ROUND_SECONDS)
             if after_last_launch and done == iterations:
                 after_last_launch()
                 self.backend.synchronize()
@@ -109,9 +113,9 @@ class GroupedChains(Chains):
                 except StopIteration as end:
                     answers = end.value
                     break
-                yield Trace(0, 0, 0, 0)
+                yield Trace()
         moved: list[groups.Moved] = answers.values
-        trace = groups.joined([each.trace for each in moved], iterations, axis=0)
+        trace = join_traces([each.trace for each in moved], side_by_side=True)
         if trace.draws is not None and trace.statistics is not None:
             device = self.backend.device
             trace = dataclasses.replace(
@@ -123,8 +127,8 @@ class GroupedChains(Chains):
         return trace, max(each.seconds for each in moved)
 
     def _targets(self, count: int) -> list[Shared]:
-        self._target = self._target or self._pool.share(self._recipe)
-        return [self._target] * count
+        self._shared_spec = self._shared_spec or self._pool.share(self._spec)
+        return [self._shared_spec] * count
 
     def _adopt(self, moved: Sequence[ChainState], devices: Sequence[str]) -> None:
         """If one group needs float64, all get it, so that a result has one precision."""

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import torch
 
-from mixwell_kernels.density.spec import Recipe
-from mixwell_kernels.mcmc.adaptation.windowed import warm_up, window_bytes
-from mixwell_kernels.mcmc.chains import Chains, ChainState
+from mixwell_kernels.density.spec import TargetSpec
+from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import Metric
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers import restore_sampler
+from mixwell_kernels.mcmc.state import ChainState
 from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.runtime import Backend, backend_for
 from mixwell_kernels.runtime.mirror import Mirror
@@ -28,9 +28,9 @@ _PLAIN_FIELDS = ("seed", "team", "precision", "iteration", "warmed_up", "chosen_
 class ChainSet(Resource):
     kind = "chains"
 
-    def __init__(self, recipe: Recipe, chains: Chains, warmup_seconds: float = 0.0) -> None:
+    def __init__(self, spec: TargetSpec, chains: Chains, warmup_seconds: float = 0.0) -> None:
         super().__init__()
-        self.recipe, self.chains, self.warmup_seconds = recipe, chains, warmup_seconds
+        self.spec, self.chains, self.warmup_seconds = spec, chains, warmup_seconds
         self.mirrored = Mirror(chains.backend)  # of the positions and the acceptances
         self.brief_iterations = 0  # of the last step, if that took next to no time
         # While the last thing that the chains did is part of a warm-up: their state before it.
@@ -53,7 +53,7 @@ class ChainSet(Resource):
             raise
 
     def interrupt(self) -> None:
-        self.chains.brake.pull()
+        self.chains.cancel_flag.set()
 
     def mirror(self) -> None:
         self.mirrored.queue(self.chains.state.positions, self.chains.accepted)
@@ -70,11 +70,10 @@ class ChainSet(Resource):
         """With `again`, first undo the warm-up that was interrupted: it cannot go on from its middle."""
         chains = self.chains
         chains.check_iterations("warmup", iterations)
-        if isinstance(chains, GroupedChains):
-            traces = chains.warm_up(iterations)
-        else:
-            traces, needed = warm_up(chains, iterations), window_bytes(chains, iterations)
-            require_memory(chains.backend.device, needed, "the warm-up", "use fewer chains")
+        require_memory(
+            chains.backend.device, chains.warm_up_bytes(iterations), "the warm-up", "use fewer chains"
+        )
+        traces = chains.warm_up(iterations)
         found, earlier, began = chains.state, self.before_warm_up, time.perf_counter()
         start = earlier if again and earlier else found
         chains.state, moved, self.brief_iterations = _copy(start), False, 0
@@ -101,20 +100,20 @@ class ChainSet(Resource):
             fields["before"], earlier = _saved(self.before_warm_up, "before/")
             tensors |= earlier
         fields["warmup_seconds"], tensors["accepted"] = self.warmup_seconds, self.chains.accepted
-        return save_recipe(self.recipe, fields, tensors)
+        return save_recipe(self.spec, fields, tensors)
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        recipe, tensors = load_recipe(snapshot, device)
+        spec, tensors = load_recipe(snapshot, device)
         fields, backend = snapshot.fields, backend_for(device)
-        density, state = recipe.build(), _restored(fields, tensors, backend)
+        target, state = spec.build(), _restored(fields, tensors, backend)
         chains = (
-            GroupedChains(recipe, density, backend, state)
+            GroupedChains(spec, target, backend, state)
             if isinstance(state, GroupedState)
-            else Chains(density, backend, state)
+            else Chains(target, backend, state)
         )
         chains.accepted = tensors["accepted"]
-        restored = cls(recipe, chains, fields["warmup_seconds"])
+        restored = cls(spec, chains, fields["warmup_seconds"])
         if "before" in fields:
             restored.before_warm_up = _restored(fields["before"], tensors, backend, "before/")
         return restored
@@ -127,7 +126,7 @@ def _copy(state: ChainState) -> ChainState:
 
 def _saved(state: ChainState, prefix: str = "") -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
-    fields |= {"sampler": dataclasses.asdict(state.sampler), "warnings": list(state.warnings)}
+    fields |= {"sampler": state.sampler.saved(), "warnings": list(state.warnings)}
     tensors = {"positions": state.positions, "step_sizes": state.step_sizes}
     tensors |= {part.name: getattr(state.metric, part.name) for part in dataclasses.fields(Metric)}
     if isinstance(state, GroupedState):
@@ -142,7 +141,7 @@ def _restored(
 ) -> ChainState:
     """A group has no `backend` here: it runs on a worker's."""
     state = ChainState(
-        Sampler(**fields["sampler"]),
+        restore_sampler(fields["sampler"]),
         positions=tensors[f"{prefix}positions"],
         metric=Metric(*(tensors[prefix + part.name] for part in dataclasses.fields(Metric))),
         step_sizes=tensors[f"{prefix}step_sizes"],

@@ -13,11 +13,10 @@ import torch
 
 from mixwell.errors import InvalidArgumentError, NotFoundError
 from mixwell_kernels.compiler import element_name
-from mixwell_kernels.density.spec import Recipe
-from mixwell_kernels.density.target import Density
+from mixwell_kernels.density.spec import TargetSpec
+from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc import advice, diagnostics
-from mixwell_kernels.mcmc.chains import TRACE_BYTES
-from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
 from mixwell_server.base.memory import require_memory
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.recipes import host_copies, load_target, save_recipe
@@ -46,11 +45,12 @@ class Record:
     independent: bool = False  # draws from a variational fit, which `chains_id` then names
     path: str = "fused"
     device: str = ""  # if it was not the server's own
+    extra_statistics: list[str] = field(default_factory=list)  # the sampler's own
 
 
-def choose_variables(density: Density, names: Sequence[str]) -> list[str]:
+def choose_variables(target: Target, names: Sequence[str]) -> list[str]:
     """The names given, once each, or all."""
-    known = density.model.variables
+    known = target.model.variables
     for name in names:
         if name not in known:
             raise InvalidArgumentError(
@@ -60,32 +60,26 @@ def choose_variables(density: Density, names: Sequence[str]) -> list[str]:
 
 
 def require_room(
-    density: Density, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype, device: torch.device
+    target: Target, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Refuse draws that could not be kept and summarised."""
-    reported = sum(density.model.variables[name].size for name in choose_variables(density, chosen))
-    values = (reported if chosen else density.dim) + 2 * reported
+    reported = sum(target.model.variables[name].size for name in choose_variables(target, chosen))
+    values = (reported if chosen else target.dim) + 2 * reported
     needed = chains * draws * (values * dtype.itemsize + 8 * len(STATISTICS))
     needed += min(needed, TRACE_BYTES) + min(20 * needed, diagnostics.working_bytes(chains, draws, device))
     require_memory(device, needed, f"{chains:,} chains of {draws:,} draws", _REMEDY)
-
-
-def split_statistics(statistics: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {
-        name: statistics[..., column].to(dtype) for column, (name, dtype) in enumerate(STATISTICS.items())
-    }
 
 
 class Draws(Resource):
     kind = "draws"
 
     def __init__(
-        self, recipe: Recipe, density: Density, record: Record, values: torch.Tensor, statistics: torch.Tensor
+        self, spec: TargetSpec, target: Target, record: Record, values: torch.Tensor, statistics: torch.Tensor
     ) -> None:
         super().__init__()
-        self.recipe, self.density, self.record = recipe, density, record
+        self.spec, self.target, self.record = spec, target, record
         self.variables = {
-            name: density.model.variables[name] for name in choose_variables(density, record.chosen)
+            name: target.model.variables[name] for name in choose_variables(target, record.chosen)
         }
         # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
         self._values, self._statistics = values, statistics
@@ -95,16 +89,15 @@ class Draws(Resource):
     @classmethod
     def empty(cls, source: ChainSet, variables: Sequence[str]) -> Self:
         chains, state = source.chains, source.chains.state
-        chosen = choose_variables(chains.density, variables) if variables else []
+        chosen = choose_variables(chains.target, variables) if variables else []
         width = (
-            sum(chains.density.model.variables[name].size for name in chosen)
-            if chosen
-            else chains.density.dim
+            sum(chains.target.model.variables[name].size for name in chosen) if chosen else chains.target.dim
         )
         values = state.positions.new_empty(chains.count, 0, width)
-        statistics = values.new_empty(chains.count, 0, len(STATISTICS), dtype=torch.float64)
-        record = Record(source.id, state.seed, state.sampler.length, chosen, path=state.path)
-        return cls(source.recipe, chains.density, record, values, statistics)
+        statistics = values.new_empty(chains.count, 0, state.statistics_count, dtype=torch.float64)
+        record = Record(source.id, state.seed, state.sampler.depth_limit, chosen, path=state.path)
+        record.extra_statistics = list(state.sampler.extra_statistics)
+        return cls(source.spec, chains.target, record, values, statistics)
 
     @property
     def chains(self) -> int:
@@ -117,7 +110,7 @@ class Draws(Resource):
     @property
     def likelihoods(self) -> dict[str, tuple[int, ...]]:
         """Their shapes. They need the positions."""
-        terms = [] if self.record.chosen else self.density.model.terms
+        terms = [] if self.record.chosen else self.target.model.terms
         return {term.name: term.node.shape for term in terms if term.role == "likelihood"}
 
     def make_room(self, source: ChainSet, more: int) -> None:
@@ -125,9 +118,9 @@ class Draws(Resource):
             raise InvalidArgumentError(f"{self.id} came from other chains; leave draws_id out to start anew")
         kept, room = self.record.count, self.record.count + more
         dtype = torch.promote_types(self.dtype, source.chains.dtype)
-        require_room(self.density, self.record.chosen, self.chains, room, dtype, self._values.device)
+        require_room(self.target, self.record.chosen, self.chains, room, dtype, self._values.device)
         values = self._values.new_empty(self.chains, room, self._values.shape[2], dtype=dtype)
-        statistics = self._statistics.new_empty(self.chains, room, len(STATISTICS))
+        statistics = self._statistics.new_empty(self.chains, room, self._statistics.shape[2])
         values[:, :kept], statistics[:, :kept] = self._values[:, :kept], self._statistics[:, :kept]
         self._values, self._statistics = values, statistics
 
@@ -154,10 +147,10 @@ class Draws(Resource):
         record.transitions += trace.iterations * self.chains
         record.steps += trace.steps
         record.divergences += trace.divergences
-        record.cut_short += trace.cut_short
+        record.cut_short += trace.max_depth_hits
         if trace.draws is not None and trace.statistics is not None:
             place = slice(record.count, record.count + trace.draws.shape[1])
-            chosen = record.chosen and self.density.outputs(record.chosen, trace.draws)
+            chosen = record.chosen and self.target.outputs(record.chosen, trace.draws)
             self._values[:, place] = _side_by_side(chosen) if chosen else trace.draws
             self._statistics[:, place] = trace.statistics
             record.count = place.stop
@@ -184,12 +177,12 @@ class Draws(Resource):
         positions = self._values[:, : self.record.count]
         needed = self.chains * self.record.count * size * self.dtype.itemsize
         require_memory(positions.device, needed, f"the values of {name!r}", "take fewer draws")
-        return self.density.outputs([name], positions, terms)[0]
+        return self.target.outputs([name], positions, terms)[0]
 
     def statistics(self) -> dict[str, torch.Tensor]:
         if self.record.independent:
             return dict(zip(INDEPENDENT_STATISTICS, self._statistics.unbind(2), strict=True))
-        return split_statistics(self._statistics[:, : self.record.count])
+        return split_statistics(self._statistics[:, : self.record.count], self.record.extra_statistics)
 
     def summary(self) -> tuple[torch.Tensor, list[str]]:
         """The table of diagnostics.COLUMNS, and every warning."""
@@ -202,9 +195,9 @@ class Draws(Resource):
             warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
             warnings += advice.summary_warnings(table, self._varying(), self._row_name, record.count)
             if record.divergences:
-                warnings = advice.support_warnings(self.density.model) + warnings
-            if self.density.moments:
-                warnings += advice.moment_warnings(table, *self.density.moments)
+                warnings = advice.support_warnings(self.target.model) + warnings
+            if self.target.moments:
+                warnings += advice.moment_warnings(table, *self.target.moments)
             self._summary = record.count, table, warnings
         sampler = advice.sampler_warnings(
             record.transitions, record.divergences, record.cut_short, record.max_depth
@@ -214,9 +207,9 @@ class Draws(Resource):
     def _varying(self) -> torch.Tensor:
         """False for elements that no position changes, like the zeros of a Cholesky factor."""
         points = torch.randn(
-            1, 4, self.density.dim, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+            1, 4, self.target.dim, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
         )
-        (values,) = _side_by_side(self.density.outputs(list(self.variables), points))
+        (values,) = _side_by_side(self.target.outputs(list(self.variables), points))
         return (values != values[0]).any(0)
 
     def _row_name(self, row: int) -> str:
@@ -231,8 +224,11 @@ class Draws(Resource):
     def parts(self) -> Pieces:
         if len(self._cuts) == 1 or self._cuts[-1] < self.record.count:
             self._cuts.append(self.record.count)
-        fields = {"record": dataclasses.asdict(self.record), "cuts": list(self._cuts)}
-        return split_target(save_recipe(self.recipe, fields, {})) | {
+        record = dataclasses.asdict(self.record)
+        if not self.record.extra_statistics:
+            del record["extra_statistics"]  # format 1 has no such key
+        fields = {"record": record, "cuts": list(self._cuts)}
+        return split_target(save_recipe(self.spec, fields, {})) | {
             f"draws-{first}-{end}": functools.partial(self._saved_draws, first, end)
             for first, end in itertools.pairwise(self._cuts)
         }
@@ -243,12 +239,12 @@ class Draws(Resource):
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        recipe, cuts = load_target(snapshot), snapshot.fields["cuts"]
+        spec, cuts = load_target(snapshot), snapshot.fields["cuts"]
         values, statistics = (
             torch.cat([snapshot.tensors[f"{name}.{end}"] for end in cuts[1:]], 1).to(device)
             for name in ("values", "statistics")
         )
-        draws = cls(recipe, recipe.build(), Record(**snapshot.fields["record"]), values, statistics)
+        draws = cls(spec, spec.build(), Record(**snapshot.fields["record"]), values, statistics)
         draws._cuts = list(cuts)
         return draws
 

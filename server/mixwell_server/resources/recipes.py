@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.density.spec import TargetSpec
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.resource import TARGET, Snapshot
 
@@ -16,23 +16,23 @@ def host_copies(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
-def save_recipe(recipe: Recipe, fields: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Snapshot:
+def save_recipe(spec: TargetSpec, fields: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Snapshot:
     """The target, with copies of the resource's own fields and tensors."""
     saved = host_copies(tensors)
-    saved |= {_PREFIX + name: tensor for name, tensor in recipe.tensors.items()}
-    return Snapshot(fields | {TARGET: {"kind": recipe.kind, "fields": recipe.fields}}, saved)
+    saved |= {_PREFIX + name: tensor for name, tensor in spec.tensors.items()}
+    return Snapshot(fields | {TARGET: {"kind": spec.kind, "fields": spec.fields}}, saved)
 
 
-def load_target(snapshot: Snapshot) -> Recipe:
+def load_target(snapshot: Snapshot) -> TargetSpec:
     tensors = {
         name.removeprefix(_PREFIX): tensor
         for name, tensor in snapshot.tensors.items()
         if name.startswith(_PREFIX)
     }
-    return Recipe(tensors=tensors, **snapshot.fields[TARGET])
+    return TargetSpec(tensors=tensors, **snapshot.fields[TARGET])
 
 
-def load_recipe(snapshot: Snapshot, device: torch.device) -> tuple[Recipe, dict[str, torch.Tensor]]:
+def load_recipe(snapshot: Snapshot, device: torch.device) -> tuple[TargetSpec, dict[str, torch.Tensor]]:
     """The target, and the resource's own tensors on the device."""
     own = {name: tensor for name, tensor in snapshot.tensors.items() if not name.startswith(_PREFIX)}
     return load_target(snapshot), {name: tensor.to(device, copy=True) for name, tensor in own.items()}

@@ -6,11 +6,9 @@ from typing import Self
 import numpy as np
 import torch
 
-from mixwell_kernels.density.points import (
-    Pause,
-    compile_for_points,
-)
-from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.cancel import CheckCancelled
+from mixwell_kernels.density.choice import Placement, compile_for_points
+from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vi.assessment import Assessment, assess
 from mixwell_kernels.vi.family import Approximation
@@ -26,20 +24,20 @@ _PLAIN_FIELDS = ("seed", "team", "status", "stage", "stage_start", "quiet_steps"
 class ViFit(Resource):
     kind = "vi"
 
-    def __init__(self, recipe: Recipe, fit: Fit) -> None:
+    def __init__(self, spec: TargetSpec, fit: Fit) -> None:
         super().__init__()
-        self.recipe, self.fit = recipe, fit
+        self.spec, self.fit = spec, fit
         self._assessed: tuple[int, Assessment] | None = None
 
-    def step(self, pause: Pause) -> None:
-        self.fit.step(pause)
+    def step(self, check_cancelled: CheckCancelled) -> None:
+        self.fit.step(check_cancelled)
         metrics.VI_STEPS.inc()
         if self.fit.state.status != "running":
             metrics.VI_FITS.labels(self.fit.state.status).inc()
 
-    def assessment(self, pause: Pause) -> Assessment:
+    def assessment(self, check_cancelled: CheckCancelled) -> Assessment:
         if self._assessed is None or self._assessed[0] != self.fit.state.steps:
-            self._assessed = self.fit.state.steps, assess(self.fit, pause)
+            self._assessed = self.fit.state.steps, assess(self.fit, check_cancelled)
         return self._assessed[1]
 
     def snapshot(self) -> Snapshot:
@@ -49,12 +47,12 @@ class ViFit(Resource):
         history = np.array(state.history, np.float64).reshape(-1, 2, state.approximation.size)
         arrays = vars(state.approximation) | {"trace": np.array(state.trace), "history": history}
         return save_recipe(
-            self.recipe, fields, {name: torch.from_numpy(array) for name, array in arrays.items()}
+            self.spec, fields, {name: torch.from_numpy(array) for name, array in arrays.items()}
         )
 
     @classmethod
     def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        recipe, tensors = load_recipe(snapshot, torch.device("cpu"))
+        spec, tensors = load_recipe(snapshot, torch.device("cpu"))
         fields, backend = snapshot.fields, backend_for(device)
         state = FitState(
             Options(**fields["options"]),
@@ -64,5 +62,5 @@ class ViFit(Resource):
             history=[(move, fall) for move, fall in tensors["history"].numpy()],
             **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
         )
-        compiled = compile_for_points(recipe.build(), backend, path_and_team=(state.path, state.team))
-        return cls(recipe, Fit.of(compiled, state))
+        density = compile_for_points(spec.build(), backend, placement=Placement(state.path, state.team))
+        return cls(spec, Fit.of(density, state))

@@ -11,25 +11,21 @@ from mixwell.errors import InvalidArgumentError, NotFoundError
 from mixwell.v1 import chains_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.density.choice import choose_path
+from mixwell_kernels.density.choice import choose_placement, compile_density
+from mixwell_kernels.density.cost import TREE_COST
+from mixwell_kernels.density.precision import PRECISIONS, likely_dtype
 from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
-from mixwell_kernels.mcmc.chains import (
-    MAX_CHAINS,
-    MAX_ITERATIONS,
-    PRECISIONS,
-    Chains,
-    compile_density,
-    likely_dtype,
-)
+from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS, Chains
 from mixwell_kernels.mcmc.diagnostics import RunningMoments
-from mixwell_kernels.mcmc.samplers import Sampler
-from mixwell_kernels.mcmc.trace import STATISTICS
+from mixwell_kernels.mcmc.sampler import Sampler
+from mixwell_kernels.mcmc.samplers import SAMPLERS
+from mixwell_kernels.mcmc.trace import join_traces, split_statistics
 from mixwell_kernels.vi.handover import chains_from_fit
 from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster import pool
 from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.resources.chains import ChainSet
-from mixwell_server.resources.draws import Draws, choose_variables, require_room, split_statistics
+from mixwell_server.resources.draws import Draws, choose_variables, require_room
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.draws import encode_named
@@ -51,31 +47,31 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         len(init) if init is not None and init.ndim == 2 else _DEFAULT_CHAINS[(cluster or call.backend).gpu]
     )
     check_range("chains", count, 1, MAX_CHAINS)
-    recipe, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
-    density = recipe.build()
-    require_memory(call.device, count * density.dim * _COORDINATE_BYTES, f"{count:,} chains", "use fewer")
+    spec, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
+    target = spec.build()
+    require_memory(call.device, count * target.dim * _COORDINATE_BYTES, f"{count:,} chains", "use fewer")
     if request.HasField("plan"):
         plan, dtype = request.plan, likely_dtype(request.precision or "auto", call.backend)
         check_range("draws times thin", plan.draws * (plan.thin or 1), 0, MAX_ITERATIONS)
-        require_room(density, plan.variables, count, plan.draws, dtype, call.device)
+        require_room(target, plan.variables, count, plan.draws, dtype, call.device)
     precision = request.precision or "auto"
     if request.init_fit_id and init is not None:
         raise InvalidArgumentError("both init and init_fit_id are set; leave one out")
     if request.init_fit_id:
         fitted = call.get(ViFit, request.init_fit_id).fit.state.approximation
-        chains = chains_from_fit(fitted, density, call.backend, count, sampler, request.seed, precision)
+        chains = chains_from_fit(fitted, target, call.backend, count, sampler, request.seed, precision)
     else:
-        chains = Chains.create(density, call.backend, count, sampler, request.seed, init, precision)
+        chains = Chains.create(target, call.backend, count, sampler, request.seed, init, precision)
     if probe:
-        probe.verify(chains.compiled(torch.float64))
+        probe.verify(chains.density(torch.float64))
     chains.state.warnings += [warning[:500] for warning in request.target.graph.warnings[:16]]
     if cluster:
-        chains = GroupedChains.split(recipe, chains, call.checkpoint)
+        chains = GroupedChains.split(spec, chains, call.checkpoint)
     else:
-        chains.compiled(chains.dtype).prepare(sampler.kind).result()
+        chains.prepare().result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
     rounding = [] if request.HasField("plan") else chains.precision_warnings()
-    response = pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(recipe, chains))))
+    response = pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(spec, chains))))
     response.chains.warnings.extend(rounding)
     return response
 
@@ -98,7 +94,7 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
     with call.hold(ChainSet, request.id) as held:
         began, held.brief_iterations = time.perf_counter(), 0
         chains, call.answers_from_progress = held.chains, True
-        done, divergences, cut_short, iteration = call.resumed or (0, 0, 0, chains.state.iteration)
+        done, divergences, max_depth_hits, iteration = call.resumed or (0, 0, 0, chains.state.iteration)
         left = request.iterations - done
         if not left and iteration != chains.state.iteration:
             raise spent(call)
@@ -107,20 +103,23 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
         mirror = left > 0 and positions.nbytes <= codec.CHUNK_BYTES
         for trace in held.advance(left, mirror=mirror):
             done += trace.iterations
-            divergences, cut_short = divergences + trace.divergences, cut_short + trace.cut_short
-            _reached(call, done, divergences, cut_short, chains.state.iteration)
+            divergences, max_depth_hits = (
+                divergences + trace.divergences,
+                max_depth_hits + trace.max_depth_hits,
+            )
+            _reached(call, done, divergences, max_depth_hits, chains.state.iteration)
             if done < request.iterations:
                 call.save_if_due()
                 call.checkpoint()
         # Every HMC transition costs the same, but a NUTS tree can be a hundred times its last.
-        if mirror and not chains.state.sampler.nuts and time.perf_counter() - began < _BRIEF_SECONDS:
+        if mirror and chains.state.sampler.fixed_steps and time.perf_counter() - began < _BRIEF_SECONDS:
             held.brief_iterations = 0 if held.device else left
-        transitions, depth = chains.count * request.iterations, chains.state.sampler.length
+        transitions, depth = chains.count * request.iterations, chains.state.sampler.depth_limit
         response = pb.StepChainsResponse(
             accepted=codec.encode(held.mirrored.arrays[1]) if mirror else call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
-            warnings=sampler_warnings(transitions, divergences, cut_short, depth),
+            warnings=sampler_warnings(transitions, divergences, max_depth_hits, depth),
             execution=call.execution(chains.dtype, chains.state.path, held.device),
         )
         if mirror:
@@ -171,7 +170,7 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
     call.last_message_suffices, thin, moments = False, request.thin or 1, RunningMoments()
     if call.received and not call.resumed:
         raise spent(call)
-    sent, divergences, cut_short = call.resumed or (0, 0, 0)
+    sent, divergences, max_depth_hits = call.resumed or (0, 0, 0)
     names, block = _plan_blocks(call, request, request.draws - sent)
     while sent < request.draws:
         # Held for one block at a time, so that a slow reader keeps nobody from the chains. Part of a
@@ -181,24 +180,26 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
             for trace in held.advance(count * thin, thin):
                 traces.append(trace)
                 call.checkpoint()
-            positions = torch.cat([trace.draws for trace in traces if trace.draws is not None], 1)
-            statistics = torch.cat([trace.statistics for trace in traces if trace.statistics is not None], 1)
+            trace = join_traces(traces)
+            assert trace.draws is not None and trace.statistics is not None
+            positions = trace.draws
+            statistics = split_statistics(trace.statistics, chains.state.sampler.extra_statistics)
             response = pb.StreamChainsResponse(
                 variables=encode_named(
-                    call, zip(names, chains.density.outputs(names, positions), strict=True)
+                    call, zip(names, chains.target.outputs(names, positions), strict=True)
                 ),
-                statistics=encode_named(call, split_statistics(statistics).items()),
+                statistics=encode_named(call, statistics.items()),
                 iteration=chains.state.iteration,
             )
             moments.add(positions)
             sent += count
-            divergences += sum(trace.divergences for trace in traces)
-            cut_short += sum(trace.cut_short for trace in traces)
+            divergences += trace.divergences
+            max_depth_hits += trace.max_depth_hits
             if sent == request.draws:
-                transitions, depth = chains.count * request.draws * thin, chains.state.sampler.length
-                response.warnings.extend(sampler_warnings(transitions, divergences, cut_short, depth))
+                transitions, depth = chains.count * request.draws * thin, chains.state.sampler.depth_limit
+                response.warnings.extend(sampler_warnings(transitions, divergences, max_depth_hits, depth))
                 response.warnings.extend(chains.precision_warnings() + stream_warnings(moments))
-            _reached(call, sent, divergences, cut_short)
+            _reached(call, sent, divergences, max_depth_hits)
         del held, chains, traces, trace, positions, statistics  # a stalled reader pins nothing to the device
         yield response
 
@@ -206,10 +207,10 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
 def _plan_blocks(call: Call, request: pb.StreamChainsRequest, draws: int) -> tuple[list[str], int]:
     """The variables of a stream, and the draws in each of its blocks."""
     chains = call.get(ChainSet, request.id).chains
-    names = choose_variables(chains.density, request.variables)
-    reported = sum(chains.density.model.variables[name].size for name in names)
+    names = choose_variables(chains.target, request.variables)
+    reported = sum(chains.target.model.variables[name].size for name in names)
     draw_bytes = chains.count * (
-        max(reported, chains.density.dim) * chains.dtype.itemsize + 8 * len(STATISTICS)
+        max(reported, chains.target.dim) * chains.dtype.itemsize + 8 * chains.state.statistics_count
     )
     block = min(request.block or max(1, codec.CHUNK_BYTES // draw_bytes), max(draws, 1))
     chains.check_iterations("draws times thin", draws * (request.thin or 1))
@@ -221,28 +222,26 @@ def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.Evalu
     dtype = PRECISIONS.get(request.precision or "float64")
     if dtype is None:
         raise InvalidArgumentError(f"precision is {request.precision!r}; use 'float64' or 'float32'")
-    density, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
+    target, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
     positions = call.tensor("q", request.positions, dtype) if request.HasField("positions") else None
     if positions is None and request.include_source:
-        positions = torch.zeros(density.dim)
-    if positions is None or positions.ndim not in (1, 2) or positions.shape[-1] != density.dim:
+        positions = torch.zeros(target.dim)
+    if positions is None or positions.ndim not in (1, 2) or positions.shape[-1] != target.dim:
         found = "is missing" if positions is None else f"has shape {tuple(positions.shape)}"
-        raise InvalidArgumentError(
-            f"q {found}; it must have shape (points, {density.dim}) or ({density.dim},)"
-        )
+        raise InvalidArgumentError(f"q {found}; it must have shape (points, {target.dim}) or ({target.dim},)")
     require_memory(call.device, 2 * positions.nbytes, "the gradients")
     # The team does not depend on the number of points, so that every call shares one program.
-    path, team = choose_path(density, _DEFAULT_CHAINS[True], call.backend, nuts=True)
-    compile_in = functools.partial(compile_density, density, call.backend, path, team, _DEFAULT_CHAINS[True])
-    compiled = compile_in(dtype)
+    placement = choose_placement(target, _DEFAULT_CHAINS[True], call.backend, TREE_COST)
+    compile_in = functools.partial(compile_density, target, call.backend, placement, _DEFAULT_CHAINS[True])
+    density = compile_in(dtype)
     if probe:
-        probe.verify(compiled if dtype == torch.float64 else compile_in(torch.float64))
-    values, gradients = compiled.evaluate(positions.reshape(-1, density.dim))
+        probe.verify(density if dtype == torch.float64 else compile_in(torch.float64))
+    values, gradients = density.evaluate(positions.reshape(-1, target.dim))
     return pb.EvaluateDensityResponse(
         values=call.encode(values.reshape(positions.shape[:-1])),
         gradients=call.encode(gradients.reshape(positions.shape)),
-        execution=call.execution(dtype, path),
-        source=compiled.source() if request.include_source else "",
+        execution=call.execution(dtype, density.path),
+        source=density.source() if request.include_source else "",
     )
 
 
@@ -266,9 +265,15 @@ def _decode_sampler(message: pb.Sampler) -> Sampler:
     settings = {
         name: getattr(message, name) for name in ("step_size", "target_accept") if message.HasField(name)
     }
-    if message.HasField("hmc_num_steps"):
-        return Sampler("hmc", message.hmc_num_steps, **settings)
-    return Sampler("nuts", message.nuts_max_depth if message.HasField("nuts_max_depth") else 10, **settings)
+    # A member of the oneof is a message of settings, named KIND; or the only setting, named KIND_SETTING.
+    member = message.WhichOneof("kind")
+    if member is None:
+        return SAMPLERS["nuts"](**settings)
+    value = getattr(message, member)
+    if member in SAMPLERS:
+        return SAMPLERS[member](**settings, **{field.name: x for field, x in value.ListFields()})
+    kind, _, setting = member.partition("_")
+    return SAMPLERS[kind](**settings, **{setting: value})
 
 
 def _describe(call: Call, held: ChainSet) -> pb.Chains:
@@ -276,7 +281,7 @@ def _describe(call: Call, held: ChainSet) -> pb.Chains:
     return pb.Chains(
         resource=describe(held),
         count=chains.count,
-        dim=chains.density.dim,
+        dim=chains.target.dim,
         iteration=state.iteration,
         seed=state.seed,
         step_size=state.step_sizes.median().item(),

@@ -10,9 +10,7 @@ from mixwell.v1 import target_pb2
 from mixwell_kernels import InputError, Mixture, importance
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.compiler import Model
-from mixwell_kernels.density.points import (
-    compile_for_points,
-)
+from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.importance.estimate import MAX_SAMPLES
 from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.smoothed import psis, weigh_mixture, weigh_model
@@ -51,7 +49,9 @@ def _from_weights(call: Call, request: Request) -> Response:
     dim = 0 if samples is None else samples.shape[-1]
     _wanted(call, request, log_weights.numel(), dim, log_weights=True)
     log_weights = log_weights.to(call.device, torch.float64)
-    result = psis(log_weights, samples, resample=request.resample, seed=request.seed, pause=call.checkpoint)
+    result = psis(
+        log_weights, samples, resample=request.resample, seed=request.seed, check_cancelled=call.checkpoint
+    )
     variables = [pb.EstimatedVariable(name="x", shape=[dim])] if dim else []
     return _encode(call, request, result, dim, dim, variables, "batched")
 
@@ -70,7 +70,7 @@ def _for_mixture(call: Call, request: Request) -> Response:
             wanted=wanted,
             device=call.device,
             dtype=dtype,
-            pause=call.checkpoint,
+            check_cancelled=call.checkpoint,
         )
         variables = [pb.EstimatedVariable(name="x", shape=[target.dim])]
         return _encode(call, request, result, target.dim, target.dim, variables, "fused")
@@ -90,20 +90,20 @@ def _for_mixture(call: Call, request: Request) -> Response:
 
 def _for_model(call: Call, request: Request) -> Response:
     _refuse_options(request, "")
-    density, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
+    target, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
     proposal, (samples, n) = _proposal(call, request), _source(call, request)
-    variables, computed, width = _place(density.model, choose_variables(density, request.variables))
+    variables, computed, width = _place(target.model, choose_variables(target, request.variables))
     wanted = _wanted(call, request, n if samples is None else len(samples), width)
-    exact = compile_for_points(density, call.backend)
+    exact = compile_for_points(target, call.backend)
     if probe:
         probe.verify(exact)
     rough = decode_precision(request.precision) == torch.float32
-    compiled = compile_for_points(density, call.backend, torch.float32) if rough else exact
+    density = compile_for_points(target, call.backend, torch.float32) if rough else exact
     result = weigh_model(
-        compiled, proposal, samples, n, variables=computed, wanted=wanted, pause=call.checkpoint
+        density, proposal, samples, n, variables=computed, wanted=wanted, check_cancelled=call.checkpoint
     )
     result.warnings.extend(warning[:500] for warning in request.target.graph.warnings[:16])
-    return _encode(call, request, result, density.dim, width, variables, compiled.path)
+    return _encode(call, request, result, target.dim, width, variables, density.path)
 
 
 def _refuse_options(request: Request, source: str) -> None:

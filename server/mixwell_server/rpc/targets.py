@@ -5,7 +5,7 @@ from mixwell.v1 import graph_pb2
 from mixwell.v1 import target_pb2 as pb
 from mixwell_kernels.compiler import check_graph_size
 from mixwell_kernels.density.probe import Probe
-from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_server.rpc.call import Call
 
@@ -16,8 +16,8 @@ _ROLES = {
 }
 
 
-def decode_recipe(call: Call, target: pb.Target) -> Recipe:
-    """Any target. `Recipe.build` checks it."""
+def decode_recipe(call: Call, target: pb.Target) -> TargetSpec:
+    """Any target. `TargetSpec.build` checks it."""
     if target.HasField("regression"):
         regression = target.regression
         fields = {
@@ -26,9 +26,9 @@ def decode_recipe(call: Call, target: pb.Target) -> Recipe:
             if regression.HasField(name)
         }
         tensors = {"x": call.host_tensor("X", regression.x), "y": call.host_tensor("y", regression.y)}
-        return Recipe("regression", fields | {"family": regression.family or "bernoulli"}, tensors)
+        return TargetSpec("regression", fields | {"family": regression.family or "bernoulli"}, tensors)
     if not target.HasField("graph"):
-        return Recipe.of_mixture(decode_mixture(call, "target", target))
+        return TargetSpec.of_mixture(decode_mixture(call, "target", target))
     graph = target.graph
     check_graph_size(max(len(graph.nodes), len(graph.data), len(graph.terms), len(graph.variables)))
     data = {entry.name: call.host_tensor(entry.name, entry.tensor) for entry in graph.data}
@@ -43,7 +43,7 @@ def decode_recipe(call: Call, target: pb.Target) -> Recipe:
         "variables": [[variable.name, variable.node] for variable in graph.variables],
         "start": list(graph.start),
     }
-    return Recipe("graph", fields, data)
+    return TargetSpec("graph", fields, data)
 
 
 def decode_probe(call: Call, target: pb.Target) -> Probe | None:

@@ -7,9 +7,7 @@ import torch
 
 from mixwell.v1 import vi_pb2 as pb
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.density.points import (
-    compile_for_points,
-)
+from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.mcmc.chains import MAX_ITERATIONS
 from mixwell_kernels.vi.assessment import draw_batches
 from mixwell_kernels.vi.fit import Fit
@@ -26,15 +24,15 @@ _PROGRESS_SECONDS = 0.1
 def create_vi_fit(call: Call, request: pb.CreateViFitRequest) -> pb.CreateViFitResponse:
     options = Options(request.family or "meanfield", request.n_components or 1, request.covariance_type)
     init = call.host_tensor("init", request.init) if request.HasField("init") else None
-    recipe, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
-    density = recipe.build()
-    require_memory(call.device, options.working_bytes(density.dim, 1), "the fit", "use a smaller family")
-    compiled = compile_for_points(density, call.backend)
+    spec, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
+    target = spec.build()
+    require_memory(call.device, options.working_bytes(target.dim, 1), "the fit", "use a smaller family")
+    density = compile_for_points(target, call.backend)
     if probe:
-        probe.verify(compiled)
-    fit = Fit.create(compiled, options, request.seed, init, call.checkpoint)
+        probe.verify(density)
+    fit = Fit.create(density, options, request.seed, init, call.checkpoint)
     fit.state.warnings.extend(warning[:500] for warning in request.target.graph.warnings[:16])
-    return pb.CreateViFitResponse(resource=describe(call.add(ViFit(recipe, fit))))
+    return pb.CreateViFitResponse(resource=describe(call.add(ViFit(spec, fit))))
 
 
 def get_vi_fit(call: Call, request: pb.GetViFitRequest) -> pb.GetViFitResponse:
@@ -50,7 +48,7 @@ def step_vi_fit(call: Call, request: pb.StepViFitRequest) -> Iterator[pb.StepViF
         (end,) = call.resumed or [fit.state.steps + steps]
         while fit.state.status == "running" and fit.state.steps < end:
             if checked < (stage := fit.state.stage):
-                needed, checked = fit.state.options.working_bytes(fit.density.dim, stage + 1), stage
+                needed, checked = fit.state.options.working_bytes(fit.target.dim, stage + 1), stage
                 require_memory(call.device, needed, "the fit's draws", "use a smaller family")
             held.step(call.checkpoint)
             call.changed_state, call.progress = True, [end]
@@ -69,11 +67,11 @@ def sample_vi_fit(call: Call, request: pb.SampleViFitRequest) -> pb.SampleViFitR
     n = request.draws
     check_range("n", n, 1, MAX_ITERATIONS)
     with call.hold(ViFit, request.id) as held:
-        density = held.fit.density
-        require_room(density, (), 1, n, torch.float64, call.device)
+        target = held.fit.target
+        require_room(target, (), 1, n, torch.float64, call.device)
         warnings = held.assessment(call.checkpoint).warnings
         record = Record(held.id, request.seed, 0, [], count=n, warnings=list(warnings), independent=True)
-        positions = torch.empty(1, n, density.dim, dtype=torch.float64, device=call.device)
+        positions = torch.empty(1, n, target.dim, dtype=torch.float64, device=call.device)
         statistics = positions.new_empty(1, n, len(INDEPENDENT_STATISTICS))
         began, done = time.perf_counter(), 0
         for points, log_p, log_q in draw_batches(held.fit, n, request.seed, call.checkpoint):
@@ -82,7 +80,7 @@ def sample_vi_fit(call: Call, request: pb.SampleViFitRequest) -> pb.SampleViFitR
             call.backend.synchronize()
         record.sampling_seconds = time.perf_counter() - began
     return pb.SampleViFitResponse(
-        draws_id=call.add(Draws(held.recipe, density, record, positions, statistics)).id
+        draws_id=call.add(Draws(held.spec, target, record, positions, statistics)).id
     )
 
 

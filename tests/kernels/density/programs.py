@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import torch
 
 from mixwell_kernels.density.batched.density import BatchedDensity
+from mixwell_kernels.mcmc.drivers.batched import BatchedDriver
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from tests.kernels.density import models
 
 GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024, processors=100, architecture="sm_90")
@@ -14,9 +16,11 @@ _WIDE = BatchedDensity(models.logistic(256, 70).density, GPU, 32, torch.float64,
 
 BATCHED_PROGRAMS = [
     _GROUPS.row_programs[0],
-    _GROUPS.program("nuts"),
+    _GROUPS.program(BatchedDriver.kernel(Nuts())),
     _WIDE.row_programs[0],
-    _WIDE.program("evaluate"),
+    _WIDE.program(BatchedDensity.evaluate_kernel),
     _WIDE.exchange_program,
 ]
-CLUSTER_PROGRAM = BatchedDensity(models.hierarchical().density, GPU, 2048, torch.float32, 4).program("nuts")
+CLUSTER_PROGRAM = BatchedDensity(models.hierarchical().density, GPU, 2048, torch.float32, 4).program(
+    BatchedDriver.kernel(Nuts())
+)

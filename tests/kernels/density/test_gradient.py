@@ -9,7 +9,7 @@ import torch
 import mixwell as mx
 from mixwell_kernels.density.batched import split
 from mixwell_kernels.density.batched.density import BatchedDensity
-from mixwell_kernels.density.choice import batched_team
+from mixwell_kernels.density.batched.estimates import batched_team
 from mixwell_kernels.runtime import backend_for
 from tests.densities import assert_matches, by_autograd, density_of, interpreted, random_points
 from tests.kernels.compiler.test_random_graphs import random_model

@@ -8,21 +8,21 @@ import numpy as np
 import pytest
 import torch
 
-from mixwell_kernels.density.choice import choose_path
-from mixwell_kernels.mcmc import chains as chains_module
-from mixwell_kernels.mcmc.adaptation.windowed import warm_up
+from mixwell_kernels.density.choice import choose_placement
+from mixwell_kernels.density.cost import TREE_COST
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, summarize
 from mixwell_kernels.mcmc.drivers import batched as run
 from mixwell_kernels.mcmc.metric import Metric
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers.hmc import Hmc
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import backend_for
 from tests.densities import random_points
 from tests.kernels.density import models
 from tests.kernels.density.programs import GPU
 
 LONG = pytest.mark.long
-NUTS, HMC = Sampler("nuts", 4, 0.02), Sampler("hmc", 3, 0.02)
+NUTS, HMC = Nuts(4, step_size=0.02), Hmc(3, step_size=0.02)
 crossed = functools.cache(models.crossed)
 
 
@@ -43,16 +43,18 @@ def test_both_paths_make_the_same_transitions(device, sampler):
     results = []
     for path in "fused", "batched":
         chains = started(device, sampler, path)
-        directions = torch.linalg.qr(random_points(chains.density.dim, 4))[0].T.contiguous()
+        directions = torch.linalg.qr(random_points(chains.target.dim, 4))[0].T.contiguous()
         parts = (
-            1 + random_points(1, chains.density.dim)[0] / 9,
+            1 + random_points(1, chains.target.dim)[0] / 9,
             directions,
             torch.tensor([0.5, -0.3, 1, 0]).double(),
         )
         chains.state.metric = Metric(*(part.to(device) for part in parts))
         tuning = torch.tensor([[-4.0, -4, 0, -4, 0]] * chains.count, device=device)
         traces = list(chains.advance(6, 2, tuning))
-        totals = [sum(getattr(t, name) for t in traces) for name in ("steps", "divergences", "cut_short")]
+        totals = [
+            sum(getattr(t, name) for t in traces) for name in ("steps", "divergences", "max_depth_hits")
+        ]
         kept = [joined(traces, part) for part in ("draws", "gradients", "statistics")]
         results.append([*kept, tuning, chains.state.positions, chains.accepted, torch.tensor(totals)])
     assert results[0][0].diff(dim=1).any()
@@ -65,7 +67,7 @@ def test_long_vectors_make_the_same_transitions(real_device, team):
     """With this many coordinates, every team draws the same momenta."""
     case, results = models.hierarchical(50_000, 16_382), []
     for path, members in ("fused", 512), ("batched", team):
-        chains = started(real_device, Sampler("nuts", 5, 0.002), path, case=case, team=members)
+        chains = started(real_device, Nuts(5, step_size=0.002), path, case=case, team=members)
         traces = list(chains.advance(6, 1))
         results.append([joined(traces), joined(traces, "statistics")])
     assert results[0][0].diff(dim=1).any(2).all()
@@ -76,13 +78,13 @@ def test_bits_do_not_depend_on_calls_or_on_the_ring(real_device, monkeypatch):
     precision = "float32" if real_device.type == "cuda" else "float64"
     whole, pieces = (started(real_device, NUTS, precision=precision) for _ in range(2))
     wanted = joined(list(whole.advance(40, 1)))
-    monkeypatch.setattr(run, "_RING_LENGTHS", (3, 3))
+    monkeypatch.setattr(run, "_MAX_RING", 3)
     assert torch.equal(
         joined([trace for count in (1, 0, 22, 17) for trace in pieces.advance(count, 1)]), wanted
     )
 
     # A call that is dropped at any yield leaves the chains where it last reported them.
-    monkeypatch.setattr(chains_module, "_LAUNCH_SECONDS", {True: 0, False: 0})
+    monkeypatch.setattr(run, "TRACE_SECONDS", {True: 0, False: 0})
     dropped = started(real_device, NUTS, precision=precision)
     next(trace for trace in dropped.advance(40) if dropped.state.iteration >= 5)
     done = dropped.state.iteration
@@ -91,7 +93,7 @@ def test_bits_do_not_depend_on_calls_or_on_the_ring(real_device, monkeypatch):
 
 
 def test_no_chain_waits_for_the_tree_of_another(real_device, monkeypatch):
-    chains, rounds = started(real_device, Sampler("nuts", 7, 0.04), count=8), []
+    chains, rounds = started(real_device, Nuts(7, step_size=0.04), count=8), []
     graph = chains.backend.graph
     monkeypatch.setattr(run, "_MAX_ROUNDS", 1)
     monkeypatch.setattr(chains.backend, "graph", lambda launches: lambda: rounds.append(graph(launches)()))
@@ -103,7 +105,7 @@ def test_a_long_transition_does_not_hold_the_caller(real_device):
     chains = started(real_device, NUTS)
     list(chains.advance(1))
     before = chains.state.positions.clone()
-    chains.state.sampler = dataclasses.replace(NUTS, length=15)
+    chains.state.sampler = dataclasses.replace(NUTS, max_depth=15)
     chains.state.step_sizes.fill_(1e-9)
     assert next(chains.advance(1)).iterations == 0
     assert torch.equal(chains.state.positions, before)
@@ -125,8 +127,8 @@ def test_a_regression_with_groups_has_its_exact_posterior(real_device):
     covariance = np.linalg.inv(design.T @ design / 4 + np.eye(width + groups))
     mean, sd = covariance @ (design.T @ y / 4 + 0.2), np.sqrt(covariance.diagonal())
     density = models.case(log_prob, width + groups, x=x, group=group, y=y).density
-    chains = Chains.create(density, backend_for(real_device), 32 if gpu else 4, Sampler(), 1, path="batched")
-    list(warm_up(chains, 300))
+    chains = Chains.create(density, backend_for(real_device), 32 if gpu else 4, Nuts(), 1, path="batched")
+    list(chains.warm_up(300))
     table = dict(
         zip(COLUMNS, summarize(joined(list(chains.advance(300 if gpu else 1000, 1)))).T.numpy(), strict=True)
     )
@@ -137,22 +139,31 @@ def test_a_regression_with_groups_has_its_exact_posterior(real_device):
 
 def test_a_card_keeps_small_models_fused_and_batches_long_ones():
     small, long = models.logistic(3000, 5).density, models.logistic(60_000, 20).density
-    assert {choose_path(small, chains, GPU, True)[0] for chains in (4, 64, 1024)} == {"fused"}
-    assert {choose_path(long, chains, GPU, True)[0] for chains in (4, 64, 1024)} == {"batched"}
+    assert {choose_placement(small, chains, GPU, TREE_COST).path for chains in (4, 64, 1024)} == {"fused"}
+    assert {choose_placement(long, chains, GPU, TREE_COST).path for chains in (4, 64, 1024)} == {"batched"}
 
 
 def test_many_chains_on_data_that_miss_the_near_cache_are_batched():
     density = models.hierarchical(20_000, 100).density
-    assert [choose_path(density, chains, GPU, True)[0] for chains in (4, 1024)] == ["fused", "batched"]
+    assert [choose_placement(density, chains, GPU, TREE_COST).path for chains in (4, 1024)] == [
+        "fused",
+        "batched",
+    ]
 
 
 def test_copies_of_the_data_that_would_not_fit_keep_a_model_fused():
     density, small = models.many_groupings(500_000, 3).density, copy.copy(GPU)
     small.memory = lambda: (64 << 20, 64 << 20)  # four times the data, in float64
-    assert [choose_path(density, 4, card, True)[0] for card in (GPU, small)] == ["batched", "fused"]
+    assert [choose_placement(density, 4, card, TREE_COST).path for card in (GPU, small)] == [
+        "batched",
+        "fused",
+    ]
 
 
 def test_a_cpu_keeps_a_model_with_many_groupings_fused():
     cpu = backend_for(torch.device("cpu"))
     few, many = models.many_groupings(300_000, 2), models.many_groupings(100_000, 8)
-    assert [choose_path(case.density, 4, cpu, True)[0] for case in (few, many)] == ["batched", "fused"]
+    assert [choose_placement(case.density, 4, cpu, TREE_COST).path for case in (few, many)] == [
+        "batched",
+        "fused",
+    ]

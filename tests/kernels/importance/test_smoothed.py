@@ -7,9 +7,7 @@ from scipy import special, stats
 
 import mixwell as mx
 from mixwell_kernels import InputError, Mixture, psis
-from mixwell_kernels.density.points import (
-    compile_for_points,
-)
+from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.importance import tally
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.smoothed import weigh_mixture, weigh_model

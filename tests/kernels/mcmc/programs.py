@@ -6,7 +6,11 @@ import numpy as np
 import torch
 
 import mixwell as mx
-from mixwell_kernels.density.fused.density import CompiledDensity
+from mixwell_kernels.density.fused.density import FusedDensity
+from mixwell_kernels.mcmc import hmc_step
+from mixwell_kernels.mcmc.drivers.fused import FusedDriver
+from mixwell_kernels.mcmc.samplers.hmc import Hmc
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from tests.densities import density_of
 
 GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024)
@@ -34,9 +38,11 @@ def filtered_with_factors():
 
 
 MCMC_PROGRAMS = [
-    CompiledDensity(filtered_with_factors(), GPU, 32, torch.float32).program("evaluate"),
-    CompiledDensity(density_of(mx.Gaussian(np.ones(37))), GPU, 8, torch.float32).program("hmc"),
-    CompiledDensity(density_of(mx.Gaussian(np.ones(64))), GPU, 8, torch.float32).program("plain_hmc"),
-    CompiledDensity(walk_with_groups(), GPU, 32, torch.float32).program("nuts"),
-    CompiledDensity(walk_with_groups(), GPU, 128, torch.float64).program("evaluate"),
+    FusedDensity(filtered_with_factors(), GPU, 32, torch.float32).program(FusedDensity.evaluate_kernel),
+    FusedDensity(density_of(mx.Gaussian(np.ones(37))), GPU, 8, torch.float32).program(
+        FusedDriver.kernel(Hmc())
+    ),
+    FusedDensity(density_of(mx.Gaussian(np.ones(64))), GPU, 8, torch.float32).program(hmc_step.KERNEL),
+    FusedDensity(walk_with_groups(), GPU, 32, torch.float32).program(FusedDriver.kernel(Nuts())),
+    FusedDensity(walk_with_groups(), GPU, 128, torch.float64).program(FusedDensity.evaluate_kernel),
 ]

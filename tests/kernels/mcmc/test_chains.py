@@ -4,18 +4,20 @@ import torch
 from scipy import special, stats
 
 import mixwell as mx
-from mixwell_kernels.density.fused.density import CompiledDensity
+from mixwell_kernels.density.cost import TREE_COST
+from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.density.fused.teams import choose_team
-from mixwell_kernels.mcmc.adaptation.windowed import schedule, warm_up
+from mixwell_kernels.mcmc.adaptation.windowed import schedule
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers.hmc import Hmc
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import Program, backend_for, program
 from mixwell_kernels.runtime.cpu import CpuBackend
 from tests.densities import density_of
 from tests.moments import Z_LIMIT, assert_moments, covariance, z_scores
 
 SHAPES = np.array([0.7, 2.0, 9.0])
-COARSE = Sampler(target_accept=0.5)  # large energy errors, so that the weights of the leaves matter
+COARSE = Nuts(target_accept=0.5)  # large energy errors, so that the weights of the leaves matter
 
 
 def log_gammas():
@@ -32,7 +34,7 @@ LOG_GAMMA_MOMENTS = special.digamma(SHAPES), np.sqrt(special.polygamma(1, SHAPES
 def make(density, device, count, sampler=None, team=None, **options):
     backend = backend_for(device)
     return Chains.create(
-        density, backend, count, sampler or Sampler(), 7, team=team if backend.gpu else None, **options
+        density, backend, count, sampler or Nuts(), 7, team=team if backend.gpu else None, **options
     )
 
 
@@ -41,13 +43,11 @@ def draws_of(chains, count, thin=1):
 
 
 def warmed(chains, iterations):
-    assert sum(trace.iterations for trace in warm_up(chains, iterations)) == iterations
+    assert sum(trace.iterations for trace in chains.warm_up(iterations)) == iterations
     return chains
 
 
-@pytest.mark.parametrize(
-    "sampler", [Sampler("nuts"), COARSE, Sampler("hmc", 5)], ids=["nuts", "coarse", "hmc"]
-)
+@pytest.mark.parametrize("sampler", [Nuts(), COARSE, Hmc(5)], ids=["nuts", "coarse", "hmc"])
 def test_samplers_are_right_on_a_skewed_target(real_device, sampler):
     chains = warmed(make(log_gammas(), real_device, 64, sampler), 200)
     assert_moments(draws_of(chains, 2000), *LOG_GAMMA_MOMENTS)
@@ -58,14 +58,14 @@ def test_the_moment_check_catches_a_sampler_that_ignores_its_weights(monkeypatch
     wrong = right.replace("mw::fast_exp(weight - subtree_log_weight)", "real(0.5)").replace(
         "#pragma once", ""
     )
-    original = CompiledDensity.program
+    original = FusedDensity.program
 
     def broken(self, kind):
         built = original(self, kind)
-        source = program._read(built.source).replace('#include "mcmc/samplers/nuts.cuh"', wrong)
-        return Program("runtime/math.cuh", built.constants, built.prelude + "\n" + source)
+        prelude = built.prelude.replace('#include "mcmc/samplers/nuts.cuh"', wrong)
+        return Program(built.source, built.constants, prelude)
 
-    monkeypatch.setattr(CompiledDensity, "program", broken)
+    monkeypatch.setattr(FusedDensity, "program", broken)
     chains = warmed(make(log_gammas(), torch.device("cpu"), 64, COARSE), 200)
     assert z_scores(draws_of(chains, 2000), *LOG_GAMMA_MOMENTS).max() > Z_LIMIT
 
@@ -82,7 +82,7 @@ def test_every_team_follows_the_cpu_to_rounding(device, team):
     paths = []
     for each, size in (backend, team), (CpuBackend(), 1):
         chains = Chains.create(
-            density_of(graph), each, 5, Sampler(step_size=0.02), 3, torch.ones(1), "float64", size
+            density_of(graph), each, 5, Nuts(step_size=0.02), 3, torch.ones(1), "float64", size
         )
         paths.append(draws_of(chains, 12))
     assert len(paths[0].unique()) > 40
@@ -109,7 +109,7 @@ def test_draws_do_not_depend_on_how_iterations_are_split(real_device):
 def test_tree_depth_has_no_spike_at_any_step_size(real_device, step_size):
     start = torch.randn(8, 200, generator=torch.Generator().manual_seed(0))
     density = density_of(mx.Gaussian(np.zeros(200)))
-    chains = make(density, real_device, 8, Sampler(step_size=step_size), init=start)
+    chains = make(density, real_device, 8, Nuts(step_size=step_size), init=start)
     steps = torch.cat([trace.statistics[..., 4] for trace in chains.advance(100, 1)], 1)
     # A turn comes after half a period, pi / step_size steps; doubling can overshoot that twice over.
     assert steps.max() <= 4 * np.pi / step_size + 1 and steps.mean() >= 0.9 * np.pi / step_size
@@ -141,7 +141,7 @@ def test_auto_precision_keeps_float32_only_where_it_is_enough(device):
     )
     assert near.dtype == (torch.float32 if near.backend.gpu else torch.float64)
     assert far.dtype == torch.float64 and not near.precision_warnings()
-    forced = make(far.density, device, 4, init=torch.tensor([3e6]), precision="float32")
+    forced = make(far.target, device, 4, init=torch.tensor([3e6]), precision="float32")
     assert "float32 misjudges" in forced.precision_warnings()[0]
 
 
@@ -160,7 +160,7 @@ def test_one_chain_on_a_peak_that_rounding_made_is_noticed(device):
     forced = make(false_peak(300), device, 100, init=init, precision="float32")
     draws_of(forced, 1)
     assert "misjudges the log density by 3e+02" in forced.precision_warnings()[0]
-    assert warmed(make(forced.density, device, 100, init=init), 2).dtype == torch.float64
+    assert warmed(make(forced.target, device, 100, init=init), 2).dtype == torch.float64
 
 
 def test_warm_up_restarts_a_chain_on_a_peak_that_rounding_made(real_device):
@@ -199,8 +199,8 @@ def test_teams_grow_with_the_data_and_shrink_with_the_chains():
     tiny = density_of(mx.Gaussian(np.zeros(2)))
     rows = stats.norm.rvs(size=(20_000, 4), random_state=0)
     large = density_of(mx.Regression(rows, rows[:, 0] > 0))
-    assert choose_team(tiny, 1_000_000, card, nuts=True) == 1
-    assert choose_team(large, 4, card, nuts=True) > 128 >= choose_team(large, 8192, card, nuts=True)
+    assert choose_team(tiny, 1_000_000, card, step=TREE_COST) == 1
+    assert choose_team(large, 4, card, step=TREE_COST) > 128 >= choose_team(large, 8192, card, step=TREE_COST)
 
 
 def test_a_round_mode_is_not_given_up_for_a_correlated_one_of_equal_mass(real_device):

@@ -9,9 +9,7 @@ from torch.distributions import Bernoulli, MixtureSameFamily, MultivariateNormal
 from torch.distributions.categorical import Categorical
 
 import mixwell as mx
-from mixwell_kernels.density.points import (
-    compile_for_points,
-)
+from mixwell_kernels.density.choice import Placement, compile_for_points
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vi import objective
 from mixwell_kernels.vi.assessment import assess
@@ -195,7 +193,9 @@ def test_the_batched_path_gives_the_same_fit(real_device):
     x = random.normal(size=(20_000, 4))
     density = density_of(mx.Regression(x, random.random(len(x)) < special.expit(x.sum(1))))
     fused, batched = (
-        fitted(compile_for_points(density, backend_for(real_device), path_and_team=(path, 32)), "fullrank")
+        fitted(
+            compile_for_points(density, backend_for(real_device), placement=Placement(path, 32)), "fullrank"
+        )
         for path in ("fused", "batched")
     )
     assert (batched.state.status, batched.state.path) == ("converged", "batched")

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from mixwell_kernels.density.spec import Recipe
+from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.cluster import pool
 from mixwell_server.cluster.chains import GroupedChains
@@ -27,9 +27,9 @@ def test_one_group_that_needs_float64_gives_it_to_all(device, far, precision, mo
     backend = backend_for(device)
     monkeypatch.setattr(pool, "connected", TwoWorkers(backend))
     means = torch.tensor([[0.0], [far]], dtype=torch.float64)
-    recipe = Recipe.of_mixture(Mixture.of(torch.full((2,), 0.5), means, torch.ones(2, 1), "diag"))
+    recipe = TargetSpec.of_mixture(Mixture.of(torch.full((2,), 0.5), means, torch.ones(2, 1), "diag"))
     init = means.repeat_interleave(2, 0)
-    whole = Chains.create(recipe.build(), backend, 4, Sampler("nuts", 10), 0, init)
+    whole = Chains.create(recipe.build(), backend, 4, Nuts(10), 0, init)
     held = ChainSet(recipe, GroupedChains.split(recipe, whole, lambda: None))
     list(held.warm_up(100))
     restored = ChainSet.restore(held.snapshot(), device)

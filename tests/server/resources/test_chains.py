@@ -5,7 +5,7 @@ import torch
 
 from examples.eight_schools import model as SCHOOLS
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.samplers import Sampler
+from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.resources import registry
 from mixwell_server.resources.chains import ChainSet
@@ -31,9 +31,7 @@ def sampled(source, count):
 @pytest.mark.parametrize("precision", ["float32", "float64"])
 def test_saved_chains_go_on_with_the_same_bits_and_saved_draws_read_the_same(real_device, precision):
     recipe, resources = recipe_of(message_of(SCHOOLS)), registry.Registry()
-    chains = Chains.create(
-        recipe.build(), backend_for(real_device), 16, Sampler(), seed=1, precision=precision
-    )
+    chains = Chains.create(recipe.build(), backend_for(real_device), 16, Nuts(), seed=1, precision=precision)
     original = resources.add(ChainSet(recipe, chains), "owner").resource
     list(original.warm_up(100))
     twin = resources.add(through_json(original, real_device), "owner").resource
@@ -47,7 +45,7 @@ def test_saved_chains_go_on_with_the_same_bits_and_saved_draws_read_the_same(rea
 @pytest.mark.long
 def test_saved_batched_chains_stay_on_their_path_with_the_same_bits(real_device):
     recipe, resources = recipe_of(message_of(crossed().model)), registry.Registry()
-    chains = Chains.create(recipe.build(), backend_for(real_device), 3, Sampler(), seed=1, path="batched")
+    chains = Chains.create(recipe.build(), backend_for(real_device), 3, Nuts(), seed=1, path="batched")
     original = resources.add(ChainSet(recipe, chains), "owner").resource
     list(original.warm_up(30))
     twin = resources.add(through_json(original, real_device), "owner").resource

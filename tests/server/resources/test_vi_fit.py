@@ -3,9 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from mixwell_kernels.density.points import (
-    compile_for_points,
-)
+from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vi.fit import Fit
 from mixwell_kernels.vi.options import Options

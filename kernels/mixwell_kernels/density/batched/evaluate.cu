@@ -1,18 +1,7 @@
 // The log density and its gradient at given points: one launch before the rows, and one after.
 #include "density/batched/gradient.cuh"
 
-struct EvaluateArgs {
-  const real* before_constants;
-  const int* before_indices;
-  const real* after_constants;
-  const int* after_indices;
-  const double* settings;
-  real* arenas;
-  real* inputs;
-  const double* totals;
-  i64 arena_size;
-  i64 capacity;
-
+struct EvaluateArgs : ArenaArgs {
   const real* positions;  // (points, DIM) before the rows, and null after them
   double* values;         // (points)
   real* gradients;        // (points, DIM)
@@ -24,7 +13,7 @@ MW_KERNEL(evaluate, EvaluateArgs, THREADS, RESIDENT) {
   real* arena = a.arenas + point * a.arena_size;
   if (a.positions) {
     Vector::at(arena).load(a.positions + point * DIM);
-    ask_rows(a, arena);
+    write_row_inputs(a, arena);
     return;
   }
   const double value = finish_gradient(a, arena);

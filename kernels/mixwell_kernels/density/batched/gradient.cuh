@@ -18,8 +18,22 @@ MW_INLINE i64 chain_index() { return mw::block_index() / CLUSTER; }
 #endif
 constexpr int THREADS = TEAM / CLUSTER, RESIDENT = CLUSTER > 1 ? 1024 / THREADS : 1;
 
-// `a` has the tables of the generated code, `inputs`, `totals` and `capacity`.
-template <class Args> MW_INLINE void ask_rows(const Args& a, real* arena) {
+struct RowTotals { double log_density, violations; };
+
+struct ArenaArgs {
+  const real* before_constants;
+  const int* before_indices;
+  const real* after_constants;
+  const int* after_indices;
+  const double* settings;
+  real* arenas;          // (chains, arena_size)
+  real* inputs;          // (INPUTS, capacity)
+  const double* totals;  // (chains) of RowTotals
+  i64 arena_size;
+  i64 capacity;
+};
+
+MW_INLINE void write_row_inputs(const ArenaArgs& a, real* arena) {
   InPlace unused;
   before::Density(a.before_constants, a.before_indices, arena).evaluate(unused, unused, false);
   if (!SPREADS)
@@ -27,10 +41,10 @@ template <class Args> MW_INLINE void ask_rows(const Args& a, real* arena) {
 }
 
 // Leaves the gradient in the arena, and returns the log density.
-template <class Args> MW_INLINE double finish_gradient(const Args& a, real* arena) {
-  const double rows = a.totals[2 * chain_index()], violations = a.totals[2 * chain_index() + 1];
+MW_INLINE double finish_gradient(const ArenaArgs& a, real* arena) {
+  const RowTotals rows = reinterpret_cast<const RowTotals*>(a.totals)[chain_index()];
   const double lost = rounding(arena, a.settings);
   InPlace unused;
   const double rest = after::Density(a.after_constants, a.after_indices, arena).evaluate(unused, unused, true);
-  return violations > 0 || rest == -mw::infinity<double>() ? -mw::infinity<double>() : rest + rows + lost;
+  return rows.violations > 0 || rest == -mw::infinity<double>() ? -mw::infinity<double>() : rest + rows.log_density + lost;
 }

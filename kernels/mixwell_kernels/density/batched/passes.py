@@ -126,7 +126,7 @@ class Pass:
         return stages
 
     def group_sums(self) -> list[NDArray[Any]]:
-        """For each effect that it sums, the rows of `Plan.sums`."""
+        """For each effect that it sums, the rows of `Passes.sums`."""
         likelihood, sums = self.likelihood, []
         places = self.split.places(likelihood)[len(likelihood.varying) - len(likelihood.effects) :]
         for number, k in enumerate(self.summed):
@@ -144,14 +144,14 @@ class Pass:
         return sums
 
 
-class Plan:
+class Passes:
     """All the passes of a model, for one number of chains and one precision."""
 
     def __init__(self, split: Split, capacity: int, backend: Backend, dtype: torch.dtype) -> None:
         self._split, self._gpu = split, backend.gpu
         tilings = [choose_tiling(each, capacity, backend, dtype) for each in split.likelihoods]
         *earlier, self._lanes = itertools.accumulate((tiling.lanes for tiling in tilings), initial=0)
-        self.passes: list[Pass] = []
+        self.all: list[Pass] = []
         self.slots = 3 * self._lanes
         for likelihood, tiling, lane in zip(split.likelihoods, tilings, earlier, strict=True):
             slots = {
@@ -164,13 +164,13 @@ class Plan:
                 sizes = [x.node.size for x in likelihood.effects if x.groups is likelihood.groupings[number]]
                 slots |= {"group_slot": self.slots, "group_span": max(sizes, default=0) + tiling.runs}
                 self.slots += len(sizes) * slots["group_span"]
-                self.passes.append(Pass(split, likelihood, tiling, number, dict(slots)))
+                self.all.append(Pass(split, likelihood, tiling, number, dict(slots)))
 
     def sums(self) -> tuple[torch.Tensor, int]:
         """CollectArgs' `sums` and `long_count`. Slots that no pass writes must hold zeros."""
         lanes = self._lanes
         parts = [np.array([[_VALUE, 0, 2 * lanes], [_VIOLATIONS, 2 * lanes, 3 * lanes]])]
-        for each in self.passes:
+        for each in self.all:
             dense = np.arange(_dense_inputs(each.likelihood) * (each.number == 0))
             first = each.slots["dense_slot"] + dense * each.tiling.lanes
             inputs = dense + self._split.first_input(each.likelihood)

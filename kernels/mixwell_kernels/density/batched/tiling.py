@@ -52,6 +52,10 @@ class Tiling:
     resident: int = 1
 
     @property
+    def threads(self) -> int:
+        return 32 * self.chain_warps * self.row_warps * self.feature_warps
+
+    @property
     def lanes(self) -> int:
         return self.slices * self.row_warps
 

@@ -1,10 +1,7 @@
 // The log density and its gradient at given points, one team to a point.
-#include "runtime/vector.cuh"
+#include "density/fused/arguments.cuh"
 
-struct EvaluateArgs {
-  const real* constants;
-  const int* indices;
-  real* workspace;
+struct EvaluateArgs : DensityArgs {
   const real* positions;  // (points, DIM)
   double* values;         // (points)
   real* gradients;        // (points, DIM)

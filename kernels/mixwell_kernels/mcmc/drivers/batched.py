@@ -1,95 +1,114 @@
-"""Moves chains on the batched path. Each round gives every chain one gradient."""
+"""Moves chains on the batched path. Each round gives every chain one gradient; a CUDA graph holds many.
+
+Chains write their transitions to a ring and run ahead of each other. Only the iterations that all have made
+are reported, so a call can stop between any two rounds, and what lies beyond is dropped.
+"""
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from mixwell_kernels.density.batched.density import PARKED_WORDS, BatchedDensity
-from mixwell_kernels.density.choice import round_seconds
-from mixwell_kernels.mcmc.trace import STATISTICS, Trace
+from mixwell_kernels.density.batched.density import BatchedDensity
+from mixwell_kernels.mcmc.drivers.base import TRACE_SECONDS, Driver, Run
+from mixwell_kernels.mcmc.trace import COLUMN, Trace
 from mixwell_kernels.runtime.mirror import Mirror
 
 _RING_BYTES = 256 << 20
-_RING_LENGTHS = 4, 256  # the least and the most
+_MIN_RING, _MAX_RING = 4, 256
 _REPLAY_SECONDS = 0.002  # between looks at the chains' progress
 _MAX_ROUNDS = 32  # in a replay
-_COLUMNS = {name: column for column, name in enumerate([*STATISTICS, "moved", "cut_short"])}
-_COUNTED = [_COLUMNS[name] for name in ("n_steps", "diverging", "cut_short")]
-_TUNER_FIELDS = 5
+# These three are as in batched.cu.
+_SAVED_WORDS = 64
+_DRIVER_VECTORS = 5  # the spares, the scales and the momentum
+_MOVED, _MAX_DEPTH_HIT = -2, -1  # the last fields of Transition
 
 
-class Run:
-    """Chains run ahead of the iteration that all have reached, and only that one is ever reported.
+class BatchedDriver(Driver[BatchedDensity]):
+    source = "mcmc/drivers/batched.cu"
 
-    `settings` are the arguments of sample.cu that describe the chains and their sampler.
-    """
-
-    def __init__(
-        self, compiled: BatchedDensity, kind: str, iterations: int, settings: dict[str, Any]
-    ) -> None:
-        positions, tuned = settings["positions"], settings["tuning"] is not None
-        chains, dim = positions.shape
-        self._iterations, self._settings = iterations, settings
-        iteration_bytes = positions.nbytes * (1 + tuned) + chains * 8 * (len(_COLUMNS) + 3)
-        ring = min(max(_RING_BYTES // iteration_bytes, _RING_LENGTHS[0]), _RING_LENGTHS[1], iterations)
-        # The spares, the scales and the momentum; then what the sampler keeps.
-        space = compiled.workspace(chains, 5 + (9 + 3 * settings["length"] if kind == "nuts" else 2))
-        compiled.require_memory(
-            2 * ring * iteration_bytes, f"the latest draws of {chains:,} chains", "use fewer"
-        )
-        self._ring, self._draws = ring, positions.new_empty(chains, ring, dim)
-        self._gradients = torch.empty_like(self._draws) if tuned else None
-        self._tuners = (
-            positions.new_empty(chains, ring, _TUNER_FIELDS, dtype=torch.float32) if tuned else None
-        )
-        self._statistics = positions.new_empty(chains, ring, len(_COLUMNS), dtype=torch.float64)
-        self._done = positions.new_zeros(chains, dtype=torch.int32)
-        self._limit = positions.new_full((1,), ring, dtype=torch.int32)
-        step = compiled.prepare(kind).result().bind(
-            *compiled.grid(chains), **space.arguments, **settings, active=space.active,
-            parked=positions.new_zeros(chains, PARKED_WORDS, dtype=torch.int64), done=self._done,
-            limit=self._limit, ring=ring, draws=self._draws, gradients=self._gradients, tuners=self._tuners,
-            statistics=self._statistics,
-        )  # fmt: skip
-        self._mirror = Mirror(compiled.backend)
-        self.launches = [*space.launches, step]
-        seconds = round_seconds(compiled.split, chains, compiled.backend, compiled.code)
-        rounds = min(max(int(_REPLAY_SECONDS / seconds), 1), _MAX_ROUNDS, 4 * iterations + 8)
-        self._replay = compiled.backend.graph(self.launches * rounds)
-
-    def traces(self, thin: int, accepted: torch.Tensor, seconds: float) -> Iterator[Trace]:
-        """One about every `seconds`, even if empty. At each, the chains' tensors are brought up to date."""
-        reported = 0
-        while reported < self._iterations:
-            due, enough = (
-                time.perf_counter() + seconds,
-                min(self._iterations, reported + max(self._ring // 2, 1)),
-            )
-            if self._ring == self._iterations:
-                enough = self._iterations
-            reached = reported
-            while reached < enough:
-                self._replay()
-                reached = int(self._mirror.read(self._done).min())
-                if time.perf_counter() >= due:
-                    break
-            yield self._take(reported, reached, thin, accepted) if reached > reported else Trace(0, 0, 0, 0)
+    def traces(self, density: BatchedDensity, run: Run) -> Iterator[Trace]:
+        """One about every TRACE_SECONDS, even if it is empty."""
+        if not run.iterations:
+            return
+        ring, reported = _Ring(density, run), 0
+        while reported < run.iterations:
+            due = time.perf_counter() + TRACE_SECONDS[self.backend.gpu]
+            enough = run.iterations
+            if ring.length < run.iterations:
+                enough = min(enough, reported + max(ring.length // 2, 1))
+            reached = ring.advance()
+            while reached < enough and time.perf_counter() < due:
+                reached = ring.advance()
+            trace = ring.take(reported, reached) if reached > reported else Trace()
+            run.state.iteration += trace.iterations
+            if run.after_last_launch and reached == run.iterations:
+                run.after_last_launch()
+                self.backend.synchronize()
+            yield trace
             reported = reached
-            self._limit.fill_(min(self._iterations, reported + self._ring))
+            ring.limit.fill_(min(run.iterations, reported + ring.length))
 
-    def _take(self, first: int, end: int, thin: int, accepted: torch.Tensor) -> Trace:
-        places, last = torch.arange(first, end, device=accepted.device) % self._ring, (end - 1) % self._ring
-        self._settings["positions"].copy_(self._draws[:, last])
-        accepted.copy_(self._statistics[:, last, _COLUMNS["moved"]])
-        if self._tuners is not None:
-            self._settings["tuning"].copy_(self._tuners[:, last])
-        kept = places[(-first - 1) % thin :: thin] if thin else places[:0]
+
+class _Ring:
+    """The latest transitions of each chain, and the launches that add to them."""
+
+    def __init__(self, density: BatchedDensity, run: Run) -> None:
+        sampler, positions, tuners = run.sampler, run.state.positions, run.tuners
+        chains, dim = positions.shape
+        columns = run.state.statistics_count + 2
+        iteration_bytes = positions.nbytes * (1 if tuners is None else 2) + chains * 8 * (columns + 3)
+        self.length = min(max(_RING_BYTES // iteration_bytes, _MIN_RING), _MAX_RING, run.iterations)
+        space = density.workspace(chains, _DRIVER_VECTORS + sampler.vectors + sampler.stack_vectors)
+        density.require_memory(
+            2 * self.length * iteration_bytes, f"the latest draws of {chains:,} chains", "use fewer"
+        )
+        self.limit = positions.new_full((1,), self.length, dtype=torch.int32)
+        self._run = run
+        self._draws = positions.new_empty(chains, self.length, dim)
+        self._gradients = None if tuners is None else torch.empty_like(self._draws)
+        self._tuners = None if tuners is None else tuners.new_empty(chains, self.length, tuners.shape[1])
+        self._transitions = positions.new_empty(chains, self.length, columns, dtype=torch.float64)
+        self._done = positions.new_zeros(chains, dtype=torch.int32)
+        self._host_done = Mirror(density.backend)
+        kernel = density.prepare(BatchedDriver.kernel(sampler)).result()
+        step = kernel.bind(
+            *density.grid(chains),
+            **space.arguments,
+            **run.arguments(),
+            active=space.active,
+            saved=positions.new_zeros(chains, _SAVED_WORDS, dtype=torch.int64),
+            done=self._done,
+            limit=self.limit,
+            ring=self.length,
+            draws=self._draws,
+            gradients=self._gradients,
+            tuner_history=self._tuners,
+            transitions=self._transitions,
+        )
+        rounds = max(int(_REPLAY_SECONDS / density.round_seconds(chains)), 1)
+        rounds = min(rounds, _MAX_ROUNDS, 4 * run.iterations + 8)
+        self._replay = density.backend.graph([*space.launches, step] * rounds)
+
+    def advance(self) -> int:
+        """Make some rounds. Returns the iterations that every chain has done."""
+        self._replay()
+        return int(self._host_done.read(self._done).min())
+
+    def take(self, first: int, end: int) -> Trace:
+        """These iterations. The run's own tensors are brought up to the last of them."""
+        run, last = self._run, (end - 1) % self.length
+        run.state.positions.copy_(self._draws[:, last])
+        run.accepted.copy_(self._transitions[:, last, _MOVED])
+        if run.tuners is not None and self._tuners is not None:
+            run.tuners.copy_(self._tuners[:, last])
+        places = torch.arange(first, end, device=run.accepted.device) % self.length
+        kept = places[(-first - 1) % run.thin :: run.thin] if run.thin else places[:0]
         draws, statistics, gradients = (
             part.index_select(1, kept) if len(kept) and part is not None else None
-            for part in (self._draws, self._statistics[..., : len(STATISTICS)], self._gradients)
+            for part in (self._draws, self._transitions[..., :_MOVED], self._gradients)
         )
-        totals = self._statistics.index_select(1, places).sum((0, 1)).tolist()
-        steps, divergences, cut_short = (int(totals[column]) for column in _COUNTED)
-        return Trace(end - first, steps, divergences, cut_short, draws, statistics, gradients)
+        totals = self._transitions.index_select(1, places).sum((0, 1)).tolist()
+        counts = (int(totals[column]) for column in (COLUMN["n_steps"], COLUMN["diverging"], _MAX_DEPTH_HIT))
+        steps, divergences, max_depth_hits = counts
+        return Trace(end - first, steps, divergences, max_depth_hits, draws, statistics, gradients)

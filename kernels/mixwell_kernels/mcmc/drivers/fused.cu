@@ -2,38 +2,19 @@
 //
 // A chain's only state is its position. The loop has one place where the density is evaluated, so
 // the gradient that a launch starts from has the bits that the last launch ended with.
-#include "mcmc/samplers/hmc.cuh"
-#include "mcmc/metric.cuh"
-#include "mcmc/samplers/nuts.cuh"
-#include "mcmc/step_size.cuh"
+#include "density/fused/arguments.cuh"
+#include "mcmc/drivers/chain.cuh"
 
-struct SampleArgs {
-  const real* constants;
-  const int* indices;
-  real* workspace;
-  real* positions;  // (chains, DIM), updated in place
-  bool* accepted;   // (chains), of the last transition
+struct Totals { i64 steps, divergences, max_depth_hits; };
+
+struct SampleArgs : DensityArgs, ChainArgs {
   i64 chains;
-  u64 seed;
-  i64 first_iteration;
   i64 iterations;
-  i64 length;  // HMC's leapfrog steps, or NUTS's greatest depth
+  bool* accepted;  // (chains), of the last transition
+  i64* totals;     // one Totals, added to
 
-  const real* scales;  // (DIM), or (chains, DIM) if scale_stride is DIM
-  i64 scale_stride;
-  const real* directions;
-  const real* stretches;
-  i64 rank;
-
-  const double* step_sizes;  // (chains), unless tuning is given
-  double jitter;
-  float* tuning;  // (chains) of StepSizeTuner; adapts the step size
-  double target_accept;
-
-  i64* totals;  // leapfrog steps (NUTS only), divergences, trees cut short; added to
-
-  u64 brake;  // 0, or the address of an int that abandons the launch once it is set; see brake.py
-  i64 brake_period;
+  u64 cancel_flag;    // 0, or the address of an int that abandons the launch once it is set
+  i64 cancel_period;  // gradients between two reads of it
 
   // Every thin-th transition is kept, from first_kept on. Each array is (chains, kept, ...) or null.
   i64 first_kept;
@@ -41,7 +22,7 @@ struct SampleArgs {
   i64 kept;
   real* draws;
   real* gradients;     // whitened
-  double* statistics;  // in the order of STATISTICS in trace.py
+  double* statistics;  // of Sampler::Statistics
 };
 
 MW_INLINE void add_count(i64* total, i64 count) {
@@ -53,34 +34,34 @@ MW_INLINE void add_count(i64* total, i64 count) {
 #endif
 }
 
-MW_INLINE bool braked(const SampleArgs& a) {
-  return a.brake && Team::sum(Team::lane() == 0 ? *reinterpret_cast<const volatile int*>(a.brake) : 0);
+MW_INLINE bool cancelled(const SampleArgs& a) {
+  return a.cancel_flag && Team::sum(Team::lane() == 0 ? *reinterpret_cast<const volatile int*>(a.cancel_flag) : 0);
 }
 
-MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Outcome& outcome, real step) {
+MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Sampler& sampler) {
   point.position.store(a.draws + row * DIM);
   if (a.gradients) point.gradient.store(a.gradients + row * DIM);
-  if (Team::lane() == 0) write_statistics(a.statistics + row * 7, point, outcome, step);
+  if (Team::lane() == 0) reinterpret_cast<Sampler::Statistics*>(a.statistics)[row] = sampler.statistics(point);
 }
 
-template <class Sampler>
 MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampler& sampler) {
   Metric metric{{}, a.directions, a.stretches, int(a.rank)};
   metric.scale.load(a.scales + chain * a.scale_stride);
   StepSizeTuner tuner{};
-  if (a.tuning) tuner = reinterpret_cast<const StepSizeTuner*>(a.tuning)[chain];
+  if (a.tuners) tuner = reinterpret_cast<const StepSizeTuner*>(a.tuners)[chain];
   const real fixed_step = real(a.step_sizes[chain]);
   Phase z;
   z.point.position.load(a.positions + chain * DIM);
   Uniforms uniforms{};
   i64 steps = 0;
-  int done = -1, kept = 0, next_kept = int(a.first_kept), divergences = 0, cut_short = 0;
-  int unbraked = 0;
+  int done = -1, kept = 0, next_kept = int(a.first_kept), divergences = 0, max_depth_hits = 0;
+  int since_check = 0;
 
   for (;;) {
-    if (COSTLY && ++unbraked == int(a.brake_period)) {
-      if (braked(a)) return;
-      unbraked = 0;
+    // With a cheap density the longest trajectory ends in a fraction of a second, so a check between chains is enough.
+    if (COSTLY && ++since_check == int(a.cancel_period)) {
+      if (cancelled(a)) return;
+      since_check = 0;
     }
     const bool wants_value = done < 0 || sampler.wants_value();
     z.point.log_density = density.evaluate(z.point.position, z.point.gradient, wants_value);
@@ -88,17 +69,15 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
     if (done < 0 || sampler.absorb(z, uniforms)) {
       if (done >= 0) {
         const Outcome& outcome = sampler.outcome;
-        steps += outcome.steps, divergences += outcome.divergent, cut_short += outcome.cut_short;
-        if (a.tuning) tuner.update(float(outcome.acceptance), float(a.target_accept));
+        steps += outcome.steps, divergences += outcome.divergent, max_depth_hits += outcome.hit_max_depth;
+        if (a.tuners) tuner.update(float(outcome.acceptance), float(a.target_accept));
         if (a.draws && done == next_kept) {
-          keep(a, chain * a.kept + kept++, z.point, outcome, sampler.step);
+          keep(a, chain * a.kept + kept++, z.point, sampler);
           next_kept += int(a.thin);
         }
       }
       if (++done == a.iterations) break;
-
-      const real step = a.tuning ? real(mw::fast_exp(tuner.log_step)) : fixed_step;
-      begin_transition(sampler, z, uniforms, a.seed, chain, u32(a.first_iteration + done), step, a.jitter);
+      begin_transition(a, chain, done, a.tuners ? real(mw::fast_exp(tuner.log_step)) : fixed_step, sampler, z, uniforms);
     }
     metric.drift(z.point.position, sampler.step, z.momentum);
   }
@@ -107,23 +86,21 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
   Team::sync();  // every member has read its tuner
   if (Team::lane() != 0) return;
   a.accepted[chain] = sampler.outcome.moved;
-  if (a.tuning) reinterpret_cast<StepSizeTuner*>(a.tuning)[chain] = tuner;
-  if (USE_NUTS) add_count(a.totals, steps);
-  add_count(a.totals + 1, divergences);
-  add_count(a.totals + 2, cut_short);
+  if (a.tuners) reinterpret_cast<StepSizeTuner*>(a.tuners)[chain] = tuner;
+  Totals* totals = reinterpret_cast<Totals*>(a.totals);
+  if (!Sampler::FIXED_STEPS) add_count(&totals->steps, steps);
+  add_count(&totals->divergences, divergences);
+  add_count(&totals->max_depth_hits, max_depth_hits);
 }
 
 MW_KERNEL(sample, SampleArgs, BLOCK) {
   Density density(a.constants, a.indices, team_scratch(a.workspace));
-#if !USE_NUTS
-  Hmc sampler(int(a.length));
-#elif MW_GPU
-  Span waiting[MAX_DEPTH];
-  Nuts sampler(int(a.length), waiting);
+#if MW_GPU
+  Sampler::Stack stack;
+  Sampler sampler(a, &stack);
 #else
-  // Too large for a thread's stack when DIM is large.
-  Nuts sampler(int(a.length), reinterpret_cast<Span*>(mw::shared_memory<real>() + SCRATCH));
+  Sampler sampler(a, mw::shared_memory<real>() + SCRATCH);  // with a large DIM, a thread's own stack is too small
 #endif
-  for (i64 chain = Team::index(); chain < a.chains && !braked(a); chain += Team::count())
+  for (i64 chain = Team::index(); chain < a.chains && !cancelled(a); chain += Team::count())
     run_chain(a, chain, density, sampler);
 }

@@ -2,11 +2,15 @@
 #pragma once
 #include "mcmc/samplers/transition.cuh"
 
-struct Hmc {
-  Outcome outcome;
-  real step;
+struct SamplerSettings { i64 num_steps; };
 
-  MW_INLINE explicit Hmc(int num_steps) { outcome.steps = num_steps, outcome.depth = 0, outcome.cut_short = false; }
+struct Sampler : SamplerBase {
+  static constexpr bool FIXED_STEPS = true;
+  static constexpr int VECTORS = 2;
+
+  MW_INLINE Sampler(const SamplerSettings& settings, void*) {
+    outcome.steps = int(settings.num_steps), outcome.depth = 0, outcome.hit_max_depth = false;
+  }
 
   MW_INLINE void begin(Phase& z, real step_size, Uniforms&) {
     step = step_size;

@@ -9,6 +9,7 @@ struct Span { Vector first, last, sum; };
 #if STORED_VECTORS
 struct Levels {
   real* memory;
+  MW_INLINE explicit Levels(void* stack) : memory(static_cast<real*>(stack)) {}
   MW_INLINE Span operator[](int level) const {
     real* span = memory + level * 3 * Vector::SIZE;
     return {Vector::at(span), Vector::at(span + Vector::SIZE), Vector::at(span + 2 * Vector::SIZE)};
@@ -18,12 +19,13 @@ struct Levels {
 using Levels = Span*;
 #endif
 
-struct Nuts {
-  Outcome outcome;
-  real step;  // signed: the direction in which z is growing the trajectory
+struct SamplerSettings { i64 max_depth; };
 
-  // `waiting` has MAX_DEPTH entries: at each level, the finished subtree that has no sibling yet.
-  MW_INLINE Nuts(int max_depth, Levels waiting) : max_depth(max_depth), waiting(waiting) {}
+struct Sampler : SamplerBase {
+  static constexpr int MAX_DEPTH = 15;
+  struct Stack { Span levels[MAX_DEPTH]; };
+
+  MW_INLINE Sampler(const SamplerSettings& settings, void* stack) : max_depth(int(settings.max_depth)), waiting(Levels(stack)) {}
 
   MW_INLINE void begin(Phase& z, real step_size, Uniforms& uniforms) {
     initial_energy = z.energy();
@@ -32,8 +34,6 @@ struct Nuts {
     step = uniforms.next() < real(0.5) ? step_size : -step_size;
     start_subtree(z);
   }
-
-  MW_INLINE bool wants_value() const { return true; }
 
   MW_INLINE bool absorb(Phase& z, Uniforms& uniforms) {
     z.kick(step / 2);
@@ -45,7 +45,7 @@ struct Nuts {
           return false;
         }
         if (join_subtree(z, first, sum, uniforms)) {
-          if (uniforms.next() < real(0.5)) turn_round(z);
+          if (uniforms.next() < real(0.5)) reverse_direction(z);
           start_subtree(z);
           return false;
         }
@@ -65,7 +65,7 @@ struct Nuts {
 
  private:
   int max_depth, leaf;
-  Levels waiting;
+  Levels waiting;  // at each level, the finished subtree that has no sibling yet
   Phase far_end;
   Point draw, candidate;
   Vector near_momentum, momentum_sum;  // of the trajectory without the subtree in progress
@@ -77,7 +77,7 @@ struct Nuts {
     z.kick(step / 2);
   }
 
-  MW_INLINE void turn_round(Phase& z) {
+  MW_INLINE void reverse_direction(Phase& z) {
     Phase end = far_end.copy();
     far_end = z, z = end, step = -step;
   }
@@ -121,8 +121,8 @@ struct Nuts {
     log_weight = log_add(log_weight, subtree_log_weight);
     if (turns_back(far_end.momentum, near_momentum, momentum_sum, first, z.momentum, sum)) return false;
     momentum_sum.add(1, sum);
-    outcome.cut_short = outcome.depth == max_depth;
-    return !outcome.cut_short;
+    outcome.hit_max_depth = outcome.depth == max_depth;
+    return !outcome.hit_max_depth;
   }
 
   // Tests A + B, A with B's first state, and B with A's last. The first test alone misses a turn

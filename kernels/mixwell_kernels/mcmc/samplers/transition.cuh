@@ -1,8 +1,16 @@
-// What the samplers share. A sampler is a state machine that stops wherever it needs a gradient:
+// What the samplers share. A sampler is a state machine that stops wherever it needs a gradient, so
+// that one source runs under either driver. Its header defines
 //
-//   begin(z, ...)   z has a fresh momentum. Gives it the first half kick.
-//   absorb(z)       z has drifted by `step` and has its new gradient. Returns false after kicking it
-//                   for the next drift, or true once z is the next draw and `outcome` is filled in.
+//   struct SamplerSettings { ... };  // i64 and double fields, from the Python side's device_settings()
+//   struct Sampler : SamplerBase {
+//     Sampler(const SamplerSettings&, void* stack);
+//     void begin(Phase& z, real step_size, Uniforms&);  // z has a fresh momentum: give it the first half kick
+//     // z has drifted by `step` and has its new gradient. Returns false after kicking it for the next
+//     // drift, or true once z is the next draw and `outcome` is filled in.
+//     bool absorb(Phase& z, Uniforms&);
+//     static constexpr int VECTORS;                     // its Vector members
+//     template <class Visit> void each_vector(Visit);   // visits them, to place them in device memory
+//   };
 #pragma once
 #include "runtime/vector.cuh"
 #include "runtime/philox.cuh"
@@ -29,7 +37,26 @@ struct Outcome {
   double energy;
   real acceptance;
   int steps, depth;
-  bool moved, divergent, cut_short;
+  bool moved, divergent, hit_max_depth;
+};
+
+// STATISTICS in trace.py.
+struct CommonStatistics { double lp, energy, acceptance_rate, step_size, n_steps, tree_depth, diverging; };
+
+// A sampler may hide any of these defaults with its own.
+struct SamplerBase {
+  Outcome outcome;
+  real step;  // of the next drift; negative to go back in time
+
+  static constexpr bool FIXED_STEPS = false;
+  struct Stack {};                      // vectors that are indexed at run time, and so cannot be in registers
+  using Statistics = CommonStatistics;  // or a struct that adds doubles to it
+
+  MW_INLINE bool wants_value() const { return true; }  // the log density, beside the next gradient
+  MW_INLINE CommonStatistics statistics(const Point& draw) const {
+    return {draw.log_density, outcome.energy, outcome.acceptance, mw::abs(step),
+            double(outcome.steps), double(outcome.depth), double(outcome.divergent)};
+  }
 };
 
 // A transition's uniform numbers, in order. The whole team reads the same ones.
@@ -58,21 +85,6 @@ MW_INLINE void draw_momentum(Vector& momentum, const mw::Random& random) {
     mw::to_normals(bits.word[2], bits.word[3], noise[2 * CALLS + j], noise[3 * CALLS + j]);
   }
   FOR_OWNED(r) momentum[r] = Vector::exists(r) ? noise[r] : real(0);
-}
-
-template <class Sampler>
-MW_INLINE void begin_transition(Sampler& sampler, Phase& z, Uniforms& uniforms, u64 seed, i64 chain, u32 iteration,
-                                real step, double jitter) {
-  draw_momentum(z.momentum, {seed, mw::Purpose::momentum, u64(chain), iteration});
-  uniforms = {{seed, mw::Purpose::transition, u64(chain), iteration}, {}, 0};
-  if (jitter != 0) step *= 1 + real(jitter) * (2 * uniforms.next() - 1);
-  sampler.begin(z, step, uniforms);
-}
-
-// In the order of STATISTICS in trace.py.
-MW_INLINE void write_statistics(double* to, const Point& point, const Outcome& outcome, real step) {
-  to[0] = point.log_density, to[1] = outcome.energy, to[2] = outcome.acceptance, to[3] = mw::abs(step);
-  to[4] = outcome.steps, to[5] = outcome.depth, to[6] = outcome.divergent;
 }
 
 // An energy that is NaN or infinite, in either direction, is a divergence.

@@ -1,0 +1,91 @@
+"""The density seam: all that MCMC, variational fits and importance sampling need of compiled code."""
+
+import functools
+from abc import ABC, abstractmethod
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from mixwell_kernels.density.cost import StepCost
+from mixwell_kernels.density.target import Target
+from mixwell_kernels.runtime import Backend, Kernel, Program
+
+_INSTRUCTIONS_BETWEEN_CHECKS = {True: 1 << 35, False: 1 << 30}  # tens of milliseconds, on a GPU and a CPU
+
+
+class KernelSpec(NamedTuple):
+    """A kernel that calls a density, and so is compiled together with it."""
+
+    source: str
+    entry: str
+    header: str = ""  # included between the density and the source, as a sampler's is
+    in_step: bool = False  # all teams of a warp take the same branches
+
+    def prelude(self, density_code: str) -> str:
+        return f'{density_code}\n#include "{self.header}"' if self.header else density_code
+
+
+def usual_points(backend: Backend) -> int:
+    """The number of points for which a density is laid out when it does not serve chains."""
+    return 256 if backend.gpu else 64
+
+
+def compile_in_background(backend: Backend, program: Program, entry: str) -> Future[Kernel]:
+    thread = ThreadPoolExecutor(1, "mixwell-compile")
+    kernel = thread.submit(backend.kernel, program, entry)
+    thread.shutdown(wait=False)
+    return kernel
+
+
+class Density(ABC):
+    """A target compiled for one device, path, team and precision."""
+
+    path: ClassVar[str]
+    evaluate_kernel: ClassVar[KernelSpec]
+    least_points: int  # fewer would leave the device idle
+
+    def __init__(self, target: Target, backend: Backend, team: int, dtype: torch.dtype) -> None:
+        self.target = target
+        self.backend = backend
+        self.team = team  # threads that work on one point
+        self.dtype = dtype
+        self._kernels: dict[KernelSpec, Future[Kernel]] = {}
+
+    @abstractmethod
+    def program(self, kernel: KernelSpec) -> Program: ...
+
+    def source(self) -> str:
+        """The generated code, for a user to read."""
+        return self.program(self.evaluate_kernel).text()
+
+    def prepare(self, kernel: KernelSpec) -> Future[Kernel]:
+        """Start compiling, so that several kernels can compile side by side."""
+        if kernel not in self._kernels:
+            self._kernels[kernel] = compile_in_background(self.backend, self.program(kernel), kernel.entry)
+        return self._kernels[kernel]
+
+    def evaluate(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Float64 log densities, and gradients, at each row."""
+        positions = positions.to(self.backend.device, self.dtype).contiguous()
+        values = positions.new_empty(len(positions), dtype=torch.float64)
+        gradients = torch.empty_like(positions)
+        self.evaluate_into(positions, values, gradients)
+        return values, gradients
+
+    @abstractmethod
+    def evaluate_into(self, positions: torch.Tensor, values: torch.Tensor, gradients: torch.Tensor) -> None:
+        """As `evaluate`, for contiguous tensors that are on the device already. It does not wait."""
+
+    @abstractmethod
+    def direction_cost(self, chains: int, step: StepCost) -> float:
+        """What one direction of a low-rank metric adds to a leapfrog step, as a share of its time."""
+
+    @functools.cached_property
+    def points_between_checks(self) -> int:
+        """How many points a caller should evaluate before it checks for cancellation.
+
+        It ignores the core count, so that sums over such batches have the same bits on any machine.
+        """
+        affordable = _INSTRUCTIONS_BETWEEN_CHECKS[self.backend.gpu] / (1 + self.target.instructions(1))
+        return self.least_points * max(1, int(affordable / self.least_points))
