@@ -19,7 +19,7 @@ from mixwell.cli.remote import Remote
 from mixwell.connection import Connection
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.export import import_extra
-from mixwell.tables.reader import Reading, Table, read_table
+from mixwell.tables.reader import ReadOptions, Table, read_table
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -81,7 +81,7 @@ def fit_gmm(
     _check_choices(missing, separator, decimal)
     _check_outputs(files, labels, plot)
     names = next(csv.reader([columns], skipinitialspace=True), None) if columns else None
-    reading = Reading(names, group_by, weights, missing, encoding, separator, decimal, header)
+    reading = ReadOptions(names, group_by, weights, missing, encoding, separator, decimal, header)
     batch = len(files) > 1 or group_by is not None
     parts = [part for file in files for part in _parts(file, reading, alone=len(files) == 1)]
     options: dict[str, Any] = {
@@ -148,7 +148,7 @@ def _check_outputs(files: list[Path], labels: Path | None, plot: Path | None) ->
         import_extra("matplotlib", "plot")
 
 
-def _parts(file: Path, reading: Reading, alone: bool) -> list[_Part]:
+def _parts(file: Path, reading: ReadOptions, alone: bool) -> list[_Part]:
     try:
         table = read_table(file, reading)
     except InvalidArgumentError as error:
@@ -190,7 +190,7 @@ def _report(part: _Part) -> dict[str, Any]:
     report |= {name: getattr(gmm, name) for name in (*facts, "device", "precision", "path")}
     report["warnings"] = [*table.notes, *gmm.warnings]
     if part.group is None:
-        report[f"{table.unit}s_left_out"] = table.places[~table.used].tolist()
+        report[f"{table.unit}s_left_out"] = table.positions[~table.used].tolist()
     if len(gmm._candidates) > 1:
         report["selection"] = json.loads(gmm.selection.to_json(orient="records"))
     return report

@@ -1,29 +1,20 @@
-"""Finds the table in a text file: its encoding, separator, header and rows."""
+"""Finds the table in a text file: its separator, header and rows."""
 
-import codecs
 import csv
 import io
 import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError
 from mixwell.tables.numerals import is_number, is_text
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_PACKED = {
-    b"PK\x03\x04": "a workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"\x1f\x8b": "compressed",
-}
 _SEPARATORS = "\t;|, "  # commas and spaces also occur inside numbers, so they come last
 _SAMPLE_ROWS = 300
 _SUMMARY = re.compile(
@@ -32,6 +23,8 @@ _SUMMARY = re.compile(
 _CENSORED = re.compile(r"\s*[<>\u2264\u2265]=?\s*-?[\d.,]+\s*")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 
+Column = Sequence[str] | NDArray[Any]  # an array only if the file says that it holds numbers
+
 
 @dataclass(frozen=True)
 class Line:
@@ -39,29 +32,27 @@ class Line:
     cells: list[str]
 
 
-@dataclass(frozen=True)
-class Cells:
-    """`names` is None if there is no header."""
+class RawTable(NamedTuple):
+    """A file's columns, in any format. Only a text file has the last three fields."""
 
-    names: list[str] | None
-    columns: list[tuple[str, ...]]
-    lines: list[int]
-    separator: str
-    notes: list[str]
+    names: list[str] | None  # None if there is no header
+    columns: Sequence[Column]
+    line_numbers: Sequence[int] = ()
+    separator: str = ""
+    notes: Sequence[str] = ()
 
 
-def tidy(text: str) -> str:
+def normalize_name(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def find_table(content: bytes, encoding: str | None, separator: str | None, header: bool | None) -> Cells:
-    notes: list[str] = []
-    text = _decode(content, encoding, notes)
+def find_table(text: str, separator: str | None, header: bool | None, notes: list[str]) -> RawTable:
+    """Adds to `notes` what it skipped or assumed."""
     if declared := re.match(r'"?sep=(.)"?(?=[\r\n])', text):
         separator, text = separator or declared[1], text[declared.end() :]
     guessed = separator is None
     separator = separator or _find_separator(text)
-    lines = list(_split(text, separator))
+    lines = list(_split_lines(text, separator))
     sample = [line for line in lines[:_SAMPLE_ROWS] if any(map(is_number, line.cells))]
     if not sample:
         raise InvalidArgumentError(
@@ -89,7 +80,7 @@ def find_table(content: bytes, encoding: str | None, separator: str | None, head
         for line in lines[first:]
         if not (names and line.cells == names.cells and header is None and any(map(is_text, line.cells)))
     ]
-    labels = Counter(map(_label, body)) if body and _is_footer(body[-1], width, {}) else Counter()
+    labels = Counter(map(_first_cell, body)) if body and _is_footer(body[-1], width, {}) else Counter()
     while body and _is_footer(body[-1], width, labels):
         skipped.append(body.pop().number)
     for line in body:
@@ -101,45 +92,25 @@ def find_table(content: bytes, encoding: str | None, separator: str | None, head
     if not body:
         raise InvalidArgumentError("it has no rows of numbers; check the export")
     if skipped:
-        notes.append(f"skipped as titles, units or totals: {list_places('line', sorted(skipped))}")
+        notes.append(f"skipped as titles, units or totals: {format_positions('line', sorted(skipped))}")
     if names is None:
         notes.append("found no header, so every row is data; pass --header if the first row holds names")
     columns = list(zip(*(line.cells[:width] for line in body), strict=True))
-    return Cells(
-        _names(names, columns) if names else None, columns, [line.number for line in body], separator, notes
-    )
+    numbers = [line.number for line in body]
+    return RawTable(_names(names, columns) if names else None, columns, numbers, separator, notes)
 
 
 def mostly_numbers(cells: list[str]) -> bool:
     return sum(map(is_number, cells)) > sum(map(is_text, cells))
 
 
-def list_places(noun: str, places: list[int], most: int = 12) -> str:
-    rest = f" and {len(places) - most:,} more" if len(places) > most else ""
-    return f"{noun}{'s' * (len(places) > 1)} {', '.join(map(str, places[:most]))}{rest}"
+def format_positions(noun: str, positions: list[int], limit: int = 12) -> str:
+    """As in "lines 4, 7"."""
+    rest = f" and {len(positions) - limit:,} more" if len(positions) > limit else ""
+    return f"{noun}{'s' * (len(positions) > 1)} {', '.join(map(str, positions[:limit]))}{rest}"
 
 
-def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
-    for magic, kind in _PACKED.items():
-        if content.startswith(magic):
-            raise InvalidArgumentError(f"it is {kind}; save the table as plain CSV or as Parquet")
-    encoding = encoding or next((name for mark, name in _MARKS if content.startswith(mark)), None)
-    start = content[:4096]
-    if encoding is None and start.count(0) > len(start) / 4:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        return content.decode(encoding or "utf-8").lstrip("\ufeff").rstrip("\x1a")
-    except (UnicodeError, LookupError) as error:
-        if encoding:
-            raise InvalidArgumentError(
-                f"it cannot be read as {encoding} ({error}); pass another --encoding"
-            ) from None
-    notes.append("it is not UTF-8, and was read as Windows-1252; if names look wrong, pass --encoding")
-    # Five bytes have no meaning in Windows-1252. Escaping them keeps different names different.
-    return content.decode("cp1252", errors="backslashreplace")
-
-
-def _split(text: str, separator: str) -> Iterator[Line]:
+def _split_lines(text: str, separator: str) -> Iterator[Line]:
     """The lines that hold anything, numbered as an editor would."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     number = 1
@@ -182,12 +153,12 @@ def _has_spaced_decimals(line: str) -> bool:
 
 
 def _find_separator(text: str) -> str:
-    """The first separator that cuts most rows with numbers into one number of cells."""
+    """The first separator that gives most rows of numbers the same count of cells."""
     start = text[: 1 << 16]
     rows = [row for row in start.splitlines()[:_SAMPLE_ROWS] if any(map(str.isdigit, row))]
     spaced = 2 * sum(map(_has_spaced_decimals, rows)) > len(rows)
     for separator in _SEPARATORS.replace(",", "") if spaced else _SEPARATORS:
-        lines = list(itertools.islice(_split(start, separator), _SAMPLE_ROWS))
+        lines = list(itertools.islice(_split_lines(start, separator), _SAMPLE_ROWS))
         lines = [line for line in lines if any(map(str.isdigit, "".join(line.cells)))]
         widths = Counter(
             len(line.cells) for line in lines if len(line.cells) > 1 and any(map(is_number, line.cells))
@@ -228,7 +199,7 @@ def _find_header(
         block.insert(0, block[0] - 1)
     # Group names above the header, and units below it, repeat themselves or leave gaps.
     names = max((lines[index] for index in block), key=lambda line: len({*map(str.strip, line.cells)} - {""}))
-    # Below the names, a line with a value in it is no line of units: it is a row with a bad cell.
+    # Below the names, a line that holds a value is a row with a bad cell, not a line of units.
     while (last := lines[block[-1]]) is not names and any(
         is_number(cell) or _CENSORED.fullmatch(cell) for j, cell in enumerate(last.cells) if j in numeric
     ):
@@ -236,7 +207,7 @@ def _find_header(
     return block[-1] + 1, None if header is False else names
 
 
-def _label(line: Line) -> str:
+def _first_cell(line: Line) -> str:
     return next(filter(None, map(str.strip, line.cells)))
 
 
@@ -249,7 +220,7 @@ def _is_footer(line: Line, width: int, labels: Mapping[str, int]) -> bool:
 
 
 def _names(header: Line, columns: list[tuple[str, ...]]) -> list[str]:
-    names = [tidy(cell) for cell in header.cells[: len(columns)]]
+    names = [normalize_name(cell) for cell in header.cells[: len(columns)]]
     if len(names) == len(columns):
         return names
     # R writes no name above its row names; other programs end rows, but not the header, with a separator.

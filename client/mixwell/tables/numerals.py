@@ -1,4 +1,4 @@
-"""Numbers as people write them: either decimal mark, thousands marks, and the usual words for none."""
+"""Numbers as people write them: either decimal mark, thousands marks, and words for a missing value."""
 
 import math
 import re
@@ -8,18 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-MISSING = frozenset((
+_MISSING = frozenset((
     "", "na", "n/a", "n.a.", "nan", "null", "none", "nil", "<na>", "missing", "?", "-", "--", ".",
     "\u2013", "\u2014", "\\n", "#n/a", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!",
 ))  # fmt: skip
 _INFINITE = re.compile(r"[+-]?(inf|infinity|\u221e)")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 _UNIT_START = re.compile(r"(?<=\d)\s?(?:[^\W\d_]|°)")
-_LONGEST_WITH_UNIT = 64
+_MAX_LENGTH_WITH_UNIT = 64
 _SYMBOLS = str.maketrans(
     {"\u2212": "-", "\u2019": "'", "\u200b": None, "\ufeff": None} | dict.fromkeys("%$€£¥\0")
 )
-_FORMS = {
+_NUMBER_PATTERNS = {
     mark: re.compile(
         rf"[+-]?(?=\{mark}?\d)([1-9]\d{{0,2}}([{other} ']\d{{3}})+|\d*)(\{mark}\d*)?(e[+-]?\d+)?", re.ASCII
     )
@@ -29,7 +29,7 @@ _TO_PLAIN = {mark: str.maketrans({mark: "."} | dict.fromkeys(other + " '")) for 
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
+    return cell.strip().lower() in _MISSING
 
 
 def read_number(cell: str, mark: str) -> float | None:
@@ -41,7 +41,7 @@ def read_number(cell: str, mark: str) -> float | None:
         text = "-" + (negative[1] or negative[2])
     if _INFINITE.fullmatch(text):
         return -math.inf if text.startswith("-") else math.inf
-    return float(text.translate(_TO_PLAIN[mark])) if _FORMS[mark].fullmatch(text) else None
+    return float(text.translate(_TO_PLAIN[mark])) if _NUMBER_PATTERNS[mark].fullmatch(text) else None
 
 
 def is_number(cell: str) -> bool:
@@ -53,27 +53,27 @@ def is_text(cell: str) -> bool:
 
 
 def without_unit(cells: Sequence[str]) -> list[str] | None:
-    """The cells less their unit, if all that are not missing are numbers with the same one: `18.7 mm`."""
-    bare, units = [], set()
+    """The cells without their unit, as in `18.7 mm`. None unless every value has the same unit."""
+    numbers, units = [], set()
     for cell in cells:
         if is_missing(cell):
-            bare.append(cell)
+            numbers.append(cell)
             continue
-        if len(cell) > _LONGEST_WITH_UNIT or is_number(cell) or not (parts := _split_unit(cell)):
+        if len(cell) > _MAX_LENGTH_WITH_UNIT or is_number(cell) or not (parts := _split_unit(cell)):
             return None
-        bare.append(parts[0])
+        numbers.append(parts[0])
         units.add(parts[1])
-    return bare if len(units) == 1 else None
+    return numbers if len(units) == 1 else None
 
 
 def _split_unit(cell: str) -> tuple[str, str] | None:
-    """At the last place that leaves a number, since a unit may hold digits too, as `m/s2` does."""
+    """The longest number and its unit, which may hold digits too, as `m/s2` does."""
     cell = cell.strip()
     starts = [found.start() for found in _UNIT_START.finditer(cell)]
     return next(((cell[:at], cell[at:].strip()) for at in reversed(starts) if is_number(cell[:at])), None)
 
 
-def mark_shown(cells: Sequence[str]) -> str | None:
+def find_decimal_mark(cells: Sequence[str]) -> str | None:
     """The decimal mark, from the first cell that can be read in only one way."""
     for cell in cells:
         if "." in cell or "," in cell:

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from mixwell import InvalidArgumentError
-from mixwell.tables.reader import Reading, read_table
+from mixwell.tables.reader import ReadOptions, read_table
 
 VALUES = np.array([[1.5, 1200.25], [-2.25, 980.5], [0.125, 15300.75], [4, 2.5], [-7.5, 44.125], [3.75, 3100]])
 SITES = ["Côte", "Nord", "Côte", "Nord", "Nord", "Côte"]
@@ -24,7 +24,7 @@ def continental(value, thousands):
 def read(tmp_path, content, **choices):
     path = tmp_path / "table.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_table(path, Reading(**choices))
+    return read_table(path, ReadOptions(**choices))
 
 
 HEADER, BODY = text().split("\n", 1)
@@ -36,6 +36,10 @@ SAVED = {
     "byte-order mark": text().encode("utf-8-sig"),
     "UTF-16": text("\t").encode("utf-16"),
     "UTF-16 with no mark": text().encode("utf-16-be"),
+    "UTF-16, little-endian, with no mark": text().encode("utf-16-le"),
+    "UTF-32": text().encode("utf-32"),
+    "ends with Ctrl-Z": text() + "\x1a",
+    "padded with NULs": text().encode("cp1252") + bytes(20),
     "Windows-1252": text().encode("cp1252"),
     "decimal commas": text(";", lambda x: continental(x, "")),
     "thousands points": text(";", lambda x: continental(x, ".")),
@@ -94,6 +98,8 @@ def test_a_file_with_no_header_keeps_its_first_row(tmp_path):
     [
         ("", {}, "empty"),
         (HEADER, {}, "no rows of numbers"),
+        (np.random.default_rng(0).bytes(5000), {}, "does not look like text"),
+        (text().encode("utf-16")[:-1], {}, "cannot be read as utf-16"),
         (b"PK\x03\x04rest", {}, "workbook"),
         (text().replace("980.5", "980 kg"), {}, "line 3, column 'mass' is '980 kg'"),
         (text().replace("980.5", "inf"), {}, "line 3, column 'mass' is infinite"),
@@ -111,6 +117,24 @@ def test_what_cannot_be_read_is_named(tmp_path, content, choices, message):
         read(tmp_path, content, **choices)
 
 
+@pytest.mark.parametrize(("encoding", "noted"), [("utf-8", False), ("cp1252", True)])
+def test_the_only_accent_may_be_in_the_last_row_of_a_long_file(tmp_path, encoding, noted):
+    content = "x,site\n" + f"1.5,{'a' * 200}\n" * 5000 + "2.5,café"
+    table = read(tmp_path, content.encode(encoding), group_by="site")
+    assert table.groups[-1] == "café" and any("Windows-1252" in note for note in table.notes) == noted
+
+
+def test_other_encodings_keep_their_numbers_and_distinct_names(tmp_path):
+    content = "体\u3001,体\u3002\n1.5,2\n4,2.5\n".encode("shift_jis")  # has bytes that Windows-1252 lacks
+    table = read(tmp_path, content)
+    assert table.values.tolist() == [[1.5, 2], [4, 2.5]]
+    assert table.columns == [
+        "\u2018Ì\\x81A",
+        "\u2018Ì\\x81B",
+    ]
+    assert read(tmp_path, content, encoding="shift_jis").columns == ["体\u3001", "体\u3002"]
+
+
 def test_options_settle_what_is_ambiguous(tmp_path):
     assert read(tmp_path, "a;b\n1.200;5\n3.400;9\n", decimal=",").values[:, 0].tolist() == [1200, 3400]
     assert read(tmp_path, "a\n1,5\n2,25\n7,0\n", separator=";").values[:, 0].tolist() == [1.5, 2.25, 7]
@@ -119,15 +143,15 @@ def test_options_settle_what_is_ambiguous(tmp_path):
 def test_parquet_and_npy_keep_their_numbers(tmp_path):
     frame = pd.DataFrame(VALUES, columns=["a", "b"], index=[9, 4, 7, 1, 3, 8])
     frame.assign(site=SITES, day=pd.Timestamp("2024-05-01"), seen=True).to_parquet(tmp_path / "t.parquet")
-    table = read_table(tmp_path / "t.parquet", Reading(group_by="site"))
+    table = read_table(tmp_path / "t.parquet", ReadOptions(group_by="site"))
     np.testing.assert_array_equal(table.values, VALUES)
     assert table.groups == SITES
     np.save(tmp_path / "t.npy", VALUES.astype("f4"))
-    values = read_table(tmp_path / "t.npy", Reading(columns=["1"])).values
+    values = read_table(tmp_path / "t.npy", ReadOptions(columns=["1"])).values
     np.testing.assert_array_equal(values, VALUES[:, 1:].astype("f4"), strict=True)
     np.save(tmp_path / "objects.npy", np.array([{}]))
     with pytest.raises(InvalidArgumentError, match=r"no \.npy table"):
-        read_table(tmp_path / "objects.npy", Reading())
+        read_table(tmp_path / "objects.npy", ReadOptions())
 
 
 @pytest.mark.parametrize(
@@ -178,10 +202,10 @@ def test_parquet_nulls_join_no_group_and_times_are_no_measurements(tmp_path):
         "count": pd.array([3, 9, None, 4], "Int64"),
     }
     pd.DataFrame(columns).to_parquet(path := tmp_path / "t.parquet")
-    table = read_table(path, Reading(group_by="site"))
+    table = read_table(path, ReadOptions(group_by="site"))
     assert table.groups == ["a", "", "b", "a"] and table.columns == ["count"]
     assert table.values[table.used, 0].tolist() == [3, 4]
-    assert read_table(path, Reading(group_by="sensor_id")).groups == [str(2**60), "", str(2**60 + 1), "7"]
+    assert read_table(path, ReadOptions(group_by="sensor_id")).groups == [str(2**60), "", str(2**60 + 1), "7"]
 
 
 @pytest.mark.parametrize("unit", [" mm", "kg", " °C", " m/s2"])

@@ -1,0 +1,77 @@
+"""Reads the columns of a CSV, TSV, Parquet or .npy file."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.errors import InvalidArgumentError
+from mixwell.tables.delimited import Column, RawTable, find_table, normalize_name
+from mixwell.tables.encoding import decode
+
+_UNSUPPORTED = {
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\x1f\x8b": "compressed",
+}
+
+
+def read_file(path: Path, encoding: str | None, separator: str | None, header: bool | None) -> RawTable:
+    with path.open("rb") as file:
+        magic = file.peek(6)[:6]
+        if magic == b"\x93NUMPY" or path.suffix.lower() == ".npy":
+            return _read_npy(path)
+        if magic.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
+            return _read_parquet(path)
+        content = file.read()
+    for signature, kind in _UNSUPPORTED.items():
+        if content.startswith(signature):
+            raise InvalidArgumentError(f"it is {kind}; save the table as plain CSV or as Parquet")
+    notes: list[str] = []
+    return find_table(decode(content, encoding, notes), separator, header, notes)
+
+
+def _read_npy(path: Path) -> RawTable:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        if array.ndim not in ((1,) if array.dtype.names else (1, 2)):
+            raise ValueError(f"its shape is {array.shape}")
+    except (ValueError, EOFError, AttributeError) as error:
+        raise InvalidArgumentError(
+            f"it is no .npy table ({error}); save a (rows, columns) array of numbers"
+        ) from None
+    if array.dtype.names:
+        return RawTable(list(array.dtype.names), [_from_numpy(array[name]) for name in array.dtype.names])
+    return RawTable(None, [_from_numpy(column) for column in (array.T if array.ndim == 2 else [array])])
+
+
+def _read_parquet(path: Path) -> RawTable:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        table = parquet.ParquetFile(path).read()
+    except ArrowException as error:
+        raise InvalidArgumentError(f"it is no Parquet file ({error}); export it again") from None
+    names = [
+        "index" if name.startswith("__index_level_") else normalize_name(name) for name in table.column_names
+    ]
+    return RawTable(names, list(map(_from_arrow, table.columns)))
+
+
+def _from_arrow(column: Any) -> Column:
+    from pyarrow import types
+
+    if types.is_dictionary(column.type):  # to_numpy would give its nulls some category's value
+        column = column.cast(column.type.value_type)
+    if types.is_integer(column.type) and column.null_count:  # floats would merge long ids
+        return ["" if value is None else str(value) for value in column.to_pylist()]
+    return _from_numpy(column.to_numpy(zero_copy_only=False))
+
+
+def _from_numpy(column: NDArray[Any]) -> Column:
+    if column.dtype.kind in "fiu":
+        return column
+    if column.dtype.kind in "mM":  # tolist would make numbers of nanoseconds
+        return ["" if cell == "NaT" else cell for cell in map(str, column)]
+    return ["" if value is None else str(value) for value in column.tolist()]
