@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Stubs refuse a protobuf runtime older than their generator, so the generator is old, and lives apart.
 stubs: .venv-protoc/.installed

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from benchmarks.timing import run_rows
+from mixwell_kernels.density.base import TREE_COST
 from mixwell_kernels.density.choice import choose_placement
-from mixwell_kernels.density.cost import TREE_COST
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.samplers.nuts import Nuts

@@ -6,13 +6,13 @@ import torch
 from mixwell.wire import codec
 from mixwell.wire.arguments import as_array
 from mixwell.wire.transport import Sender
-from mixwell_kernels.compiler.gradient import gradients
+from mixwell_kernels.compiler import gradients
 from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.calls.core import Core
 from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc.call import Call
-from mixwell_server.rpc.targets import decode_recipe
+from mixwell_server.rpc.targets import decode_target
 
 
 class InlineSender(Sender):
@@ -27,12 +27,12 @@ def message_of(target):
     return target._target_message(InlineSender())
 
 
-def recipe_of(message):
-    return decode_recipe(Call(Core(backend_for(torch.device("cpu")), Retention()), "tester"), message)
+def spec_of(message):
+    return decode_target(Call(Core(backend_for(torch.device("cpu")), Retention()), "tester"), message)
 
 
 def density_of(target):
-    return recipe_of(message_of(target)).build()
+    return spec_of(message_of(target)).build()
 
 
 def compiled(density, points, device, team=32, dtype=torch.float64):

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import mixwell as mx
-from mixwell.frontends.torch.trace import _constrain
-from mixwell.modeling.target import join, split
+from mixwell.frontends.torch.trace import constrain
+from mixwell.modeling.positions import join, split
 from tests.densities import by_autograd, compiled, density_of, interpreted
 
 
@@ -14,7 +14,7 @@ def torch_case(model):
     data = {name: torch.as_tensor(array) for name, array in (model.data or {}).items()}
 
     def log_density(position):
-        values, total = _constrain(model, position)
+        values, total = constrain(model.params, position)
         terms = model.log_prob(**values, **data)
         return total + sum(term.sum() for term in (terms.values() if isinstance(terms, dict) else [terms]))
 

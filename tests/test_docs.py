@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import chart
-from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler import OPERATIONS
 
 ROOT = Path(__file__).parents[1]
 
@@ -62,3 +62,11 @@ def test_the_chart_shows_every_ratio_of_the_performance_page():
 def test_the_table_of_operations_is_complete():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/graph.md").read_text()))
     assert {name for name, operation in OPERATIONS.items() if not operation.internal} <= documented
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = ["/" + str(x) + "/" * x.is_dir() for top in ROOT.glob("[a-z]*/") for x in [top, *top.rglob("*")]]
+    named = re.findall(
+        r"`([a-z_/.0-9]+(?:/|\.py|\.cuh?|\.proto))`", (ROOT / "docs/architecture.md").read_text()
+    )
+    assert len(named) > 50 and [x for x in named if not any(path.endswith("/" + x) for path in paths)] == []

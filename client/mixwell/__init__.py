@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING
 
 from mixwell import moved  # noqa: F401 (registers the module names of earlier releases)
-from mixwell.calls.chains import HMC, NUTS, Chains, Step
+from mixwell.calls.chains import Chains, Step
 from mixwell.calls.gmm import GMM
 from mixwell.calls.importance import ImportanceEstimate, WeightedEstimates
 from mixwell.calls.jobs import Job, JobStatus
 from mixwell.calls.latent_draws import LatentDraws
+from mixwell.calls.samplers import HMC, NUTS
 from mixwell.calls.vae import Vae
 from mixwell.calls.vae_results import Elbo, VaeFit
 from mixwell.calls.vi import ViFit

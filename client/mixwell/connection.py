@@ -9,20 +9,14 @@ from mixwell.calls.chains import ChainCalls
 from mixwell.calls.gmm import GmmCalls
 from mixwell.calls.importance import ImportanceCalls
 from mixwell.calls.jobs import JobCalls
-from mixwell.calls.latent_draws import VariationalCalls
+from mixwell.calls.latent_draws import LatentCalls
 from mixwell.calls.vae import VaeCalls
 from mixwell.calls.vi import ViCalls
 from mixwell.errors import InvalidArgumentError, UnavailableError
 from mixwell.v1 import info_pb2, resources_pb2
+from mixwell.wire import channel
 from mixwell.wire.arguments import as_text
-from mixwell.wire.channel import (
-    TlsChoice,
-    checked_token,
-    open_channel,
-    tls_advice,
-    tls_from_environment,
-    warn_of_plain_token,
-)
+from mixwell.wire.channel import TlsChoice, checked_token
 from mixwell.wire.data import DataCalls
 from mixwell.wire.private_server import PrivateServer
 from mixwell.wire.retries import checked_retry_seconds
@@ -52,16 +46,7 @@ class ResourceInfo:
     create_time: float
 
 
-class Connection(
-    ChainCalls,
-    DataCalls,
-    GmmCalls,
-    JobCalls,
-    ImportanceCalls,
-    VaeCalls,
-    VariationalCalls,
-    ViCalls,
-):
+class Connection(ChainCalls, DataCalls, GmmCalls, JobCalls, ImportanceCalls, LatentCalls, VaeCalls, ViCalls):
     """An open connection. Make one with `connect`. Threads may share it."""
 
     def __init__(self, transport: Transport, server: PrivateServer | None = None) -> None:
@@ -149,14 +134,15 @@ def connect(
         address = server.address
     else:
         token = checked_token(os.environ.get("MIXWELL_TOKEN")) if token is None else token
-        tls = tls_from_environment() if tls is None else tls
-        warn_of_plain_token(as_text("address", address), token, tls)
-    connection = Connection(Transport(open_channel(address, tls), address, token), server)
+        tls = channel.tls_from_environment() if tls is None else tls
+        channel.warn_of_plain_token(as_text("address", address), token, tls)
+    connection = Connection(Transport(channel.open_channel(address, tls), address, token), server)
     try:
         connection.info()
     except BaseException as error:
         connection.close()
-        if isinstance(error, UnavailableError) and not server and (advice := tls_advice(str(error), tls)):
+        advice = channel.tls_advice(str(error), tls)
+        if isinstance(error, UnavailableError) and not server and advice:
             raise UnavailableError(f"{error}. {advice}") from None
         raise
     if not server:

@@ -98,10 +98,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             raise InvalidArgumentError(f"init_params is {self.init_params!r}; use one of {_INIT_PARAMS}")
         if self.init_params.startswith("random"):
             emit([f"init_params={self.init_params!r} has no effect: starts always come from k-means++"])
-        count, kind = (
-            as_count("n_components", self.n_components),
-            as_text("covariance_type", self.covariance_type),
-        )
+        count = as_count("n_components", self.n_components)
+        kind = as_text("covariance_type", self.covariance_type)
         choices = Choices(
             count, kind, self.n_init, self.max_iter, self.tol, self.reg_covar, self.missing, seed=self._seed()
         )
@@ -144,9 +142,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     def sample(self, n_samples: int = 1) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Draws and their components, grouped by component."""
-        draws, labels = self._gmm().sample(
-            as_count("n_samples", n_samples), seed=self._seed(), return_labels=True
-        )
+        gmm, count = self._gmm(), as_count("n_samples", n_samples)
+        draws, labels = gmm.sample(count, seed=self._seed(), return_labels=True)
         order = labels.argsort(kind="stable")
         return draws[order], labels[order]
 
@@ -241,11 +238,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _take(self, gmm: GMM) -> None:
         self.weights_, self.means_, self.covariances_ = gmm.weights, gmm.means, gmm.covariances
         self.warnings_, self._covariance_type = gmm.warnings, gmm.covariance_type
-        self._settings = {
-            "reg_covar": self.reg_covar,
-            "rows_seen": gmm._settings.rows_seen,
-            "floors": list(gmm._settings.floors),
-        }
+        seen, floors = gmm._settings.rows_seen, list(gmm._settings.floors)
+        self._settings = {"reg_covar": self.reg_covar, "rows_seen": seen, "floors": floors}
         if gmm.covariance_type in _DENSE:
             factors = np.triu(np.linalg.inv(np.linalg.cholesky(gmm.covariances)).swapaxes(-1, -2))
             self.precisions_cholesky_, self.precisions_ = factors, factors @ factors.swapaxes(-1, -2)

@@ -85,11 +85,8 @@ def to_arviz(
         }
         try:
             dataset = xarray.Dataset(variables, attrs=attributes)
-            coords = {
-                dim: labels.coords.get(dim, np.arange(size))
-                for dim, size in dataset.sizes.items()
-                if dim not in variables
-            }
+            axes = {dim: size for dim, size in dataset.sizes.items() if dim not in variables}
+            coords = {dim: labels.coords.get(dim, np.arange(size)) for dim, size in axes.items()}
             datasets[group] = dataset.assign_coords({dim: _as_coordinate(x) for dim, x in coords.items()})
         except ValueError as error:
             raise InvalidArgumentError(f"dims and coords do not fit {group}: {error}; correct them") from None
@@ -127,14 +124,8 @@ def plot_traces(draws: Mapping[str, NDArray[Any]], names: Sequence[str], rows: i
         for place, label in enumerate(element_labels(name, draws[name].shape[2:]))
     )
     shown = list(itertools.islice(elements, rows))
-    figure, axes = pyplot.subplots(
-        len(shown),
-        2,
-        figsize=(9, 0.4 + 1.3 * len(shown)),
-        squeeze=False,
-        width_ratios=(1, 2),
-        layout="constrained",
-    )
+    figure = pyplot.figure(figsize=(9, 0.4 + 1.3 * len(shown)), layout="constrained")
+    axes = figure.subplots(len(shown), 2, squeeze=False, width_ratios=(1, 2))
     for (label, values), (density, trace) in zip(shown, axes, strict=True):
         density.hist(values[np.isfinite(values)].astype(float), bins=60, density=True, color="0.55")
         density.set(ylabel=label, yticks=[])

@@ -17,7 +17,6 @@ from mixwell.wire.transport import Transport
 if TYPE_CHECKING:
     import pandas
 
-    from mixwell.calls.chains import Chains
 
 WHOLE_BYTES = 64 << 20  # draws up to this size arrive with the result
 _NO_SERVER = SimpleNamespace(closed=True)
@@ -68,7 +67,8 @@ class Draws(Mapping[str, NDArray[Any]]):
 class Posterior(Handle, Draws):
     """The result of sampling. Large sets of draws stay on the server until they are first read."""
 
-    def __init__(self, transport: Transport, draws_id: str, chains: "Chains | None", one_shot: bool) -> None:
+    def __init__(self, transport: Transport, draws_id: str, chains: Any, one_shot: bool) -> None:
+        """`chains` are the `Chains` that can extend it, or None."""
         Handle.__init__(self, transport, draws_id, one_shot)
         Draws.__init__(self, {}, {})
         self._chains, self._thin = chains, 1
@@ -181,9 +181,8 @@ class Posterior(Handle, Draws):
                 groups["log_likelihood"] = self.log_likelihood()
         except UnavailableError:
             emit(["The log-likelihood is left out: call log_likelihood() before the connection closes."])
-        return export.to_arviz(
-            groups, {"seed": str(self.seed), "device": self.device, "precision": self.precision}, labels
-        )
+        attributes = {"seed": str(self.seed), "device": self.device, "precision": self.precision}
+        return export.to_arviz(groups, attributes, labels)
 
     def plot(self, variables: Sequence[str] | None = None, rows: int = 12) -> Any:
         """A matplotlib figure with the density and the trace of the first `rows` elements."""

@@ -34,9 +34,17 @@ def check_shape(name: str, tensor: torch.Tensor, *shape: int | str) -> None:
         raise InputError(f"{name} has shape {tuple(tensor.shape)}; it must have shape ({expected}){empty}")
 
 
-def check_finite(name: str, tensor: torch.Tensor) -> None:
+def check_tensor(
+    name: str, tensor: torch.Tensor, *shape: int | str, like: torch.Tensor | None = None
+) -> None:
+    """`check_float`, and then `check_shape`."""
+    check_float(name, tensor, like)
+    check_shape(name, tensor, *shape)
+
+
+def check_finite(name: str, tensor: torch.Tensor | None) -> None:
     """Name the first NaN or infinity. Waits for the device; allocates only when it fails."""
-    if tensor.numel() == 0 or not tensor.is_floating_point():
+    if tensor is None or tensor.numel() == 0 or not tensor.is_floating_point():
         return
     if torch.stack(torch.aminmax(tensor.detach())).isfinite().all():
         return

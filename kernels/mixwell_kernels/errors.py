@@ -1,5 +1,7 @@
 """What the kernels raise. Each message names the argument, the cause and the remedy."""
 
+from collections.abc import Callable
+
 
 class KernelError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -23,3 +25,10 @@ class CompileError(KernelError, RuntimeError):
 
 class DeviceError(KernelError, RuntimeError):
     """The CUDA driver reported a failure."""
+
+
+CheckCancelled = Callable[[], None]  # called between launches; it raises once the caller has cancelled
+
+
+def never_cancelled() -> None:
+    pass

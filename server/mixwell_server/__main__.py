@@ -46,21 +46,21 @@ def serve(**flags: Any) -> None:
         with contextlib.suppress(OSError):  # a killed client cannot remove the socket's folder
             os.rmdir(os.path.dirname(settings.listen.removeprefix("unix:")))
     logging.shutdown()
-    os._exit(status)  # a worker may be waiting for a compiler
+    os._exit(status)  # a handler's thread may be waiting for a compiler
 
 
 async def _run(settings: Settings) -> int:
     from mixwell_kernels.runtime import backend_for, select_device
     from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
     from mixwell_server import preload, server
-    from mixwell_server.access import Access
+    from mixwell_server.access.policy import Access
     from mixwell_server.base import metrics
     from mixwell_server.cluster.joining import join
 
     keep_numpy_to_one_thread()
     backend = backend_for(select_device(settings.device))
     access = Access(settings)
-    join(settings)
+    cluster = join(settings)
     metrics.watch_runtime(backend)
     preload.start_preloading(backend.device)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -68,7 +68,7 @@ async def _run(settings: Settings) -> int:
         loop.add_signal_handler(number, stop.set)
     if settings.private:
         loop.add_reader(sys.stdin, stop.set)  # the client never writes: readable means that it has ended
-    return await server.serve(backend, settings, access, stop)
+    return await server.serve(backend, cluster, settings, access, stop)
 
 
 if __name__ == "__main__":

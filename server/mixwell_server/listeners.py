@@ -10,7 +10,7 @@ from prometheus_client import start_http_server
 from mixwell.errors import PreconditionError
 from mixwell_server.base.settings import split_address
 
-NO_SHARED_PORT = ("grpc.so_reuseport", 0)  # else two servers share a port without a word
+NO_SHARED_PORT = ("grpc.so_reuseport", 0)  # else two servers silently share a port
 
 
 def bind(
@@ -52,7 +52,7 @@ def start_metrics(address: str) -> str:
 
 
 def _is_live_socket(address: str) -> bool:
-    """gRPC would replace another server's Unix socket without a word."""
+    """gRPC would silently replace another server's Unix socket."""
     if not address.startswith("unix:"):
         return False
     with socket.socket(socket.AF_UNIX) as probe:

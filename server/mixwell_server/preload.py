@@ -4,8 +4,9 @@ import threading
 
 import torch
 
+from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metric
 from mixwell_kernels.mcmc.diagnostics import summarize
-from mixwell_kernels.mcmc.metric import Metric, Scatter, pooled_metric
+from mixwell_kernels.mcmc.metric import Metric
 
 
 def start_preloading(device: torch.device) -> None:

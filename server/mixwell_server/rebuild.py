@@ -10,11 +10,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from mixwell.errors import MixwellError, PreconditionError
-from mixwell_server.resources.resource import CHANGING, FORMAT_VERSION
-from mixwell_server.resources.retention import Life
-from mixwell_server.store.files import read_label, sync
-from mixwell_server.store.folder import claim
-from mixwell_server.store.index import Index, Parts, ResourceRow
+from mixwell_server.resources.retention import Lifetime
+from mixwell_server.store.folder import lock_folder
+from mixwell_server.store.index import Index, PartFile, Parts, ResourceRow, files_of
+from mixwell_server.store.snapshot import CHANGING, FORMAT_VERSION, read_label, sync
 
 
 def rebuild(folder: Path) -> list[str]:
@@ -23,7 +22,7 @@ def rebuild(folder: Path) -> list[str]:
     if not files.is_dir():
         raise PreconditionError(f"{folder} has no folder 'resources'; give the server's --state-dir")
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, claim(folder))
+        stack.callback(os.close, lock_folder(folder))
         _require_damage(folder / "index.sqlite", set(os.listdir(files)))
         groups: defaultdict[str, list[Path]] = defaultdict(list)
         for path in sorted(files.iterdir(), key=_order_written):
@@ -38,7 +37,7 @@ def rebuild(folder: Path) -> list[str]:
                     row, parts, doubt = _gather(paths)
                     if row:
                         index.put_resource(row, parts)
-                        named.update(file for file, _ in parts.values())
+                        named |= files_of(parts)
                         count += 1
                     if doubt:
                         report.append(f"{resource_id}: {doubt}")
@@ -58,7 +57,7 @@ def _require_damage(path: Path, present: set[str]) -> None:
             if index.version() <= FORMAT_VERSION:
                 index.check()
                 index.requests()
-                if {file for _, parts in index.resources() for file, _ in parts.values()} - present:
+                if files_of(*(parts for _, parts in index.resources())) - present:
                     return
     except (sqlite3.DatabaseError, ValueError, TypeError):
         return
@@ -77,18 +76,19 @@ def _gather(paths: list[Path]) -> tuple[ResourceRow | None, Parts, str]:
         part = path.name.partition(".")[2].partition(".")[0]
         if (label := read_label(path)) is None:
             doubt = f"{path.name} has no readable header"
-            parts.setdefault(part, (path.name, 0))  # so that the resource is damaged, and not short of a part
+            parts.setdefault(part, PartFile(path.name, 0))  # so it reads as damaged, not as short of a part
         elif part == CHANGING and part in parts and row:
             doubt = "it was being changed, and has its state from before; that may lack the last change"
             break
         else:
-            parts[part] = path.name, label[1]
-            row = ResourceRow(*label[0]) if part == CHANGING else row
+            saved_row, checksum = label
+            parts[part] = PartFile(path.name, checksum)
+            row = ResourceRow(*saved_row) if part == CHANGING else row
     if row is None:
         return None, {}, "left out, because no file of it says whose it is"
     # Only the index knew of later uses, and which one-shot results were kept. So none expires early.
-    life = Life.TEMPORARY if row.life == Life.TEMPORARY else Life.LASTING
-    return row._replace(life=life, last_use=time.time()), parts, doubt
+    lifetime = Lifetime.TEMPORARY if row.lifetime == Lifetime.TEMPORARY else Lifetime.LASTING
+    return row._replace(lifetime=lifetime, last_use=time.time()), parts, doubt
 
 
 if __name__ == "__main__":

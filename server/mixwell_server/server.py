@@ -12,11 +12,13 @@ from mixwell.errors import InvalidArgumentError
 from mixwell.version import __version__
 from mixwell_kernels.runtime import Backend
 from mixwell_server import listeners
-from mixwell_server.access import Access
+from mixwell_server.access.policy import Access
 from mixwell_server.base.faults import EXIT_STATUS
 from mixwell_server.base.limits import MAX_MESSAGE_BYTES
 from mixwell_server.base.settings import Settings
 from mixwell_server.calls.core import Core
+from mixwell_server.calls.upkeep import Upkeep
+from mixwell_server.cluster.pool import Pool
 from mixwell_server.resources.retention import Retention, parse_duration, parse_duration_or_off
 from mixwell_server.rpc.dispatch import Dispatcher
 from mixwell_server.rpc.services import SERVICES
@@ -33,7 +35,9 @@ _OPTIONS = (
 _log = logging.getLogger("mixwell_server.server")
 
 
-async def serve(backend: Backend, settings: Settings, access: Access, stop: asyncio.Event) -> int:
+async def serve(
+    backend: Backend, cluster: Pool | None, settings: Settings, access: Access, stop: asyncio.Event
+) -> int:
     """Serve until `stop` is set, or the device fails. Returns the exit status."""
     retention = Retention(
         ttl=parse_duration_or_off("--ttl", settings.ttl),
@@ -43,14 +47,15 @@ async def serve(backend: Backend, settings: Settings, access: Access, stop: asyn
     grace = 0 if settings.private else parse_duration("--grace", settings.grace, least=0)
     if settings.state_dir == "":  # an unset shell variable must not turn saving off
         raise InvalidArgumentError("--state-dir is empty; give a folder, or leave it out to save nothing")
-    core = Core(backend, retention, Path(settings.state_dir) if settings.state_dir else None)
+    core = Core(backend, retention, Path(settings.state_dir) if settings.state_dir else None, cluster)
+    upkeep = Upkeep(core)
     checker = health.aio.HealthServicer()
     server = await _call_server(Dispatcher(core, access.owner_of), access, checker)
     probes = await _start(server, checker, backend, settings, access)
-    await core.run(stop)
+    await upkeep.run(stop)
     await checker.enter_graceful_shutdown()
     _log.info("draining")
-    await core.drain(grace)
+    await upkeep.drain(grace)
     await server.stop(0 if settings.private else _LAST_ANSWER_SECONDS)
     if probes:
         await probes.stop(0)
@@ -60,18 +65,13 @@ async def serve(backend: Backend, settings: Settings, access: Access, stop: asyn
 async def _call_server(
     dispatcher: Dispatcher, access: Access, checker: health.aio.HealthServicer
 ) -> grpc.aio.Server:
-    services = [
-        (service, handlers)
-        for stubs, handlers in SERVICES
-        for service in stubs.DESCRIPTOR.services_by_name.values()
-    ]
-    methods = [method.name for service, _ in services for method in service.methods]
+    methods = [method.name for service, _ in SERVICES for method in service.methods]
     server = grpc.aio.server(interceptors=access.interceptors(methods), options=_OPTIONS)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    for service, handlers in services:
+    for service, handlers in SERVICES:
         server.add_generic_rpc_handlers([dispatcher.bind(service, handlers)])
         await checker.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
-    names = [health.SERVICE_NAME, reflection.SERVICE_NAME, *(service.full_name for service, _ in services)]
+    names = [health.SERVICE_NAME, reflection.SERVICE_NAME, *(service.full_name for service, _ in SERVICES)]
     reflection.enable_server_reflection(names, server)
     return server
 

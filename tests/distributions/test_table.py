@@ -1,4 +1,4 @@
-"""The page that the script wrote is complete, and a few of its rows still hold."""
+"""The page that the script wrote is complete, and every row of it still holds."""
 
 import pytest
 import torch
@@ -17,13 +17,11 @@ def test_the_page_counts_every_class_and_most_work(library):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("library", "name"),
-    [
-        *(("torch", name) for name in ("VonMises", "LowRankMultivariateNormal")),
-        *(("pymc", name) for name in ("Censored", "Interpolated", "Rice", "SkewNormal", "Truncated")),
-        *(("numpyro", name) for name in ("GaussianCopulaBeta", "LKJ", "TwoSidedTruncatedGamma")),
-    ],
+    ("library", "name"), [(x, name) for x, rows in table.read_page().items() for name in rows]
 )
-def test_classes_with_needs_of_their_own(library, name):
+def test_each_row_is_what_a_new_trial_finds(library, name):
     pytest.importorskip(library)
-    assert table.problem(library, name, torch.device("cpu")) == ""
+    if name not in table.exported(library):
+        pytest.skip("the page is of another release of the library")
+    problem = table.problem(library, name, torch.device("cpu"))
+    assert (not problem) == table.read_page()[library][name], problem or "it works now: make the page again"

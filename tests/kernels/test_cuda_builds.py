@@ -8,11 +8,10 @@ from mixwell_kernels.importance.layout import choose_layout as choose_importance
 from mixwell_kernels.importance.proposal import NOISE_PROGRAM
 from mixwell_kernels.runtime import nvrtc
 from mixwell_kernels.runtime.program import SOURCE_ROOT
-from mixwell_kernels.vae import batched as batched_elbo
 from mixwell_kernels.vae import draws as latent_draws
 from mixwell_kernels.vae import fused as fused_elbo
-from mixwell_kernels.vae import likelihood as vae_likelihood
 from mixwell_kernels.vae import step as vae_step
+from mixwell_kernels.vae.rows import RowLayout
 from mixwell_kernels.vi import approach
 from tests.kernels.density.programs import BATCHED_PROGRAMS, CLUSTER_PROGRAM
 from tests.kernels.mcmc.programs import MCMC_PROGRAMS
@@ -29,11 +28,11 @@ PROGRAMS = [
     approach.program(True),
     latent_draws.design("forward", True, torch.float32, 4, 64)[1],
     latent_draws.design("backward", True, torch.float64, 19, 13)[1],
-    batched_elbo.program(True, torch.float32, 784),
+    RowLayout.choose(True, 784).program("vae/elbo_batched.cu", torch.float32),
     fused_elbo.program(torch.float32, (784, 256, 32)),
     vae_step.program(True, torch.float32, fused=True),
     vae_step.program(True, torch.float64, fused=False),
-    vae_likelihood.program(True, torch.float32, 784),
+    RowLayout.choose(True, 784).program("vae/likelihood.cu", torch.float32),
 ]
 
 

@@ -96,15 +96,9 @@ def metrics(server):
 
 
 def ray_kinds():
-    """A kind is the name of a function that the workers run, or else a string beside it."""
-    nodes = [
-        node
-        for path in _sources(mixwell_server)
-        if path.parent.name == "cluster"
-        for node in ast.parse(path.read_text()).body
-    ]
-    names = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    names |= {part.value for node in nodes for part in ast.walk(node) if isinstance(part, ast.Constant)}
+    """Each is the label of a unit of work. tests/server/cluster checks that they reach the metrics."""
+    nodes = [node for path in _sources(mixwell_server) for node in ast.walk(ast.parse(path.read_text()))]
+    names = {node.value for node in nodes if isinstance(node, ast.Constant)}
     return {kind: "kind" for kind in RAY_KINDS if kind in names}
 
 

@@ -16,8 +16,8 @@ import psutil
 import mixwell as mx
 from tests.serving import Server
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["mixwell_server.__main__", "mixwell_server.server", "pytest"])
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(["mixwell_server.__main__", "mixwell_server.server", "pytest"])
 
 
 def _end_with_the_tests():
@@ -48,10 +48,10 @@ class Restartable:
 
     def launch(self):
         """Returns the server's first line, which is empty if it exits instead."""
-        reading, writing = _forks.Pipe(duplex=False)
+        reading, writing = forks.Pipe(duplex=False)
         with reading:
             with writing:
-                self._child = _forks.Process(
+                self._child = forks.Process(
                     target=_serve, args=(self._flags, writing, self._log, self._prepare)
                 )
                 self._child.start()

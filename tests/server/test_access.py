@@ -20,7 +20,7 @@ import mixwell as mx
 from mixwell.cli import app
 from mixwell.v1 import data_pb2, resources_pb2, tensor_pb2
 from mixwell.wire.channel import open_channel, warn_of_plain_token
-from mixwell_server.access import Access
+from mixwell_server.access.policy import Access
 from mixwell_server.access.tokens import parse_tokens
 from mixwell_server.access.watched import Watched
 from mixwell_server.base.settings import Settings
@@ -88,7 +88,7 @@ def health(channel):
     "header", [None, f"Bearer {WRONG}", f"Basic {ADA}", ADA, "Bearer ", f"Bearer {ADA}0"], ids=range(6)
 )
 def test_every_method_needs_a_token(team, authority, header):
-    services = [service for stubs, _ in SERVICES for service in stubs.DESCRIPTOR.services_by_name.values()]
+    services = [service for service, _ in SERVICES]
     with open_channel(team.server.address, authority.cert) as channel:
         for method in (method for service in services for method in service.methods):
             call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")

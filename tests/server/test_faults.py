@@ -14,7 +14,7 @@ from mixwell_kernels.errors import DeviceError
 from mixwell_kernels.mixture import fitting
 from mixwell_kernels.runtime.cpu import CpuBackend, CpuKernel
 from mixwell_server.jobs import runner as jobs
-from mixwell_server.resources import job
+from mixwell_server.jobs.kinds import gmm_batch
 from tests.server.restarts import restartable
 from tests.server.workloads import job_results, table
 from tests.serving import eventually
@@ -35,9 +35,9 @@ def mock_the_device():
             CpuBackend.synchronize = CpuKernel._launch = fail
         return lengths & {POISON, HARMLESS} and fail()
 
-    fit, fit_batch = fitting.fit, job.fit_batch
+    fit, fit_batch = fitting.fit, gmm_batch.fit_batch
     fitting.fit = lambda rows, *arguments: meet([rows]) or fit(rows, *arguments)
-    job.fit_batch = lambda sets, *arguments: meet(sets) or fit_batch(sets, *arguments)
+    gmm_batch.fit_batch = lambda sets, *arguments: meet(sets) or fit_batch(sets, *arguments)
 
 
 def test_a_fault_ends_the_server_and_a_job_that_keeps_causing_it_fails(servers):
@@ -77,7 +77,7 @@ def mock_a_shortage():
             os.kill(os.getpid(), signal.SIGKILL)
         return sound(sets, *arguments)
 
-    job.fit_batch, jobs._WAITS_AFTER_DEATHS = fit_batch, (0, 0, 1.5)
+    gmm_batch.fit_batch, jobs._WAITS_AFTER_CRASHES = fit_batch, (0, 0, 1.5)
 
 
 def test_a_job_that_keeps_killing_the_server_fails_and_other_deaths_do_not_count():

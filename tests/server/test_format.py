@@ -3,6 +3,7 @@
 Never edit a folder. For a new format, add one: `python -m tests.server.test_format tests/server/format_2`.
 """
 
+import contextlib
 import json
 import shutil
 import sys
@@ -10,12 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import mixwell as mx
 from mixwell.v1 import chains_pb2
-from mixwell_server.resources.resource import FORMAT_VERSION, Resource
+from mixwell_server.base.memory import HOST
+from mixwell_server.resources.resource import Resource
 from mixwell_server.rpc import services  # noqa: F401 (defines every kind of resource)
+from mixwell_server.store.index import Index
+from mixwell_server.store.snapshot import FORMAT_VERSION, joined, read_snapshot
 from tests.server.restarts import restartable
+from tests.server.saving import on
 from tests.server.workloads import GAUSSIAN, job_results, pixels, positions, table
 
 # What each resource of a folder gives, by a name whose first word is its kind.
@@ -30,6 +36,7 @@ READERS = {
     "vae": lambda mw, id: mw.vae(id).state_dict()["fc_mu.weight"],
     "vi": lambda mw, id: mw.vi_fit(id).elbo_trace,
 }
+LATER_KEYS = {"path", "device"}  # format 1 gained these, with defaults, after its folder was made
 UNFINISHED = [table(seed, 30) for seed in range(6)]
 
 
@@ -57,6 +64,34 @@ def test_a_saved_folder_opens_and_its_work_goes_on(version):
                 assert found == pytest.approx(exact, rel=0.05)
     if version == FORMAT_VERSION:
         assert {name.split()[0] for name in expected} == {kind.kind for kind in Resource.__subclasses__()}
+
+
+def test_each_resource_of_the_latest_folder_is_written_back_as_it_was(tmp_path):
+    """So a renamed attribute cannot change a saved key, a part, a tensor's name or its dtype."""
+    folder = shutil.copytree(Path(__file__).with_name(f"format_{FORMAT_VERSION}"), tmp_path / "state")
+    kinds = {kind.kind: kind for kind in Resource.__subclasses__()}
+    with contextlib.closing(Index(folder / "index.sqlite")) as index:
+        resources = index.resources()
+    for row, files in resources:
+        saved = {part: read_snapshot(folder / "resources" / f.name, f.checksum) for part, f in files.items()}
+        written = kinds[row.kind].restore(joined(saved.values()), on(HOST)).parts()
+        assert set(written) == set(saved)
+        for part, expected in saved.items():
+            found = written[part]()
+            fields = json.loads(json.dumps(found.fields))
+            assert without_later_keys(fields) == without_later_keys(expected.fields), (row.id, part)
+            if row.kind == "vi" and part == "state":
+                del expected.tensors["weights"]  # a cached value, which no release reads
+                assert (
+                    not expected.tensors.pop("history").numel() and not found.tensors.pop("history").numel()
+                )
+            torch.testing.assert_close(found.tensors, expected.tensors, rtol=0, atol=0, equal_nan=True)
+
+
+def without_later_keys(value):
+    if not isinstance(value, dict):
+        return value
+    return {key: without_later_keys(item) for key, item in value.items() if key not in LATER_KEYS}
 
 
 def make(folder):

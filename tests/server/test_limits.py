@@ -12,14 +12,14 @@ import pytest
 import mixwell as mx
 from mixwell.modeling.graph import Value
 from mixwell.v1 import chains_pb2, data_pb2, jobs_pb2, tensor_pb2
-from mixwell_kernels.compiler import scalars
+from mixwell_kernels.compiler import limits as compiler_limits
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.base import memory
 from mixwell_server.base.limits import LIMITS
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
+from mixwell_server.jobs.job import Job
 from mixwell_server.resources.data import Data
-from mixwell_server.resources.job import Job
 from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc import dispatch
 from tests.server.restarts import restartable
@@ -192,7 +192,7 @@ def test_work_that_cannot_fit_is_refused_with_the_numbers(capped, name):
 
 def lower_two_limits():
     """The real ones take a minute of silence, and a model of many seconds."""
-    dispatch.UPLOAD_STALL_SECONDS, scalars.MAX_EXPRESSIONS = 0.3, 500
+    dispatch.UPLOAD_STALL_SECONDS, compiler_limits.MAX_EXPRESSIONS = 0.3, 500
 
 
 def test_a_silent_upload_and_a_model_that_unrolls_too_far_are_refused():
@@ -219,14 +219,14 @@ def test_counts_of_resources_jobs_and_calls_are_bounded(monkeypatch):
     core.runner.stop()  # jobs then stay queued
     calls = [Transaction(core, owner) for owner in ("ada", "bo", "cy")]
     for call in calls[:2]:
-        core.admit(call, frees=False)
+        core.admission.admit(call, call.owner)
         core.runner.require_room("ada")
-        job = calls[0].add(Job([], [], None, "error"))
+        job = calls[0].add(Job(None, [], []))
         core.runner.submit(job, calls[0].find(Job, job.id))
     core.runner.require_room("bo")
     calls[1].add(Data(None))
     for refused, words in (
-        (lambda: core.admit(calls[2], frees=False), "the server has 2"),
+        (lambda: core.admission.admit(calls[2], "cy"), "the server has 2"),
         (lambda: core.runner.require_room("ada"), "2 unfinished jobs"),
         (lambda: calls[2].add(Data(None)), "limit of 3 resources"),
     ):

@@ -7,6 +7,7 @@ import grpc
 import numpy as np
 import pytest
 from google.protobuf.descriptor import FieldDescriptor as Field
+from google.protobuf.message_factory import GetMessageClass
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -14,10 +15,10 @@ from hypothesis.extra import numpy as arrays
 import mixwell as mx
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire import codec
-from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler import OPERATIONS
 from mixwell_server.rpc.services import SERVICES
 from mixwell_server.rpc.status import status_of
-from tests.densities import density_of, message_of, recipe_of
+from tests.densities import density_of, message_of, spec_of
 from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, pixels, table
 from tests.serving import eventually
@@ -92,10 +93,9 @@ def requests(client):
         (mw.vae(vae.id), vae.history, mw.info(), mw.upload([1]).delete()),
     )
     mw._transport._method = method
-    for stubs, _ in SERVICES:
-        for service in stubs.DESCRIPTOR.services_by_name.values():
-            for name in (m.input_type.name for m in service.methods if not m.client_streaming):
-                seen.setdefault(name, getattr(stubs, name)())
+    for service, _ in SERVICES:
+        for request in (m.input_type for m in service.methods if not m.client_streaming):
+            seen.setdefault(request.name, GetMessageClass(request)())
     return [seen[name] for name in sorted(seen)]
 
 
@@ -223,7 +223,7 @@ def test_graphs(size):
     def check(data):
         graph = spoilt(valid, data, words)
         try:
-            recipe_of(target_pb2.Target(graph=graph)).build().code(1, gpu=False)
+            spec_of(target_pb2.Target(graph=graph)).build().code(1, gpu=False)
         except Exception as error:
             assert status_of(error)[0].name in CLEAR, graph
         else:

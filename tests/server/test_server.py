@@ -40,9 +40,7 @@ def chunk(size):
 
 
 def test_health_and_reflection_cover_every_service(channel):
-    names = {
-        service.full_name for stubs, _ in SERVICES for service in stubs.DESCRIPTOR.services_by_name.values()
-    }
+    names = {service.full_name for service, _ in SERVICES}
     reflected = ProtoReflectionDescriptorDatabase(channel)
     assert names < set(reflected.get_services())
     assert reflected.FindFileContainingSymbol("mixwell.v1.ChainService").name == "mixwell/v1/chains.proto"

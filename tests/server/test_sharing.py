@@ -12,26 +12,26 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import mixwell as mx
 from mixwell.v1 import chains_pb2, data_pb2, tensor_pb2
-from mixwell_server.base.turns import Turns
+from mixwell_server.base.time_slices import TimeSlices
 from tests.server.workloads import GAUSSIAN, WIDE, pixels, table
 from tests.serving import eventually, running_server
 
 
-def test_long_work_takes_turns_in_order_and_a_stalled_holder_loses_its_seat():
-    turns, order, inside, most = Turns(2), [], set(), []
+def test_long_work_gets_time_slices_in_order_and_a_stalled_holder_loses_its_slot():
+    slices, order, inside, most = TimeSlices(2), [], set(), []
 
     def work(name):
         for _ in range(10):
-            turns.take(name, lambda: None)
+            slices.acquire(name, lambda: None)
             inside.add(name)
             order.append(name)
             time.sleep(0.005)
             most.append(len(inside))
             inside.remove(name)
-        turns.leave(name)
+        slices.release(name)
 
     for stalled in "ab":
-        turns.take(stalled, lambda: None)
+        slices.acquire(stalled, lambda: None)
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(6)))
     assert max(most) == 2 and set(order[:12]) == set(range(6))

@@ -16,11 +16,9 @@ from mixwell_server.calls.transaction import Transaction
 from mixwell_server.rebuild import rebuild
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.data import Data
-from mixwell_server.resources.resource import Snapshot
 from mixwell_server.resources.retention import Retention, parse_duration
-from mixwell_server.store import RequestRow
-from mixwell_server.store.files import read_snapshot, write_snapshot
-from mixwell_server.store.index import Index
+from mixwell_server.store.index import Index, Message, RequestRow
+from mixwell_server.store.snapshot import Snapshot, read_snapshot, write_snapshot
 
 
 @contextlib.contextmanager
@@ -40,7 +38,7 @@ def added(core, owner="ada", temporary=False):
 
 
 def ids(core):
-    return {slot.id for slot in core.registry.slots()}
+    return {handle.id for handle in core.registry.handles()}
 
 
 def test_a_file_gives_back_any_snapshot_and_notices_any_changed_byte(tmp_path):
@@ -173,13 +171,13 @@ def test_the_ledger_is_bounded_in_memory_and_on_disk(tmp_path, monkeypatch):
         running, _ = core.ledger.open("ada", "long", 0)
         for number in range(12):
             call = Transaction(core, "ada")
-            call.entry, _ = core.ledger.open("ada", str(number), 0)
+            call.record, _ = core.ledger.open("ada", str(number), 0)
             call.add(Data(torch.ones(1)))
             call.finish(b"%d" % number)
             call.end()
         assert core.ledger.open("ada", "long", 0) == (running, False)
-        core.ledger.record(
-            running, RequestRow(running.key, 0, None, 0, True, (ledger.ANSWER, bytes(1 << 26)))
+        core.ledger.note_commit(
+            running, RequestRow(running.key, 0, None, 0, True, Message(ledger.ANSWER, bytes(1 << 26)))
         )
         assert core.ledger.message(running, ledger.ANSWER) is None
     with opened(tmp_path) as core:
@@ -206,9 +204,9 @@ def test_a_container_s_limit_and_unfinished_uploads_count(tmp_path, monkeypatch,
         (tmp_path / name).write_text(f"{content}\n")
     monkeypatch.setattr(memory, "CGROUP", tmp_path)
     memory.require_memory(memory.HOST, 1 << 30, "this")
-    memory.promise(tmp_path, 1 << 30)
+    memory.reserve(tmp_path, 1 << 30)
     try:
         with pytest.raises(mx.LimitError, match=r"1\.00 GiB of cpu memory, and 0\.50 GiB is free"):
             memory.require_memory(memory.HOST, 1 << 30, "this")
     finally:
-        memory.promise(tmp_path, 0)
+        memory.reserve(tmp_path, 0)

@@ -9,14 +9,15 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from mixwell.calls.progress import progress_bar
+from mixwell.calls.samplers import Sampler, encode_sampler
 from mixwell.calls.vi import ViFit
 from mixwell.errors import InvalidArgumentError, LimitError, emit
 from mixwell.export import Labels
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.posterior import Draws, Posterior, read_named
 from mixwell.v1 import chains_pb2 as pb
-from mixwell.wire.arguments import as_count, as_number, as_seed, as_text
-from mixwell.wire.handles import Calls, Handle
+from mixwell.wire.arguments import UINT32, as_count, as_names, as_number, as_seed, as_text, optional
+from mixwell.wire.handles import Calls, Handle, execution_fields
 from mixwell.wire.transport import Transport
 
 DEFAULT_DRAWS = 1000
@@ -24,26 +25,7 @@ DEFAULT_DRAWS = 1000
 _DEFAULT_ESS = 600
 _MOST_DEFAULT_DRAWS = 4 * DEFAULT_DRAWS
 _HOPELESS_ESS = 100  # four times the draws would still be too few
-_UINT32 = 2**32 - 1
 Names = str | Sequence[str] | None
-
-
-@dataclass(frozen=True)
-class HMC:
-    """Hamiltonian Monte Carlo. A warm-up replaces `step_size`, and from then on varies it by ±40%."""
-
-    step_size: float = 0.1
-    num_steps: int = 10
-    target_accept: float = 0.8
-
-
-@dataclass(frozen=True)
-class NUTS:
-    """The No-U-Turn sampler. `step_size` matters only without a warm-up."""
-
-    target_accept: float = 0.8
-    max_depth: int = 10
-    step_size: float = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,26 +39,6 @@ class Step:
     path: str
     seed: int
     warnings: list[str]
-
-
-def _sampler_message(sampler: Any) -> pb.Sampler:
-    sampler = NUTS() if sampler is None else sampler
-    if isinstance(sampler, HMC):
-        message = pb.Sampler(hmc_num_steps=as_count("num_steps", sampler.num_steps, 1, _UINT32))
-    elif isinstance(sampler, NUTS):
-        message = pb.Sampler(nuts_max_depth=as_count("max_depth", sampler.max_depth, 1, _UINT32))
-    else:
-        raise InvalidArgumentError(f"sampler is {sampler!r}; pass mixwell.NUTS(...) or mixwell.HMC(...)")
-    message.step_size = as_number("step_size", sampler.step_size)
-    message.target_accept = as_number("target_accept", sampler.target_accept)
-    return message
-
-
-def _names(variables: Names) -> list[str]:
-    listed = (
-        variables if isinstance(variables, list | tuple | set) else [] if variables is None else [variables]
-    )
-    return [as_text("each of variables", name) for name in listed]
 
 
 class Chains(Handle):
@@ -112,22 +74,13 @@ class Chains(Handle):
 
     def step(self, n: int = 1) -> Step:
         """Make `n` transitions of every chain. With 0, only read the positions."""
-        request, reply = (
-            pb.StepChainsRequest(id=self.id, iterations=as_count("n", n, 0)),
-            pb.StepChainsResponse(),
-        )
+        request = pb.StepChainsRequest(id=self.id, iterations=as_count("n", n, 0))
+        reply = pb.StepChainsResponse()
         positions = self._transport.call_for_array(request, reply, "positions")
-        accepted, ran = self._transport.array(reply.accepted), reply.execution
+        accepted, warnings = self._transport.array(reply.accepted), emit(reply.warnings)
+        ran = execution_fields(reply.execution)
         return Step(
-            positions,
-            accepted,
-            reply.iteration,
-            reply.divergences,
-            ran.device,
-            ran.precision,
-            ran.path,
-            self.seed,
-            emit(reply.warnings),
+            positions, accepted, reply.iteration, reply.divergences, **ran, seed=self.seed, warnings=warnings
         )
 
     def warmup(self, n: int | None = None, *, progress: bool | None = None) -> Self:
@@ -158,9 +111,8 @@ class Chains(Handle):
 
         With `until_ess`, go on until every bulk and tail ESS reaches it, or to `max_draws`.
         """
-        return self._sample(
-            None, draws, as_count("thin", thin), _names(variables), until_ess, max_draws, progress
-        )
+        thin, names = as_count("thin", thin), as_names(variables)
+        return self._sample(None, draws, thin, names, until_ess, max_draws, progress)
 
     def _sample(
         self,
@@ -174,11 +126,7 @@ class Chains(Handle):
         until_enough: bool = False,
     ) -> Posterior:
         wanted, limit = _goal(until_ess), as_count("max_draws", max_draws)
-        more = (
-            (min(DEFAULT_DRAWS, limit) if wanted else DEFAULT_DRAWS)
-            if draws is None
-            else as_count("draws", draws)
-        )
+        more = optional(as_count, "draws", draws) or (min(DEFAULT_DRAWS, limit) if wanted else DEFAULT_DRAWS)
         notes = []
         try:
             while more:
@@ -225,7 +173,7 @@ class Chains(Handle):
             id=self.id,
             draws=as_count("draws", draws),
             thin=as_count("thin", thin),
-            variables=_names(variables),
+            variables=as_names(variables),
             block=0 if block is None else as_count("block", block),
         )
         return self._blocks(request)
@@ -234,10 +182,8 @@ class Chains(Handle):
         with contextlib.closing(self._transport.stream(request, release=True)) as replies:
             for reply in replies:
                 emit(reply.warnings)
-                yield Draws(
-                    read_named(self._transport, reply.variables),
-                    read_named(self._transport, reply.statistics),
-                )
+                values = read_named(self._transport, reply.variables)
+                yield Draws(values, read_named(self._transport, reply.statistics))
 
 
 def _goal(until_ess: Any) -> float:
@@ -261,7 +207,7 @@ class ChainCalls(Calls):
         chains: int | None = None,
         draws: int | None = None,
         warmup: int | None = None,
-        sampler: HMC | NUTS | None = None,
+        sampler: Sampler | None = None,
         *,
         init: Any = None,
         seed: int | None = None,
@@ -279,7 +225,7 @@ class ChainCalls(Calls):
         plan = pb.SamplingPlan(
             draws=DEFAULT_DRAWS if draws is None else as_count("draws", draws),
             thin=as_count("thin", thin),
-            variables=_names(variables),
+            variables=as_names(variables),
         )
         _goal(until_ess)
         with progress_bar("Compiling", 1, progress) as update:
@@ -298,7 +244,7 @@ class ChainCalls(Calls):
         self,
         target: Target,
         chains: int | None = None,
-        sampler: HMC | NUTS | None = None,
+        sampler: Sampler | None = None,
         init: Any = None,
         *,
         seed: int | None = None,
@@ -315,20 +261,13 @@ class ChainCalls(Calls):
         return Chains(self._transport, message, labels=target._labels())
 
     def _create(
-        self,
-        target: Target,
-        chains: Any,
-        sampler: Any,
-        init: Any,
-        seed: Any,
-        precision: str,
-        plan: pb.SamplingPlan | None,
+        self, target: Target, chains: Any, sampler: Any, init: Any, seed: Any, precision: str, plan: Any
     ) -> pb.Chains:
         fit_id, init = (init.id, None) if isinstance(init, ViFit) else ("", init)
         with self._transport.sending() as send:
             request = pb.CreateChainsRequest(
-                count=0 if chains is None else as_count("chains", chains, 1, _UINT32),
-                sampler=_sampler_message(sampler),
+                count=0 if chains is None else as_count("chains", chains, 1, UINT32),
+                sampler=encode_sampler(sampler),
                 seed=as_seed(seed),
                 precision=as_text("precision", precision),
                 target=encode_target("target", target, send),
@@ -364,7 +303,5 @@ class ChainCalls(Calls):
     def source(self, target: Target) -> str:
         """The C++ that the server generates for a target's density."""
         with self._transport.sending() as send:
-            request = pb.EvaluateDensityRequest(
-                target=encode_target("target", target, send), include_source=True
-            )
-            return self._transport.call(request).source
+            message = encode_target("target", target, send)
+            return self._transport.call(pb.EvaluateDensityRequest(target=message, include_source=True)).source

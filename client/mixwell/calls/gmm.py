@@ -13,11 +13,10 @@ from mixwell.modeling.targets import Mixture, Target, encode_target
 from mixwell.v1 import gmm_pb2 as pb
 from mixwell.v1 import resources_pb2, target_pb2
 from mixwell.wire import codec
-from mixwell.wire.arguments import as_array, as_count, as_number, as_seed, as_text
+from mixwell.wire.arguments import UINT32, as_array, as_count, as_number, as_seed, as_text, optional
 from mixwell.wire.handles import Calls
 from mixwell.wire.transport import Sender, Transport
 
-_UINT32 = 2**32 - 1
 _MOST_CHOICES = 4096
 _CANDIDATE_FIELDS = ("n_components", "covariance_type", "log_likelihood", "bic", "converged", "collapsed")
 
@@ -36,10 +35,8 @@ class GMM(Target):
     @classmethod
     def _unkept(cls, transport: Transport, mixture: Mixture, **settings: Any) -> Self:
         """One that is no resource: like a fit from a batch, it sends its parameters with each call."""
-        tensors = {
-            name: codec.encode(as_array(name, getattr(mixture, name)))
-            for name in ("weights", "means", "covariances")
-        }
+        names = "weights", "means", "covariances"
+        tensors = {name: codec.encode(as_array(name, getattr(mixture, name))) for name in names}
         parameters = target_pb2.MixtureTarget(covariance_type=mixture.covariance_type, **tensors)
         return cls(transport, pb.Gmm(parameters=parameters, settings=pb.GmmSettings(**settings)))
 
@@ -118,16 +115,15 @@ class GMM(Target):
         self, X: Any, reg_covar: float | None = 1e-4, *, sample_weight: Any = None, missing: str | None = None
     ) -> float:
         """One EM iteration in place. Returns the total log-likelihood of `X` before it."""
-        reg_covar = _unless_none(as_number, "reg_covar", reg_covar)
+        reg_covar = optional(as_number, "reg_covar", reg_covar)
         return self._update(pb.StepGmmRequest, X, sample_weight, missing, reg_covar=reg_covar)
 
     def partial_fit(
         self, X: Any, *, sample_weight: Any = None, decay: float | None = None, missing: str | None = None
     ) -> Self:
         """Take in one more piece of the data by stepwise EM, in place. Pieces should be in random order."""
-        self._update(
-            pb.PartialFitGmmRequest, X, sample_weight, missing, decay=_unless_none(as_number, "decay", decay)
-        )
+        decay = optional(as_number, "decay", decay)
+        self._update(pb.PartialFitGmmRequest, X, sample_weight, missing, decay=decay)
         return self
 
     def refresh(self) -> Self:
@@ -157,10 +153,8 @@ class GMM(Target):
             raise InvalidArgumentError(
                 f"X has the columns {names}, but the mixture has {self.columns}; pass X[gmm.columns]"
             )
-        return {
-            "x": send("X", X),
-            "missing": self._settings.missing if missing is None else as_text("missing", missing),
-        }
+        missing = self._settings.missing if missing is None else as_text("missing", missing)
+        return {"x": send("X", X), "missing": missing}
 
     def _score(self, X: Any, missing: str | None, result: str) -> NDArray[Any]:
         with self._transport.sending() as send:
@@ -171,9 +165,8 @@ class GMM(Target):
     def _update(self, kind: Any, X: Any, sample_weight: Any, missing: str | None, **fields: Any) -> float:
         with self._transport.sending() as send:
             fields |= self._rows(send, X, missing)
-            reply = self._transport.call(
-                kind(id=self.id, sample_weight=send.optional("sample_weight", sample_weight), **fields)
-            )
+            weights = send.optional("sample_weight", sample_weight)
+            reply = self._transport.call(kind(id=self.id, sample_weight=weights, **fields))
         self._read(reply.gmm)
         emit(self.warnings)
         return reply.log_likelihood
@@ -254,17 +247,15 @@ class Choices:
                 "n_components is missing; give a number, or a range such as range(1, 9) to choose by BIC"
             )
         check_init_columns(init, names)
-        counts, kinds = (
-            _listed("n_components", self.n_components),
-            _listed("covariance_type", self.covariance_type),
-        )
+        counts = _listed("n_components", self.n_components)
+        kinds = _listed("covariance_type", self.covariance_type)
         return pb.GmmOptions(
-            n_components=[as_count("n_components", count, 1, _UINT32) for count in counts],
+            n_components=[as_count("n_components", count, 1, UINT32) for count in counts],
             covariance_types=[as_text("covariance_type", kind) for kind in kinds],
-            n_init=_unless_none(as_count, "n_init", self.n_init, 1, _UINT32),
-            max_iter=_unless_none(as_count, "max_iter", self.max_iter, 0, _UINT32),
-            tol=_unless_none(as_number, "tol", self.tol),
-            reg_covar=_unless_none(as_number, "reg_covar", self.reg_covar),
+            n_init=optional(as_count, "n_init", self.n_init, 1, UINT32),
+            max_iter=optional(as_count, "max_iter", self.max_iter, 0, UINT32),
+            tol=optional(as_number, "tol", self.tol),
+            reg_covar=optional(as_number, "reg_covar", self.reg_covar),
             missing=as_text("missing", self.missing),
             init=None if init is None else encode_target("init", init, send),
             seed=as_seed(self.seed),
@@ -275,14 +266,10 @@ class Choices:
 def fit_quietly(transport: Transport, X: Any, sample_weight: Any, choices: Choices) -> GMM:
     """The caller emits the fit's warnings."""
     with transport.sending() as send:
-        options, weights = (
-            choices.encode(send, column_names(X)),
-            send.optional("sample_weight", sample_weight),
-        )
-        return GMM(
-            transport,
-            transport.call(pb.FitGmmRequest(x=send("X", X), sample_weight=weights, options=options)).gmm,
-        )
+        options = choices.encode(send, column_names(X))
+        weights = send.optional("sample_weight", sample_weight)
+        request = pb.FitGmmRequest(x=send("X", X), sample_weight=weights, options=options)
+        return GMM(transport, transport.call(request).gmm)
 
 
 def _listed(name: str, value: Any) -> list[Any]:
@@ -294,7 +281,3 @@ def _listed(name: str, value: Any) -> list[Any]:
     if not choices:
         raise InvalidArgumentError(f"{name} is empty; give at least one value")
     return choices
-
-
-def _unless_none(convert: Any, name: str, value: Any, *bounds: int) -> Any:
-    return None if value is None else convert(name, value, *bounds)

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.calls.chains import Names, _names
+from mixwell.calls.chains import Names
 from mixwell.calls.vi import ViFit
 from mixwell.errors import InvalidArgumentError, PreconditionError, emit
 from mixwell.export import element_labels
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.posterior import Draws
 from mixwell.v1 import importance_pb2 as pb
-from mixwell.wire.arguments import as_count, as_seed, as_text
-from mixwell.wire.handles import Calls
+from mixwell.wire.arguments import as_count, as_names, as_seed, as_text, optional
+from mixwell.wire.handles import Calls, execution_fields
 from mixwell.wire.transport import Transport
 
 if TYPE_CHECKING:
@@ -108,11 +108,11 @@ class ImportanceCalls(Calls):
             )
         weighed = log_weights is not None
         request = pb.EstimateImportanceRequest(
-            n=None if n is None else as_count("n", n),
+            n=optional(as_count, "n", n),
             seed=as_seed(seed),
             precision=as_text("precision", precision),
             resample=as_count("resample", resample, 0),
-            variables=_names(variables),
+            variables=as_names(variables),
             return_weights=weighed if return_weights is None else bool(return_weights),
             skip_diagnostics=not diagnostics,
         )
@@ -151,9 +151,8 @@ def _decode(
     def estimates(message: pb.WeightedEstimates) -> dict[str, Any]:
         moments = np.stack([transport.array(getattr(message, name)) for name in _MOMENTS])
         fields = {name: getattr(message, name) for name in ("ess", "log_evidence", "log_evidence_error")}
-        return fields | dict(
-            zip(_MOMENTS, moments[:, : len(mean)], strict=True), _table=(labels, moments.T[named])
-        )
+        fields |= zip(_MOMENTS, moments[:, : len(mean)], strict=True)
+        return fields | {"_table": (labels, moments.T[named])}
 
     found: dict[str, Any] = {"mean": mean, "ess": reply.ess, "log_evidence": reply.log_evidence}
     if reply.HasField("raw"):
@@ -165,13 +164,5 @@ def _decode(
         rows = transport.array(reply.resampled)[None]
         found["draws"] = Draws({name: rows[..., place] for name, place in places.items()}, {})
         found["indices"] = transport.array(reply.resampled_indices)
-    ran = reply.execution
-    return ImportanceEstimate(
-        n=reply.n,
-        seed=seed,
-        warnings=emit(reply.warnings),
-        device=ran.device,
-        precision=ran.precision,
-        path=ran.path,
-        **found,
-    )
+    found |= execution_fields(reply.execution)
+    return ImportanceEstimate(n=reply.n, seed=seed, warnings=emit(reply.warnings), **found)

@@ -1,4 +1,4 @@
-"""Batches of mixture fits that run on the server as one job."""
+"""Jobs on the server, and the call that submits a batch of mixture fits as one."""
 
 import contextlib
 import time
@@ -14,7 +14,7 @@ from mixwell.errors import DataLossError, InvalidArgumentError, MixwellError, No
 from mixwell.modeling.targets import Target
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell.v1 import tensor_pb2
-from mixwell.wire.arguments import as_array, as_number, as_text
+from mixwell.wire.arguments import as_array, as_number, as_text, optional
 from mixwell.wire.handles import Calls, Handle
 from mixwell.wire.transport import Sender, Transport, Uploaded
 
@@ -39,6 +39,10 @@ class JobStatus:
 def _status(job: pb.Job) -> JobStatus:
     state = pb.JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
     return JobStatus(state, job.total, job.done, job.failed, job.error)
+
+
+# How to read each kind of result, by its member of JobResult's oneof.
+_RESULT_READERS: dict[str, Any] = {"gmm": GMM, "error": lambda _, error: error_for(error.code, error.message)}
 
 
 class Job(Handle):
@@ -77,12 +81,9 @@ class Job(Handle):
         results: list[GMM | MixwellError] = []
         while len(results) < status.total:
             page = self._transport.call(pb.ListJobResultsRequest(id=self.id, first=len(results)))
-            results += [
-                GMM(self._transport, entry.gmm)
-                if entry.HasField("gmm")
-                else error_for(entry.error.code, entry.error.message)
-                for entry in page.results
-            ]
+            for entry in page.results:
+                ((member, message),) = entry.ListFields()
+                results.append(_RESULT_READERS[member.name](self._transport, message))
         for fit, names in zip(results, self._columns, strict=False):
             if isinstance(fit, GMM):
                 fit._settings.column_names[:] = names
@@ -181,9 +182,7 @@ class _Packer:
             if init is not None:
                 check_init_columns(init, column_names(X))
             x = self._add("X", X)
-            return pb.BatchEntry(
-                x=x, sample_weight=None if weights is None else self._add("sample_weight", weights)
-            )
+            return pb.BatchEntry(x=x, sample_weight=optional(self._add, "sample_weight", weights))
         except InvalidArgumentError as error:
             return pb.BatchEntry(refusal=str(error))
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mixwell.v1 import variational_pb2
 from mixwell.wire.arguments import as_seed
-from mixwell.wire.handles import Calls
+from mixwell.wire.handles import Calls, execution_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class LatentDraws:
     warnings: list[str] = field(default_factory=list)
 
 
-class VariationalCalls(Calls):
+class LatentCalls(Calls):
     def reparameterize(
         self, mu: Any, log_var: Any, logits: Any = None, *, seed: int | None = None
     ) -> LatentDraws:
@@ -36,20 +36,9 @@ class VariationalCalls(Calls):
         """
         transport, seed = self._transport, as_seed(seed)
         with transport.sending() as send:
-            reply = transport.call(
-                variational_pb2.ReparameterizeRequest(
-                    mu=send("mu", mu),
-                    log_var=send("log_var", log_var),
-                    logits=send.optional("logits", logits),
-                    seed=seed,
-                )
-            )
-        return LatentDraws(
-            z=transport.array(reply.z),
-            log_q=transport.array(reply.log_q),
-            components=transport.array(reply.components) if reply.HasField("components") else None,
-            seed=seed,
-            device=reply.execution.device,
-            precision=reply.execution.precision,
-            path=reply.execution.path,
-        )
+            tensors = {"mu": send("mu", mu), "log_var": send("log_var", log_var)}
+            logits = send.optional("logits", logits)
+            reply = transport.call(variational_pb2.ReparameterizeRequest(**tensors, logits=logits, seed=seed))
+        z, log_q = transport.array(reply.z), transport.array(reply.log_q)
+        components = transport.array(reply.components) if reply.HasField("components") else None
+        return LatentDraws(z, log_q, components, seed, **execution_fields(reply.execution))

@@ -28,12 +28,8 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Update]:
         from rich import progress
         from rich.console import Console
 
-        columns = (
-            f"{label:9}",
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-        )
-        with progress.Progress(*columns, "{task.description}", console=Console(stderr=True)) as bars:
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        console = Console(stderr=True)
+        with progress.Progress(f"{label:9}", *columns, "{task.description}", console=console) as bars:
             task = bars.add_task("", total=total)
             yield lambda done, note: bars.update(task, completed=done, description=note)

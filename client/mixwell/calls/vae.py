@@ -11,16 +11,17 @@ from mixwell.calls.progress import progress_bar
 from mixwell.calls.vae_module import load_module
 from mixwell.calls.vae_results import Elbo, Encoding, History, LogLikelihood, VaeArray, VaeFit
 from mixwell.errors import InvalidArgumentError, emit
-from mixwell.v1 import tensor_pb2, vae_pb2
+from mixwell.v1 import tensor_pb2
+from mixwell.v1 import vae_pb2 as pb
 from mixwell.wire.arguments import as_count, as_number, as_seed, as_text
-from mixwell.wire.handles import Calls, Handle
+from mixwell.wire.handles import Calls, Handle, execution_fields
 from mixwell.wire.transport import Transport
 
 
 class Vae(Handle):
     """A VAE on the server. `seed` is that of its random weights, if this handle made them."""
 
-    def __init__(self, transport: Transport, message: vae_pb2.Vae, seed: int | None = None) -> None:
+    def __init__(self, transport: Transport, message: pb.Vae, seed: int | None = None) -> None:
         super().__init__(transport, message.resource.id)
         self.input_dim, self.hidden_dim = message.input_dim, message.hidden_dim
         self.latent_dim, self.precision, self.seed = message.latent_dim, message.precision, seed
@@ -28,7 +29,7 @@ class Vae(Handle):
     @property
     def epochs(self) -> int:
         """Whole epochs of training so far, by any client."""
-        return self._transport.call(vae_pb2.GetVaeRequest(id=self.id)).vae.epochs
+        return self._transport.call(pb.GetVaeRequest(id=self.id)).vae.epochs
 
     def fit(
         self,
@@ -50,24 +51,20 @@ class Vae(Handle):
             raise InvalidArgumentError(
                 f"validation is {validation}; split the data, and pass the held-out rows"
             )
-        request = vae_pb2.FitVaeRequest(
+        request = pb.FitVaeRequest(
             id=self.id,
-            epochs=as_count("epochs", epochs),
+            epochs=(epochs := as_count("epochs", epochs)),
             batch_size=as_count("batch_size", batch_size),
             learning_rate=as_number("learning_rate", learning_rate),
             seed=as_seed(seed),
         )
         reply = None
         with self._transport.sending() as send:
-            request.MergeFrom(
-                vae_pb2.FitVaeRequest(x=send("X", X), validation=send.optional("validation", validation))
-            )
+            x, validation = send("X", X), send.optional("validation", validation)
+            request.MergeFrom(pb.FitVaeRequest(x=x, validation=validation))
             replies = self._transport.stream(request)
             try:
-                with (
-                    progress_bar("Training", request.epochs, progress) as update,
-                    contextlib.closing(replies),
-                ):
+                with progress_bar("Training", epochs, progress) as update, contextlib.closing(replies):
                     for reply in replies:
                         update(reply.done, _progress_note(reply))
                 assert reply is not None
@@ -83,23 +80,15 @@ class Vae(Handle):
                     f"Training was interrupted after {len(history.elbo):,} of {request.epochs:,} epochs. The "
                     "VAE keeps those; call fit again to go on."
                 ]
-        ran, held_out = reply.execution, None if validation is None else history.validation_elbo
-        return VaeFit(
-            history.elbo,
-            held_out,
-            reply.diverged,
-            request.seed,
-            ran.device,
-            ran.precision,
-            ran.path,
-            emit(notes),
-        )
+        held_out = None if validation is None else history.validation_elbo
+        ran = execution_fields(reply.execution)
+        return VaeFit(history.elbo, held_out, reply.diverged, request.seed, **ran, warnings=emit(notes))
 
     def history(self) -> History:
         """The mean ELBOs of every epoch so far. Waits for any training to end."""
-        return self._read_history(self._transport.call(vae_pb2.GetVaeHistoryRequest(id=self.id)).history)
+        return self._read_history(self._transport.call(pb.GetVaeHistoryRequest(id=self.id)).history)
 
-    def _read_history(self, message: vae_pb2.VaeHistory) -> History:
+    def _read_history(self, message: pb.VaeHistory) -> History:
         return History(self._transport.array(message.elbo), self._transport.array(message.validation_elbo))
 
     def elbo(self, x: Any, *, seed: int | None = None, tf32: bool = False) -> Elbo:
@@ -112,17 +101,10 @@ class Vae(Handle):
         transport, seed = self._transport, as_seed(seed)
         with transport.sending() as send:
             reply = transport.call(
-                vae_pb2.ComputeElboRequest(id=self.id, x=send("x", x), seed=seed, tf32=bool(tf32))
+                pb.ComputeElboRequest(id=self.id, x=send("x", x), seed=seed, tf32=bool(tf32))
             )
-        return Elbo(
-            elbo=transport.array(reply.elbo),
-            recon=transport.array(reply.recon),
-            kl=transport.array(reply.kl),
-            seed=seed,
-            device=reply.execution.device,
-            precision=reply.execution.precision,
-            path=reply.execution.path,
-        )
+        elbo, recon, kl = map(transport.array, (reply.elbo, reply.recon, reply.kl))
+        return Elbo(elbo, recon, kl, seed, **execution_fields(reply.execution))
 
     def log_likelihood(self, x: Any, n: int = 1000, *, seed: int | None = None) -> LogLikelihood:
         """Each row's log p(x) in nats, estimated from `n` importance-weighted draws of its posterior.
@@ -131,9 +113,7 @@ class Vae(Handle):
         """
         transport, n, seed = self._transport, as_count("n", n), as_seed(seed)
         with transport.sending() as send:
-            reply = transport.call(
-                vae_pb2.ComputeLogLikelihoodRequest(id=self.id, x=send("x", x), n=n, seed=seed)
-            )
+            reply = transport.call(pb.ComputeLogLikelihoodRequest(id=self.id, x=send("x", x), n=n, seed=seed))
         result = LogLikelihood.made(transport.array(reply.log_likelihood), seed, reply.execution)
         result.ess = transport.array(reply.ess)
         return result
@@ -141,7 +121,7 @@ class Vae(Handle):
     def encode(self, x: Any) -> Encoding:
         """Each row's posterior, as `mu, log_var`."""
         with self._transport.sending() as send:
-            reply = self._transport.call(vae_pb2.EncodeVaeRequest(id=self.id, x=send("x", x)))
+            reply = self._transport.call(pb.EncodeVaeRequest(id=self.id, x=send("x", x)))
         return Encoding(self._transport.array(reply.mu), self._transport.array(reply.log_var))
 
     def decode(self, z: Any) -> NDArray[Any]:
@@ -154,13 +134,13 @@ class Vae(Handle):
 
     def _decode(self, name: str, rows: Any) -> NDArray[Any]:
         with self._transport.sending() as send:
-            request = vae_pb2.DecodeVaeRequest(id=self.id)
+            request = pb.DecodeVaeRequest(id=self.id)
             getattr(request, name).CopyFrom(send(name, rows))
             return self._transport.array(self._transport.call(request).means)
 
     def sample(self, n: int, *, seed: int | None = None) -> VaeArray:
         """New rows, (n, input_dim): the Bernoulli means at draws from the prior."""
-        request = vae_pb2.DecodeVaeRequest(id=self.id, n=as_count("n", n), seed=as_seed(seed))
+        request = pb.DecodeVaeRequest(id=self.id, n=as_count("n", n), seed=as_seed(seed))
         reply = self._transport.call(request)
         return VaeArray.made(self._transport.array(reply.means), request.seed, reply.execution)
 
@@ -170,11 +150,11 @@ class Vae(Handle):
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """The weights, under the keys that `create_vae` takes."""
-        reply = self._transport.call(vae_pb2.GetVaeWeightsRequest(id=self.id))
+        reply = self._transport.call(pb.GetVaeWeightsRequest(id=self.id))
         return {entry.name: self._transport.array(entry.tensor) for entry in reply.state_dict}
 
 
-def _progress_note(reply: vae_pb2.FitVaeResponse) -> str:
+def _progress_note(reply: pb.FitVaeResponse) -> str:
     parts = [f"ELBO {reply.elbo:.5g}"] * reply.HasField("elbo")
     parts += [f"validation {reply.validation_elbo:.5g}"] * reply.HasField("validation_elbo")
     parts += [f"{reply.rows_done:,} rows into the next"] * bool(reply.rows_done)
@@ -202,7 +182,7 @@ class VaeCalls(Calls):
             raise InvalidArgumentError(
                 f"state_dict is {found}; pass a module's state_dict(), or None for random weights"
             )
-        request = vae_pb2.CreateVaeRequest(
+        request = pb.CreateVaeRequest(
             input_dim=as_count("input_dim", input_dim),
             hidden_dim=as_count("hidden_dim", hidden_dim),
             latent_dim=as_count("latent_dim", latent_dim),
@@ -218,4 +198,4 @@ class VaeCalls(Calls):
 
     def vae(self, id: str) -> Vae:
         """An earlier VAE, by its id."""
-        return Vae(self._transport, self._transport.call(vae_pb2.GetVaeRequest(id=as_text("id", id))).vae)
+        return Vae(self._transport, self._transport.call(pb.GetVaeRequest(id=as_text("id", id))).vae)

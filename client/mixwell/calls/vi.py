@@ -13,11 +13,9 @@ from mixwell.export import Labels
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.posterior import Posterior
 from mixwell.v1 import vi_pb2 as pb
-from mixwell.wire.arguments import as_count, as_seed, as_text
+from mixwell.wire.arguments import UINT32, as_count, as_seed, as_text, optional
 from mixwell.wire.handles import Calls, Handle
 from mixwell.wire.transport import Transport
-
-_UINT32 = 2**32 - 1
 
 
 class ViFit(Handle):
@@ -73,7 +71,8 @@ class ViFit(Handle):
 
     def resume(self, max_steps: int | None = None, *, progress: bool | None = None) -> Self:
         """Go on until the fit stops by itself, for at most `max_steps` (2,000). Ctrl-C keeps those made."""
-        replies = self._transport.stream(pb.StepViFitRequest(id=self.id, max_steps=_budget(max_steps)))
+        max_steps = optional(as_count, "max_steps", max_steps, 0)
+        replies = self._transport.stream(pb.StepViFitRequest(id=self.id, max_steps=max_steps))
         try:
             with progress_bar("Fitting", 1, progress) as update, contextlib.closing(replies):
                 for reply in replies:
@@ -97,10 +96,6 @@ class ViFit(Handle):
         )
 
 
-def _budget(max_steps: Any) -> int | None:
-    return None if max_steps is None else as_count("max_steps", max_steps, 0)
-
-
 class ViCalls(Calls):
     def fit_vi(
         self,
@@ -119,14 +114,12 @@ class ViCalls(Calls):
         The fit stops by itself, or at `max_steps`. A mixture's `covariance_type` is "full" or "diag".
         `init` is an unconstrained point or a dict of constrained values; for a mixture, also several points.
         """
-        budget = _budget(max_steps)
+        budget = optional(as_count, "max_steps", max_steps, 0)
         with progress_bar("Compiling", 1, progress) as update, self._transport.sending() as send:
             request = pb.CreateViFitRequest(
                 family=as_text("family", family),
-                n_components=as_count("n_components", n_components, 1, _UINT32),
-                covariance_type=""
-                if covariance_type is None
-                else as_text("covariance_type", covariance_type),
+                n_components=as_count("n_components", n_components, 1, UINT32),
+                covariance_type=optional(as_text, "covariance_type", covariance_type),
                 seed=as_seed(seed),
                 target=encode_target("target", target, send),
                 init=send.optional("init", target._unconstrain(init) if isinstance(init, Mapping) else init),

@@ -166,9 +166,8 @@ def _parts(file: Path, reading: ReadOptions, alone: bool) -> list[_Part]:
 def _fit(parts: list[_Part], mw: Connection, options: dict[str, Any]) -> None:
     if not parts:
         return
-    job = mw.submit_gmm_batch(
-        [p.frame() for p in parts], sample_weight=[p.weights() for p in parts], **options
-    )
+    weights = [part.weights() for part in parts]
+    job = mw.submit_gmm_batch([part.frame() for part in parts], sample_weight=weights, **options)
     try:
         with progress_bar("fitting", len(parts), None) as show:
             for status in job.watch():
@@ -212,10 +211,8 @@ def _print_parts(parts: list[_Part]) -> None:
             share = f"{table.used.sum():,} of {len(table.used):,} rows"
             _say(f"{part.file}: {share}; columns {', '.join(table.columns)}")
             if table.left_out:
-                _say(
-                    "columns left out: "
-                    + ", ".join(f"{name} ({why})" for name, why in table.left_out.items())
-                )
+                reasons = (f"{name} ({why})" for name, why in table.left_out.items())
+                _say(f"columns left out: {', '.join(reasons)}")
             for note in table.notes:
                 _say(note)
             _say("")
@@ -253,12 +250,8 @@ def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: st
     named = any(part.table and part.table.row_names for part in parts)
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        heading = (
-            ["file"] * many_files
-            + ["row"]
-            + ["name"] * named
-            + ([] if group_by is None else [_as_text(group_by)])
-        )
+        heading = ["file"] * many_files + ["row"] + ["name"] * named
+        heading += [] if group_by is None else [_as_text(group_by)]
         writer.writerow([*heading, "label", "probability"])
         for own in by_table.values():
             if (table := own[0].table) is None:
@@ -268,10 +261,8 @@ def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: st
             for part in own:
                 if isinstance(part.result, GMM):
                     shares = part.result.predict_proba(part.values())
-                    labels[part.rows], chances[part.rows] = (
-                        shares.argmax(1),
-                        shares.max(1).astype(float).round(6),
-                    )
+                    labels[part.rows] = shares.argmax(1)
+                    chances[part.rows] = shares.max(1).astype(float).round(6)
             fields: list[Any] = [[_as_text(str(own[0].file))] * count] * many_files + [range(1, count + 1)]
             if named:
                 fields.append(map(_as_text, table.row_names or [""] * count))
@@ -281,13 +272,8 @@ def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: st
 
 
 def _plot(path: Path, parts: list[_Part]) -> None:
-    fitted = [
-        (part, part.result, part.table) for part in parts if isinstance(part.result, GMM) and part.table
-    ]
-    if len(fitted) > MOST_PANELS:
-        print(f"the plot shows the first {MOST_PANELS} of {len(fitted):,} fits", file=sys.stderr)
-    if fitted:
-        save_plot(
-            path,
-            [(part.title, gmm, part.values(), table.columns) for part, gmm, table in fitted[:MOST_PANELS]],
-        )
+    fits = [(part, part.result, part.table) for part in parts if isinstance(part.result, GMM) and part.table]
+    if len(fits) > MOST_PANELS:
+        print(f"the plot shows the first {MOST_PANELS} of {len(fits):,} fits", file=sys.stderr)
+    if panels := [(part.title, gmm, part.values(), table.columns) for part, gmm, table in fits[:MOST_PANELS]]:
+        save_plot(path, panels)

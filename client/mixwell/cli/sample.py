@@ -13,7 +13,7 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from mixwell.calls.chains import NUTS
+from mixwell.calls.samplers import NUTS
 from mixwell.cli.remote import Remote
 from mixwell.cli.report import print_posterior
 from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
@@ -65,10 +65,8 @@ def sample(
 
 def _check_outputs(output: Path | None, plot: Path | None) -> None:
     """Before sampling, so that no work is lost."""
-    for flag, path, suffixes in (
-        ("--output", output, (".npz", ".nc")),
-        ("--plot", plot, (".png", ".svg", ".pdf")),
-    ):
+    for flag, path in ("--output", output), ("--plot", plot):
+        suffixes = (".npz", ".nc") if flag == "--output" else (".png", ".svg", ".pdf")
         if path and (path.suffix not in suffixes or not path.parent.is_dir()):
             raise InvalidArgumentError(
                 f"{flag} is {path}; name a {' or '.join(suffixes)} file in a folder that exists"
@@ -100,9 +98,8 @@ def _load(file: Path) -> Target:
     except MixwellError:
         raise
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
         place = f"{file}:{lines[-1]}" if lines else file
         raise ModelError(f"{place} did not run: {type(error).__name__}: {error}") from None
     targets = {name: value for name, value in names.items() if isinstance(value, Target)}

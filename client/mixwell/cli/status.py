@@ -29,17 +29,16 @@ def status(as_json: AsJson = False, *, remote: Remote) -> None:
         print(json.dumps({"address": mw.address, **asdict(info), "resources": resources, "jobs": states}))
         return
     expiry = f", and expires after {_span(info.ttl_seconds)} without use" if info.ttl_seconds else ""
-    _print_rows(
-        [
-            ("server", f"{mw.address}, Mixwell {info.version}, up for {_span(info.uptime_seconds)}"),
-            ("device", info.device),
-            ("memory", f"{info.free_memory / 2**30:,.1f} of {info.total_memory / 2**30:,.1f} GiB free"),
-            ("state", ("on disk" if info.durable else "in memory only") + expiry),
-            ("owner", info.owner),
-            ("resources", _counted(resources)),
-            ("jobs", _counted(states)),
-        ]
-    )
+    rows = {
+        "server": f"{mw.address}, Mixwell {info.version}, up for {_span(info.uptime_seconds)}",
+        "device": info.device,
+        "memory": f"{info.free_memory / 2**30:,.1f} of {info.total_memory / 2**30:,.1f} GiB free",
+        "state": ("on disk" if info.durable else "in memory only") + expiry,
+        "owner": info.owner,
+        "resources": _counted(resources),
+        "jobs": _counted(states),
+    }
+    _print_rows(list(rows.items()))
 
 
 def jobs(

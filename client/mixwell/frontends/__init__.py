@@ -1,4 +1,4 @@
-"""A user's own model, written with torch, PyMC or NumPyro."""
+"""A user's own model, written with torch, PyMC or NumPyro. A library is imported only when it is used."""
 
 import importlib.util
 from collections.abc import Callable, Mapping
@@ -7,9 +7,10 @@ from typing import Any
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell.export import import_extra
+from mixwell.modeling.probe import probed_message
 from mixwell.modeling.supports import Support, unconstrain_all
-from mixwell.modeling.target import TracedModel
 from mixwell.modeling.targets import Target
+from mixwell.modeling.traced import TracedModel
 from mixwell.v1 import target_pb2
 from mixwell.wire.transport import Sender
 
@@ -49,14 +50,8 @@ class Model(Target):
         _require_torch()
         from mixwell.frontends.torch.trace import trace
 
-        graph, probe = trace(self)
-        target = graph._target_message(send)
-        if probe is None:
-            return target
-        for name in "positions", "values", "gradients":
-            getattr(target.graph.probe, name).CopyFrom(send(name, getattr(probe, name)))
-        target.graph.probe.tolerance = probe.tolerance
-        return target
+        graph, probe = trace(self.log_prob, self.params, self.data, self.derived)
+        return probed_message(graph, probe, send)
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         return unconstrain_all(self.params, values)

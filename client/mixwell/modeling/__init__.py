@@ -1,1 +1,4 @@
-"""What the PyMC and NumPyro front ends share. Nothing here imports either library, or torch."""
+"""Targets, the graph that states a model, and the toolkit with which front ends build that graph.
+
+Nothing here imports a front end or a modelling library.
+"""

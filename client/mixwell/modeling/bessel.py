@@ -6,7 +6,8 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from mixwell.modeling.graph import Value
-from mixwell.modeling.tensors import Tensor, Unsupported, known, literal
+from mixwell.modeling.refusals import Unsupported
+from mixwell.modeling.tensors import Tensor, known, literal
 
 # On either side of the crossover, these many terms give 12 digits.
 _CROSSOVER, _SERIES_TERMS, _DEBYE_TERMS = 60.0, 66, 8

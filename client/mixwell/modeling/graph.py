@@ -1,5 +1,6 @@
 """Builds a model's graph by hand, with no torch. The front ends build theirs with it too."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,16 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, LimitError, ModelError
+from mixwell.modeling.positions import Shape
 from mixwell.modeling.supports import Support, unconstrain_all
 from mixwell.modeling.targets import Target
-from mixwell.v1 import graph_pb2, target_pb2, tensor_pb2
+from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.arguments import as_array, as_text
 from mixwell.wire.transport import Sender
 
 MAX_NODES = 20_000
-Shape = tuple[int, ...]
+Axes = int | Iterable[int] | None  # None for all
 # (carries, this step's entry of each sequence) -> (the next carries, this step's outputs)
-Step = Callable[[list["Value"], list["Value"]], tuple[Sequence[Any], Sequence[Any]]]
+ScanStep = Callable[[list["Value"], list["Value"]], tuple[Sequence[Any], Sequence[Any]]]
+
+
+def _unary(op: str) -> Callable[["Value"], "Value"]:
+    return lambda self: self.graph.apply(op, self)
+
+
+def _binary(op: str, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
+    return lambda self, other: self.graph.apply(op, other, self) if swapped else self.apply(op, other)
 
 
 class Value:
@@ -26,7 +36,9 @@ class Value:
     __array_ufunc__ = None  # so that `array * value` comes to __rmul__
 
     def __init__(self, graph: "Graph", node: int, shape: Shape) -> None:
-        self.graph, self.node, self.shape = graph, node, shape
+        self.graph = graph
+        self.node = node  # its number in the graph
+        self.shape = shape
 
     @property
     def ndim(self) -> int:
@@ -39,43 +51,20 @@ class Value:
     def apply(self, op: str, *others: Any) -> "Value":
         return self.graph.apply(op, self, *others)
 
-    def __add__(self, other: Any) -> "Value":
-        return self.apply("add", other)
-
-    def __mul__(self, other: Any) -> "Value":
-        return self.apply("mul", other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __sub__(self, other: Any) -> "Value":
-        return self.apply("sub", other)
-
-    def __rsub__(self, other: Any) -> "Value":
-        return self.graph.apply("sub", other, self)
-
-    def __truediv__(self, other: Any) -> "Value":
-        return self.apply("div", other)
-
-    def __rtruediv__(self, other: Any) -> "Value":
-        return self.graph.apply("div", other, self)
-
-    def __pow__(self, other: Any) -> "Value":
-        return self.apply("pow", other)
-
-    def __neg__(self) -> "Value":
-        return self.apply("neg")
-
-    def __lt__(self, other: Any) -> "Value":
-        return self.apply("less", other)
-
-    def __le__(self, other: Any) -> "Value":
-        return self.apply("less_equal", other)
-
-    def __gt__(self, other: Any) -> "Value":
-        return self.graph.apply("less", other, self)
-
-    def __ge__(self, other: Any) -> "Value":
-        return self.graph.apply("less_equal", other, self)
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
+    __pow__ = _binary("pow")
+    __neg__ = _unary("neg")
+    exp = _unary("exp")
+    log = _unary("log")
+    sqrt = _unary("sqrt")
+    tanh = _unary("tanh")
+    sigmoid = _unary("sigmoid")
+    softplus = _unary("softplus")
 
     def __bool__(self) -> bool:
         raise ModelError(
@@ -84,24 +73,6 @@ class Value:
 
     def where(self, chosen: Any, otherwise: Any) -> "Value":
         return self.apply("where", chosen, otherwise)
-
-    def exp(self) -> "Value":
-        return self.apply("exp")
-
-    def log(self) -> "Value":
-        return self.apply("log")
-
-    def sqrt(self) -> "Value":
-        return self.apply("sqrt")
-
-    def tanh(self) -> "Value":
-        return self.apply("tanh")
-
-    def sigmoid(self) -> "Value":
-        return self.apply("sigmoid")
-
-    def softplus(self) -> "Value":
-        return self.apply("softplus")
 
     def reshape(self, shape: Iterable[int]) -> "Value":
         shape = tuple(shape)
@@ -119,55 +90,44 @@ class Value:
         axis = self.axis(axis)
         return self.graph.node("slice", [self], (axis, start, start + length), self._resized(axis, length))
 
+    def sliced(self, axis: int, key: slice) -> "Value":
+        chosen = range(self.shape[self.axis(axis)])[key]
+        if chosen.step == 1:
+            return self.narrow(axis, chosen.start, len(chosen))
+        return self.take(np.array(chosen, int), axis)
+
     def take(self, index: Any, axis: int = 0) -> "Value":
         """Entries along an axis, by an array of indices from 0."""
         index, axis = self.graph.value(index), self.axis(axis)
-        taken = self.graph.node(
-            "gather", [self, index.reshape([index.size])], [axis], self._resized(axis, index.size)
-        )
+        flat = index.reshape([index.size])
+        taken = self.graph.node("gather", [self, flat], [axis], self._resized(axis, index.size))
         return taken.reshape((*self.shape[:axis], *index.shape, *self.shape[axis + 1 :]))
 
     def group_sums(self, index: Any, groups: int, axis: int = 0) -> "Value":
         """Adds each entry along an axis to the group that `index` names."""
-        axis = self.axis(axis)
-        return self.graph.node(
-            "scatter", [self, self.graph.value(index)], (axis, groups), self._resized(axis, groups)
-        )
+        axis, index = self.axis(axis), self.graph.value(index)
+        return self.graph.node("scatter", [self, index], (axis, groups), self._resized(axis, groups))
 
     def __getitem__(self, key: Any) -> "Value":
         """Along the first axis: by an integer, a slice or an array of indices."""
         if not isinstance(key, int | slice):
             return self.take(key)
-        try:
-            chosen = range(self.shape[0])[key]
-        except IndexError:
-            raise ModelError(
-                f"index {key} is out of range for shape {self.shape}; indices start at 0"
-            ) from None
-        if isinstance(chosen, int):
-            return self.narrow(0, chosen, 1).reshape(self.shape[1:])
-        return (
-            self.narrow(0, chosen.start, len(chosen))
-            if chosen.step == 1
-            else self.take(np.array(chosen, int))
-        )
+        if isinstance(key, slice):
+            return self.sliced(0, key)
+        if not self.ndim or not -self.shape[0] <= key < self.shape[0]:
+            raise ModelError(f"index {key} is out of range for shape {self.shape}; indices start at 0")
+        return self.narrow(0, key % self.shape[0], 1).reshape(self.shape[1:])
 
-    def reduce(self, op: str, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> "Value":
+    def reduce(self, op: str, axes: Axes = None, keepdims: bool = False) -> "Value":
         """`op` is "sum", "reduce_max" or "logsumexp"; over all axes by default."""
-        listed = (
-            range(self.ndim) if axes is None or not self.ndim else [axes] if isinstance(axes, int) else axes
-        )
-        ordered = sorted(map(self.axis, listed))
-        reduced = self.graph.node(
-            op, [self], ordered, tuple(n for a, n in enumerate(self.shape) if a not in ordered)
-        )
-        return (
-            reduced.reshape(1 if a in ordered else n for a, n in enumerate(self.shape))
-            if keepdims
-            else reduced
-        )
+        if axes is None or not self.ndim:
+            axes = range(self.ndim)
+        ordered = sorted(map(self.axis, [axes] if isinstance(axes, int) else axes))
+        shape = tuple(n for axis, n in enumerate(self.shape) if axis not in ordered)
+        kept = (1 if axis in ordered else n for axis, n in enumerate(self.shape))
+        return self.graph.node(op, [self], ordered, shape).reshape(kept if keepdims else shape)
 
-    def sum(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> "Value":
+    def sum(self, axes: Axes = None, keepdims: bool = False) -> "Value":
         return self.reduce("sum", axes, keepdims)
 
     def cumsum(self, axis: int = -1) -> "Value":
@@ -190,10 +150,16 @@ class Value:
     def logcumsumexp(self, axis: int = -1) -> "Value":
         return self.accumulate("logaddexp", axis)
 
-    def accumulate(self, op: str, axis: int = -1) -> "Value":
-        """The running results of an elementwise operation on two values, such as "mul"."""
+    def accumulate(self, op: str, axis: int = -1, unroll: int = 1) -> "Value":
+        """The running results of an elementwise operation on two values, such as "mul".
+
+        An axis longer than `unroll` becomes a scan.
+        """
         if not self.ndim or self.shape[axis := self.axis(axis)] < 2:
             return self
+        if self.shape[axis] <= unroll:
+            entries = (self.narrow(axis, at, 1) for at in range(self.shape[axis]))
+            return self.graph.concat(list(itertools.accumulate(entries, lambda x, y: x.apply(op, y))), axis)
         order = [axis, *(other for other in range(self.ndim) if other != axis)]
         rows = self.transpose(order)
 
@@ -264,8 +230,8 @@ class Graph(Target):
         self.supports: dict[str, Support] = {}
         self._message = graph_pb2.Graph()
         self._data: dict[str, NDArray[Any]] = {}
-        self._known: dict[Any, Value] = {}
-        self._scans = 0
+        self._known: dict[Any, Value] = {}  # equal nodes, and equal unnamed arrays, are made once
+        self._scans = 0  # how many there are so far
 
     def parameter(self, name: str, support: Support) -> Value:
         """A parameter's constrained value. Its Jacobian joins the density, and its draws are reported."""
@@ -274,9 +240,8 @@ class Graph(Target):
                 f"the parameter {name!r} is declared twice, or not with a support such as mixwell.real(3)"
             )
         self.supports[name] = support
-        value, log_jacobian = support.constrain(
-            self.node("parameter", [], (), support.free_shape, name=name), self
-        )
+        free = self.node("parameter", [], (), support.free_shape, name=name)
+        value, log_jacobian = support.constrain(free, self)
         if log_jacobian is not None:
             self._message.terms.add(name=name, node=log_jacobian.node, role=graph_pb2.TERM_ROLE_JACOBIAN)
         self.derived(name, value)
@@ -335,7 +300,7 @@ class Graph(Target):
 
     def scan(
         self,
-        step: Step,
+        step: ScanStep,
         init: Sequence[Any],
         xs: Sequence[Any] = (),
         length: int | None = None,
@@ -353,7 +318,8 @@ class Graph(Target):
                 f"scan has sequences of shapes {[x.shape for x in sequences]} and length={length}; it needs "
                 "one number of steps, from their first axes or from `length`"
             )
-        number, earlier_terms, source = self._scans, len(self._message.terms), self.source
+        number, source = self._scans, self.source
+        earlier_terms = len(self._message.terms)
         self._scans += 1
         carries = [self.node("carry", [x], (number, place), x.shape) for place, x in enumerate(starts)]
         entries = [self.node("step", [x], [number], x.shape[1:]) for x in sequences]
@@ -410,9 +376,8 @@ class Graph(Target):
 
     def _target_message(self, send: Sender) -> target_pb2.Target:
         target = target_pb2.Target(graph=self._message)
-        target.graph.data.extend(
-            tensor_pb2.NamedTensor(name=n, tensor=send(n, x)) for n, x in self._data.items()
-        )
+        for name, array in self._data.items():
+            target.graph.data.add(name=name, tensor=send(name, array))
         return target
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:

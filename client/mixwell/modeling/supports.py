@@ -11,13 +11,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError
+from mixwell.modeling.positions import Array, Shape, from_init
 from mixwell.wire.arguments import as_array, as_count
-
-Shape = tuple[int, ...]
-Array = NDArray[np.float64]
 
 
 class Ops(Protocol):
@@ -125,7 +122,7 @@ class PositiveOrdered(Support):
 
 
 class CorrelationCholesky(Support):
-    """Each row spends its unit length on partial correlations tanh(free), left to right."""
+    """Entry j of a row is the partial correlation tanh(free) times the norm of entries j onwards."""
 
     @property
     def free_shape(self) -> Shape:
@@ -136,10 +133,10 @@ class CorrelationCholesky(Support):
         places = np.full(self.shape, self.free_shape[0])
         places[np.tril_indices(size, -1)] = np.arange(self.free_shape[0])
         lower = ops.concat([free, ops.value(np.zeros(1))], 0)[ops.value(places)]
-        log_unspent = (math.log(2) - lower - ops.apply("softplus", lower * -2)) * 2  # log(1 - tanh^2)
-        log_length = (log_unspent.cumsum(1) - log_unspent) * 0.5
+        log_rest = (math.log(2) - lower - ops.apply("softplus", lower * -2)) * 2  # log(1 - tanh^2)
+        log_length = (log_rest.cumsum(1) - log_rest) * 0.5
         value = (lower.tanh() + ops.value(np.eye(size))) * log_length.exp()
-        return value, (log_unspent + log_length) * ops.value(np.tri(size, k=-1))
+        return value, (log_rest + log_length) * ops.value(np.tri(size, k=-1))
 
     def unconstrain(self, value: Array) -> Array:
         squares = np.cumsum(value**2, -1)
@@ -167,11 +164,8 @@ def positive(*shape: int) -> Support:
 
 def interval(low: Any, high: Any, *shape: int) -> Support:
     """Numbers between two bounds, which may be arrays. Either may be infinite throughout."""
-    lows, highs, lengths = (
-        as_array("low", low).astype(float),
-        as_array("high", high).astype(float),
-        _shape(shape),
-    )
+    lows, highs = as_array("low", low).astype(float), as_array("high", high).astype(float)
+    lengths = _shape(shape)
     try:
         lengths = lengths or np.broadcast_shapes(lows.shape, highs.shape)
         ordered = (np.broadcast_to(lows, lengths) < np.broadcast_to(highs, lengths)).all()
@@ -209,27 +203,10 @@ def corr_cholesky(n: int) -> Support:
     return CorrelationCholesky((as_count("n", n),) * 2)
 
 
-def unconstrain_all(supports: Mapping[str, Support], values: Mapping[str, Any]) -> Array:
-    """Positions from constrained values by name, each with or without a leading axis of chains."""
-    if set(values) != set(supports):
-        raise InvalidArgumentError(f"init has the names {list(values)}; it needs exactly {list(supports)}")
-    parts = []
-    for name, support in supports.items():
-        value = as_array(f"init[{name!r}]", values[name]).astype(np.float64)
-        chains = value.shape[: value.ndim - len(support.shape)]
-        if len(chains) > 1 or value.shape != (*chains, *support.shape):
-            raise InvalidArgumentError(
-                f"init[{name!r}] has shape {value.shape}; it must be {support.shape}, or that for each chain"
-            )
-        with np.errstate(all="ignore"):
-            free = support.unconstrain(value)
-        if not np.isfinite(free).all():
-            raise InvalidArgumentError(
-                f"init[{name!r}] is not strictly inside its support, {support}; move it in"
-            )
-        parts.append(free.reshape(*chains, math.prod(support.free_shape)))
-    counts = {part.shape[:-1] for part in parts} - {()}
-    if len(counts) > 1:
-        raise InvalidArgumentError("init's values have different numbers of chains; give each the same")
-    chains = next(iter(counts), ())
-    return np.concatenate([np.broadcast_to(part, (*chains, part.shape[-1])) for part in parts], -1)
+def unconstrain_all(supports: Mapping[str, Support], init: Mapping[str, Any]) -> Array:
+    """Positions from `init`, for parameters that have Mixwell's own supports."""
+
+    def unconstrain(values: dict[str, Array]) -> dict[str, Array]:
+        return {name: supports[name].unconstrain(x) for name, x in values.items()}
+
+    return from_init(init, {name: support.shape for name, support in supports.items()}, unconstrain, supports)

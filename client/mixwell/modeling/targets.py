@@ -1,4 +1,4 @@
-"""Built-in densities. They need no torch on the client."""
+"""`Target`, a model that is not yet compiled, and the built-in ones. They need no torch on the client."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ from mixwell.wire.transport import Sender
 
 
 class Target(ABC):
-    """A density that the server can sample from."""
+    """A model that the server can compile and sample from."""
 
     @abstractmethod
     def _target_message(self, send: Sender) -> target_pb2.Target: ...
 
     def _labels(self) -> Labels:
-        """As of the last message."""
+        """Dims, coords and data for ArviZ, as of the last `_target_message`."""
         return Labels()
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:

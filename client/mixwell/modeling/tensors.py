@@ -1,6 +1,7 @@
 """Tensors that are either known arrays or graph values.
 
-A front end leaves to its library whatever depends on data alone, so only the rest becomes nodes.
+A front end leaves to its library whatever depends on data alone, so only the rest becomes nodes. That
+settles shapes too.
 """
 
 from collections.abc import Sequence
@@ -9,16 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.modeling.graph import Graph, Value
+from mixwell.modeling.graph import Graph, ScanStep, Value
+from mixwell.modeling.refusals import Unsupported
 
 Tensor = Any  # a Value, or a NumPy array or number
 
 
-class Unsupported(Exception):
-    """The graph cannot express this. The message names the operation and a remedy."""
-
-
 def known(*tensors: Tensor) -> bool:
+    """Whether all are plain arrays or numbers."""
     return not any(isinstance(x, Value) for x in tensors)
 
 
@@ -37,6 +36,7 @@ def shrunk(array: Any) -> NDArray[Any]:
 
 
 def lift(graph: Graph, x: Tensor) -> Value:
+    """As a value of the graph. An array is sent without its repeats."""
     if isinstance(x, Value):
         return x
     if np.iscomplexobj(x):
@@ -45,9 +45,15 @@ def lift(graph: Graph, x: Tensor) -> Value:
     return graph.value(float(core.item()) if core.size == 1 else core).broadcast(np.shape(x))
 
 
+def lift_all(*tensors: Tensor) -> list[Value]:
+    """At least one is a value already."""
+    graph = graph_of(*tensors)
+    return [lift(graph, x) for x in tensors]
+
+
 def inputs_of(x: Value) -> list[Value]:
-    placeholders = [Value(x.graph, number, ()) for number in x.graph.definition(x).inputs]
-    return [Value(x.graph, p.node, tuple(x.graph.definition(p).shape)) for p in placeholders]
+    nodes = x.graph._message.nodes
+    return [Value(x.graph, number, tuple(nodes[number].shape)) for number in nodes[x.node].inputs]
 
 
 def literal(x: Tensor) -> float | None:
@@ -80,13 +86,17 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return np.reshape(x, shape) if known(x) else x.reshape(map(int, shape))
 
 
+def flatten(x: Tensor) -> Tensor:
+    return reshape(x, [np.size(x)])
+
+
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return x if list(order) == sorted(order) else x.transpose([int(axis) for axis in order])
 
 
-def move_axis(x: Tensor, axis: int, place: int) -> Tensor:
+def move_axis(x: Tensor, axis: int, to: int) -> Tensor:
     order = list(range(x.ndim))
-    order.insert(place % x.ndim, order.pop(axis))
+    order.insert(to % x.ndim, order.pop(axis))
     return transpose(x, order)
 
 
@@ -101,15 +111,29 @@ def stack(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
     return concat([reshape(x, (*np.shape(x)[:axis], 1, *np.shape(x)[axis:])) for x in pieces], axis)
 
 
-def apply(op: str, *operands: Tensor) -> Tensor:
-    """An elementwise operation on at least one value. Conditions that the data settle leave no node."""
-    graph, shape = graph_of(*operands), np.broadcast_shapes(*map(np.shape, operands))
-    if op == "where" and known(operands[0]) and (choice := literal(operands[0])) is not None:
-        return broadcast(operands[1 if choice else 2], shape)
-    return graph.apply(op, *(lift(graph, x) for x in operands)).broadcast(shape)
+def apply(op: str, *operands: Tensor) -> Value:
+    """One of the graph's elementwise operations, on at least one value."""
+    first, *others = lift_all(*operands)
+    return first.apply(op, *others)
 
 
 def where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    """A condition that the data settle leaves no node."""
     if known(condition, chosen, otherwise):
         return np.where(condition, chosen, otherwise)
+    if known(condition) and (choice := literal(condition)) is not None:
+        shape = np.broadcast_shapes(*map(np.shape, (condition, chosen, otherwise)))
+        return broadcast(chosen if choice else otherwise, shape)
     return apply("where", condition, chosen, otherwise)
+
+
+def scan(
+    graph: Graph, step: ScanStep, init: Sequence[Tensor], xs: Sequence[Tensor], length: int
+) -> tuple[list[Value], list[Value]]:
+    """`Graph.scan`, with whatever is known lifted."""
+
+    def lifted(*parts: Sequence[Tensor]) -> Any:
+        return [[lift(graph, x) for x in part] for part in parts]
+
+    init, xs = lifted(init, xs)
+    return graph.scan(lambda carries, entries: lifted(*step(carries, entries)), init, xs, length)

@@ -6,12 +6,12 @@ from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal
 from mixwell.v1 import graph_pb2
 
-_DEPTH = 8
+_DEPTH = 8  # how many nodes deep a term is searched for checks
 _KEEPS_MINUS_INFINITY = ("add", "sum", "broadcast", "reshape")
 
 
 def add_term(graph: Graph, name: str, term: Tensor, role: graph_pb2.TermRole) -> None:
-    """Both libraries wrap a density in `where(valid, density, -inf)`. Those checks become requirements,
+    """PyMC and NumPyro wrap a density in `where(valid, density, -inf)`. Those checks become requirements,
     which cost nothing in the loop over rows, and let a failure be reported by name."""
     conditions: list[Value] = []
     value = _unchecked(lift(graph, term), conditions, _DEPTH)

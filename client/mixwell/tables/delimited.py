@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -26,8 +25,7 @@ _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 Column = Sequence[str] | NDArray[Any]  # an array only if the file says that it holds numbers
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     number: int
     cells: list[str]
 
@@ -75,11 +73,8 @@ def find_table(text: str, separator: str | None, header: bool | None, notes: lis
             "or --separator ';' for one"
         )
     skipped = [line.number for line in lines[:first] if line is not names]
-    body = [
-        line
-        for line in lines[first:]
-        if not (names and line.cells == names.cells and header is None and any(map(is_text, line.cells)))
-    ]
+    repeated = names.cells if names and header is None and any(map(is_text, names.cells)) else None
+    body = [line for line in lines[first:] if line.cells != repeated]
     labels = Counter(map(_first_cell, body)) if body and _is_footer(body[-1], width, {}) else Counter()
     while body and _is_footer(body[-1], width, labels):
         skipped.append(body.pop().number)
@@ -145,11 +140,8 @@ def _has_spaced_decimals(line: str) -> bool:
     """As in "1,5 2,25", which commas would also cut into cells."""
     words = line.split()
     with_commas = [word for word in words if "," in word]
-    return (
-        bool(with_commas)
-        and all(map(_DECIMAL_COMMA.fullmatch, with_commas))
-        and sum(map(is_number, words)) > 1
-    )
+    decimals = bool(with_commas) and all(map(_DECIMAL_COMMA.fullmatch, with_commas))
+    return decimals and sum(map(is_number, words)) > 1
 
 
 def _find_separator(text: str) -> str:

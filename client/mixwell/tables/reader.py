@@ -71,12 +71,9 @@ class _TableBuilder:
         self._options, self._header, self._separator = options, raw.names, raw.separator
         self._notes = list(raw.notes)
         self._unit = "line" if raw.separator else "row"
-        self._positions = (
-            np.array(raw.line_numbers) if raw.separator else np.arange(1, len(raw.columns[0]) + 1)
-        )
-        self._names = _distinct(
-            [name or str(j) for j, name in enumerate(raw.names or [""] * len(raw.columns))]
-        )
+        self._positions = np.array(raw.line_numbers or range(1, len(raw.columns[0]) + 1))
+        names = [name or str(j) for j, name in enumerate(raw.names or [""] * len(raw.columns))]
+        self._names = [f"{name}.{j}" if name in names[:j] else name for j, name in enumerate(names)]
         named = {self._column_index("--columns", name) for name in options.columns or ()}
         self._columns = [
             (_without_unit(column) or column) if j in named else column
@@ -122,18 +119,9 @@ class _TableBuilder:
         weights = None if weight is None else self._numbers(weight)
         groups = None if group is None else self._text(group)
         used = self._usable_rows(values, chosen, weights, groups)
-        columns = [self._names[j] for j in chosen]
+        columns, unit, notes = [self._names[j] for j in chosen], self._unit, self._notes
         return Table(
-            values,
-            columns,
-            used,
-            self._unit,
-            self._positions,
-            groups,
-            weights,
-            row_names,
-            left_out,
-            self._notes,
+            values, columns, used, unit, self._positions, groups, weights, row_names, left_out, notes
         )
 
     def _usable_rows(
@@ -177,9 +165,7 @@ class _TableBuilder:
         """The rows of a text file whose first column of text has one of these words."""
         column = next((each for j, each in enumerate(self._columns) if j not in self._numeric), ())
         labels = {cell for cell in set(column) if words.search(cell)} if self._unit == "line" else set()
-        return (
-            np.array([cell in labels for cell in column]) if labels else np.zeros(len(self._positions), bool)
-        )
+        return np.array([cell in labels for cell in column] or [False] * len(self._positions))
 
     def _column_index(self, flag: str, wanted: str) -> int:
         for key in normalize_name, _loose_name:
@@ -212,11 +198,8 @@ class _TableBuilder:
     def _decimal_mark(self, j: int) -> str:
         """The decimal mark that a column shows, or else the one that the others do."""
         shown = set(self._decimal_marks.values()) - {None}
-        if (
-            mark := self._options.decimal
-            or self._decimal_marks.get(j)
-            or (shown.pop() if len(shown) == 1 else None)
-        ):
+        others = shown.pop() if len(shown) == 1 else None
+        if mark := self._options.decimal or self._decimal_marks.get(j) or others:
             return mark
         doubtful = ",." if self._separator == ";" else ","
         for row, cell in enumerate(self._columns[j] if j in self._numeric else ()):
@@ -290,7 +273,3 @@ def _subtotals(values: NDArray[Any], labelled: NDArray[np.bool_]) -> NDArray[np.
 
 def _loose_name(name: str) -> str:
     return re.sub(r"[\s_.-]+", " ", normalize_name(name).casefold())
-
-
-def _distinct(names: list[str]) -> list[str]:
-    return [f"{name}.{j}" if name in names[:j] else name for j, name in enumerate(names)]

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, LimitError
 
+UINT32 = 2**32 - 1
+
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
     """A NumPy array, torch tensor, data frame or list as an array with a dtype that the wire has."""
@@ -62,6 +64,18 @@ def as_text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise InvalidArgumentError(f"{name} is {value!r}; it must be a string")
     return value
+
+
+def as_names(variables: Any) -> list[str]:
+    """From one name, several, or None."""
+    several = isinstance(variables, list | tuple | set)
+    listed = variables if several else [] if variables is None else [variables]
+    return [as_text("each of variables", name) for name in listed]
+
+
+def optional(convert: Any, name: str, value: Any, *bounds: int) -> Any:
+    """One of these conversions, for an argument that may be None."""
+    return None if value is None else convert(name, value, *bounds)
 
 
 def as_seed(seed: Any) -> int:

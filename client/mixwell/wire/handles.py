@@ -1,9 +1,15 @@
-"""Bases of the client's objects."""
+"""What the client's calls, handles and results share."""
 
 import weakref
+from typing import Any
 
-from mixwell.v1 import resources_pb2
+from mixwell.v1 import resources_pb2, tensor_pb2
 from mixwell.wire.transport import Transport
+
+
+def execution_fields(message: tensor_pb2.Execution) -> dict[str, Any]:
+    """What ran, under the names that every result has."""
+    return {"device": message.device, "precision": message.precision, "path": message.path}
 
 
 class Calls:
@@ -36,7 +42,7 @@ class Handle:
 
     def _disown(self) -> None:
         if self._finalizer and self._finalizer.detach():
-            self._transport.releaser.forget(self.id)
+            self._transport.releaser.order("forget", self.id)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"

@@ -6,12 +6,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
 from mixwell.v1 import resources_pb2 as pb
 
+RELEASER_REQUESTS = pb.DeleteResourceRequest, pb.LeaseResourcesRequest, pb.ReleaseStreamRequest
 _CALL_SECONDS = 10.0
 _RETRY_SECONDS = 1.0
 _RENEWALS = 4  # in the length of a lease
@@ -33,16 +34,11 @@ class Releaser:
 
     def lease(self, resource_id: str) -> None:
         if self.leasing:
-            self._orders.put(("lease", resource_id))
+            self.order("lease", resource_id)
 
-    def forget(self, resource_id: str) -> None:
-        self._orders.put(("forget", resource_id))
-
-    def release(self, resource_id: str) -> None:
-        self._orders.put(("delete", resource_id))
-
-    def release_stream(self, request_id: str) -> None:
-        self._orders.put(("stream", request_id))
+    def order(self, action: Literal["lease", "forget", "delete", "stream"], name: str) -> None:
+        """`name` is a resource's id, or that of a stream's request. To forget is to stop renewing."""
+        self._orders.put((action, name))
 
     def finish(self) -> None:
         self._orders.put(None)

@@ -5,6 +5,7 @@ import os
 import random
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -35,23 +36,20 @@ def checked_retry_seconds(given: Any) -> float:
     return seconds
 
 
+@dataclass
 class Retries:
-    """One call's. `probe(timeout)` makes a trivial call."""
+    """One call's."""
 
-    def __init__(
-        self,
-        address: str,
-        probe: Callable[[float], None],
-        metadata: Metadata,
-        patience: float,
-        deadline: float | None,
-    ) -> None:
-        self._address, self._probe, self._metadata = address, probe, metadata
-        self._patience, self._deadline = patience, deadline
-        self._repeats = self._received = 0
+    address: str
+    probe: Callable[[float], None]  # makes a trivial call, with this timeout
+    metadata: Metadata
+    patience: float  # seconds
+    deadline: float | None
+    _repeats: int = 0
+    _received: int = 0
 
     def time_left(self) -> float | None:
-        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0.001)
+        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.001)
 
     def wait(self, error: grpc.RpcError, received: int) -> Metadata:
         """Returns the repeat's metadata once the server answers, or raises the error as a MixwellError."""
@@ -60,17 +58,17 @@ class Retries:
         self._received = received
         # Our own cancels never come here, so CANCELLED is from a server or a proxy that is closing.
         if code in ("UNAVAILABLE", "CANCELLED") and self._repeats <= _MOST_REPEATS and self._comes_back():
-            return (*(self._metadata or ()), (RESUME, str(received)))
+            return (*(self.metadata or ()), (RESUME, str(received)))
         if code == "UNAVAILABLE":
-            message = f"no server answers at {self._address}; check the address and that it runs ({message})"
+            message = f"no server answers at {self.address}; check the address and that it runs ({message})"
         raise error_for(code, message) from None
 
     def _comes_back(self) -> bool:
-        end = min(time.monotonic() + self._patience, self._deadline or math.inf)
+        end = min(time.monotonic() + self.patience, self.deadline or math.inf)
         while (left := end - time.monotonic()) > 0:
             time.sleep(min(left, _jitter.uniform(0, 2 * _PAUSE_SECONDS)))
             try:
-                self._probe(min(left, _DEFAULT_SECONDS))
+                self.probe(min(left, _DEFAULT_SECONDS))
             except grpc.RpcError as error:
                 if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
                     continue

@@ -15,10 +15,10 @@ from google.protobuf.message_factory import GetMessageClass
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, UnavailableError
-from mixwell.v1 import data_pb2, info_pb2, resources_pb2, tensor_pb2
+from mixwell.v1 import data_pb2, info_pb2, tensor_pb2
 from mixwell.wire import codec
 from mixwell.wire.arguments import as_array
-from mixwell.wire.releaser import Releaser
+from mixwell.wire.releaser import RELEASER_REQUESTS, Releaser
 from mixwell.wire.retries import Metadata, Retries
 
 
@@ -40,12 +40,7 @@ class Transport:
         # Once glibc has freed a block this large, it keeps smaller ones. Replies then cause no page faults.
         np.empty(4 * codec.CHUNK_BYTES, np.uint8)
         # The releaser holds no reference to the transport, which can then be collected.
-        chores = (
-            resources_pb2.DeleteResourceRequest,
-            resources_pb2.LeaseResourcesRequest,
-            resources_pb2.ReleaseStreamRequest,
-        )
-        self.releaser = Releaser({kind: self._method(kind()) for kind in chores}, self._metadata)
+        self.releaser = Releaser({kind: self._method(kind()) for kind in RELEASER_REQUESTS}, self._metadata)
         self._finish_releasing = weakref.finalize(self, self.releaser.finish)
         # Results that must fetch or free something before the connection ends.
         self.dependents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -74,7 +69,7 @@ class Transport:
             yield from self._resuming(lambda metadata: method(request, metadata=metadata))
         finally:
             if release:
-                self.releaser.release_stream(request.request_id)
+                self.releaser.order("stream", request.request_id)
 
     def _repeating(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Any:
         began = None if timeout is None else time.monotonic()
@@ -131,12 +126,8 @@ class Transport:
             self.release(tensor.data_id)
 
     def upload(self, array: NDArray[Any], temporary: bool) -> data_pb2.Data:
-        header = data_pb2.UploadHeader(
-            request_id=secrets.token_hex(16),
-            dtype=codec.WIRE_TYPES[array.dtype],
-            shape=array.shape,
-            temporary=temporary,
-        )
+        header = data_pb2.UploadHeader(dtype=codec.WIRE_TYPES[array.dtype], shape=array.shape)
+        header.request_id, header.temporary = secrets.token_hex(16), temporary
         first = data_pb2.UploadDataRequest(header=header).SerializeToString()
 
         def attempt(first: bytes, **options: Any) -> data_pb2.Data:
@@ -169,7 +160,7 @@ class Transport:
 
     def release(self, resource_id: str) -> None:
         """Delete a resource soon, without waiting. Safe inside a finalizer."""
-        self.releaser.release(resource_id)
+        self.releaser.order("delete", resource_id)
 
     def close(self) -> None:
         self._finish_releasing()

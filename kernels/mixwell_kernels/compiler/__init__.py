@@ -1,61 +1,24 @@
-"""The model compiler: graph -> checked -> differentiated -> loops -> C++, with data folded into tables."""
+"""The model compiler: from a client's graph to the C++ of its log density and gradient.
 
-from mixwell_kernels.compiler.emit import emit
-from mixwell_kernels.compiler.gradient import gradients
-from mixwell_kernels.compiler.graph import VIEWS, Graph, Node, ancestors
-from mixwell_kernels.compiler.interpret import Interpreter
-from mixwell_kernels.compiler.lower import Lowered, lower
-from mixwell_kernels.compiler.model import (
-    MAX_AXES,
-    MAX_DIM,
-    MAX_NODE_ELEMENTS,
-    MAX_NODES,
-    Model,
-    NodeSpec,
-    Term,
-    check_graph_size,
-    check_model,
-    element_name,
-)
-from mixwell_kernels.compiler.pieces import MAX_STATEMENTS
-from mixwell_kernels.compiler.scalars import MAX_EXPRESSIONS
-from mixwell_kernels.compiler.scans import (
-    MAX_CARRIES,
-    MAX_FOLDED_ELEMENTS,
-    MAX_NESTING,
-    MAX_SERIAL_NODES,
-    MAX_WORK,
-)
-from mixwell_kernels.compiler.schedule import Statement, instructions, schedule
+    Check          graph/check.py        order, shapes, sizes and indices
+    Simplify       graph/nodes.py        merges equal nodes, and moves broadcasts outwards
+    Split scans    graph/recurrence.py   leaves only the cycles through the carries in a loop
+    Differentiate  graph/gradient.py     reverse mode, from graph to graph
+    Lower          lowering/             each element as a scalar expression
+    Schedule       codegen/schedule.py   orders the expressions into loops, each as far out as it can go
+    Emit           codegen/emit.py       C++, and tables of the data that it reads
 
-__all__ = [
-    "MAX_AXES",
-    "MAX_CARRIES",
-    "MAX_DIM",
-    "MAX_EXPRESSIONS",
-    "MAX_FOLDED_ELEMENTS",
-    "MAX_NESTING",
-    "MAX_NODES",
-    "MAX_NODE_ELEMENTS",
-    "MAX_SERIAL_NODES",
-    "MAX_STATEMENTS",
-    "MAX_WORK",
-    "VIEWS",
-    "Graph",
-    "Interpreter",
-    "Lowered",
-    "Model",
-    "Node",
-    "NodeSpec",
-    "Statement",
-    "Term",
-    "ancestors",
-    "check_graph_size",
-    "check_model",
-    "element_name",
-    "emit",
-    "gradients",
-    "instructions",
-    "lower",
-    "schedule",
-]
+The stages find each operation's rules in one table, which ops/ fills. graph/interpret.py evaluates the same
+graph with torch. Imports run one way: codegen, ops, lowering, graph.
+"""
+
+from mixwell_kernels.compiler.codegen.emit import Source, emit
+from mixwell_kernels.compiler.codegen.schedule import Statement, instructions, schedule
+from mixwell_kernels.compiler.graph.check import NodeSpec, check_graph_size, check_model
+from mixwell_kernels.compiler.graph.gradient import gradients
+from mixwell_kernels.compiler.graph.interpret import Interpreter
+from mixwell_kernels.compiler.graph.model import Model, Term, element_name
+from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Graph, Node, ancestors
+from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.compiler.lowering.lower import Lowered, lower
+from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE

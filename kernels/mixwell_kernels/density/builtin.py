@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from mixwell_kernels.checks import check_finite, check_range, check_shape
-from mixwell_kernels.compiler import MAX_DIM, MAX_NODE_ELEMENTS, Graph, Model, Node, Term
+from mixwell_kernels.compiler import Graph, Model, Node, Op, Term
+from mixwell_kernels.compiler.limits import MAX_DIM, MAX_NODE_ELEMENTS
 from mixwell_kernels.density.target import DensityCode, Target
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
@@ -21,20 +22,18 @@ class _MixtureTarget(Target):
     def __init__(self, mixture: Mixture) -> None:
         count, dim = mixture.components, mixture.dim
         check_range("the target's dimension", dim, 1, MAX_DIM)
-        check_range(
-            "the target's number of elements", count * dim ** (2 - mixture.diagonal), 1, MAX_NODE_ELEMENTS
-        )
+        elements = count * dim ** (2 - mixture.diagonal)
+        check_range("the target's number of elements", elements, 1, MAX_NODE_ELEMENTS)
         graph = Graph()
         x = graph.parameter(dim)
         offsets, whiteners = x - graph.add_data(mixture.means), graph.add_data(mixture.whiteners)
         if mixture.diagonal:
             white = whiteners * offsets
         else:
-            white = whiteners.apply("matmul", offsets.reshape(count, dim, 1)).reshape(count, dim)
+            white = (whiteners @ offsets.reshape(count, dim, 1)).reshape(count, dim)
         parts = graph.add_data(mixture.log_peaks) - (white * white).sum(1) * 0.5
-        super().__init__(
-            Model(graph, {"x": x}, [Term("x", parts.apply("logsumexp", attributes=[0]))], {"x": x})
-        )
+        density = parts.apply(Op.LOGSUMEXP, attributes=[0])
+        super().__init__(Model(graph, {"x": x}, [Term("x", density)], {"x": x}))
         self._mixture, self.moments = mixture, mixture.moments
 
     def initial_points(self, count: int, random: np.random.Generator) -> NDArray[Any]:
@@ -81,28 +80,26 @@ def regression_target(
     _check_regression(x, y, family, prior_scale=prior_scale, sigma_scale=sigma_scale)
     graph, (rows, columns) = Graph(), x.shape
     beta, response = graph.parameter(columns), graph.add_data(y)
-    predictor = graph.add_data(x).apply("matmul", beta.reshape(columns, 1)).reshape(rows)
+    predictor = (graph.add_data(x) @ beta.reshape(columns, 1)).reshape(rows)
     model = Model(graph, {"beta": beta}, [], {"beta": beta})
 
     def normal(value: Node, scale: Node) -> Node:
         standard = value / scale
-        return standard * standard * -0.5 - (scale.apply("log") + _LOG_ROOT_2PI)
+        return standard * standard * -0.5 - (scale.apply(Op.LOG) + _LOG_ROOT_2PI)
 
     def setting(value: float) -> Node:
         return graph.add_data(torch.tensor(value, dtype=torch.float64))
 
     if family == "bernoulli":
-        likelihood = response * predictor - predictor.apply("softplus")
+        likelihood = response * predictor - predictor.apply(Op.SOFTPLUS)
     elif family == "poisson":
-        likelihood = response * predictor - predictor.apply("exp") - (response + 1.0).apply("lgamma")
+        likelihood = response * predictor - predictor.apply(Op.EXP) - (response + 1.0).apply(Op.LGAMMA)
     else:
         log_sigma = model.parameters["sigma"] = graph.parameter()
-        sigma = model.variables["sigma"] = log_sigma.apply("exp")
+        sigma = model.variables["sigma"] = log_sigma.apply(Op.EXP)
         likelihood = normal(response - predictor, sigma)
-        model.terms += [
-            Term("sigma", normal(sigma, setting(sigma_scale)) + math.log(2)),
-            Term("sigma", log_sigma, "jacobian"),
-        ]
+        prior = normal(sigma, setting(sigma_scale)) + math.log(2)
+        model.terms += [Term("sigma", prior), Term("sigma", log_sigma, "jacobian")]
     model.terms += [Term("beta", normal(beta, setting(prior_scale))), Term("y", likelihood, "likelihood")]
     return Target(model)
 
@@ -120,10 +117,8 @@ def _check_regression(x: torch.Tensor, y: torch.Tensor, family: str, **scales: f
         if not 0 < scale < math.inf:
             raise InputError(f"{name} is {scale}; it must be positive and finite")
     if family != "normal":
-        counts = y.double()
-        wrong = (
-            (counts < 0) | (counts != counts.floor()) | (counts > (1 if family == "bernoulli" else math.inf))
-        )
+        counts, most = y.double(), 1 if family == "bernoulli" else math.inf
+        wrong = (counts < 0) | (counts != counts.floor()) | (counts > most)
         if wrong.any():
             row = int(wrong.nonzero()[0])
             allowed = "0 or 1" if family == "bernoulli" else "whole numbers, at least 0"

@@ -5,14 +5,13 @@ from typing import NamedTuple
 import torch
 
 from mixwell_kernels.compiler import VIEWS, ancestors
-from mixwell_kernels.density.base import Density, usual_points
+from mixwell_kernels.density.base import LEAPFROG_COST, TREE_COST, Density, StepCost, usual_points
 from mixwell_kernels.density.batched.chain_code import ChainCode, chain_code
 from mixwell_kernels.density.batched.density import BatchedDensity
 from mixwell_kernels.density.batched.estimates import CYCLE_SECONDS, batched_team, fits_memory, round_seconds
+from mixwell_kernels.density.batched.split import split_model
 from mixwell_kernels.density.batched.tiling import MAX_BLOCK
-from mixwell_kernels.density.cost import LEAPFROG_COST, TREE_COST, StepCost
-from mixwell_kernels.density.fused.density import FusedDensity
-from mixwell_kernels.density.fused.teams import choose_team, step_cycles
+from mixwell_kernels.density.fused.density import FusedDensity, choose_team, step_cycles
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.runtime import Backend
 
@@ -70,22 +69,23 @@ def _choose_path(target: Target, chains: int, backend: Backend) -> str:
         return "batched"
     nodes = [x for x in ancestors(term.node for term in target.model.terms) if x.varies and x.op not in VIEWS]
     largest = max((x.core.size for node in nodes for x in (node, *node.inputs)), default=0)
-    if largest < _MIN_BATCHED_ELEMENTS or not target.split.likelihoods:
+    if largest < _MIN_BATCHED_ELEMENTS or not (split := target.analysed(split_model)).likelihoods:
         return "fused"
-    code = chain_code(target.split, batched_team(target, chains, backend), backend.gpu)
+    code = chain_code(split, batched_team(target, chains, backend), backend.gpu)
     pays = _batched_is_quicker(target, chains, backend, code)
-    return "batched" if pays and fits_memory(target.split, chains, backend, code) else "fused"
+    return "batched" if pays and fits_memory(split, chains, backend, code) else "fused"
 
 
 def _batched_is_quicker(target: Target, chains: int, backend: Backend, code: ChainCode) -> bool:
-    reals = sum(each.reals for each in target.split.likelihoods)
+    split = target.analysed(split_model)
+    reals = sum(each.reals for each in split.likelihoods)
     if not backend.gpu:
         # Both paths do the same arithmetic, so only data that miss the cache make a difference.
-        passes = sum(each.passes * each.reals for each in target.split.likelihoods) / max(1, reals)
+        passes = sum(each.passes * each.reals for each in split.likelihoods) / max(1, reals)
         return 8 * reals > _CPU_CACHE_BYTES and 10 * code.instructions < reals and passes <= _CPU_MAX_PASSES
     team = choose_team(target, chains, backend, TREE_COST)
     fused_cycles = step_cycles(target, chains, backend, TREE_COST, team)
     if 4 * reals > _L1_CACHE_BYTES:
         waves = max(1.0, chains * team / (MAX_BLOCK * backend.processors))
         fused_cycles += _MISS_CYCLES * reals / team * waves
-    return round_seconds(target.split, chains, backend, code) < fused_cycles * CYCLE_SECONDS
+    return round_seconds(split, chains, backend, code) < fused_cycles * CYCLE_SECONDS

@@ -52,9 +52,8 @@ def find_start(density: Density, count: int, seed: int, init: torch.Tensor | Non
             "such as interval(low, high), or pass init"
         )
     replace_unusable(positions, found)
-    return Start(
-        positions, _ignored_warnings(model, _flat_coordinates(density, positions[found][:_INSPECTED]))
-    )
+    flat = _flat_coordinates(density, positions[found][:_INSPECTED])
+    return Start(positions, _ignored_warnings(model, flat))
 
 
 def replace_unusable(points: torch.Tensor, usable: torch.Tensor) -> None:
@@ -92,9 +91,8 @@ def _flat_coordinates(density: Density, points: torch.Tensor) -> list[int]:
     """Those in which nothing but a Jacobian has a slope, at any of the points."""
     model = density.target.model
     nodes = gradients(model.log_jacobian(), list(model.parameters.values()), model.host)
-    jacobian = torch.cat(
-        [x.reshape(len(points), x[0].numel()) for x in model.host.evaluate(nodes, points.cpu())], 1
-    )
+    parts = model.host.evaluate(nodes, points.cpu())
+    jacobian = torch.cat([x.reshape(len(points), x[0].numel()) for x in parts], 1)
     slopes = density.evaluate(points)[1].cpu()
     return ((slopes - jacobian).abs() <= 1e-14 * jacobian.abs()).all(0).nonzero()[:, 0].tolist()
 

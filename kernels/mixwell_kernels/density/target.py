@@ -9,17 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.compiler import (
-    Interpreter,
-    Lowered,
-    Model,
-    Statement,
-    emit,
-    instructions,
-    lower,
-    schedule,
-)
-from mixwell_kernels.density.batched.split import Split, split_model
+from mixwell_kernels import compiler
+from mixwell_kernels.compiler import Interpreter, Lowered, Model, Statement
 
 
 @dataclass(frozen=True)
@@ -40,24 +31,20 @@ class Target:
         self.moments: tuple[torch.Tensor, torch.Tensor] | None = None  # exact means and deviations, if known
         self.start: NDArray[Any] | None = None  # a position that the model's author starts from
         self._interpreters = {torch.device("cpu"): model.host}
+        self.analysed = functools.cache(lambda analysis: analysis(model))  # runs each analysis of it once
 
     @functools.cached_property
     def _loops(self) -> tuple[Lowered, list[Statement]]:
-        lowered = lower(self.model)
-        return lowered, schedule([lowered.value, lowered.violations, lowered.stored_gradient])
-
-    @functools.cached_property
-    def split(self) -> Split:
-        """Into the long sums over rows, which the batched path takes for all chains at once, and the rest."""
-        return split_model(self.model)
+        lowered = compiler.lower(self.model)
+        return lowered, compiler.schedule([lowered.value, lowered.violations, lowered.stored_gradient])
 
     def code(self, team: int, gpu: bool) -> DensityCode:
-        source = emit(*self._loops, self.model.host, team, gpu)
+        source = compiler.emit(*self._loops, self.model.host, team, gpu)
         return DensityCode(source.text, source.scratch, source.tables.bytes, source.tables.pack)
 
     def instructions(self, team: int) -> float:
         """Roughly what one member of a team executes for one gradient."""
-        return instructions(self._loops[1], team) + 4 * self.dim / team
+        return compiler.instructions(self._loops[1], team) + 4 * self.dim / team
 
     def initial_points(self, count: int, random: np.random.Generator) -> NDArray[Any]:
         points = random.uniform(-2, 2, (count, self.dim))
@@ -71,7 +58,6 @@ class Target:
         known = {t.name: t.node for t in model.terms if t.role == "likelihood"} if terms else model.variables
         if device not in self._interpreters:
             self._interpreters[device] = Interpreter(device)
-        values = self._interpreters[device].evaluate(
-            [known[n] for n in names], positions.reshape(-1, self.dim)
-        )
+        nodes = [known[name] for name in names]
+        values = self._interpreters[device].evaluate(nodes, positions.reshape(-1, self.dim))
         return [value.reshape((*positions.shape[:-1], *value.shape[1:])) for value in values]

@@ -5,34 +5,36 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from mixwell_kernels.checks import check_finite, check_shape
 from mixwell_kernels.errors import InputError
 
 COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
+DIAGONAL_TYPES = ("diag", "spherical")
+
+
+def check_covariance_type(covariance_type: str) -> None:
+    if covariance_type not in COVARIANCE_TYPES:
+        raise InputError(f"covariance_type is {covariance_type!r}; use one of {COVARIANCE_TYPES}")
 
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
     """Float64 tensors on the CPU, shaped as in scikit-learn. Build one with `of` or `gaussian`."""
 
-    weights: torch.Tensor
-    means: torch.Tensor
-    covariances: torch.Tensor
+    weights: Tensor
+    means: Tensor
+    covariances: Tensor
     covariance_type: str = "full"
 
     @classmethod
     def of(
-        cls,
-        weights: torch.Tensor,
-        means: torch.Tensor,
-        covariances: torch.Tensor,
-        covariance_type: str = "full",
+        cls, weights: Tensor, means: Tensor, covariances: Tensor, covariance_type: str = "full"
     ) -> "Mixture":
         """Check and copy the parameters. Weights must sum to 1, up to rounding."""
         weights, means, covariances = map(_host_copy, (weights, means, covariances))
-        if covariance_type not in COVARIANCE_TYPES:
-            raise InputError(f"covariance_type is {covariance_type!r}; use one of {COVARIANCE_TYPES}")
+        check_covariance_type(covariance_type)
         check_shape("means", means, "components", "dim")
         count, dim = means.shape
         shapes = {"full": (count, dim, dim), "tied": (dim, dim), "diag": (count, dim), "spherical": (count,)}
@@ -45,11 +47,11 @@ class Mixture:
                 f"weights sum to {weights.sum():.6g} and the least is {weights.min():.6g}; "
                 "they must be non-negative and sum to 1"
             )
-        _check_covariances("covariances", covariances, covariance_type in ("full", "tied"))
+        _check_covariances("covariances", covariances, covariance_type not in DIAGONAL_TYPES)
         return cls(weights / weights.sum(), means, covariances, covariance_type)
 
     @classmethod
-    def gaussian(cls, mean: torch.Tensor, cov: torch.Tensor | None = None) -> "Mixture":
+    def gaussian(cls, mean: Tensor, cov: Tensor | None = None) -> "Mixture":
         """One component. `cov` is None (identity), a vector of variances, or a matrix."""
         mean = _host_copy(mean)
         check_shape("mean", mean, "dim")
@@ -62,7 +64,7 @@ class Mixture:
         return cls(mean.new_ones(1), mean[None], cov[None], "full" if dense else "diag")
 
     @classmethod
-    def of_scales(cls, weights: torch.Tensor, means: torch.Tensor, scales: torch.Tensor) -> "Mixture":
+    def of_scales(cls, weights: Tensor, means: Tensor, scales: Tensor) -> "Mixture":
         """Unchecked, from `scales`, which keep digits that a nearly singular covariance loses."""
         dense = scales.ndim == 3
         mixture = cls(weights, means, scales @ scales.mT if dense else scales**2, "full" if dense else "diag")
@@ -79,17 +81,17 @@ class Mixture:
 
     @property
     def diagonal(self) -> bool:
-        return self.covariance_type in ("diag", "spherical")
+        return self.covariance_type in DIAGONAL_TYPES
 
     @functools.cached_property
-    def scales(self) -> torch.Tensor:
+    def scales(self) -> Tensor:
         """Standard deviations (K, D) if `diagonal`, else lower Cholesky factors (K, D, D)."""
         if self.diagonal:
             return self.covariances.sqrt().reshape(self.components, -1).expand(-1, self.dim).contiguous()
         return torch.linalg.cholesky(self.covariances).expand(self.components, -1, -1).contiguous()
 
     @functools.cached_property
-    def whiteners(self) -> torch.Tensor:
+    def whiteners(self) -> Tensor:
         """The inverses of `scales`: they map x - mean to a standard normal."""
         if self.diagonal:
             return 1 / self.scales
@@ -97,24 +99,24 @@ class Mixture:
         return torch.linalg.solve_triangular(self.scales, identity, upper=False).contiguous()
 
     @functools.cached_property
-    def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def moments(self) -> tuple[Tensor, Tensor]:
         """The whole mixture's mean and standard deviations, each (D,)."""
         mean = self.weights @ self.means
         within = self.scales.square() if self.diagonal else self.scales.square().sum(2)
         return mean, (self.weights @ (within + (self.means - mean).square())).sqrt()
 
     @functools.cached_property
-    def log_peaks(self) -> torch.Tensor:
+    def log_peaks(self) -> Tensor:
         """Each component's log weight plus its log density at its own mean, (K,)."""
         deviations = self.scales if self.diagonal else self.scales.diagonal(dim1=1, dim2=2)
         return self.weights.log() - deviations.log().sum(1) - 0.5 * self.dim * math.log(2 * math.pi)
 
 
-def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _host_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
 
 
-def _check_covariances(name: str, covariances: torch.Tensor, dense: bool) -> None:
+def _check_covariances(name: str, covariances: Tensor, dense: bool) -> None:
     if not dense:
         if covariances.min() <= 0:
             index = (covariances <= 0).nonzero()[0].tolist()

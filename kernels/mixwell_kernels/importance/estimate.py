@@ -10,18 +10,23 @@ import torch
 from mixwell_kernels.checks import (
     FLOAT_TYPES,
     check_finite,
-    check_float,
     check_range,
-    check_shape,
+    check_tensor,
     resolve_seed,
 )
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.importance.layout import Layout, choose_layout
 from mixwell_kernels.importance.tables import suits_float32, table_of
-from mixwell_kernels.runtime import Backend, Kernel, backend_for, select_device
-from mixwell_kernels.runtime.alignment import aligned
-from mixwell_kernels.runtime.mailbox import mailbox_for
+from mixwell_kernels.runtime import (
+    Backend,
+    Kernel,
+    aligned,
+    backend_for,
+    mailbox_for,
+    precision_name,
+    select_device,
+)
 
 MAX_SAMPLES = 10**12
 MAX_DIM = 1024
@@ -109,15 +114,8 @@ def importance(
             between_launches()
         problem.launch(plan.accumulate, blocks, begin, min(n, begin + launch_rows), records=records)
     mean, mailbox = records.new_empty(dim), mailbox_for(backend)
-    plan.finish(
-        dim,
-        plan.layout.threads,
-        records=records,
-        centre=problem.target.centre,
-        mean=mean,
-        mailbox=mailbox.address,
-        count=blocks,
-    )
+    sums = {"records": records, "count": blocks, "centre": problem.target.centre}
+    plan.finish(dim, plan.layout.threads, **sums, mean=mean, mailbox=mailbox.address)
 
     ess, log_total, *_ = mailbox.collect()
     if not math.isfinite(ess + log_total):
@@ -131,8 +129,7 @@ def resolve_source(
 ) -> tuple[int, int | None, torch.device]:
     """The number of samples, the seed of those that are to be drawn, and where the work runs."""
     if samples is not None and n is None:
-        check_float("samples", samples)
-        check_shape("samples", samples, "n", dim)
+        check_tensor("samples", samples, "n", dim)
         if device is not None and select_device(str(device)) != samples.device:
             raise InputError(f"device is {device}, but samples is on {samples.device}; leave device out")
         n, device, seed = samples.shape[0], samples.device, None
@@ -162,13 +159,11 @@ class FusedProblem:
         self.samples = None if samples is None else aligned(samples)
         stored = None if samples is None else samples.dtype
         self.dtype, self.backend = _choose_dtype(target, proposal, stored, dtype), backend_for(device)
-        self.precision = str(self.dtype).removeprefix("torch.")
-        self.plan = _plan(
-            self.backend, target.dim, not target.diagonal, not proposal.diagonal, self.dtype, stored
-        )
-        p, q = (
-            table_of(m, self.backend.device, self.dtype, self.plan.layout.padded) for m in (target, proposal)
-        )
+        self.precision = precision_name(self.dtype)
+        dense = not target.diagonal, not proposal.diagonal
+        self.plan = _plan(self.backend, target.dim, dense, self.dtype, stored)
+        padded = self.plan.layout.padded
+        p, q = (table_of(mixture, self.backend.device, self.dtype, padded) for mixture in (target, proposal))
         self.target, self.proposal = p, q
         self.log_constant = p.log_peak - q.log_peak  # which the kernels leave out of the log weights
         self._work = p.count * _work(target) + (q.count + (samples is None)) * _work(proposal)
@@ -183,27 +178,19 @@ class FusedProblem:
         return blocks, blocks * tile * max(1, budget // (work * blocks * tile))
 
     def launch(
-        self,
-        kernel: Kernel,
-        blocks: int,
-        begin: int,
-        end: int,
-        records: torch.Tensor | None = None,
-        log_weights: torch.Tensor | None = None,
-        offsets: torch.Tensor | None = None,
+        self, kernel: Kernel, blocks: int, begin: int, end: int, **outputs: torch.Tensor | None
     ) -> None:
         layout, p, q = self.plan.layout, self.target, self.proposal
+        outputs = dict.fromkeys(("records", "log_weights", "offsets")) | outputs
         kernel(
             blocks, layout.threads, layout.shared, samples=self.samples, target=p.values, proposal=q.values,
-            cumulative_weights=q.cumulative_weights, centre=p.centre,
-            records=records, log_weights=log_weights, offsets=offsets,
+            cumulative_weights=q.cumulative_weights, centre=p.centre, **outputs,
             target_count=p.count, proposal_count=q.count, begin=begin, end=end, seed=self.seed or 0,
         )  # fmt: skip
 
     def overflow(self) -> InputError:
         """Why the sums are not finite."""
-        if self.samples is not None:
-            check_finite("samples", self.samples)
+        check_finite("samples", self.samples)
         return InputError(
             f"the importance weights overflow {self.precision}: the samples are too many standard deviations "
             "from the target or the proposal. Check their scales and locations"
@@ -220,14 +207,9 @@ class _Plan:
 
 @functools.lru_cache(128)
 def _plan(
-    backend: Backend,
-    dim: int,
-    target_dense: bool,
-    proposal_dense: bool,
-    dtype: torch.dtype,
-    stored: torch.dtype | None,
+    backend: Backend, dim: int, dense: tuple[bool, bool], dtype: torch.dtype, stored: torch.dtype | None
 ) -> _Plan:
-    layout = choose_layout(backend.gpu, dim, target_dense, proposal_dense, dtype, stored)
+    layout = choose_layout(backend.gpu, dim, *dense, dtype, stored)
     accumulate, finish = (backend.kernel(layout.program, name) for name in ("accumulate", "finish"))
     blocks = backend.processors * accumulate.resident_blocks(layout.threads) if backend.gpu else _CPU_BLOCKS
     return _Plan(layout, accumulate, finish, blocks)

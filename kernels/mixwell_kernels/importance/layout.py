@@ -6,6 +6,7 @@ import torch
 
 from mixwell_kernels.runtime import Program
 
+DType = torch.dtype
 _GPU_THREADS = 128
 _CPU_ROWS = 64
 
@@ -28,12 +29,7 @@ class Layout:
 
 
 def choose_layout(
-    gpu: bool,
-    dim: int,
-    target_dense: bool,
-    proposal_dense: bool,
-    dtype: torch.dtype,
-    stored: torch.dtype | None,
+    gpu: bool, dim: int, target_dense: bool, proposal_dense: bool, dtype: DType, stored: DType | None
 ) -> Layout:
     """`dtype` is that of the terms. `stored` is that of the samples, or None if the kernel draws them."""
     quads = -(-dim // 4)

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
+from torch import Tensor
 
 from mixwell_kernels.runtime import Backend, Program
 
@@ -21,10 +23,10 @@ def program(stored: torch.dtype) -> Program:
 class Estimates:
     """Self-normalised estimates. Tensors are float64, (width,), on the CPU; errors are standard errors."""
 
-    mean: torch.Tensor
-    mean_error: torch.Tensor
-    variance: torch.Tensor
-    variance_error: torch.Tensor
+    mean: Tensor
+    mean_error: Tensor
+    variance: Tensor
+    variance_error: Tensor
     ess: float  # (sum of weights)^2 / sum of squared weights
     log_evidence: float  # the log of the mean weight
     log_evidence_error: float
@@ -34,19 +36,12 @@ class Estimates:
 class Moments:
     """Power sums about `centre`, with the weights in units of exp(log_unit)."""
 
-    sums: torch.Tensor
-    centre: torch.Tensor
+    sums: Tensor
+    centre: Tensor
     log_unit: float
 
     @classmethod
-    def of(
-        cls,
-        backend: Backend,
-        values: torch.Tensor,
-        weights: torch.Tensor,
-        centre: torch.Tensor,
-        log_unit: float,
-    ) -> "Moments":
+    def of(cls, backend: Backend, values: Tensor, weights: Tensor, centre: Tensor, log_unit: float) -> Self:
         rows, width = values.shape
         if backend.gpu:
             lanes = max(1, min(4 * backend.processors * _GPU_THREADS // width, rows // _LANE_VALUES[True]))
@@ -55,7 +50,8 @@ class Moments:
             lanes = max(1, min(_CPU_LANES, rows * width // _LANE_VALUES[False]))
             shape = lanes, 1, 8 * _SUMS * width
         sums = centre.new_empty(lanes, _SUMS, width)
-        backend.kernel(program(values.dtype), "moments")(
+        kernel = backend.kernel(program(values.dtype), "moments")
+        kernel(
             *shape,
             values=values,
             weights=weights,

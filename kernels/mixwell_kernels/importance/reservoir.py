@@ -29,12 +29,7 @@ class Reservoir:
             return
         # In integers, since a GPU's running sum of floats differs from run to run.
         ends = (weights / mass * 2.0**61).long().cumsum(0)
-        places, points = (
-            torch.from_numpy(drawn).to(ends.device)
-            for drawn in (
-                self._random.choice(len(self.rows), taken, replace=False),
-                self._random.integers(int(ends[-1]), size=taken),
-            )
-        )
+        places = torch.from_numpy(self._random.choice(len(self.rows), taken, replace=False)).to(ends.device)
+        points = torch.from_numpy(self._random.integers(int(ends[-1]), size=taken)).to(ends.device)
         chosen = torch.searchsorted(ends, points, right=True)
         self.values[places], self.rows[places] = values[chosen], rows[chosen]

@@ -6,30 +6,17 @@ from collections.abc import Sequence
 
 import torch
 
-from mixwell_kernels.cancel import CheckCancelled, never_cancelled
-from mixwell_kernels.checks import check_finite, check_float, check_shape
+from mixwell_kernels.checks import check_finite, check_tensor
 from mixwell_kernels.density.base import Density
-from mixwell_kernels.errors import InputError
+from mixwell_kernels.errors import CheckCancelled, InputError, never_cancelled
 from mixwell_kernels.gaussians.parameters import Mixture
-from mixwell_kernels.importance.estimate import (
-    FusedProblem,
-    ImportanceEstimate,
-    check_same_dimension,
-    ess_warnings,
-    resolve_source,
-)
+from mixwell_kernels.importance import estimate
+from mixwell_kernels.importance.estimate import FusedProblem, ImportanceEstimate, ess_warnings
 from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.pareto import trusted_k
-from mixwell_kernels.importance.proposal import Proposal
-from mixwell_kernels.importance.sample_check import SampleCheck
-from mixwell_kernels.importance.tally import (
-    SmoothedEstimate,
-    Tally,
-    UnusableWeightsError,
-    Wanted,
-    batch_rows,
-)
-from mixwell_kernels.runtime import backend_for
+from mixwell_kernels.importance.proposal import Proposal, SampleCheck
+from mixwell_kernels.importance.tally import SmoothedEstimate, Tally, UnusableWeightsError, Wanted, batch_rows
+from mixwell_kernels.runtime import backend_for, precision_name
 
 _ESTIMATES_ONLY = Wanted()
 _FINITE_VARIANCE = 0.5  # the k-hat below which the delta method's errors exist
@@ -52,11 +39,8 @@ def weigh_mixture(
     backend, n, given = problem.backend, problem.n, problem.samples
     weigh = backend.kernel(problem.plan.layout.program, "weigh")
     # Samples that are given take no room in a batch, which can then be longer.
-    rows = (
-        batch_rows(backend, target.dim * problem.dtype.itemsize)
-        if given is None
-        else 4 * batch_rows(backend, 0)
-    )
+    row_bytes = target.dim * problem.dtype.itemsize
+    rows = batch_rows(backend, row_bytes) if given is None else 4 * batch_rows(backend, 0)
     rows = min(n, rows, problem.divide(n)[1])
     log_weights = torch.empty(rows, dtype=torch.float64, device=backend.device)
     offsets = log_weights.new_empty(rows, target.dim, dtype=problem.dtype) if given is None else None
@@ -74,10 +58,8 @@ def weigh_mixture(
     origin = problem.target.centre[: target.dim].double() * (given is None)
 
     def moved(estimates: Estimates) -> Estimates:
-        log_evidence = estimates.log_evidence + problem.log_constant
-        estimates = dataclasses.replace(
-            estimates, mean=estimates.mean + origin.cpu(), log_evidence=log_evidence
-        )
+        mean, log_evidence = estimates.mean + origin.cpu(), estimates.log_evidence + problem.log_constant
+        estimates = dataclasses.replace(estimates, mean=mean, log_evidence=log_evidence)
         return _allow_for_rounding(estimates, problem.dtype, target.dim)
 
     raw = moved(result.raw)
@@ -104,8 +86,8 @@ def weigh_model(
 ) -> SmoothedEstimate:
     """The proposal is over unconstrained coordinates. The estimates' columns are those, then `variables`."""
     target, backend = density.target, density.backend
-    check_same_dimension(target.dim, proposal.dim)
-    n = resolve_source(target.dim, samples, n, wanted.seed, backend.device)[0]
+    estimate.check_same_dimension(target.dim, proposal.dim)
+    n = estimate.resolve_source(target.dim, samples, n, wanted.seed, backend.device)[0]
     width = target.dim + sum(target.model.variables[name].size for name in variables)
     rows = min(batch_rows(backend, 16 * width), density.points_between_checks)
     source, tally = Proposal(proposal, backend), Tally(backend, n, wanted)
@@ -144,7 +126,7 @@ def weigh_model(
         result,
         raw=_allow_for_rounding(result.raw, density.dtype, target.dim),
         smoothed=_allow_for_rounding(result.smoothed, density.dtype, target.dim),
-        precision=str(density.dtype).removeprefix("torch."),
+        precision=precision_name(density.dtype),
         warnings=warnings,
     )
 
@@ -155,25 +137,23 @@ def psis(
     *,
     resample: int = 0,
     seed: int = 0,
-    check_cancelled: CheckCancelled = never_cancelled,
+    pause: CheckCancelled = never_cancelled,
 ) -> SmoothedEstimate:
     """Smooth `log_weights` (n,), and estimate the moments of `samples` (n, dim) if they are given.
 
-    `resample` rows are drawn with replacement by the smoothed weights.
+    `resample` rows are drawn with replacement by the smoothed weights. `pause` may raise to stop a long call.
     """
-    check_float("log_weights", log_weights)
-    check_shape("log_weights", log_weights, "n")
+    check_tensor("log_weights", log_weights, "n")
     check_finite("log_weights", log_weights.clamp(min=0))
     n, backend = len(log_weights), backend_for(log_weights.device)
     values = log_weights.new_zeros(n, 1) if samples is None else samples
-    check_float("samples", values)
-    check_shape("samples", values, n, "dim")
+    check_tensor("samples", values, n, "dim")
     check_finite("samples", values)
     if values.device != log_weights.device:
         raise InputError(f"samples is on {values.device}; move it to {log_weights.device}, like log_weights")
     tally, rows = Tally(backend, n, Wanted(resample, True, seed)), batch_rows(backend, values[0].nbytes)
     for part, weights in zip(values.detach().split(rows), log_weights.detach().split(rows), strict=True):
-        check_cancelled()
+        pause()
         tally.add(part.contiguous(), weights.double())
     try:
         result = tally.finish()

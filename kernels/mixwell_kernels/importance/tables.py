@@ -1,7 +1,9 @@
 """Lays a mixture out for the kernels (see table.cuh), once for each device and precision."""
 
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.functional import pad
@@ -12,6 +14,7 @@ from mixwell_kernels.gaussians.parameters import Mixture
 _FLOAT32_CANCELLATION = 100.0
 _FLOAT32_DIM = 256
 _FLOAT32_RANGE = 1e12
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,40 +28,23 @@ class Table:
     log_peak: float  # the highest component's; `values` has the others relative to it
 
 
-@dataclass
-class _Prepared:
-    suits_float32: bool
-    tables: dict[tuple[torch.device, torch.dtype, int], Table] = field(default_factory=dict)
+# What has been worked out for each mixture: its tables, and whether it suits float32.
+_known: weakref.WeakKeyDictionary[Mixture, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-_prepared: weakref.WeakKeyDictionary[Mixture, _Prepared] = weakref.WeakKeyDictionary()
+def _remembered(function: Callable[..., T]) -> Callable[..., T]:
+    def call(mixture: Mixture, *arguments: Any) -> T:
+        known, key = _known.setdefault(mixture, {}), (function, *arguments)
+        return known[key] if key in known else known.setdefault(key, function(mixture, *arguments))
+
+    return call
 
 
+@_remembered
 def suits_float32(mixture: Mixture) -> bool:
     """Whether float32 terms give this mixture's log density to about 1e-4."""
-    return _prepare(mixture).suits_float32
-
-
-def table_of(mixture: Mixture, device: torch.device, dtype: torch.dtype, padded: int) -> Table:
-    tables, key = _prepare(mixture).tables, (device, dtype, padded)
-    if key not in tables:
-        tables[key] = _build(mixture, device, dtype, padded)
-    return tables[key]
-
-
-def _prepare(mixture: Mixture) -> _Prepared:
-    if (known := _prepared.get(mixture)) is None:
-        known = _prepared[mixture] = _Prepared(_is_benign(mixture))
-    return known
-
-
-def _is_benign(mixture: Mixture) -> bool:
-    if mixture.dim > _FLOAT32_DIM:
-        return False
-    if (
-        max(values.abs().max() for values in (mixture.means, mixture.scales, mixture.whiteners))
-        > _FLOAT32_RANGE
-    ):
+    parts = mixture.means, mixture.scales, mixture.whiteners
+    if mixture.dim > _FLOAT32_DIM or max(values.abs().max() for values in parts) > _FLOAT32_RANGE:
         return False
     if mixture.diagonal:
         return True
@@ -66,7 +52,8 @@ def _is_benign(mixture: Mixture) -> bool:
     return bool((mixture.whiteners * deviations[:, None]).norm(dim=2).max() <= _FLOAT32_CANCELLATION)
 
 
-def _build(mixture: Mixture, device: torch.device, dtype: torch.dtype, padded: int) -> Table:
+@_remembered
+def table_of(mixture: Mixture, device: torch.device, dtype: torch.dtype, padded: int) -> Table:
     kept = mixture.weights > 0
     weights, means, log_peaks = mixture.weights[kept], mixture.means[kept], mixture.log_peaks[kept]
     whiteners, scales = mixture.whiteners[kept], mixture.scales[kept]

@@ -114,15 +114,12 @@ class Tally:
         if len(highest) > self._tail_length:
             self._cutoff = low
         self._add_light(earlier)
-        self._heavy = [
-            part.take((part.log_weights > self._cutoff).nonzero()[:, 0]) for part in (earlier, rows)
-        ]
+        self._heavy = [x.take((x.log_weights > self._cutoff).nonzero()[:, 0]) for x in (earlier, rows)]
 
     def _add_light(self, rows: _Rows) -> None:
         if self._cutoff > -math.inf and len(rows.numbers):
-            weights = (
-                (rows.log_weights - self._cutoff).exp_().masked_fill_(rows.log_weights > self._cutoff, 0)
-            )
+            heavy = rows.log_weights > self._cutoff
+            weights = (rows.log_weights - self._cutoff).exp_().masked_fill_(heavy, 0)
             self._light = self._moments(rows, weights, self._cutoff).plus(self._light)
             self._offer(rows, weights, self._cutoff)
 
@@ -131,10 +128,8 @@ class Tally:
         return Moments.of(self._backend, rows.values, weights, self._centre, log_unit)
 
     def _offer(self, rows: _Rows, weights: torch.Tensor, log_unit: float) -> None:
-        if self._wanted.resample:
-            self._reservoir = self._reservoir or Reservoir(
-                self._wanted.resample, rows.values, self._wanted.seed
-            )
+        if count := self._wanted.resample:
+            self._reservoir = self._reservoir or Reservoir(count, rows.values, self._wanted.seed)
             self._reservoir.offer(rows.values, rows.numbers, weights, log_unit)
 
     def finish(self) -> SmoothedEstimate:

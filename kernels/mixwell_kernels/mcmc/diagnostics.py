@@ -46,25 +46,18 @@ def _summarize(draws: torch.Tensor) -> torch.Tensor:
     folded = _normal_scores((halves - middle[:, None, None]).abs())
     tails = [_effective_size((halves <= edge[:, None, None]).double()) for edge in (low, high)]
     spread = squares.square().mean((1, 2)) - variance.square()
-    judged = torch.stack(
-        [
-            sd / _effective_size(_split(centred)).sqrt(),
-            (spread / _effective_size(_split(squares)) / variance / 4).sqrt(),
-            _effective_size(scores),
-            torch.fmin(*tails),
-            torch.fmax(_r_hat(scores), _r_hat(folded)),
-        ],
-        1,
-    )
+    mean_error = sd / _effective_size(_split(centred)).sqrt()
+    sd_error = (spread / _effective_size(_split(squares)) / variance / 4).sqrt()
+    r_hat = torch.fmax(_r_hat(scores), _r_hat(folded))
+    judged = torch.stack([mean_error, sd_error, _effective_size(scores), torch.fmin(*tails), r_hat], 1)
     meaningful = mean.isfinite() & (ordered[:, 0] < ordered[:, -1])
     return torch.cat([moments, torch.where(meaningful[:, None], judged, math.nan)], 1)
 
 
 def _quantile(ordered: torch.Tensor, share: float) -> torch.Tensor:
     place = share * (ordered.shape[1] - 1)
-    return torch.lerp(
-        ordered[:, math.floor(place)].double(), ordered[:, math.ceil(place)].double(), place % 1
-    )
+    below, above = ordered[:, math.floor(place)], ordered[:, math.ceil(place)]
+    return torch.lerp(below.double(), above.double(), place % 1)
 
 
 def _split(draws: torch.Tensor) -> torch.Tensor:
@@ -75,9 +68,8 @@ def _split(draws: torch.Tensor) -> torch.Tensor:
 def _normal_scores(draws: torch.Tensor) -> torch.Tensor:
     """Ranks over all chains, with ties averaged, as normal quantiles."""
     ordered, order = draws.flatten(1).sort(1)
-    ranks = (
-        torch.searchsorted(ordered, ordered) + torch.searchsorted(ordered, ordered, right=True) + 1
-    ).double() / 2
+    first, last = torch.searchsorted(ordered, ordered), torch.searchsorted(ordered, ordered, right=True)
+    ranks = (first + last + 1).double() / 2
     scores = torch.special.ndtri((ranks - 0.375) / (ordered.shape[1] + 0.25))
     return torch.empty_like(scores).scatter_(1, order, scores).view(draws.shape)
 

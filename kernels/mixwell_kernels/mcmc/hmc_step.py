@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from mixwell_kernels.checks import check_float, check_range, check_shape, resolve_seed
+from mixwell_kernels.checks import check_float, check_range, check_shape, check_tensor, resolve_seed
 from mixwell_kernels.density.base import KernelSpec
 from mixwell_kernels.density.builtin import mixture_target
-from mixwell_kernels.density.fused.density import FusedDensity
-from mixwell_kernels.density.fused.teams import choose_team
+from mixwell_kernels.density.fused.density import FusedDensity, choose_team
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
@@ -46,8 +45,7 @@ def hmc_step(
     may be left out when n is 1. Values are not inspected, so that the call need not wait for the
     device: a chain that starts at NaN stays there, never accepted.
     """
-    check_float("positions", positions)
-    check_shape("positions", positions, "chains", "dim")
+    check_tensor("positions", positions, "chains", "dim")
     chains, dim = positions.shape
     check_range("the number of chains", chains, 1, MAX_CHAINS)
     check_range("iteration", iteration, 0, MAX_ITERATIONS - 1)
@@ -59,12 +57,10 @@ def hmc_step(
         )
     if target is not None and target.dim != dim:
         raise InputError(f"positions has {dim} columns; it needs {target.dim}, the target's dimension")
-    density, scales = _compiled(
-        target or dim, backend_for(positions.device), chains.bit_length(), positions.dtype
-    )
+    backend = backend_for(positions.device)
+    density, scales = _compiled(target or dim, backend, chains.bit_length(), positions.dtype)
     if inverse_mass is not None:
-        check_float("inverse_mass", inverse_mass, positions)
-        check_shape("inverse_mass", inverse_mass, dim)
+        check_tensor("inverse_mass", inverse_mass, dim, like=positions)
         if not ((inverse_mass > 0) & inverse_mass.isfinite()).all():
             raise InputError("inverse_mass has an entry that is not positive and finite; all must be")
         scales = inverse_mass.sqrt()

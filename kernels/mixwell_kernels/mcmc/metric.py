@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 GROUP = 4  # Metric::GROUP in metric.cuh
 
@@ -21,6 +22,16 @@ class Metric:
     @classmethod
     def diagonal(cls, scales: torch.Tensor) -> "Metric":
         return cls(scales, scales.new_zeros(0, scales.shape[-1]), scales.new_zeros(0))
+
+    @classmethod
+    def low_rank(cls, scales: torch.Tensor, directions: torch.Tensor, stretches: torch.Tensor) -> "Metric":
+        """Pads the rank to whole groups, on the device of the scales."""
+        extra, device = -len(stretches) % GROUP, scales.device
+        return cls(
+            scales,
+            pad(directions, (0, 0, 0, extra)).to(device).contiguous(),
+            pad(stretches, (0, extra)).to(device),
+        )
 
     def to(self, dtype: torch.dtype) -> "Metric":
         """From float64, in which metrics are made."""
@@ -49,8 +60,6 @@ class Metric:
         return self.scales if self.scales.ndim == 1 else self.scales[:chains, None]
 
     def _stretch(self, vectors: torch.Tensor, stretches: torch.Tensor) -> torch.Tensor:
-        return (
-            vectors + (vectors @ self.directions.T * stretches) @ self.directions
-            if len(stretches)
-            else vectors
-        )
+        if not len(stretches):
+            return vectors
+        return vectors + (vectors @ self.directions.T * stretches) @ self.directions

@@ -3,22 +3,20 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from mixwell_kernels.density.cost import StepCost
+from mixwell_kernels.density.base import StepCost
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.mcmc.trace import Trace
 
 
-class Adaptation(Protocol):
-    """A warm-up strategy. Its `chains` are `Chains`, which this module lies below."""
+class Adaptation(NamedTuple):
+    """A warm-up strategy. Both functions take `Chains` and a number of iterations."""
 
-    def warm_up(self, chains: Any, iterations: int) -> Generator[Trace, None, None]:
-        """Move and tune the chains. Stopping at any yield must leave them usable."""
-
-    def working_bytes(self, chains: Any, iterations: int) -> int: ...
+    warm_up: Callable[[Any, int], Generator[Trace, None, None]]  # stopping at a yield leaves usable chains
+    working_bytes: Callable[[Any, int], int]
 
 
 @dataclass(frozen=True, kw_only=True)

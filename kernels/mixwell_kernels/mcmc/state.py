@@ -1,4 +1,4 @@
-"""The state of a set of chains."""
+"""The state of a set of chains, and of their step sizes during a warm-up."""
 
 from dataclasses import dataclass, field
 
@@ -26,6 +26,11 @@ class ChainState:
     warnings: list[str] = field(default_factory=list)
     informed: bool = False  # the points and the metric came from a variational fit
     path: str = "fused"  # or "batched"; like the team, it is fixed at creation
+    # Chains that run as independent groups, on other devices. The groups then decide the next draws, and
+    # the fields above show them together.
+    groups: tuple["ChainState", ...] = ()
+    group_devices: str = ""  # where the groups last ran
+    group_precision_warnings: tuple[str, ...] = ()
 
     @property
     def statistics_count(self) -> int:
@@ -35,3 +40,17 @@ class ChainState:
         """The iterations whose kept draws fill one trace, or 0 if none are kept."""
         draw_bytes = self.positions.nbytes + 8 * len(self.positions) * self.statistics_count
         return max(1, TRACE_BYTES // draw_bytes) * thin
+
+
+# StepSizeTuner in step_size.cuh. Tuners are a float32 tensor with one in each row.
+TUNER_FIELDS = ("log_step", "log_average", "shortfall", "log_anchor", "count")
+
+
+def new_tuners(step_sizes: torch.Tensor) -> torch.Tensor:
+    log_steps = step_sizes.log().float()
+    zeros = torch.zeros_like(log_steps)
+    return torch.stack([log_steps if name.startswith("log_") else zeros for name in TUNER_FIELDS], 1)
+
+
+def tuned_step_sizes(tuners: torch.Tensor) -> torch.Tensor:
+    return tuners[:, TUNER_FIELDS.index("log_average")].double().exp()

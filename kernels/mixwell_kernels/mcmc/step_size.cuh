@@ -2,7 +2,7 @@
 #pragma once
 #include "runtime/math.cuh"
 
-// step_size.py lists these fields too.
+// state.py lists these fields too.
 struct StepSizeTuner {
   float log_step, log_average, shortfall, log_anchor, count;
 

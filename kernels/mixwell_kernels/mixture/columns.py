@@ -1,15 +1,20 @@
-"""The scales of a data set's columns, from which the defaults take their units."""
+"""The scales of a data set's columns, from which the defaults take their units.
+
+The default floor under a covariance's Cholesky pivots is FLOOR_SHARE of a local variance, which is measured
+from the gaps between a column's values.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.mixture.rows import Rows, Stack
+from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.runtime import Program, backend_for
 
 FLOOR_SHARE = 1e-6  # of a column's local variance
@@ -24,8 +29,16 @@ def starts_program(stored: torch.dtype) -> Program:
     return Program.of("mixture/starts.cu", stored=stored)
 
 
-def extents_of(stack: Stack) -> torch.Tensor:
-    return torch.from_numpy(np.stack([stack.firsts, stack.lengths], 1)).to(stack.device)
+class Extent(NamedTuple):
+    first_row: Indices
+    rows: Indices
+
+
+def stack_arguments(stack: Stack) -> dict[str, Any]:
+    """How the kernels of starts.cu take the data sets."""
+    extents = torch.from_numpy(np.stack(Extent(first_row=stack.firsts, rows=stack.lengths), 1))
+    rows = {"x": stack.values, "row_weights": stack.weights, "dim": stack.values.shape[1]}
+    return rows | {"extents": extents.to(stack.device)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,16 +84,9 @@ class Columns:
 def _moments(stack: Stack) -> tuple[Table, Table]:
     backend, dim = backend_for(stack.device), stack.values.shape[1]
     moments = torch.empty(2, len(stack.lengths), dim, dtype=torch.float64, device=stack.device)
-    backend.kernel(starts_program(stack.values.dtype), "describe_columns")(
-        moments[0].numel(),
-        128 if backend.gpu else 1,
-        x=stack.values,
-        row_weights=stack.weights,
-        extents=extents_of(stack),
-        means=moments[0],
-        deviations=moments[1],
-        dim=dim,
-    )
+    describe = backend.kernel(starts_program(stack.values.dtype), "describe_columns")
+    grid = moments[0].numel(), 128 if backend.gpu else 1
+    describe(*grid, **stack_arguments(stack), means=moments[0], deviations=moments[1])
     means, deviations = moments.cpu().numpy()
     return means, deviations
 
@@ -88,8 +94,8 @@ def _moments(stack: Stack) -> tuple[Table, Table]:
 def _observed_range(column: torch.Tensor) -> tuple[float, float]:
     ranges = [
         [float(bound) for bound in torch.aminmax(observed)]
-        for piece in column.split(_SCAN_ROWS)
-        if len(observed := piece[~piece.isnan()])
+        for part in column.split(_SCAN_ROWS)
+        if len(observed := part[~part.isnan()])
     ]
     return (min(map(min, ranges)), max(map(max, ranges))) if ranges else (math.nan, math.nan)
 
@@ -107,7 +113,6 @@ def _median_gaps(stack: Stack) -> tuple[Table, Table]:
     ordered = stack.values[torch.from_numpy(picked).to(stack.device)].mT.contiguous().sort().values
     gaps = ordered.double().diff()
     counts = (gaps > 0).sum(2)
-    middles = (
-        gaps.where(gaps > 0, math.nan).sort().values.gather(2, (counts[..., None] - 1).clamp(min=0) // 2)
-    )
+    middle = (counts[..., None] - 1).clamp(min=0) // 2
+    middles = gaps.where(gaps > 0, math.nan).sort().values.gather(2, middle)
     return middles[..., 0].cpu().numpy(), counts.double().cpu().numpy()

@@ -1,4 +1,5 @@
 // Draws from a mixture. A thread makes whole rows, each from its own stream.
+#include "runtime/loops.cuh"
 #include "runtime/philox.cuh"
 
 struct DrawArgs {
@@ -30,8 +31,7 @@ MW_KERNEL(draw, DrawArgs, 128) {
     for (int j = 0; j < dim; j += 4) {
       double normals[4];
       noise.normals(j / 4, normals);
-      MW_UNROLL
-      for (int i = 0; i < 4; ++i)
+      FOR_UNROLLED(i, 4)
         if (j + i < dim) out[j + i] = normals[i];
     }
     // From the last column back, so that the noise is still there when it is needed.

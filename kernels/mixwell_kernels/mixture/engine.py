@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,21 +12,22 @@ from numpy.typing import NDArray
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import COVARIANCE_TYPES
 from mixwell_kernels.mixture.layout import Control, Records, Status
-from mixwell_kernels.mixture.rows import Indices, Stack
+from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.sweeps import Sweep, plan_sweeps
-from mixwell_kernels.mixture.tiling import ceil_div, tiling_for
-from mixwell_kernels.runtime import Program, backend_for
+from mixwell_kernels.mixture.tiling import tiling_for
+from mixwell_kernels.runtime import Program, backend_for, ceil_div
 
-# Called between launches with the rows read since the last call. It may raise, to stop the work.
+# Called between launches with the rows read since the last call. It raises if the caller has cancelled.
 Watch = Callable[[int], None]
 
-_LONGEST_BURST = 16  # iterations launched before the host looks at their progress
+_LONGEST_BURST = 16  # iterations launched before the host reads their progress
 _BURST_WORK = 2e11  # instructions
 _CPU_BLOCK_WORK = 1 << 16  # numbers that make it worth waking another core
 _OPTIONAL_TENSORS: dict[str, torch.Tensor | None] = dict.fromkeys(
     ("row_weights", "partials", "log_densities", "labels", "probabilities")
 )
 _WORK_MATRIX_BYTES = 40 << 10
+_ONLY_SET = np.zeros(1, np.int64)
 
 
 def unwatched(rows: int) -> None:
@@ -40,7 +42,7 @@ class Rule:
     tol: float = 0.0
     reg_covar: float = 0.0
     floors: torch.Tensor | None = None  # (fits, dim): the least variance that a column may have left
-    step: float = 1.0  # the share of the new statistics in the update
+    step_size: float = 1.0  # the share of the new statistics in the update
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def failure(status: float, rule: Rule) -> InputError | None:
 
 
 class Engine:
-    """Updates `records` in place. Fit i reads data set `sets[i]` of the stack.
+    """Updates `records` in place. Fit i is one of `fits_per_set[i]` that read data set `sets[i]`.
 
     Float32 rows get float32 terms for as long as those are accurate. A fit for which they are not
     goes on in float64 once the others have ended, and `wide` records that.
@@ -77,12 +79,12 @@ class Engine:
         sets: Indices,
         rule: Rule,
         *,
-        sharers: Indices | int = 1,
+        fits_per_set: Indices | int = 1,
         iterations: NDArray[np.float64] | int = 0,
-        watch: Watch = unwatched,
+        on_progress: Watch = unwatched,
     ) -> None:
         self.records, self.stack, self.rule, self.shape = records, stack, rule, records.shape
-        self._sets, self._sharers, self._watch = sets, sharers, watch
+        self._sets, self._fits_per_set, self._on_progress = sets, fits_per_set, on_progress
         self._backend = backend_for(stack.device)
         self.progress = np.zeros((len(sets), len(Control)))  # the controls, as the host last saw them
         self.progress[:, Control.ITERATION] = iterations
@@ -91,14 +93,21 @@ class Engine:
         self._proposals = torch.empty_like(records.values)
         self._snapshots, self._previous = self._empty(len(sets), len(Control)), self._empty(len(sets))
         self.wide = np.full(len(sets), stack.values.dtype == torch.float64 or stack.most_missing > 0)
-        self._load(torch.float64 if self.wide[0] else torch.float32)
+        self._load(self.precision)
+
+    @classmethod
+    def single(cls, records: Records, rows: Rows, rule: Rule, on_progress: Watch = unwatched) -> Self:
+        """For one fit of one data set, on the device of `records`."""
+        return cls(records, Stack.of([rows], records.values.device), _ONLY_SET, rule, on_progress=on_progress)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """Of the first fit's terms."""
+        return torch.float64 if self.wide[0] else torch.float32
 
     @property
     def path(self) -> str:
-        parts = (
-            ["fused"] + ["marginalized"] * bool(self.stack.most_missing) + ["streamed"] * self.stack.streamed
-        )
-        return "+".join(parts)
+        return "fused" + "+marginalized" * bool(self.stack.most_missing) + "+streamed" * self.stack.streamed
 
     def run(self, close: bool = True) -> None:
         """Iterate until every fit ends. With `close`, measure the final parameters' likelihood too."""
@@ -108,10 +117,10 @@ class Engine:
             for _ in range(burst):
                 self.accumulate()
                 self.update(self.statistics)
-            self.look()
+            self.read_progress()
             active = self.progress[:, Control.STATUS] <= last
             if not active.any():
-                if not self.widen():
+                if not self.promote_to_float64():
                     return
                 burst = 1
             elif self._backend.gpu and not self.stack.streamed:
@@ -123,8 +132,8 @@ class Engine:
         """Sum the statistics of all rows under the present parameters."""
         fits, size = self.statistics.shape
         add = False
-        for piece, sweeps in self.sweeps:
-            x, row_weights = self.stack.piece(*piece)
+        for segment, sweeps in self.sweeps.items():
+            x, row_weights = self.stack.on_device(segment)
             for sweep in sweeps:
                 self.launch(sweep, x, row_weights=row_weights, partials=self._partials)
                 width = 32 if self._backend.gpu else ceil_div(_CPU_BLOCK_WORK * fits, sweep.blocks)
@@ -132,7 +141,7 @@ class Engine:
                     ceil_div(fits * size, width),
                     128 if self._backend.gpu else 1,
                     partials=self._partials,
-                    first_chunks=sweep.first_chunks,
+                    first_chunks=sweep.chunks.firsts,
                     controls=self._controls,
                     statistics=self.statistics,
                     fits=fits,
@@ -142,7 +151,7 @@ class Engine:
                 )
                 add = True
             if self.stack.streamed:
-                self._watch(0)
+                self._on_progress(0)
 
     def launch(self, sweep: Sweep, x: torch.Tensor, **tensors: torch.Tensor | None) -> None:
         sweep.kernel(
@@ -150,7 +159,7 @@ class Engine:
             sweep.threads,
             sweep.shared,
             x=x,
-            chunks=sweep.chunks,
+            chunks=sweep.chunks.table,
             controls=self._controls,
             records=self.records.values,
             panels=self._panels,
@@ -165,13 +174,13 @@ class Engine:
         for kernel in self._updates:
             kernel(*self._update_grid, statistics=statistics, **self._update_arguments)
 
-    def look(self) -> None:
+    def read_progress(self) -> None:
         """Wait for the device, and refresh `progress`."""
         before, self.progress = self.progress, self._controls.to("cpu", copy=True).numpy()
         steps = self.progress[:, Control.ITERATION] - before[:, Control.ITERATION]
-        self._watch(int((steps * self.stack.lengths[self._sets]).sum()))
+        self._on_progress(int((steps * self.stack.lengths[self._sets]).sum()))
 
-    def widen(self) -> bool:
+    def promote_to_float64(self) -> bool:
         """Restart in float64 the fits that wait for it, if there are any."""
         waiting = self.progress[:, Control.STATUS] == Status.IMPRECISE
         if waiting.any():
@@ -189,12 +198,12 @@ class Engine:
         backend, shape, fits = self._backend, self.shape, len(self._sets)
         tiling = tiling_for(backend, shape, self.stack.values.dtype, real)
         self._controls = torch.from_numpy(self.progress).to(backend.device, copy=True)
-        self._panels = torch.zeros(fits, tiling.panel_stride, dtype=real, device=backend.device)
-        self.sweeps = [
-            (piece, plan_sweeps(backend, shape, tiling, self.stack, self._sets, self._sharers, piece))
-            for piece in self.stack.pieces()
-        ]
-        blocks = max(sweep.blocks for _, sweeps in self.sweeps for sweep in sweeps)
+        self._panels = torch.zeros(fits, tiling.panels.stride, dtype=real, device=backend.device)
+        self.sweeps = {
+            segment: plan_sweeps(backend, shape, tiling, self.stack, self._sets, self._fits_per_set, segment)
+            for segment in self.stack.segments()
+        }
+        blocks = max(sweep.blocks for sweeps in self.sweeps.values() for sweep in sweeps)
         self._partials = self._empty(blocks, shape.statistics)
 
         team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
@@ -219,14 +228,14 @@ class Engine:
             "components": shape.components,
             "dim": shape.dim,
             "type": COVARIANCE_TYPES.index(shape.covariance_type),
-            "block": tiling.block,
-            "group": tiling.group,
-            "panel_size": tiling.panel_size,
-            "panel_stride": tiling.panel_stride,
+            "block": tiling.panels.block,
+            "group": tiling.panels.group,
+            "panel_size": tiling.panels.size,
+            "panel_stride": tiling.panels.stride,
             "shared_work": shared_work,
             "max_iter": self.rule.max_iter,
             "tol": self.rule.tol,
             "reg_covar": self.rule.reg_covar,
-            "step": self.rule.step,
+            "step_size": self.rule.step_size,
         }
         self.update(None)

@@ -6,52 +6,52 @@
 namespace mixture {
 
 using Team = mw::Team<TEAM>;
-#define FOR_TEAM(i, n) for (int i = Team::lane(); i < (n); i += Team::size)
 
-enum CovarianceType { FULL, TIED, DIAG, SPHERICAL };
 enum Fault { OFF_CENTRE = 1, ILL_CONDITIONED = 2, NOT_POSITIVE = 4, NOT_SYMMETRIC = 8, NOT_FINITE = 16 };
-struct Union {
+struct BitwiseOr {
   MW_INLINE int operator()(int x, int y) const { return x | y; }
 };
-MW_INLINE int team_union(int faults) {
+MW_INLINE int team_faults(int faults) {
   int values[1] = {faults};
-  Team::reduce(values, Union{});
+  Team::reduce(values, BitwiseOr{});
   return values[0];
 }
 
-constexpr bool NARROW = sizeof(real) == 4;
+constexpr bool FLOAT32 = sizeof(real) == 4;
 constexpr double EMPTY_ROWS = 1e-12;
 // A variance is a difference of sums, and loses as many digits as they exceed it by. Past the first
 // ratio the sweep is repeated around the new mean; past the second it is repeated in float64.
-constexpr double OFF_CENTRE_RATIO = NARROW ? 64 : 1e5, NARROW_RATIO = 1e3;
-constexpr double NARROW_LEAST = 1e-24, NARROW_MOST = 1e28;  // variances whose sums stay within float32
-constexpr double RELATIVE_FLOOR = 1e-10;                    // keeps a factor within float64's reach
-constexpr double SHARPNESS = 1e8;                           // shrinks deviations until EM is k-means
+constexpr double OFF_CENTRE_RATIO = FLOAT32 ? 64 : 1e5, FLOAT32_RATIO = 1e3;
+constexpr double FLOAT32_LEAST = 1e-24, FLOAT32_MOST = 1e28;  // variances whose sums stay in range
+constexpr double RELATIVE_FLOOR = 1e-10;                      // keeps a factor within float64's reach
+constexpr double SHARPNESS = 1e8;                             // shrinks deviations until EM is k-means
 
-// A fit's statistics per unit of weight. With step < 1 they are blended with those that the present
+// A fit's statistics per unit of weight. With step_size < 1 they are blended with those that the present
 // parameters stand for, which is stepwise EM (Cappe and Moulines 2009).
 struct Statistics {
   const double* sums;
   const double* records;
   Moments moments;
   int components;
-  double total, step, reg_covar;
+  double total, step_size, reg_covar;
 
   MW_INLINE Component<const double> present(int k) const {
     return {records, k, moments.dim, moments.diagonal};
   }
-  MW_INLINE double fresh(int moment, int k) const { return step / total * sums[moment * components + k]; }
-  MW_INLINE double kept(int k) const { return (1 - step) * present(k).weight(); }
+  MW_INLINE double fresh(int moment, int k) const {
+    return step_size / total * sums[moment * components + k];
+  }
+  MW_INLINE double kept(int k) const { return (1 - step_size) * present(k).weight(); }
   MW_INLINE double offset(int k, int i) const { return present(k).mean()[i] - present(k).centre()[i]; }
 
   MW_INLINE double count(int k) const { return fresh(moments.count(), k) + kept(k); }
   MW_INLINE bool empty(int k) const { return count(k) * total < EMPTY_ROWS; }
   MW_INLINE double first(int k, int i) const {
-    return fresh(moments.first(i), k) + (step < 1 ? kept(k) * offset(k, i) : 0.0);
+    return fresh(moments.first(i), k) + (step_size < 1 ? kept(k) * offset(k, i) : 0.0);
   }
   MW_INLINE double second(int k, int i, int j) const {
     double sum = fresh(moments.second(i, j), k);
-    if (step == 1) return sum;
+    if (step_size == 1) return sum;
     double covariance = present(k).covariance()[moments.diagonal ? i : i * moments.dim + j];
     return sum + kept(k) * (covariance - (i == j ? reg_covar : 0.0) + offset(k, i) * offset(k, j));
   }
@@ -83,13 +83,13 @@ struct Pivots {
   double reg_covar;
   int faults;
 
-  MW_INLINE double settle(int j, double pivot, double variance, double uncentred, bool& floored) {
+  MW_INLINE double checked(int j, double pivot, double variance, double uncentred, bool& floored) {
     double floor = floors ? mw::max(floors[j], RELATIVE_FLOOR * variance) : 0.0;
     floored = floors ? pivot < floor : pivot < 2 * reg_covar;
     if (!mw::is_finite(pivot)) faults |= NOT_FINITE;
     pivot = mw::max(pivot, floor);
     if (uncentred > OFF_CENTRE_RATIO * mw::max(variance, floor)) faults |= OFF_CENTRE;
-    if (NARROW && (uncentred > NARROW_RATIO * pivot || pivot < NARROW_LEAST || variance > NARROW_MOST))
+    if (FLOAT32 && (uncentred > FLOAT32_RATIO * pivot || pivot < FLOAT32_LEAST || variance > FLOAT32_MOST))
       faults |= ILL_CONDITIONED;
     if (pivot > 1e-15 * mw::abs(variance)) return pivot;
     faults |= NOT_POSITIVE;
@@ -102,7 +102,7 @@ MW_INLINE void factor_diagonal(const Component<double>& next, Pivots& pivots, bo
   FOR_TEAM(j, next.dim) {
     bool floored;
     double& variance = next.covariance()[j];
-    variance = pivots.settle(j, variance, variance, next.centre()[j], floored);
+    variance = pivots.checked(j, variance, variance, next.centre()[j], floored);
     next.whitener()[j] = 1 / mw::sqrt(variance);
     if (mark) next.floored()[j] = floored;
   }
@@ -118,7 +118,7 @@ MW_INLINE void factor_dense(const Component<double>& next, double* work, Pivots&
     double variance = work[j * dim + j], explained = 0;
     for (int p = 0; p < j; ++p) explained += work[p * dim + j] * work[p * dim + j];
     bool floored;
-    double pivot = pivots.settle(j, variance - explained, variance, next.centre()[j], floored);
+    double pivot = pivots.checked(j, variance - explained, variance, next.centre()[j], floored);
     double inverse = 1 / mw::sqrt(pivot);
     for (int i = j + 1 + Team::lane(); i < dim; i += Team::size) {
       double sum = work[j * dim + i];

@@ -1,4 +1,4 @@
-"""Says in words what is degenerate about a fit."""
+"""Warnings about a degenerate fit: constant or collinear columns, and collapsed or empty components."""
 
 from collections.abc import Iterable, Sequence
 
@@ -24,16 +24,13 @@ def degeneracies(
     names: Sequence[str] = (),
 ) -> list[str]:
     """`floored` is (components, dim). `floors` is each column's floor, or the caller's reg_covar."""
-    found = []
+    warnings = []
     floor = f"reg_covar={floors:g}" if isinstance(floors, float) else "the floor"
     empty = mixture.weights.numpy() * rows < EMPTY_WEIGHT
     if constant.any():
-        effect = (
-            "shrinks the shared variance"
-            if mixture.covariance_type == "spherical"
-            else f"gets {floor} as variance"
-        )
-        found.append(
+        spherical = mixture.covariance_type == "spherical"
+        effect = "shrinks the shared variance" if spherical else f"gets {floor} as variance"
+        warnings.append(
             f"constant {name_columns(np.flatnonzero(constant), names)}: such a column {effect}, and "
             "makes the log-likelihood and BIC arbitrary; drop it"
         )
@@ -43,25 +40,25 @@ def degeneracies(
         varying = np.broadcast_to(variances > 4 * floors, floored.shape)[~empty].any(0)
         dependent = floored[~empty].all(0) & varying
         if dependent.any():
-            found.append(
+            warnings.append(
                 f"lost rank in {name_columns(np.flatnonzero(dependent), names)}: a linear function of "
                 f"earlier columns (collinear), so the rank is {mixture.dim - (dependent | constant).sum()} "
                 f"of {mixture.dim}, and only {floor} keeps the covariances positive definite; drop them"
             )
             floored = floored & ~dependent
     if floored.any():
-        found.append(
+        warnings.append(
             f"{_listed('component', np.flatnonzero(floored.any(1)))} collapsed in "
             f"{name_columns(np.flatnonzero(floored.any(0)), names)}: the rows there are too few, repeat one "
             f"value or lie in a plane, so {floor} sets the variance and inflates the log-likelihood. Use "
             "fewer components, or treat those rows apart"
         )
     if empty.any():
-        found.append(
+        warnings.append(
             f"empty {_listed('component', np.flatnonzero(empty))}: the data have too few distinct rows or "
             "clusters to give them any weight; use fewer components"
         )
-    return found
+    return warnings
 
 
 def _listed(noun: str, items: Iterable[object]) -> str:

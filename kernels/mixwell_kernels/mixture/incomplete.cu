@@ -9,36 +9,36 @@
 namespace mixture {
 
 using Team = mw::Team<MW_GPU ? 32 : 1>;
-#define FOR_TEAM(i, n) for (int i = Team::lane(); i < (n); i += Team::size)
 
 struct Row {
-  int dim, gaps;
+  int dim;
+  int unknowns;  // the number of missing cells
   const stored* x;
-  double *terms, *offsets, *whitened, *pull;
+  double *terms, *offsets, *whitened, *gradient;
   int *missing, *rank;  // the missing columns; each column's place among them, or -1
-  double* conditional;  // gaps by gaps
+  double* conditional;  // their conditional covariance
 
   MW_INLINE Row(int dim, int components) : dim(dim) {
     terms = mw::shared_memory<double>();
     offsets = terms + components;
     whitened = offsets + dim;
-    pull = whitened + dim;
-    missing = reinterpret_cast<int*>(pull + dim);
+    gradient = whitened + dim;
+    missing = reinterpret_cast<int*>(gradient + dim);
     rank = missing + dim;
-    conditional = pull + 2 * dim;
+    conditional = gradient + 2 * dim;
   }
 
   MW_INLINE void load(const stored* cells) {
     x = cells;
-    gaps = 0;
+    unknowns = 0;
     Team::sync();
     for (int j = 0; j < dim; ++j) {
       bool absent = x[j] != x[j];
       if (Team::lane() == 0) {
-        rank[j] = absent ? gaps : -1;
-        if (absent) missing[gaps] = j;
+        rank[j] = absent ? unknowns : -1;
+        if (absent) missing[unknowns] = j;
       }
-      gaps += absent;
+      unknowns += absent;
     }
   }
 
@@ -56,17 +56,19 @@ struct Row {
   // Gauss-Jordan elimination in place. Returns the log-determinant of the matrix that it inverted.
   MW_INLINE double invert_conditional() {
     double log_determinant = 0;
-    for (int p = 0; p < gaps; ++p) {
-      double pivot = conditional[p * gaps + p];
+    for (int p = 0; p < unknowns; ++p) {
+      double pivot = conditional[p * unknowns + p];
       log_determinant += mw::log(pivot);
       Team::sync();
-      FOR_TEAM(j, gaps) conditional[p * gaps + j] = (j == p ? 1.0 : conditional[p * gaps + j]) / pivot;
+      FOR_TEAM(j, unknowns)
+        conditional[p * unknowns + j] = (j == p ? 1.0 : conditional[p * unknowns + j]) / pivot;
       Team::sync();
-      FOR_TEAM(i, gaps) {
+      FOR_TEAM(i, unknowns) {
         if (i == p) continue;
-        double factor = conditional[i * gaps + p];
-        conditional[i * gaps + p] = 0;
-        for (int j = 0; j < gaps; ++j) conditional[i * gaps + j] -= factor * conditional[p * gaps + j];
+        double factor = conditional[i * unknowns + p];
+        conditional[i * unknowns + p] = 0;
+        for (int j = 0; j < unknowns; ++j)
+          conditional[i * unknowns + j] -= factor * conditional[p * unknowns + j];
       }
       Team::sync();
     }
@@ -81,50 +83,50 @@ struct Row {
     whiten(whitener);
     double log_determinant = 0;
     if (DIAGONAL) {
-      FOR_TEAM(m, gaps) log_determinant += 2 * mw::log(whitener[missing[m]]);
+      FOR_TEAM(m, unknowns) log_determinant += 2 * mw::log(whitener[missing[m]]);
       log_determinant = Team::sum(log_determinant);
     } else {
-      FOR_TEAM(entry, gaps * gaps) {
-        int down = missing[entry / gaps], across = missing[entry % gaps];
+      FOR_TEAM(entry, unknowns * unknowns) {
+        int down = missing[entry / unknowns], across = missing[entry % unknowns];
         double sum = 0;
         for (int i = mw::max(down, across); i < dim; ++i)
           sum += whitener[i * dim + down] * whitener[i * dim + across];
         conditional[entry] = sum;
       }
-      FOR_TEAM(m, gaps) {
+      FOR_TEAM(m, unknowns) {
         double sum = 0;
         for (int i = missing[m]; i < dim; ++i) sum += whitener[i * dim + missing[m]] * whitened[i];
-        pull[m] = sum;
+        gradient[m] = sum;
       }
       Team::sync();
       log_determinant = invert_conditional();
-      FOR_TEAM(m, gaps) {
+      FOR_TEAM(m, unknowns) {
         double sum = 0;
-        for (int n = 0; n < gaps; ++n) sum -= conditional[m * gaps + n] * pull[n];
+        for (int n = 0; n < unknowns; ++n) sum -= conditional[m * unknowns + n] * gradient[n];
         offsets[missing[m]] = sum;
       }
       whiten(whitener);
     }
     double squares = 0;
     FOR_TEAM(i, dim) squares += whitened[i] * whitened[i];
-    return component.peak() + 0.5 * (gaps * mw::LOG_2PI - log_determinant - Team::sum(squares));
+    return component.peak() + 0.5 * (unknowns * mw::LOG_2PI - log_determinant - Team::sum(squares));
   }
 
   // Follows `condition`. `partial` starts at this component's count.
-  MW_INLINE void add_moments(const Component<const double>& component, double share, int components,
-                             double* partial) {
+  MW_INLINE void add_moments(const Component<const double>& component, double responsibility,
+                             int components, double* partial) {
     const Moments moments{dim, DIAGONAL};
     FOR_TEAM(j, dim) offsets[j] += component.mean()[j] - component.centre()[j];
     Team::sync();
-    if (Team::lane() == 0) partial[0] += share;
+    if (Team::lane() == 0) partial[0] += responsibility;
     FOR_TEAM(i, dim) {
-      partial[moments.first(i) * components] += share * offsets[i];
+      partial[moments.first(i) * components] += responsibility * offsets[i];
       for (int j = DIAGONAL ? i : 0; j <= i; ++j) {
         double product = offsets[i] * offsets[j];
         if (rank[i] >= 0 && rank[j] >= 0)
           product += DIAGONAL ? 1 / (component.whitener()[i] * component.whitener()[i])
-                              : conditional[rank[i] * gaps + rank[j]];
-        partial[moments.second(i, j) * components] += share * product;
+                              : conditional[rank[i] * unknowns + rank[j]];
+        partial[moments.second(i, j) * components] += responsibility * product;
       }
     }
   }
@@ -134,8 +136,8 @@ struct Row {
 
 MW_KERNEL(sweep, SweepArgs, 32) {
   using namespace mixture;
-  const Chunk chunk = own_chunk(a);
-  const Control& control = control_of(a, chunk);
+  const Chunk chunk = a.chunks[mw::block_index()];
+  const Control& control = a.controls[chunk.fit];
   if (!control.active()) return;
   const int components = int(a.components), dim = int(a.dim);
   const int statistics = Moments{dim, DIAGONAL}.size() * components;
@@ -165,10 +167,10 @@ MW_KERNEL(sweep, SweepArgs, 32) {
     double weight = a.row_weights ? a.row_weights[index] : 1.0;
     log_likelihood += weight * log_density;
     for (int k = 0; k < components; ++k) {
-      double share = weight * mw::exp(row.terms[k] - log_density);
-      if (share < 1e-30) continue;
+      double responsibility = weight * mw::exp(row.terms[k] - log_density);
+      if (responsibility < 1e-30) continue;
       row.condition(component(k));
-      row.add_moments(component(k), share, components, partial + k);
+      row.add_moments(component(k), responsibility, components, partial + k);
     }
   }
   if (partial && Team::lane() == 0) partial[statistics] = log_likelihood;

@@ -1,8 +1,11 @@
-// How fits, components and sufficient statistics lie in memory. layout.py mirrors this file.
+// How fits, components and sufficient statistics lie in memory. layout.py is Python's view of this file.
 #pragma once
+#include "runtime/loops.cuh"
 #include "runtime/math.cuh"
 
 namespace mixture {
+
+enum CovarianceType { FULL, TIED, DIAG, SPHERICAL };
 
 enum Status {
   RUNNING,
@@ -28,6 +31,7 @@ struct Control {
 
 // One component's record. Tied and spherical covariances are repeated as full and diagonal ones.
 template <class T> struct Component {
+  enum { WEIGHT, PEAK, FAULTS, SCALARS };
   T* record;
   int dim, matrix;  // matrix is dim if diagonal, else dim * dim
 
@@ -35,11 +39,11 @@ template <class T> struct Component {
       : dim(dim), matrix(diagonal ? dim : dim * dim) {
     record = records + index * size();
   }
-  MW_INLINE int size() const { return 3 + 3 * dim + 2 * matrix; }
-  MW_INLINE T& weight() const { return record[0]; }
-  MW_INLINE T& peak() const { return record[1]; }  // log weight + log density at the mean
-  MW_INLINE T& faults() const { return record[2]; }
-  MW_INLINE T* mean() const { return record + 3; }
+  MW_INLINE int size() const { return SCALARS + 3 * dim + 2 * matrix; }
+  MW_INLINE T& weight() const { return record[WEIGHT]; }
+  MW_INLINE T& peak() const { return record[PEAK]; }  // log weight + log density at the mean
+  MW_INLINE T& faults() const { return record[FAULTS]; }
+  MW_INLINE T* mean() const { return record + SCALARS; }
   // Sweeps subtract this first, so they only ever round small numbers. It is exact in their precision.
   MW_INLINE T* centre() const { return mean() + dim; }
   MW_INLINE T* floored() const { return centre() + dim; }  // 1 where the data left a column no variance
@@ -63,6 +67,6 @@ struct Moments {
 };
 
 // Rows that one block sweeps for one fit.
-struct Chunk { i64 fit, first_row, rows; };
+struct Chunk { i64 fit; i64 first_row; i64 rows; };
 
 }  // namespace mixture

@@ -1,20 +1,22 @@
-"""A model's shape, its limits, and the layouts of layout.cuh."""
+"""A model's shape, and Python's view of the layouts in layout.cuh, which says what each field means."""
 
 import enum
+import functools
+import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.errors import InputError, LimitError
-from mixwell_kernels.gaussians.parameters import COVARIANCE_TYPES, Mixture
-from mixwell_kernels.mixture.limits import (
-    MAX_COMPONENTS,
-    MAX_COVARIANCE_ENTRIES,
-    MAX_DENSE_DIM,
-    MAX_DIAGONAL_DIM,
-    MAX_DIM_PLUS_COMPONENTS,
+from mixwell_kernels.errors import LimitError
+from mixwell_kernels.gaussians.parameters import (
+    DIAGONAL_TYPES,
+    Mixture,
+    check_covariance_type,
 )
+from mixwell_kernels.mixture import limits
+from mixwell_kernels.mixture.rows import Indices
 
 
 class Status(enum.IntEnum):
@@ -38,6 +40,22 @@ class Control(enum.IntEnum):
     PEAK_OFFSET = 5
 
 
+class Chunk(NamedTuple):
+    fit: Indices
+    first_row: Indices
+    rows: Indices
+
+
+@functools.cache
+def record_fields(dim: int, matrix: int) -> dict[str, range]:
+    """Where each field of a Component lies in its record. A test compares this with the compiled struct."""
+    lengths = dict.fromkeys(("weight", "peak", "faults"), 1)
+    lengths |= dict.fromkeys(("mean", "centre", "floored"), dim)
+    lengths |= dict.fromkeys(("covariance", "whitener"), matrix)
+    ends = itertools.accumulate(lengths.values())
+    return {name: range(end - lengths[name], end) for name, end in zip(lengths, ends, strict=True)}
+
+
 @dataclass(frozen=True)
 class Shape:
     """Refuses a model that is past a limit."""
@@ -47,19 +65,17 @@ class Shape:
     covariance_type: str
 
     def __post_init__(self) -> None:
-        if self.covariance_type not in COVARIANCE_TYPES:
-            raise InputError(f"covariance_type is {self.covariance_type!r}; use one of {COVARIANCE_TYPES}")
-        check_range("n_components", self.components, 1, MAX_COMPONENTS)
-        limit = MAX_DIAGONAL_DIM if self.diagonal else MAX_DENSE_DIM
+        check_covariance_type(self.covariance_type)
+        check_range("n_components", self.components, 1, limits.MAX_COMPONENTS)
+        limit = limits.MAX_DIAGONAL_DIM if self.diagonal else limits.MAX_DENSE_DIM
         check_range(f"the number of columns (for {self.covariance_type} covariances)", self.dim, 1, limit)
         for name, size, limit in (
-            ("n_components + columns", self.components + self.dim, MAX_DIM_PLUS_COMPONENTS),
-            ("n_components * columns**2", self.components * self.matrix, MAX_COVARIANCE_ENTRIES),
+            ("n_components + columns", self.components + self.dim, limits.MAX_DIM_PLUS_COMPONENTS),
+            ("n_components * columns**2", self.components * self.matrix, limits.MAX_COVARIANCE_ENTRIES),
         ):
             if size > limit:
-                raise LimitError(
-                    f"{name} is {size:,}, past the limit of {limit:,}; use fewer components or columns"
-                )
+                remedy = "use fewer components or columns"
+                raise LimitError(f"{name} is {size:,}, past the limit of {limit:,}; {remedy}")
 
     @classmethod
     def of(cls, mixture: Mixture) -> "Shape":
@@ -67,7 +83,7 @@ class Shape:
 
     @property
     def diagonal(self) -> bool:
-        return self.covariance_type in ("diag", "spherical")
+        return self.covariance_type in DIAGONAL_TYPES
 
     @property
     def matrix(self) -> int:
@@ -76,7 +92,8 @@ class Shape:
 
     @property
     def record(self) -> int:
-        return 3 + 3 * self.dim + 2 * self.matrix
+        """The length of one component's record."""
+        return record_fields(self.dim, self.matrix)["whitener"].stop
 
     @property
     def statistics(self) -> int:
@@ -106,9 +123,8 @@ class Records:
 
     @classmethod
     def zeros(cls, shape: Shape, fits: int, device: torch.device) -> "Records":
-        return cls(
-            shape, torch.zeros(fits, shape.components, shape.record, dtype=torch.float64, device=device)
-        )
+        values = torch.zeros(fits, shape.components, shape.record, dtype=torch.float64, device=device)
+        return cls(shape, values)
 
     @classmethod
     def of(cls, mixture: Mixture, fits: int, device: torch.device) -> "Records":
@@ -119,27 +135,34 @@ class Records:
         one.covariances[0] = mixture.covariances[:, None] if spherical else mixture.covariances
         return cls(shape, one.values.to(device).repeat(fits, 1, 1))
 
+    def _field(self, name: str) -> torch.Tensor:
+        places = record_fields(self.shape.dim, self.shape.matrix)[name]
+        return self.values.narrow(2, places.start, len(places))
+
     @property
     def weights(self) -> torch.Tensor:
-        return self.values.select(2, 0)
+        return self.values.select(2, record_fields(self.shape.dim, self.shape.matrix)["weight"].start)
 
     @property
     def means(self) -> torch.Tensor:
-        return self.values.narrow(2, 3, self.shape.dim)
+        return self._field("mean")
 
     @property
     def floored(self) -> torch.Tensor:
-        return self.values.narrow(2, 3 + 2 * self.shape.dim, self.shape.dim)
+        return self._field("floored")
 
     @property
     def covariances(self) -> torch.Tensor:
         """One for each component, whatever the type: (fits, components, dim), and dim again if dense."""
-        flat = self.values.narrow(2, 3 + 3 * self.shape.dim, self.shape.matrix)
+        flat = self._field("covariance")
         return flat if self.shape.diagonal else flat.unflatten(2, (self.shape.dim, self.shape.dim))
+
+    def to(self, device: torch.device | str, copy: bool = False) -> "Records":
+        return Records(self.shape, self.values.to(device, copy=copy))
 
     def mixtures(self) -> list[Mixture]:
         """The kernels have checked these parameters already."""
-        host, kind = Records(self.shape, self.values.cpu()), self.shape.covariance_type
+        host, kind = self.to("cpu"), self.shape.covariance_type
         covariances = host.covariances
         if kind == "tied":
             covariances = covariances[:, 0]

@@ -8,11 +8,15 @@ from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.limits import MAX_CANDIDATES, MAX_ITERATIONS, MAX_STARTS
-from mixwell_kernels.mixture.step import check_reg_covar
 
 _DEFAULT_STARTS = (4, 32)
 _STARTS_WORK = 2e9  # instructions in one iteration of all the default starts
 _LEAST_SAMPLE = 1 << 15
+
+
+def check_reg_covar(reg_covar: float) -> None:
+    if not 0 <= reg_covar < math.inf:
+        raise InputError(f"reg_covar is {reg_covar}; it must be finite and not negative")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +37,9 @@ class FitOptions:
         for name, choices in ("n_components", self.n_components), ("covariance_type", self.covariance_types):
             if not choices:
                 raise InputError(f"{name} is empty; give at least one value")
-        check_range(
-            "the number of models to compare",
-            len(self.n_components) * len(self.covariance_types),
-            1,
-            MAX_CANDIDATES,
-        )
-        self.shapes(1)
+        models = len(self.n_components) * len(self.covariance_types)
+        check_range("the number of models to compare", models, 1, MAX_CANDIDATES)
+        self.shapes(1)  # which checks each of them
         if self.n_init is not None:
             check_range("n_init", self.n_init, 1, MAX_STARTS)
         check_range("max_iter", self.max_iter, 0, MAX_ITERATIONS)
@@ -49,12 +49,10 @@ class FitOptions:
         resolve_seed(self.seed)
         if self.init is None:
             return
-        if (self.n_components, self.covariance_types) != (
-            (self.init.components,),
-            (self.init.covariance_type,),
-        ):
+        count, kind = self.init.components, self.init.covariance_type
+        if (self.n_components, self.covariance_types) != ((count,), (kind,)):
             raise InputError(
-                f"init has {self.init.components} components with {self.init.covariance_type} covariances; "
+                f"init has {count} components with {kind} covariances; "
                 "n_components and covariance_type must match it, or be left out"
             )
         if self.n_init not in (None, 1):

@@ -1,10 +1,10 @@
-"""Second thoughts for stepwise EM, which by itself never leaves the optimum that its first piece chose.
+"""Restarts for stepwise EM, which by itself never leaves the optimum that its first piece chose.
 
 The early pieces are kept. Each time that their rows have doubled, fresh starts are fitted to them,
 and replace the running mixture if they do clearly better. Past a bounded size the rows are dropped.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -25,7 +25,7 @@ MAX_CELLS = 1 << 21
 class EarlyRows:
     values: torch.Tensor  # on the host
     weights: torch.Tensor
-    due: float  # the total weight at which the next contest is held
+    due: float  # the total weight at which fresh starts are next tried
     seed: int
 
     @classmethod
@@ -38,31 +38,27 @@ class EarlyRows:
 
     def with_piece(self, piece: Rows) -> "EarlyRows":
         kept = piece.sample(self.room, self.seed)
-        weights = torch.ones(len(kept), dtype=torch.float64) if kept.weights is None else kept.weights
-        weights = weights * (piece.total_weight / len(piece))
+        weights = kept.weights_or_ones() * (piece.total_weight / len(piece))
         values = torch.cat([self.values, kept.values.cpu()])
-        return EarlyRows(values, torch.cat([self.weights, weights]), self.due, self.seed)
+        return replace(self, values=values, weights=torch.cat([self.weights, weights]))
 
     def contest(
-        self, running: Mixture, reg_covar: float | None, device: torch.device, watch: Watch
+        self, running: Mixture, reg_covar: float | None, device: torch.device, on_progress: Watch
     ) -> tuple["EarlyRows | None", Fit | None]:
         """What to keep from now on, and a fit that beats `running`, if one is due and found."""
         total = float(self.weights.sum())
         if total < self.due:
             return (self if self.room else None), None
-        following = (
-            EarlyRows(self.values, self.weights, 2 * total, (self.seed + 1) % 2**64) if self.room else None
-        )
+        following = replace(self, due=2 * total, seed=(self.seed + 1) % 2**64) if self.room else None
         rows = Rows.of(self.values, self.weights, "marginalize")
         kind, count = running.covariance_type, running.components
         try:
-            rival = fit(
-                rows, FitOptions((count,), (kind,), reg_covar=reg_covar, seed=self.seed), device, watch
-            )
+            options = FitOptions((count,), (kind,), reg_covar=reg_covar, seed=self.seed)
+            fresh = fit(rows, options, device, on_progress)
         except InputError:  # too few rows, say; the running mixture stands
             return following, None
         log_densities = score(running, Rows.of(self.values, None, "marginalize"), device).log_densities
-        gain = (rival.log_likelihood - float(log_densities.cpu() @ self.weights)) * len(rows) / total
-        # The rival is scored on the rows that it was fitted to, which flatters it by about half of this.
-        wins = gain > Shape.of(running).free_parameters and not rival.candidates[0].collapsed
-        return following, rival if wins else None
+        gain = (fresh.log_likelihood - float(log_densities.cpu() @ self.weights)) * len(rows) / total
+        # Scoring the fresh fit on its own rows overstates its gain by about half its free parameters.
+        wins = gain > Shape.of(running).free_parameters and not fresh.candidates[0].collapsed
+        return following, fresh if wins else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,19 +10,22 @@ from numpy.typing import NDArray
 
 from mixwell_kernels.checks import check_finite, check_float, check_shape
 from mixwell_kernels.errors import InputError, LimitError
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.limits import MAX_MISSING_PER_ROW
 from mixwell_kernels.runtime import backend_for
 
-PIECE_BYTES = 1 << 28  # of rows that stay on the host, sent to the device at a time
+SEGMENT_BYTES = 1 << 28  # of rows that stay on the host, sent to the device at a time
 _SCAN_CELLS = 1 << 24
-_ALWAYS_FITS = 1 << 24
+_ALWAYS_FITS_BYTES = 1 << 24
 
 Indices = NDArray[np.int64]
 
 
 def fits_on(device: torch.device, size: int) -> bool:
     """Whether data of this many bytes can stay on the device, and leave room to work."""
-    return device.type == "cpu" or size <= _ALWAYS_FITS or size <= 0.8 * backend_for(device).memory()[0]
+    if device.type == "cpu" or size <= _ALWAYS_FITS_BYTES:
+        return True
+    return size <= 0.8 * backend_for(device).memory().available
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +38,7 @@ class Rows:
     values: torch.Tensor
     weights: torch.Tensor | None  # float64 on the host, with a mean of 1
     total_weight: float
-    complete: int
+    complete: int  # rows with no missing cell
     most_missing: int = 0  # in one row
     order: torch.Tensor | None = None  # where each row came from, if missing cells moved them
 
@@ -50,20 +54,21 @@ class Rows:
         check_shape("X", x, "rows", "columns")
         check_float("X", x)
         x = x.detach().contiguous()
-        gaps = _count_gaps(x, missing)
+        absent = _count_missing(x, missing)
         weights, total = None, float(len(x))
         if sample_weight is not None:
             weights = _checked_weights(sample_weight, len(x))
             if not weights.all():
                 kept = weights > 0
-                x, weights, gaps = x[kept.to(x.device)], weights[kept], None if gaps is None else gaps[kept]
+                x, weights = x[kept.to(x.device)], weights[kept]
+                absent = None if absent is None else absent[kept]
             total = float(weights.numpy().sum())
             weights = weights / (total / len(x))
-        if gaps is None or not gaps.any():
+        if absent is None or not absent.any():
             return cls(x, weights, total, len(x))
-        order = (gaps > 0).argsort(stable=True)
+        order = (absent > 0).argsort(stable=True)
         weights = None if weights is None else weights[order]
-        return cls(x[order.to(x.device)], weights, total, int((gaps == 0).sum()), int(gaps.max()), order)
+        return cls(x[order.to(x.device)], weights, total, int((absent == 0).sum()), int(absent.max()), order)
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -71,6 +76,15 @@ class Rows:
     @property
     def dim(self) -> int:
         return self.values.shape[1]
+
+    def check_columns(self, mixture: Mixture) -> None:
+        if self.dim != mixture.dim:
+            raise InputError(
+                f"X has {self.dim} columns, and the mixture has {mixture.dim}; pass the same columns"
+            )
+
+    def weights_or_ones(self) -> torch.Tensor:
+        return torch.ones(len(self), dtype=torch.float64) if self.weights is None else self.weights
 
     def sample(self, size: int, seed: int) -> "Rows":
         """At most `size` rows that stand for all: one from each equal stretch of the total weight."""
@@ -109,32 +123,39 @@ def _checked_weights(sample_weight: torch.Tensor, rows: int) -> torch.Tensor:
     return weights
 
 
-def _count_gaps(x: torch.Tensor, missing: str) -> torch.Tensor | None:
+def _count_missing(x: torch.Tensor, missing: str) -> torch.Tensor | None:
     """Each row's missing cells, on the host, or None if every cell is finite."""
     least, most = torch.aminmax(x)
     if -np.inf < least.item() <= most.item() < np.inf:
         return None
     step, counts = max(1, _SCAN_CELLS // x.shape[1]), []
     for first in range(0, len(x), step):
-        piece = x[first : first + step]
-        refused = ~piece.isfinite() if missing == "error" else piece.isinf()
+        part = x[first : first + step]
+        refused = ~part.isfinite() if missing == "error" else part.isinf()
         if refused.any():
             row, column = divmod(int(refused.flatten().to(torch.uint8).argmax()), x.shape[1])
             place = f"row {first + row}, column {column}"
-            if piece[row, column].isinf():
-                raise InputError(f"X has {piece[row, column].item()} at {place}; remove or replace it")
+            if part[row, column].isinf():
+                raise InputError(f"X has {part[row, column].item()} at {place}; remove or replace it")
             raise InputError(
                 f"X has a missing value (NaN) at {place}; drop or fill such rows, or pass "
                 "missing='marginalize' to use the cells that they have"
             )
-        counts.append(piece.isnan().sum(1, dtype=torch.int32).cpu())
-    gaps = torch.cat(counts)
-    if gaps.max() > MAX_MISSING_PER_ROW:
+        counts.append(part.isnan().sum(1, dtype=torch.int32).cpu())
+    absent = torch.cat(counts)
+    if absent.max() > MAX_MISSING_PER_ROW:
         raise LimitError(
-            f"X has {int(gaps.max())} missing cells in row {int(gaps.argmax())}, past the limit of "
+            f"X has {int(absent.max())} missing cells in row {int(absent.argmax())}, past the limit of "
             f"{MAX_MISSING_PER_ROW} in one row; drop such rows, or the emptiest columns"
         )
-    return gaps
+    return absent
+
+
+class Segment(NamedTuple):
+    """Rows of a stack that are on the device at one time."""
+
+    first: int
+    end: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,9 +176,7 @@ class Stack:
         lengths = np.array([len(rows) for rows in sets])
         weights = None
         if any(rows.weights is not None for rows in sets):
-            weights = torch.cat(
-                [torch.ones(len(r), dtype=torch.float64) if r.weights is None else r.weights for r in sets]
-            )
+            weights = torch.cat([rows.weights_or_ones() for rows in sets])
         values, streamed = sets[0].values, False
         if len(sets) > 1:
             together = all(rows.values.device == values.device for rows in sets)
@@ -168,24 +187,23 @@ class Stack:
         if not streamed:
             values, weights = values.to(device), None if weights is None else weights.to(device)
         complete, most_missing = np.array([r.complete for r in sets]), max(r.most_missing for r in sets)
-        return cls(
-            values, weights, lengths.cumsum() - lengths, lengths, complete, most_missing, device, streamed
-        )
+        firsts = lengths.cumsum() - lengths
+        return cls(values, weights, firsts, lengths, complete, most_missing, device, streamed)
 
     @classmethod
-    def left(cls, rows: Rows, device: torch.device) -> "Stack":
+    def unmoved(cls, rows: Rows, device: torch.device) -> "Stack":
         """A lone data set that stays where it is, whatever its size."""
         first, length, complete = np.array([[0], [len(rows)], [rows.complete]])
         return cls(rows.values, rows.weights, first, length, complete, rows.most_missing, device, True)
 
-    def pieces(self) -> Iterator[tuple[int, int]]:
-        """The stretches of rows that are on the device at one time."""
+    def segments(self) -> Iterator[Segment]:
         rows = len(self.values)
-        step = max(1, PIECE_BYTES // self.values[0].nbytes) if self.streamed else rows
-        return ((first, min(first + step, rows)) for first in range(0, rows, step))
+        step = max(1, SEGMENT_BYTES // self.values[0].nbytes) if self.streamed else rows
+        return (Segment(first, min(first + step, rows)) for first in range(0, rows, step))
 
-    def piece(self, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def on_device(self, segment: Segment) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The segment's rows and their weights."""
         if not self.streamed:
             return self.values, self.weights
-        weights = None if self.weights is None else self.weights[first:end].to(self.device)
-        return self.values[first:end].to(self.device), weights
+        weights = None if self.weights is None else self.weights[slice(*segment)].to(self.device)
+        return self.values[slice(*segment)].to(self.device), weights

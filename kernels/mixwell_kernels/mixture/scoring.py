@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_range, resolve_seed
@@ -10,10 +9,8 @@ from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
 from mixwell_kernels.mixture.layout import Control, Records, Status
 from mixwell_kernels.mixture.limits import MAX_DRAWS
-from mixwell_kernels.mixture.rows import Rows, Stack
-from mixwell_kernels.mixture.step import check_columns
-from mixwell_kernels.mixture.tiling import ceil_div
-from mixwell_kernels.runtime import Program, backend_for
+from mixwell_kernels.mixture.rows import Rows
+from mixwell_kernels.runtime import Program, backend_for, ceil_div
 
 DRAW_PROGRAM = Program.of("mixture/draws.cu")
 
@@ -22,11 +19,11 @@ DRAW_PROGRAM = Program.of("mixture/draws.cu")
 class Scores:
     """In the order of the rows as given. The tensors are on the host if the rows were streamed."""
 
-    log_densities: torch.Tensor
-    labels: torch.Tensor | None
-    probabilities: torch.Tensor | None
     precision: torch.dtype
     path: str
+    log_densities: torch.Tensor
+    labels: torch.Tensor | None = None
+    probabilities: torch.Tensor | None = None
 
 
 def score(
@@ -35,53 +32,51 @@ def score(
     device: torch.device,
     labels: bool = False,
     probabilities: bool = False,
-    watch: Watch = unwatched,
+    on_progress: Watch = unwatched,
 ) -> Scores:
     """Each row's log density, and if asked its likeliest component and all its responsibilities."""
-    check_columns(mixture, rows)
-    stack = Stack.of([rows], device)
-    engine = Engine(Records.of(mixture, 1, device), stack, np.zeros(1, np.int64), Rule(), watch=watch)
+    rows.check_columns(mixture)
+    engine = Engine.single(Records.of(mixture, 1, device), rows, Rule(), on_progress)
+    streamed = engine.stack.streamed
     layouts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"log_densities": ((), torch.float64)}
     if labels:
         layouts["labels"] = (), torch.int64
     if probabilities:
         layouts["probabilities"] = (mixture.components,), rows.values.dtype
 
-    def outputs(length: int, place: torch.device) -> dict[str, torch.Tensor]:
+    def outputs(count: int, on: torch.device) -> dict[str, torch.Tensor]:
         return {
-            name: torch.empty(length, *row, dtype=kind, device=place) for name, (row, kind) in layouts.items()
+            name: torch.empty(count, *row, dtype=kind, device=on) for name, (row, kind) in layouts.items()
         }
 
-    found = outputs(len(rows), torch.device("cpu") if stack.streamed else device)
+    found = outputs(len(rows), torch.device("cpu") if streamed else device)
     while True:
-        engine.look()
-        if engine.widen():
+        engine.read_progress()
+        if engine.promote_to_float64():
             continue
         if error := failure(engine.progress[0, Control.STATUS], engine.rule):
             raise error
-        for (first, end), sweeps in engine.sweeps:
-            x, part = stack.piece(first, end)[0], outputs(end - first, device) if stack.streamed else found
+        for segment, sweeps in engine.sweeps.items():
+            x, _ = engine.stack.on_device(segment)
+            part = outputs(len(x), device) if streamed else found
             for sweep in sweeps:
                 engine.launch(sweep, x, **part)
-            if stack.streamed:
+            if streamed:
                 for name, tensor in part.items():
-                    found[name][first:end] = tensor
-                watch(0)
+                    found[name][slice(*segment)] = tensor
+                on_progress(0)
         if found["log_densities"].sum().isfinite():
             break
         # A row is so far from every component that its distances overflowed.
         engine.progress[0, Control.STATUS] = Status.IMPRECISE
         if engine.wide[0] and (error := failure(Status.OVERFLOWED, engine.rule)):
             raise error
-        engine.widen()
+        engine.promote_to_float64()
 
     if rows.order is not None:
         back = rows.order.argsort()
         found = {name: tensor[back.to(tensor.device)] for name, tensor in found.items()}
-    precision = torch.float64 if engine.wide[0] else torch.float32
-    return Scores(
-        found["log_densities"], found.get("labels"), found.get("probabilities"), precision, engine.path
-    )
+    return Scores(engine.precision, engine.path, **found)
 
 
 def draw(

@@ -54,8 +54,7 @@ class SplitEngine(Engine):
         return super().path.removesuffix("+streamed") + "+split"
 
     def accumulate(self) -> None:
-        real = torch.float64 if self.wide[0] else torch.float32
-        parts = self._sweep_parts(Position(self.records, self._controls, real))
+        parts = self._sweep_parts(Position(self.records, self._controls, self.precision))
         self.statistics.copy_(sum(parts[1:], parts[0]))
 
 
@@ -64,22 +63,20 @@ class Part:
 
     def __init__(self, rows: Rows, device: torch.device) -> None:
         self._stack = Stack.of([rows], device)
-        self._engine: _Follower | None = None
+        self._engine: _PartEngine | None = None
 
     def sweep(self, position: Position) -> torch.Tensor:
         if self._engine is None or self._engine.shape != position.records.shape:
-            records = Records(
-                position.records.shape, position.records.values.to(self._stack.device, copy=True)
-            )
-            self._engine = _Follower(records, self._stack, np.zeros(1, np.int64), Rule())
-        self._engine.follow(position)
+            records = position.records.to(self._stack.device, copy=True)
+            self._engine = _PartEngine(records, self._stack, np.zeros(1, np.int64), Rule())
+        self._engine.adopt(position)
         self._engine.accumulate()
         return self._engine.statistics.to("cpu", copy=True)
 
 
-class _Follower(Engine):
-    def follow(self, position: Position) -> None:
-        """`update(None)` would not do: it moves the centres about which the leader expects moments."""
+class _PartEngine(Engine):
+    def adopt(self, position: Position) -> None:
+        """Packs the records unchanged. `update(None)` would move the centres, which all parts must share."""
         if self._panels.dtype != position.real:
             self._load(position.real)
         self.records.values.copy_(position.records.values)

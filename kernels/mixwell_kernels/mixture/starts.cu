@@ -5,10 +5,13 @@
 
 using Team = mw::Team<MW_GPU ? 128 : 1>;
 
+// Where a data set lies in `x`.
+struct Extent { i64 first_row; i64 rows; };
+
 struct ColumnArgs {
   const stored* x;
   const double* row_weights;
-  const i64* extents;  // (data set, 2): its first row and its rows
+  const Extent* extents;
   double* means;       // (data set, column); NaN if no cell is observed
   double* deviations;  // exactly 0 for a constant column
   i64 dim;
@@ -16,7 +19,7 @@ struct ColumnArgs {
 
 MW_KERNEL(describe_columns, ColumnArgs, 128) {
   const i64 set = mw::block_index() / a.dim, column = mw::block_index() % a.dim;
-  const i64 first = a.extents[2 * set], end = first + a.extents[2 * set + 1];
+  const i64 first = a.extents[set].first_row, end = first + a.extents[set].rows;
   auto each_observed = [&](auto visit) {
     for (i64 row = first + Team::lane(); row < end; row += Team::size) {
       double value = a.x[row * a.dim + column];
@@ -26,24 +29,31 @@ MW_KERNEL(describe_columns, ColumnArgs, 128) {
   double top = -mw::infinity<double>();
   each_observed([&](double value, double) { top = mw::max(top, value); });
   top = Team::maximum(top);
+  enum { WEIGHT, OFFSET };
   double sums[2] = {}, squares = 0;
-  each_observed([&](double value, double weight) { sums[0] += weight, sums[1] += weight * (value - top); });
+  each_observed([&](double value, double weight) {
+    sums[WEIGHT] += weight, sums[OFFSET] += weight * (value - top);
+  });
   Team::sum_each(sums);
-  const double mean = top + sums[1] / sums[0];
+  const double mean = top + sums[OFFSET] / sums[WEIGHT];
   each_observed([&](double value, double weight) { squares += weight * (value - mean) * (value - mean); });
   squares = Team::sum(squares);
   if (Team::lane() != 0) return;
   a.means[mw::block_index()] = mean;
-  a.deviations[mw::block_index()] = mw::sqrt(squares / sums[0]);
+  a.deviations[mw::block_index()] = mw::sqrt(squares / sums[WEIGHT]);
 }
+
+// `trials` candidates are drawn for each centre, and the one that leaves rows nearest is kept.
+struct Start { i64 set; i64 number; i64 trials; };
+constexpr int MAX_TRIALS = 8;
 
 struct SeedArgs {
   const stored* x;
   const double* row_weights;
-  const i64* extents;
+  const Extent* extents;
   const double* means;           // (data set, column): they stand in for missing cells
   const double* inverse_scales;  // (fit, column)
-  const i64* starts;             // one Start for each fit
+  const Start* starts;           // one for each fit
   float* nearest;                // (fit, row): the squared distance to the nearest centre so far
   double* records;
   i64 nearest_stride;
@@ -53,18 +63,14 @@ struct SeedArgs {
   u64 seed;
 };
 
-// `trials` candidates are drawn for each centre, and the one that leaves rows nearest is kept.
-struct Start { i64 set, number, trials; };
-constexpr int MAX_TRIALS = 8;
-
 // One team seeds one fit. Each member owns a stretch of rows, and rows are drawn by inverting the
 // running total in row order, so a row of weight 2 is chosen exactly when one of two copies would be.
 MW_KERNEL(seed_centres, SeedArgs, 128) {
-  const Start start = reinterpret_cast<const Start*>(a.starts)[mw::block_index()];
+  const Start start = a.starts[mw::block_index()];
   const i64 fit = mw::block_index(), set = start.set;
-  const int dim = int(a.dim), lane = Team::lane(), rows = int(a.extents[2 * set + 1]);
-  const stored* x = a.x + a.extents[2 * set] * dim;
-  const double* row_weights = a.row_weights ? a.row_weights + a.extents[2 * set] : nullptr;
+  const int dim = int(a.dim), lane = Team::lane(), rows = int(a.extents[set].rows);
+  const stored* x = a.x + a.extents[set].first_row * dim;
+  const double* row_weights = a.row_weights ? a.row_weights + a.extents[set].first_row : nullptr;
   const double *means = a.means + set * dim, *inverse_scales = a.inverse_scales + fit * dim;
   float* nearest = a.nearest + fit * a.nearest_stride;
   double* masses = mw::shared_memory<double>();
@@ -80,13 +86,13 @@ MW_KERNEL(seed_centres, SeedArgs, 128) {
   auto distance = [&](int row, int centre) {
     double sum = 0;
     for (int j = 0; j < dim; ++j) {
-      double gap = (cell(row, j) - cell(centre, j)) * inverse_scales[j];
-      sum += gap * gap;
+      double offset = (cell(row, j) - cell(centre, j)) * inverse_scales[j];
+      sum += offset * offset;
     }
     return float(mw::min(sum, 1e37));
   };
 
-  for (int row = lane; row < rows; row += Team::size) nearest[row] = 1;
+  FOR_TEAM(row, rows) nearest[row] = 1;
   for (int k = 0; k < a.components; ++k) {
     Team::sync();
     double mass = 0, before = 0, total = 0;
@@ -100,7 +106,7 @@ MW_KERNEL(seed_centres, SeedArgs, 128) {
     const mixture::Component<double> component(a.records, fit * a.components + k, dim, a.diagonal);
     if (lane == 0) component.weight() = total > 0 ? 1.0 / a.components : 0.0;
     if (!(total > 0)) {  // every distinct row is a centre already: this component is empty
-      for (int j = lane; j < dim; j += Team::size) component.mean()[j] = means[j];
+      FOR_TEAM(j, dim) component.mean()[j] = means[j];
       continue;
     }
 
@@ -121,15 +127,14 @@ MW_KERNEL(seed_centres, SeedArgs, 128) {
     double least = mw::infinity<double>();
     for (int trial = 0; trial < trials && trials > 1; ++trial) {
       double potential = 0;
-      for (int row = lane; row < rows; row += Team::size)
-        potential += weight(row) * mw::min(nearest[row], distance(row, candidates[trial]));
+      FOR_TEAM(row, rows) potential += weight(row) * mw::min(nearest[row], distance(row, candidates[trial]));
       potential = Team::sum(potential);
       if (potential < least) least = potential, chosen = candidates[trial];
     }
-    for (int row = lane; row < rows; row += Team::size) {
+    FOR_TEAM(row, rows) {
       float found = distance(row, chosen);
       nearest[row] = k == 0 ? found : mw::min(nearest[row], found);
     }
-    for (int j = lane; j < dim; j += Team::size) component.mean()[j] = cell(chosen, j);
+    FOR_TEAM(j, dim) component.mean()[j] = cell(chosen, j);
   }
 }

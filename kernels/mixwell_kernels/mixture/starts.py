@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.mixture.columns import Columns, Table, extents_of, starts_program
+from mixwell_kernels.mixture.columns import Columns, Table, stack_arguments, starts_program
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
@@ -21,11 +22,18 @@ _K_MEANS_STEPS = np.array([20, 1, 5, 1])
 _GREEDY = np.array([True, True, False, False])
 # A column's whole spread hides clusters that lie close beside far ones; its local scale does not.
 _LOCAL_SCALES = np.array([False, True, True, False, True, False, False, True])
+Device = torch.device
 _WORKING_BYTES = {True: 1 << 30, False: 1 << 27}  # by whether the device is a GPU
 
 
+class Start(NamedTuple):
+    set: Indices
+    number: Indices
+    trials: Indices
+
+
 @dataclass(frozen=True, eq=False)
-class Standing:
+class FitStates:
     """One fit for each data set, and how far it has come."""
 
     records: Records
@@ -35,12 +43,7 @@ class Standing:
 
 
 def rule_for(
-    options: FitOptions,
-    shape: Shape,
-    columns: Columns,
-    sets: Indices,
-    device: torch.device,
-    brief: bool = False,
+    options: FitOptions, shape: Shape, columns: Columns, sets: Indices, device: Device, brief: bool = False
 ) -> Rule:
     """A `brief` run goes just far enough to tell which start is best."""
     max_iter = min(options.max_iter, BRIEF_ITERATIONS) if brief else options.max_iter
@@ -57,7 +60,7 @@ def collapse_bonus(
     """The part of each fit's log-likelihood per row that it owes to the variance floor.
 
     A collapsed component has whatever density the floor allows. Fits are compared as if it were as
-    wide as the gap between the column's values, or, if it holds a mere handful of rows, as a cluster.
+    wide as the gap between the column's values, or, if it holds very few rows, as a cluster.
     """
     shape, bonus = records.shape, np.zeros(len(sets))
     collapsed = records.floored.amax((1, 2)).nonzero()[:, 0]
@@ -67,9 +70,9 @@ def collapse_bonus(
     fits = collapsed.cpu().numpy()
     own = sets[fits]
     floors = options.reg_covar or columns.floors(shape.covariance_type)[own, None]
-    handful = weights * stack.lengths[own, None] < 2 * (1 + (1 if shape.diagonal else shape.dim))
+    few_rows = weights * stack.lengths[own, None] < 2 * (1 + (1 if shape.diagonal else shape.dim))
     bins = columns.gaps[own, None] ** 2 / (2 * math.pi)
-    fair = np.where(handful[..., None], columns.local_scales[own, None] ** 2, bins)
+    fair = np.where(few_rows[..., None], columns.local_scales[own, None] ** 2, bins)
     gains = 0.5 * np.log(np.maximum(1, fair / floors)) * ~columns.constant[own, None]
     bonus[fits] = (weights * (floored * gains).sum(2)).sum(1)
     return bonus
@@ -82,12 +85,12 @@ def best_starts(
     options: FitOptions,
     starts: Indices,
     briefs: NDArray[np.bool_],
-    watch: Watch,
-) -> Standing:
+    on_progress: Watch,
+) -> FitStates:
     """Run each data set's number of `starts`: briefly if it is marked in `briefs`, else to the end."""
     device, count = sample.device, len(sample.lengths)
     best = Records.zeros(shape, count, device)
-    progress, wide, merits = np.zeros((count, len(Control))), np.zeros(count, bool), np.full(count, np.nan)
+    progress, wide, scores = np.zeros((count, len(Control))), np.zeros(count, bool), np.full(count, np.nan)
     longest = int(sample.lengths.max())
     fit_bytes = working_bytes(shape, longest, int(starts.min())) + 4 * longest
     together = max(1, _WORKING_BYTES[backend_for(device).gpu] // fit_bytes)
@@ -95,9 +98,7 @@ def best_starts(
     for brief in np.unique(briefs):
         members = np.flatnonzero(briefs == brief)
         all_sets = np.repeat(members, starts[members])
-        all_numbers = np.arange(len(all_sets)) - np.repeat(
-            starts[members].cumsum() - starts[members], starts[members]
-        )
+        all_numbers = np.arange(len(all_sets)) - np.searchsorted(all_sets, all_sets)  # within each set
         for first in range(0, len(all_sets), together):
             sets, numbers = all_sets[first : first + together], all_numbers[first : first + together]
             engine = Engine(
@@ -105,25 +106,22 @@ def best_starts(
                 sample,
                 sets,
                 rule_for(options, shape, columns, sets, device, brief),
-                sharers=starts[sets],
+                fits_per_set=starts[sets],
                 iterations=-_K_MEANS_STEPS[numbers % len(_K_MEANS_STEPS)],
-                watch=watch,
+                on_progress=on_progress,
             )
             engine.run()
-            merit = engine.progress[:, Control.LOG_LIKELIHOOD]
-            merit = merit - collapse_bonus(engine.records, sample, columns, sets, options)
-            merit[engine.progress[:, Control.STATUS] != Status.DONE] = -np.inf
-            ranking = np.lexsort((-merit, sets))
+            score = engine.progress[:, Control.LOG_LIKELIHOOD]
+            score = score - collapse_bonus(engine.records, sample, columns, sets, options)
+            score[engine.progress[:, Control.STATUS] != Status.DONE] = -np.inf
+            ranking = np.lexsort((-score, sets))
             winners = ranking[np.unique(sets[ranking], return_index=True)[1]]
-            winners = winners[~(merit[winners] <= merits[sets[winners]])]
+            winners = winners[~(score[winners] <= scores[sets[winners]])]
             won = sets[winners]
-            merits[won], progress[won], wide[won] = (
-                merit[winners],
-                engine.progress[winners],
-                engine.wide[winners],
-            )
+            scores[won] = score[winners]
+            progress[won], wide[won] = engine.progress[winners], engine.wide[winners]
             best.values[won] = engine.records.values[winners]
-    return Standing(best, progress, wide, engine.path)
+    return FitStates(best, progress, wide, engine.path)
 
 
 def _seeded(
@@ -132,10 +130,8 @@ def _seeded(
     device, backend = sample.device, backend_for(sample.device)
     records = Records.zeros(shape, len(sets), device)
     local = _LOCAL_SCALES[numbers % len(_LOCAL_SCALES), None]
-    whole, near = (
-        columns.for_type(each, shape.covariance_type)[sets]
-        for each in (columns.deviations, columns.local_scales)
-    )
+    whole = columns.for_type(columns.deviations, shape.covariance_type)[sets]
+    near = columns.for_type(columns.local_scales, shape.covariance_type)[sets]
     scales = np.where(local, near, whole)
     variances = records.covariances if shape.diagonal else records.covariances.diagonal(dim1=2, dim2=3)
     variances.copy_(torch.from_numpy(scales[:, None]).to(device).square())
@@ -146,17 +142,14 @@ def _seeded(
         len(sets),
         threads,
         8 * threads + 64,
-        x=sample.values,
-        row_weights=sample.weights,
-        extents=extents_of(sample),
+        **stack_arguments(sample),
         means=torch.from_numpy(np.nan_to_num(columns.means)).to(device),
         inverse_scales=torch.from_numpy(1 / scales).to(device),
-        starts=torch.from_numpy(np.stack([sets, numbers, trials], 1)).to(device),
+        starts=torch.from_numpy(np.stack(Start(set=sets, number=numbers, trials=trials), 1)).to(device),
         nearest=nearest,
         records=records.values,
         nearest_stride=nearest.shape[1],
         components=shape.components,
-        dim=shape.dim,
         diagonal=shape.diagonal,
         seed=seed,
     )

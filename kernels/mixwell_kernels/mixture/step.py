@@ -1,20 +1,16 @@
 """Single updates of a mixture: one EM iteration, or one step of stepwise EM."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from mixwell_kernels.checks import check_finite, check_float, check_shape
-from mixwell_kernels.errors import InputError
+from mixwell_kernels.checks import check_finite, check_float, check_shape, check_tensor
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
 from mixwell_kernels.mixture.layout import Control, Records, Shape
-from mixwell_kernels.mixture.rows import Rows, Stack
-
-_ONLY_SET = np.zeros(1, np.int64)
+from mixwell_kernels.mixture.options import check_reg_covar
+from mixwell_kernels.mixture.rows import Rows
 
 
 class EmStep(NamedTuple):
@@ -38,8 +34,7 @@ def em_step(
     takes no rows keeps its mean and covariance, and gets a log weight of -inf. The call waits for the
     device, so that bad input raises.
     """
-    check_float("x", x)
-    check_shape("x", x, "rows", "dim")
+    check_tensor("x", x, "rows", "dim")
     check_shape("means", means, "components", x.shape[1])
     shape = Shape(len(means), x.shape[1], "full")
     check_shape("covariances", covariances, shape.components, shape.dim, shape.dim)
@@ -55,7 +50,7 @@ def em_step(
     new_covariances.copy_(covariances.detach())
     # The kernels notice every fault, so the inputs are searched only after one.
     rows = Rows(x.detach().contiguous(), None, len(x), len(x))
-    engine = Engine(records, Stack.of([rows], x.device), _ONLY_SET, rule)
+    engine = Engine.single(records, rows, rule)
     engine.run(close=False)
     if error := failure(engine.progress[0, Control.STATUS], rule):
         check_finite("x", x)
@@ -86,31 +81,19 @@ def update(
     device: torch.device,
     reg_covar: float = 0.0,
     floors: torch.Tensor | None = None,
-    step: float = 1.0,
-    watch: Watch = unwatched,
+    step_size: float = 1.0,
+    on_progress: Watch = unwatched,
 ) -> Update:
-    """One EM iteration. With `step` < 1, the rows' statistics have only that share in the result."""
+    """One EM iteration. With `step_size` < 1, the rows' statistics have only that share in the result."""
     check_reg_covar(reg_covar)
-    check_columns(mixture, rows)
-    rule = Rule(reg_covar=reg_covar, floors=None if floors is None else floors.to(device), step=step)
+    rows.check_columns(mixture)
+    floors = None if floors is None else floors.to(device)
+    rule = Rule(reg_covar=reg_covar, floors=floors, step_size=step_size)
     records = Records.of(mixture, 1, device)
-    engine = Engine(records, Stack.of([rows], device), _ONLY_SET, rule, watch=watch)
+    engine = Engine.single(records, rows, rule, on_progress)
     engine.run(close=False)
     if error := failure(engine.progress[0, Control.STATUS], rule):
         raise error
-    host = Records(records.shape, records.values.cpu())
+    host = records.to("cpu")
     log_likelihood = float(engine.progress[0, Control.LOG_LIKELIHOOD]) * rows.total_weight
-    precision = torch.float64 if engine.wide[0] else torch.float32
-    return Update(host.mixtures()[0], log_likelihood, host.floored[0] > 0, precision, engine.path)
-
-
-def check_reg_covar(reg_covar: float) -> None:
-    if not 0 <= reg_covar < math.inf:
-        raise InputError(f"reg_covar is {reg_covar}; it must be finite and not negative")
-
-
-def check_columns(mixture: Mixture, rows: Rows) -> None:
-    if rows.dim != mixture.dim:
-        raise InputError(
-            f"X has {rows.dim} columns, and the mixture has {mixture.dim}; pass the same columns"
-        )
+    return Update(host.mixtures()[0], log_likelihood, host.floored[0] > 0, engine.precision, engine.path)

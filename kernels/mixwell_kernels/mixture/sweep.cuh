@@ -5,28 +5,21 @@
 
 struct SweepArgs {
   const stored* x;
-  const double* row_weights;  // null for equal weights
-  const i64* chunks;          // one Chunk for each block
-  const double* controls;
+  const double* row_weights;     // null for equal weights
+  const mixture::Chunk* chunks;  // one for each block
+  const mixture::Control* controls;
   const double* records;
-  const real* panels;         // the parameters as update.cu packs them
-  double* partials;           // each block's statistics; null to score instead
-  double* log_densities;      // each of these three may be null
+  const real* panels;            // the parameters as update.cu packs them
+  double* partials;              // each block's statistics; null to score instead
+  double* log_densities;         // each of these three may be null
   i64* labels;
   stored* probabilities;
   i64 components;
   i64 dim;
-  i64 panel_stride;           // between fits
+  i64 panel_stride;              // between fits
 };
 
 namespace mixture {
-
-MW_INLINE Chunk own_chunk(const SweepArgs& a) {
-  return reinterpret_cast<const Chunk*>(a.chunks)[mw::block_index()];
-}
-MW_INLINE const Control& control_of(const SweepArgs& a, const Chunk& chunk) {
-  return reinterpret_cast<const Control*>(a.controls)[chunk.fit];
-}
 
 // Writes what was asked for about one row, given its components' log terms `stride` apart.
 MW_INLINE void write_scores(const SweepArgs& a, i64 row, const real* terms, int stride, double peak_offset) {

@@ -2,12 +2,13 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from mixwell_kernels.mixture.layout import Shape
-from mixwell_kernels.mixture.rows import Indices, Stack
+from mixwell_kernels.mixture.layout import Chunk, Shape
+from mixwell_kernels.mixture.rows import Indices, Segment, Stack
 from mixwell_kernels.mixture.tiling import Tiling
 from mixwell_kernels.runtime import Backend, Kernel, Program
 
@@ -18,56 +19,59 @@ _PARTIAL_BYTES = 1 << 31
 _LEAST_ROWS = 32
 _MOST_SLOTS = 1024  # about as many blocks as any device runs at once
 
-Tables = tuple[torch.Tensor, torch.Tensor]  # the chunks of layout.cuh, and each fit's first one
+
+class Chunks(NamedTuple):
+    table: torch.Tensor  # a Chunk for each block
+    firsts: torch.Tensor  # the number of each fit's first chunk, and one past the last
 
 
 @dataclass(frozen=True)
-class _Cutting:
+class _Chunking:
     row_cost: int
     least_rows: int
     slots: int  # blocks that fill the device
     statistics: int
 
-    def chunk_rows(self, lengths: Indices, sharers: Indices | int) -> Indices:
-        """This depends on a fit's own size alone, so its sums have one order in any company."""
-        work, slots = lengths * float(self.row_cost), -(-self.slots // sharers)
+    def chunk_rows(self, lengths: Indices, fits_per_set: Indices | int) -> Indices:
+        """This depends on a fit's own size alone, so its sums have one order whichever fits run beside it."""
+        work, slots = lengths * float(self.row_cost), -(-self.slots // fits_per_set)
         chunks = np.minimum(np.ceil(work / _LEAST_WORK), slots * np.ceil(work / (slots * float(_MOST_WORK))))
         chunks = np.clip(chunks, 1, _PARTIAL_BYTES // (8 * self.statistics))
         rows = np.ceil(lengths / chunks / _LEAST_ROWS).astype(np.int64) * _LEAST_ROWS
         return np.clip(rows, max(_LEAST_ROWS, self.least_rows), 1 << 30)
 
-    def tables(self, device: torch.device, start: Indices, end: Indices, sharers: Indices | int) -> Tables:
-        rows = self.chunk_rows(end - start, sharers)
+    def cut(self, device: torch.device, start: Indices, end: Indices, fits_per_set: Indices | int) -> Chunks:
+        rows = self.chunk_rows(end - start, fits_per_set)
         counts = -(-(end - start) // rows)
         first_chunks = np.concatenate([[0], counts.cumsum()])
         fits = np.repeat(np.arange(len(start)), counts)
         begins = start[fits] + (np.arange(len(fits)) - first_chunks[fits]) * rows[fits]
-        chunks = np.stack([fits, begins, np.minimum(rows[fits], end[fits] - begins)], 1)
-        return torch.from_numpy(chunks).to(device), torch.from_numpy(first_chunks).to(device)
+        lengths = np.minimum(rows[fits], end[fits] - begins)
+        table = np.stack(Chunk(fit=fits, first_row=begins, rows=lengths), 1)
+        return Chunks(torch.from_numpy(table).to(device), torch.from_numpy(first_chunks).to(device))
 
 
 @functools.lru_cache(64)
-def _lone_tables(cutting: _Cutting, device: torch.device, start: int, end: int) -> Tables:
-    """Making the tables takes longer than a small step does."""
-    return cutting.tables(device, np.array([start]), np.array([end]), 1)
+def _single_fit_chunks(chunking: _Chunking, device: torch.device, start: int, end: int) -> Chunks:
+    """Cutting takes longer than a small step does."""
+    return chunking.cut(device, np.array([start]), np.array([end]), 1)
 
 
-def working_bytes(shape: Shape, rows: int, sharers: int = 1) -> int:
+def working_bytes(shape: Shape, rows: int, fits_per_set: int = 1) -> int:
     """Roughly the device memory that one fit needs beside its rows."""
-    chunks = min(rows * shape.row_cost // _LEAST_WORK, rows // _LEAST_ROWS, _MOST_SLOTS // sharers)
+    chunks = min(rows * shape.row_cost // _LEAST_WORK, rows // _LEAST_ROWS, _MOST_SLOTS // fits_per_set)
     return 24 * shape.components * shape.record + min(8 * shape.statistics * (chunks + 2), _PARTIAL_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """One launch: the complete rows of a piece of a stack, or its incomplete ones."""
+    """One launch: the complete rows of a segment of a stack, or its incomplete ones."""
 
     kernel: Kernel
     threads: int
     shared: int
     blocks: int
-    chunks: torch.Tensor
-    first_chunks: torch.Tensor
+    chunks: Chunks
 
 
 @functools.cache
@@ -81,30 +85,28 @@ def plan_sweeps(
     tiling: Tiling,
     stack: Stack,
     sets: Indices,
-    sharers: Indices | int,
-    piece: tuple[int, int],
+    fits_per_set: Indices | int,
+    segment: Segment,
 ) -> list[Sweep]:
-    """`sets` names each fit's data set, and `sharers` counts the fits of that set which run together."""
+    """`sets` names each fit's data set, and `fits_per_set` counts the fits of that set which run together."""
     firsts = stack.firsts[sets]
-    gaps_start = firsts + stack.complete[sets]
+    first_incomplete = firsts + stack.complete[sets]
 
-    def sweep(
-        program: Program, threads: int, shared: int, cutting: _Cutting, *bounds: Indices
-    ) -> list[Sweep]:
-        start, end = (np.minimum(np.maximum(bound, piece[0]), piece[1]) - piece[0] for bound in bounds)
-        if len(sets) == 1 and isinstance(sharers, int) and sharers == 1:
-            tables = _lone_tables(cutting, backend.device, int(start[0]), int(end[0]))
+    def sweep(program: Program, threads: int, shared: int, plan: _Chunking, *rows: Indices) -> list[Sweep]:
+        start, end = (np.minimum(np.maximum(row, segment.first), segment.end) - segment.first for row in rows)
+        if len(sets) == 1 and isinstance(fits_per_set, int) and fits_per_set == 1:
+            chunks = _single_fit_chunks(plan, backend.device, int(start[0]), int(end[0]))
         else:
-            tables = cutting.tables(backend.device, start, end, sharers)
-        blocks = tables[0].shape[0]
-        return [Sweep(backend.kernel(program, "sweep"), threads, shared, blocks, *tables)] if blocks else []
+            chunks = plan.cut(backend.device, start, end, fits_per_set)
+        blocks = chunks.table.shape[0]
+        return [Sweep(backend.kernel(program, "sweep"), threads, shared, blocks, chunks)] if blocks else []
 
-    cutting = _Cutting(shape.row_cost, tiling.tile, tiling.slots, shape.statistics)
-    sweeps = sweep(tiling.program, tiling.threads, tiling.shared, cutting, firsts, gaps_start)
+    chunking = _Chunking(shape.row_cost, tiling.tile, tiling.slots, shape.statistics)
+    sweeps = sweep(tiling.program, tiling.threads, tiling.shared, chunking, firsts, first_incomplete)
     if stack.most_missing:
         program = incomplete_program(stack.values.dtype, shape.diagonal)
         shared = 8 * (shape.components + 4 * shape.dim + (0 if shape.diagonal else stack.most_missing**2))
         threads, slots = (32, 16 * backend.processors) if backend.gpu else (1, tiling.slots)
-        cutting = _Cutting(_INCOMPLETE_COST * shape.row_cost, 1, slots, shape.statistics)
-        sweeps += sweep(program, threads, shared, cutting, gaps_start, firsts + stack.lengths[sets])
+        chunking = _Chunking(_INCOMPLETE_COST * shape.row_cost, 1, slots, shape.statistics)
+        sweeps += sweep(program, threads, shared, chunking, first_incomplete, firsts + stack.lengths[sets])
     return sweeps

@@ -34,8 +34,7 @@ class PanelStream {
 
   MW_INLINE const Panel& next() {
     __syncwarp();
-    MW_UNROLL
-    for (int i = 0; i < LOADS; ++i)
+    FOR_UNROLLED(i, LOADS)
       if (within(i)) buffer_[32 * i + lane()] = ahead_[i];
     __syncwarp();
     if (++panel_ == GROUP_PANELS) panel_ = 0, task_ += WARPS;
@@ -50,8 +49,7 @@ class PanelStream {
   MW_INLINE void fetch() {
     int group = mw::min(task_, tasks_ - 1) / ROW_GROUPS;
     const real* from = panels_ + ((group * GROUP_PANELS + panel_) * PANEL_REALS + lane());
-    MW_UNROLL
-    for (int i = 0; i < LOADS; ++i) ahead_[i] = within(i) ? from[32 * i] : real(0);
+    FOR_UNROLLED(i, LOADS) ahead_[i] = within(i) ? from[32 * i] : real(0);
   }
 
   const real* panels_;
@@ -68,24 +66,19 @@ MW_INLINE void group_terms(PanelStream& stream, const real* x, Run<LANE_ROWS> (&
   MW_UNROLL_BY(1)
   for (int block = 0; block < BLOCKS; ++block) {
     panel = &stream.next();
-    MW_UNROLL
-    for (int j = 0; j < BLOCK; ++j) {
+    FOR_UNROLLED(j, BLOCK) {
       Run<LANE_ROWS> values = load_run<LANE_ROWS>(x + block * column_start(BLOCK) + column_start(j));
       const auto& column = panel->column[j];
-      MW_UNROLL
-      for (int g = 0; g < GROUP; ++g) {
-        MW_UNROLL
-        for (int r = 0; r < LANE_ROWS; ++r) {
+      FOR_UNROLLED(g, GROUP) {
+        FOR_UNROLLED(r, LANE_ROWS) {
           real z = mw::fma(values.at[r] - column.centre[g], column.whitener[g], column.bias[g]);
           squares[g][r] = mw::fma(z, z, squares[g][r]);
         }
       }
     }
   }
-  MW_UNROLL
-  for (int g = 0; g < GROUP; ++g) {
-    MW_UNROLL
-    for (int r = 0; r < LANE_ROWS; ++r) terms[g].at[r] = panel->peak[g] - real(0.5) * squares[g][r];
+  FOR_UNROLLED(g, GROUP) {
+    FOR_UNROLLED(r, LANE_ROWS) terms[g].at[r] = panel->peak[g] - real(0.5) * squares[g][r];
   }
 }
 
@@ -93,15 +86,12 @@ MW_INLINE void group_terms(PanelStream& stream, const real* x, Run<LANE_ROWS> (&
 
 template <bool TRIANGULAR>
 MW_INLINE void whiten(const Panel& panel, const real* x, real (&z)[BLOCK][LANE_ROWS]) {
-  MW_UNROLL
-  for (int j = 0; j < BLOCK; ++j) {
+  FOR_UNROLLED(j, BLOCK) {
     Run<LANE_ROWS> offsets = load_run<LANE_ROWS>(x + column_start(j));
-    MW_UNROLL
-    for (int r = 0; r < LANE_ROWS; ++r) offsets.at[r] -= panel.centre[j];
+    FOR_UNROLLED(r, LANE_ROWS) offsets.at[r] -= panel.centre[j];
     MW_UNROLL
     for (int i = TRIANGULAR ? j : 0; i < BLOCK; ++i) {
-      MW_UNROLL
-      for (int r = 0; r < LANE_ROWS; ++r) z[i][r] = mw::fma(panel.whitener[j][i], offsets.at[r], z[i][r]);
+      FOR_UNROLLED(r, LANE_ROWS) z[i][r] = mw::fma(panel.whitener[j][i], offsets.at[r], z[i][r]);
     }
   }
 }
@@ -113,10 +103,8 @@ MW_INLINE void group_terms(PanelStream& stream, const real* x, Run<LANE_ROWS> (&
   for (int block = 0; block < BLOCKS; ++block) {
     panel = &stream.next();
     real z[BLOCK][LANE_ROWS];
-    MW_UNROLL
-    for (int i = 0; i < BLOCK; ++i) {
-      MW_UNROLL
-      for (int r = 0; r < LANE_ROWS; ++r) z[i][r] = panel->bias[i];
+    FOR_UNROLLED(i, BLOCK) {
+      FOR_UNROLLED(r, LANE_ROWS) z[i][r] = panel->bias[i];
     }
     MW_UNROLL_BY(1)
     for (int earlier = 0; earlier < block; ++earlier) {
@@ -124,14 +112,11 @@ MW_INLINE void group_terms(PanelStream& stream, const real* x, Run<LANE_ROWS> (&
       panel = &stream.next();
     }
     whiten<true>(*panel, x + block * column_start(BLOCK), z);
-    MW_UNROLL
-    for (int i = 0; i < BLOCK; ++i) {
-      MW_UNROLL
-      for (int r = 0; r < LANE_ROWS; ++r) squares[r] = mw::fma(z[i][r], z[i][r], squares[r]);
+    FOR_UNROLLED(i, BLOCK) {
+      FOR_UNROLLED(r, LANE_ROWS) squares[r] = mw::fma(z[i][r], z[i][r], squares[r]);
     }
   }
-  MW_UNROLL
-  for (int r = 0; r < LANE_ROWS; ++r) terms[0].at[r] = panel->peak[0] - real(0.5) * squares[r];
+  FOR_UNROLLED(r, LANE_ROWS) terms[0].at[r] = panel->peak[0] - real(0.5) * squares[r];
 }
 
 #endif
@@ -145,8 +130,7 @@ MW_INLINE void tile_terms(PanelStream& stream, const real* x, real* terms, int c
     int row = (task % ROW_GROUPS * 32 + lane()) * LANE_ROWS;
     Run<LANE_ROWS> found[GROUP];
     group_terms(stream, x + row % TILE, found);
-    MW_UNROLL
-    for (int g = 0; g < GROUP; ++g)
+    FOR_UNROLLED(g, GROUP)
       if (first + g < components && row < TILE)
         *reinterpret_cast<Run<LANE_ROWS>*>(terms + (first + g) * PITCH + row) = found[g];
   }

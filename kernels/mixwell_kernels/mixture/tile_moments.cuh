@@ -42,10 +42,7 @@ struct Patch {
 
 class PatchSums {
  public:
-  MW_INLINE void clear() {
-    MW_UNROLL
-    for (int i = 0; i < SUMS; ++i) sums_[i] = 0;
-  }
+  MW_INLINE void clear() { FOR_UNROLLED(i, SUMS) sums_[i] = 0; }
 
   // Adds every `slices`-th run of the tile's first `rows` rows. A patch known to lie on the diagonal is
   // TRIANGULAR; one known to lie off it need not sum the count and first moments, its MARGINS.
@@ -53,8 +50,7 @@ class PatchSums {
   MW_INLINE void add(const Patch& patch, const double* centre, const real* x, const real* responsibilities,
                      int rows, int slice, int slices) {
     real centre_down[SPAN], centre_across[SPAN];
-    MW_UNROLL
-    for (int i = 0; i < SPAN; ++i) {
+    FOR_UNROLLED(i, SPAN) {
       centre_down[i] = real(centre[mw::min(patch.down * SPAN + i, DIM - 1)]);
       centre_across[i] = real(centre[mw::min(patch.across * SPAN + i, DIM - 1)]);
     }
@@ -63,27 +59,22 @@ class PatchSums {
     for (int row = slice * VECTOR; row < rows; row += slices * VECTOR) {
       Run<VECTOR> shares = load_run<VECTOR>(responsibilities + patch.component * PITCH + row);
       if constexpr (MARGINS) {
-        MW_UNROLL
-        for (int r = 0; r < VECTOR; ++r) sums_[0] += shares.at[r];
+        FOR_UNROLLED(r, VECTOR) sums_[0] += shares.at[r];
       }
       Run<VECTOR> others[SPAN];
       if constexpr (!DIAGONAL) {
-        MW_UNROLL
-        for (int j = 0; j < SPAN; ++j) others[j] = offsets(across + j * PITCH + row, centre_across[j]);
+        FOR_UNROLLED(j, SPAN) others[j] = offsets(across + j * PITCH + row, centre_across[j]);
       }
-      MW_UNROLL
-      for (int i = 0; i < SPAN; ++i) {
+      FOR_UNROLLED(i, SPAN) {
         Run<VECTOR> own =
             !DIAGONAL && TRIANGULAR ? others[i] : offsets(down + i * PITCH + row, centre_down[i]);
-        MW_UNROLL
-        for (int r = 0; r < VECTOR; ++r) {
+        FOR_UNROLLED(r, VECTOR) {
           real weighted = shares.at[r] * own.at[r];
           if constexpr (MARGINS) sums_[1 + i] += weighted;
           if constexpr (DIAGONAL) {
             second(i) = mw::fma(weighted, own.at[r], second(i));
           } else {
-            MW_UNROLL
-            for (int j = 0; j < (TRIANGULAR ? i + 1 : SPAN); ++j)
+            FOR_UNROLLED(j, (TRIANGULAR ? i + 1 : SPAN))
               second(i * SPAN + j) = mw::fma(weighted, others[j].at[r], second(i * SPAN + j));
           }
         }
@@ -96,13 +87,11 @@ class PatchSums {
     MW_UNROLL
     for (int first = 0; first < SUMS; first += FLUSH_WIDTH) {
       double before[FLUSH_WIDTH];
-      MW_UNROLL
-      for (int i = 0; i < FLUSH_WIDTH; ++i) {
+      FOR_UNROLLED(i, FLUSH_WIDTH) {
         int to = patch.destination(first + i, components);
         before[i] = to < 0 ? 0.0 : partial[to];
       }
-      MW_UNROLL
-      for (int i = 0; i < FLUSH_WIDTH; ++i) {
+      FOR_UNROLLED(i, FLUSH_WIDTH) {
         int to = patch.destination(first + i, components);
         if (to >= 0) partial[to] = before[i] + double(sums_[mw::min(first + i, SUMS - 1)]);
       }
@@ -115,8 +104,7 @@ class PatchSums {
     MW_UNROLL
     for (int first = 0; first < SUMS; first += FLUSH_WIDTH) {
       __syncthreads();
-      MW_UNROLL
-      for (int i = 0; i < FLUSH_WIDTH; ++i)
+      FOR_UNROLLED(i, FLUSH_WIDTH)
         scratch[i * THREADS + mw::thread_index()] = sums_[mw::min(first + i, SUMS - 1)];
       __syncthreads();
       MW_UNROLL_BY(1)
@@ -136,8 +124,7 @@ class PatchSums {
  private:
   static MW_INLINE Run<VECTOR> offsets(const real* from, real centre) {
     Run<VECTOR> run = load_run<VECTOR>(from);
-    MW_UNROLL
-    for (int r = 0; r < VECTOR; ++r) run.at[r] -= centre;
+    FOR_UNROLLED(r, VECTOR) run.at[r] -= centre;
     return run;
   }
   MW_INLINE real& second(int entry) { return sums_[1 + SPAN + entry]; }

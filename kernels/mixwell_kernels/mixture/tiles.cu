@@ -24,11 +24,9 @@ MW_INLINE void load_tile(const stored* from, int rows, real* x) {
       const stored* cells = from + (row * DIM + column);
       real* to = x + column_start(column) + row;
       stored values[IN_FLIGHT];
-      MW_UNROLL
-      for (int i = 0; i < IN_FLIGHT; ++i)
+      FOR_UNROLLED(i, IN_FLIGHT)
         values[i] = i * STEP < rows - row ? cells[i * STEP * DIM] : first_cell;
-      MW_UNROLL
-      for (int i = 0; i < IN_FLIGHT; ++i)
+      FOR_UNROLLED(i, IN_FLIGHT)
         if (TILE % (IN_FLIGHT * STEP) == 0 || i * STEP < TILE - row) to[i * STEP] = real(values[i]);
     }
   }
@@ -61,8 +59,8 @@ MW_INLINE void write_block_sum(double value, double* scratch, double* to) {
 
 MW_KERNEL(sweep, SweepArgs, THREADS, BLOCKS_PER_PROCESSOR) {
   using namespace mixture;
-  const Chunk chunk = own_chunk(a);
-  if (!control_of(a, chunk).active()) return;
+  const Chunk chunk = a.chunks[mw::block_index()];
+  if (!a.controls[chunk.fit].active()) return;
   const int thread = mw::thread_index(), components = int(a.components), chunk_rows = int(chunk.rows);
   real* scratch = mw::shared_memory<real>();
   real* x = scratch + SCRATCH;
@@ -97,7 +95,7 @@ MW_KERNEL(sweep, SweepArgs, THREADS, BLOCKS_PER_PROCESSOR) {
 
     if (!partial) {
       for (int row = thread; row < rows; row += THREADS)
-        write_scores(a, first_row + row, terms + row, PITCH, control_of(a, chunk).peak_offset);
+        write_scores(a, first_row + row, terms + row, PITCH, a.controls[chunk.fit].peak_offset);
       continue;
     }
     for (int row = thread; row < ceil_div(rows, VECTOR) * VECTOR; row += THREADS) {

@@ -3,11 +3,12 @@
 import functools
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from mixwell_kernels.mixture.layout import Shape
-from mixwell_kernels.runtime import Backend, Program
+from mixwell_kernels.runtime import Backend, Program, ceil_div, round_up
 
 _CPU_TILE = 256
 _CPU_SLOTS = 64  # not the number of cores, which would then change the order of sums
@@ -16,12 +17,19 @@ _REGISTER_FILE = 65536
 _TILES = (512, 256, 128, 64, 32, 16, 8, 4)
 
 
-def ceil_div(n: int, d: int) -> int:
-    return -(-n // d)
+class Panels(NamedTuple):
+    """How update.cu packs a fit's parameters for a sweep (see tile_densities.cuh)."""
+
+    block: int  # columns
+    group: int  # components
+    size: int  # the length of one panel
+    stride: int  # the length of all of a fit's
 
 
-def round_up(n: int, step: int) -> int:
-    return ceil_div(n, step) * step
+class _Footprint(NamedTuple):
+    block: int  # a panel's columns
+    shared: int  # bytes
+    resident_blocks: int  # of one processor
 
 
 @dataclass(frozen=True)
@@ -31,10 +39,7 @@ class Tiling:
     shared: int
     tile: int  # rows
     slots: int  # blocks that fill the device
-    block: int
-    group: int
-    panel_size: int
-    panel_stride: int
+    panels: Panels
 
 
 @functools.lru_cache(256)
@@ -47,45 +52,34 @@ def tiling_for(backend: Backend, shape: Shape, stored: torch.dtype, real: torch.
     program = Program.of(
         "mixture/vectors.cpp", stored=stored, real=real, DIAGONAL=shape.diagonal, TILE=_CPU_TILE, BLOCK=block
     )
-    return Tiling(program, 1, shared, _CPU_TILE, _CPU_SLOTS, columns, 1, *_panels(shape, real, columns, 1))
+    return Tiling(program, 1, shared, _CPU_TILE, _CPU_SLOTS, _panels(shape, real, columns, 1))
 
 
 def gpu_tiling(
-    shape: Shape,
-    stored: torch.dtype,
-    real: torch.dtype,
-    shared_limit: int,
-    processors: int,
-    *,
-    block: int = 0,
-    tile: int = 0,
-    threads: int = 0,
-    registers: int = 0,
+    shape: Shape, stored: torch.dtype, real: torch.dtype, shared_limit: int, processors: int
 ) -> Tiling:
-    """The keyword arguments override the choices, for tuning."""
     vector, dim, components = 16 // real.itemsize, shape.dim, shape.components
-    span, usual_block = _column_cuts(shape, vector)
+    span, usual_block = _span_and_block(shape, vector)
     group = (8 if components > 4 else 4) if shape.diagonal else 1
     spans = ceil_div(dim, span)
     patches = components * (spans if shape.diagonal else spans * (spans + 1) // 2)
     large_patches = span == 8 and spans > 1 and not shape.diagonal
-    registers = registers or (168 if large_patches else 80 if dim <= vector else 128)
+    registers = 168 if large_patches else 80 if dim <= vector else 128
 
-    def lay_out(tile: int, threads: int) -> tuple[int, int, int]:
-        """A panel's columns, the shared bytes, and the blocks that a processor holds."""
+    def footprint(tile: int, threads: int) -> _Footprint:
         # Sums that stay in registers through the E-step leave it room for only eight columns.
-        width = block or (8 if large_patches and patches <= threads else usual_block)
+        width = 8 if large_patches and patches <= threads else usual_block
         columns = round_up(dim, width)
-        scratch = max(threads // 32 * _panels(shape, real, width, group)[0], _FLUSH_WIDTH * threads)
-        shared = real.itemsize * (
-            scratch + (columns + components) * (tile + vector) + columns // span * vector
-        )
-        return width, shared, min(shared_limit // (shared + 1024), _REGISTER_FILE // (threads * registers))
+        scratch = max(threads // 32 * _panels(shape, real, width, group).size, _FLUSH_WIDTH * threads)
+        reals = scratch + (columns + components) * (tile + vector) + columns // span * vector
+        shared = reals * real.itemsize
+        blocks = min(shared_limit // (shared + 1024), _REGISTER_FILE // (threads * registers))
+        return _Footprint(width, shared, blocks)
 
     def cost(choice: tuple[int, int]) -> float:
         """Time per row, in no unit. The weights come from timings on an H100."""
         tile, threads = choice
-        blocks, runs = lay_out(tile, threads)[2], tile // vector
+        blocks, runs = footprint(tile, threads).resident_blocks, tile // vector
         tasks = ceil_div(components, group) * ceil_div(tile, 32 * vector)
         e_step = round_up(tasks, threads // 32) / tasks * max(1, 32 * vector / tile) ** 0.5
         if patches <= threads:
@@ -96,10 +90,9 @@ def gpu_tiling(
         return (e_step + 1.5 * m_step) * latency * (1 + 8 / tile)
 
     # Whole multiples of four warps load a processor's four schedulers evenly.
-    choices = itertools.product((tile,) if tile else _TILES, (threads,) if threads else (128, 256, 384))
-    tile, threads = min((choice for choice in choices if lay_out(*choice)[2]), key=cost)
-    block, shared, blocks = lay_out(tile, threads)
-    panel_size, panel_stride = _panels(shape, real, block, group)
+    choices = itertools.product(_TILES, (128, 256, 384))
+    tile, threads = min((choice for choice in choices if footprint(*choice).resident_blocks), key=cost)
+    block, shared, blocks = footprint(tile, threads)
     program = Program.of(
         "mixture/tiles.cu",
         stored=stored,
@@ -115,10 +108,10 @@ def gpu_tiling(
         RESIDENT=patches <= threads,
         SLICED=2 * patches <= threads,
     )
-    return Tiling(program, threads, shared, tile, blocks * processors, block, group, panel_size, panel_stride)
+    return Tiling(program, threads, shared, tile, blocks * processors, _panels(shape, real, block, group))
 
 
-def _column_cuts(shape: Shape, vector: int) -> tuple[int, int]:
+def _span_and_block(shape: Shape, vector: int) -> tuple[int, int]:
     """The span and the block that waste least on padding, within the registers that a thread has."""
     dim = shape.dim
     if shape.diagonal:
@@ -135,10 +128,9 @@ def _column_cuts(shape: Shape, vector: int) -> tuple[int, int]:
     return span, min(blocks, key=lambda width: round_up(dim, width) ** 2 / 2 + 3 * width * triangle(width))
 
 
-def _panels(shape: Shape, real: torch.dtype, block: int, group: int) -> tuple[int, int]:
-    """The length of one panel, and of all of a fit's."""
+def _panels(shape: Shape, real: torch.dtype, block: int, group: int) -> Panels:
     blocks = ceil_div(shape.dim, block)
     size = (3 * block + 1) * group if shape.diagonal else block * block + 2 * block + 1
     size = round_up(size, 16 // real.itemsize)
     count = ceil_div(shape.components, group) * (blocks if shape.diagonal else blocks * (blocks + 1) // 2)
-    return size, size * count
+    return Panels(block, group, size, size * count)

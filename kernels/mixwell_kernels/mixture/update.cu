@@ -5,7 +5,7 @@
 struct MergeArgs {
   const double* partials;
   const i64* first_chunks;  // of each fit, and one past the last
-  const double* controls;
+  const mixture::Control* controls;
   double* statistics;
   i64 fits;
   i64 size;
@@ -20,7 +20,7 @@ MW_KERNEL(merge, MergeArgs, 128) {
   const int lane = mw::thread_index() % LANES, share = mw::thread_index() / LANES;
   for (i64 i = lane; i < a.width; i += LANES) {
     const i64 entry = mw::block_index() * a.width + i, fit = entry / a.size;
-    const bool active = fit < a.fits && reinterpret_cast<const mixture::Control*>(a.controls)[fit].active();
+    const bool active = fit < a.fits && a.controls[fit].active();
     double sum = 0;
     if (active) {
       MW_UNROLL_BY(8)
@@ -42,30 +42,28 @@ MW_KERNEL(merge, MergeArgs, 128) {
 struct UpdateArgs {
   double* records;
   double* proposals;
-  double* controls;
-  double* snapshots;         // the controls as `propose` found them, with the sweep's log-likelihood
-  double* previous;          // each fit's log-likelihood before that
-  const double* statistics;  // null to take the parameters as they stand
-  const double* floors;      // (fit, column), or null
+  mixture::Control* controls;
+  mixture::Control* snapshots;  // the controls as `propose` found them, with the sweep's log-likelihood
+  double* previous;             // each fit's log-likelihood before that
+  const double* statistics;     // null to take the parameters as they stand
+  const double* floors;         // (fit, column), or null
   real* panels;
   i64 fits;
   i64 components;
   i64 dim;
-  i64 type;
-  i64 block;                 // the shape of a panel
+  i64 type;                     // a CovarianceType
+  i64 block;                    // the shape of a panel
   i64 group;
   i64 panel_size;
   i64 panel_stride;
-  i64 shared_work;           // whether shared memory has a matrix for each team
+  i64 shared_work;              // whether shared memory has a matrix for each team
   i64 max_iter;
   double tol;
   double reg_covar;
-  double step;
+  double step_size;
 };
 
 namespace mixture {
-
-MW_INLINE Control& control_at(double* controls, i64 fit) { return reinterpret_cast<Control*>(controls)[fit]; }
 
 // Sweeps round each peak. To first order that moves the log-likelihood by the rounding times the
 // component's count, which would otherwise be enough to pass for convergence.
@@ -144,22 +142,22 @@ MW_INLINE void pack(const UpdateArgs& a, i64 fit, int k, const Component<double>
 
 MW_INLINE Status failure(int faults) {
   if (faults & NOT_SYMMETRIC) return ASYMMETRIC;
-  if (NARROW) return IMPRECISE;
+  if (FLOAT32) return IMPRECISE;
   return faults & NOT_FINITE ? OVERFLOWED : SINGULAR;
 }
 
 MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
   const int components = int(a.components), dim = int(a.dim), k = int(index % components);
   const i64 fit = index / components;
-  const bool diagonal = a.type >= DIAG, given = !a.statistics, reporter = k == 0 && Team::lane() == 0;
-  Control control = control_at(a.controls, fit);
-  if (reporter) control_at(a.snapshots, fit) = control, a.previous[fit] = control.log_likelihood;
+  const bool diagonal = a.type >= DIAG, given = !a.statistics, leader = k == 0 && Team::lane() == 0;
+  Control control = a.controls[fit];
+  if (leader) a.snapshots[fit] = control, a.previous[fit] = control.log_likelihood;
   if (!control.active()) return;
 
   const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
   const bool k_means = control.iteration < (given ? 0 : -1);
   const double* fit_records = now.record - k * now.size();
-  Statistics statistics{nullptr, fit_records, {dim, diagonal}, components, 0, a.step, a.reg_covar};
+  Statistics statistics{nullptr, fit_records, {dim, diagonal}, components, 0, a.step_size, a.reg_covar};
   bool moved = false, reshaped = false;
   if (!given) {
     statistics.sums = a.statistics + fit * (statistics.moments.size() * components + 1);
@@ -167,7 +165,7 @@ MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
     statistics.total = Team::sum(statistics.total);
     if (k == 0) {
       double log_likelihood = mean_log_likelihood(statistics, control.peak_offset);
-      if (reporter) control_at(a.snapshots, fit).log_likelihood = log_likelihood;
+      if (leader) a.snapshots[fit].log_likelihood = log_likelihood;
     }
     if (control.status == CLOSING) return;
     moved = !statistics.empty(k);
@@ -206,7 +204,7 @@ MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
     log_determinant += mw::log(double(real(entry)));
   }
   log_determinant = Team::sum(log_determinant);
-  const int faults = team_union(pivots.faults);
+  const int faults = team_faults(pivots.faults);
   if (Team::lane() == 0) {
     next.weight() = weight;
     next.peak() = mw::log(weight) + log_determinant - 0.5 * dim * mw::LOG_2PI;
@@ -218,15 +216,15 @@ MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
 MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
   const int components = int(a.components), dim = int(a.dim), k = int(index % components);
   const i64 fit = index / components;
-  const bool diagonal = a.type >= DIAG, given = !a.statistics, reporter = k == 0 && Team::lane() == 0;
-  Control control = control_at(a.snapshots, fit);
+  const bool diagonal = a.type >= DIAG, given = !a.statistics, leader = k == 0 && Team::lane() == 0;
+  Control control = a.snapshots[fit];
   if (!control.active()) return;
-  Control& result = control_at(a.controls, fit);
+  Control& result = a.controls[fit];
   const bool overflowed = !given && !mw::is_finite(control.log_likelihood);
   if (overflowed || (!given && control.status == CLOSING)) {
     control.status = DONE;
-    if (reporter && overflowed) result.status = failure(NOT_FINITE);
-    if (reporter && !overflowed) result = control;
+    if (leader && overflowed) result.status = failure(NOT_FINITE);
+    if (leader && !overflowed) result = control;
     return;
   }
 
@@ -237,15 +235,15 @@ MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
     faults |= int(proposal.faults());
     highest = mw::max(highest, proposal.peak());
   }
-  faults = team_union(faults);
+  faults = team_faults(faults);
   highest = Team::maximum(highest);
 
   const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
   if ((faults & OFF_CENTRE) && !(faults & NOT_FINITE) && !control.recentred) {
     if (int(next.faults()) & OFF_CENTRE) FOR_TEAM(i, dim) now.centre()[i] = real(next.mean()[i]);
-    if (reporter) result.recentred = 1;
+    if (leader) result.recentred = 1;
   } else if (faults & ~OFF_CENTRE) {
-    if (reporter) result.status = failure(faults);
+    if (leader) result.status = failure(faults);
     return;
   } else {
     FOR_TEAM(i, now.size()) now.record[i] = next.record[i];
@@ -259,7 +257,7 @@ MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
     control.status = control.converged || control.iteration >= a.max_iter ? CLOSING : RUNNING;
     control.recentred = 0;
     control.peak_offset = highest;
-    if (reporter) result = control;
+    if (leader) result = control;
   }
   Team::sync();
   pack(a, fit, k, now, control.peak_offset);
@@ -286,6 +284,6 @@ MW_KERNEL(repack, UpdateArgs, 128) {
   mixture::own_components(a, [&](i64 index) {
     const i64 fit = index / a.components;
     const mixture::Component<double> now(a.records, index, int(a.dim), a.type >= mixture::DIAG);
-    mixture::pack(a, fit, int(index % a.components), now, mixture::control_at(a.controls, fit).peak_offset);
+    mixture::pack(a, fit, int(index % a.components), now, a.controls[fit].peak_offset);
   });
 }

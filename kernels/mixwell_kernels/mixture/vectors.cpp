@@ -173,8 +173,8 @@ struct Tile {
 
 MW_KERNEL(sweep, SweepArgs, 1) {
   using namespace mixture;
-  const Chunk chunk = own_chunk(a);
-  const Control& control = control_of(a, chunk);
+  const Chunk chunk = a.chunks[mw::block_index()];
+  const Control& control = a.controls[chunk.fit];
   if (!control.active()) return;
   const int components = int(a.components), dim = int(a.dim);
   const int statistics = Moments{dim, DIAGONAL}.size() * components;

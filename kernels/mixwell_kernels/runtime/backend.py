@@ -5,7 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,16 @@ from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
 
 _LOADED_KERNELS = 512
+
+
+class Memory(NamedTuple):
+    available: int  # bytes that new tensors can take
+    total: int
+
+
+class HostBuffer(NamedTuple):
+    address: int  # pinned, if the device is a GPU
+    nbytes: int
 
 
 class Kernel(ABC):
@@ -46,7 +56,7 @@ class Launch:
     shared: int
     packed: bytes
     arguments: Mapping[str, Any]  # keeps alive the tensors that `packed` points to
-    aside: bool = False  # no later launch of its graph needs it to have finished
+    leaf: bool = False  # no later launch of its graph depends on it
 
     def __call__(self) -> None:
         self.kernel._launch(self.blocks, self.threads, self.shared, self.packed)
@@ -77,15 +87,14 @@ class Backend(ABC):
 
         return replay
 
-    def copy_to_host(self, copies: Sequence[tuple[int, int, int]]) -> None:
-        """Queue copies, each a pinned destination, a size and a source, behind this thread's kernels."""
-        for destination, size, source in copies:
-            ctypes.memmove(destination, source, size)
+    def copy_to_host(self, buffers: Sequence[HostBuffer], sources: Sequence[torch.Tensor]) -> None:
+        """Queue copies of contiguous tensors behind this thread's kernels."""
+        for buffer, source in zip(buffers, sources, strict=True):
+            ctypes.memmove(buffer.address, source.data_ptr(), buffer.nbytes)
 
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the kernels that this thread has launched."""
 
     @abstractmethod
-    def memory(self) -> tuple[int, int]:
-        """Bytes that new tensors can take, and the device's total."""
+    def memory(self) -> Memory: ...

@@ -1,4 +1,7 @@
-"""The bounded disk cache of compiled programs."""
+"""The bounded disk cache of compiled programs.
+
+Entries are written by rename and carry a checksum, so processes share the folder without locks.
+"""
 
 import contextlib
 import hashlib

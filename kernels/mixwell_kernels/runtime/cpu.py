@@ -14,7 +14,7 @@ import torch
 
 from mixwell_kernels.errors import ToolchainError
 from mixwell_kernels.runtime import cxx
-from mixwell_kernels.runtime.backend import Backend, Kernel
+from mixwell_kernels.runtime.backend import Backend, Kernel, Memory
 from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
 
@@ -83,9 +83,9 @@ class CpuBackend(Backend):
     def synchronize(self) -> None:
         """CPU launches return when they are done."""
 
-    def memory(self) -> tuple[int, int]:
+    def memory(self) -> Memory:
         host = psutil.virtual_memory()
-        return host.available, host.total
+        return Memory(host.available, host.total)
 
 
 def _processor_name() -> str:

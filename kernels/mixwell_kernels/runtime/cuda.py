@@ -10,7 +10,7 @@ from cuda.bindings import driver
 
 from mixwell_kernels.errors import DeviceError, ToolchainError
 from mixwell_kernels.runtime import nvrtc
-from mixwell_kernels.runtime.backend import Backend, Kernel, Launch
+from mixwell_kernels.runtime.backend import Backend, HostBuffer, Kernel, Launch, Memory
 from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
 
@@ -80,7 +80,7 @@ def _destroy(context: _Context, executable: Any) -> None:
 
 
 class CudaGraph:
-    """Built node by node, and not by capturing a stream, which another thread's calls could break."""
+    """Built node by node, since capturing a stream fails if another thread synchronises the device."""
 
     def __init__(self, backend: "CudaBackend", launches: Sequence[Launch]) -> None:
         self._context, self._index, self._launches = backend.context, backend.device.index, launches
@@ -90,7 +90,7 @@ class CudaGraph:
                 before: list[Any] = []
                 for launch in launches:
                     node = self._add(graph, before, launch)
-                    before = before if launch.aside else [node]
+                    before = before if launch.leaf else [node]
                 self._executable = _checked(driver.cuGraphInstantiate(graph, 0))
             finally:
                 driver.cuGraphDestroy(graph)
@@ -137,17 +137,17 @@ class CudaBackend(Backend):
     def graph(self, launches: Sequence[Launch]) -> CudaGraph:
         return CudaGraph(self, launches)
 
-    def copy_to_host(self, copies: Sequence[tuple[int, int, int]]) -> None:
+    def copy_to_host(self, buffers: Sequence[HostBuffer], sources: Sequence[torch.Tensor]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         with self.context:
-            for destination, size, source in copies:
-                _checked(driver.cuMemcpyDtoHAsync(destination, source, size, stream))
+            for buffer, source in zip(buffers, sources, strict=True):
+                _checked(driver.cuMemcpyDtoHAsync(buffer.address, source.data_ptr(), buffer.nbytes, stream))
 
     def synchronize(self) -> None:
         with self.context:
             _checked(driver.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self.device.index)))
 
-    def memory(self) -> tuple[int, int]:
+    def memory(self) -> Memory:
         free, total = torch.cuda.mem_get_info(self.device)
         reusable = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return free + reusable, total
+        return Memory(free + reusable, total)

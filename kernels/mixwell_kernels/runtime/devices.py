@@ -49,7 +49,7 @@ def select_device(choice: str) -> torch.device:
     named = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", choice)
     if not named:
         raise InputError(f"device is {choice!r}; use auto, cpu, cuda or cuda:N")
-    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available() and not _has_idle_card()):
+    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available() and not _has_visible_card()):
         return torch.device("cpu")
     if torch.version.cuda is None:
         raise ToolchainError(
@@ -67,6 +67,6 @@ def select_device(choice: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _has_idle_card() -> bool:
+def _has_visible_card() -> bool:
     """Whether an NVIDIA device is attached that the user has not hidden on purpose."""
     return "CUDA_VISIBLE_DEVICES" not in os.environ and any(Path("/dev").glob("nvidia[0-9]*"))

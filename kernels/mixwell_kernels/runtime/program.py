@@ -52,7 +52,7 @@ class Program:
             for path in _INCLUDE.findall(part):
                 if path not in seen:
                     seen.add(path)
-                    parts.append(_read(path))
+                    parts.append(read_source(path))
         return "\n".join(parts)
 
     def key(self, *toolchain: str) -> str:
@@ -61,5 +61,10 @@ class Program:
 
 
 @functools.cache
-def _read(path: str) -> str:
+def read_source(path: str) -> str:
     return (SOURCE_ROOT / path).read_text()
+
+
+def precision_name(dtype: torch.dtype | str) -> str:
+    """As results report it."""
+    return str(dtype).removeprefix("torch.")

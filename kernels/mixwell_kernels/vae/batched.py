@@ -1,14 +1,13 @@
 """The ELBO of any number of rows: four matrix products and two kernels for each batch of them."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 
-from mixwell_kernels.runtime import Backend, Program
-from mixwell_kernels.runtime.alignment import aligned
+from mixwell_kernels.errors import CheckCancelled
+from mixwell_kernels.runtime import Backend, aligned, backend_for
 from mixwell_kernels.vae import cublaslt
-from mixwell_kernels.vae.rows import RowKernel, RowLayout
+from mixwell_kernels.vae.rows import row_kernel
 from mixwell_kernels.vae.weights import VaeWeights
 
 # About what a batch's activations take.
@@ -16,10 +15,6 @@ GPU_BATCH_BYTES = 512 << 20
 CPU_BATCH_BYTES = 16 << 20
 
 Tensor = torch.Tensor
-
-
-def program(gpu: bool, dtype: torch.dtype, dim: int) -> Program:
-    return RowLayout.choose(gpu, dim).program("vae/elbo_batched.cu", dtype)
 
 
 def workspace_bytes(backend: Backend, weights: VaeWeights, rows: int) -> int:
@@ -35,19 +30,15 @@ def run(
     seed: int,
     mailbox: int,
     tf32: bool,
-    between_batches: Callable[[], None] | None,
+    check_cancelled: CheckCancelled | None,
 ) -> tuple[Tensor, ...]:
     """Returns elbo, recon and kl."""
-    (input_dim, _, latent_dim), batch = weights.sizes, batch_rows(backend, weights)
-    latent = _kernel(backend, "latent", x.dtype, latent_dim)
-    reconstruction = _kernel(backend, "reconstruction", x.dtype, input_dim)
+    input_dim, _, latent_dim = weights.sizes
+    latent = row_kernel(backend, "vae/elbo_batched.cu", "latent", x.dtype, latent_dim)
+    reconstruction = row_kernel(backend, "vae/elbo_batched.cu", "reconstruction", x.dtype, input_dim)
     elbo, recon, kl = x.new_empty((3, len(x))).unbind()
-    for first in range(0, len(x), batch):
-        if first and between_batches:
-            backend.synchronize()
-            between_batches()
-        part = slice(first, first + batch)
-        inputs = aligned(x[part])
+    for part in batches(weights, len(x), check_cancelled):
+        first, inputs = part.start, aligned(x[part])
         hidden = product(inputs, weights.encoder.weight, weights.encoder.bias, tf32)
         heads = product(hidden, weights.heads.weight, None, tf32)
         z = x.new_empty((len(inputs), latent_dim))
@@ -73,10 +64,14 @@ def batch_rows(backend: Backend, weights: VaeWeights) -> int:
     return 16 * max(1, budget // (16 * _row_bytes(weights)))  # so that every batch starts aligned
 
 
-@functools.lru_cache(256)
-def _kernel(backend: Backend, name: str, dtype: torch.dtype, dim: int) -> RowKernel:
-    layout = RowLayout.choose(backend.gpu, dim)
-    return RowKernel.load(backend, layout, program(backend.gpu, dtype, dim), name, dim)
+def batches(weights: VaeWeights, rows: int, check_cancelled: CheckCancelled | None) -> Iterator[slice]:
+    backend = backend_for(weights.encoder.weight.device)
+    size = batch_rows(backend, weights)
+    for first in range(0, rows, size):
+        if first and check_cancelled:
+            backend.synchronize()
+            check_cancelled()
+        yield slice(first, first + size)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, tf32: bool, out: Tensor | None = None) -> Tensor:

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from mixwell_kernels.checks import check_finite, check_float, check_shape, resolve_seed
+from mixwell_kernels.checks import check_finite, check_tensor, resolve_seed
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.runtime import backend_for
-from mixwell_kernels.runtime.alignment import aligned
-from mixwell_kernels.runtime.mailbox import mailbox_for
+from mixwell_kernels.runtime import aligned, backend_for, mailbox_for, precision_name
 from mixwell_kernels.vae import batched, fused
 from mixwell_kernels.vae.weights import VaeWeights
 
@@ -46,35 +44,30 @@ def elbo(
     of an error. `between_batches` may raise to stop a long call.
     """
     input_dim, _, latent_dim = weights.sizes
-    check_float("x", x, weights.encoder.weight)
-    check_shape("x", x, "rows", input_dim)
+    check_tensor("x", x, "rows", input_dim, like=weights.encoder.weight)
     rows, dtype = x.shape[0], x.dtype
     if noise is not None:
-        check_float("noise", noise, x)
-        check_shape("noise", noise, rows, latent_dim)
+        check_tensor("noise", noise, rows, latent_dim, like=x)
     seed, backend = resolve_seed(seed), backend_for(x.device)
     x = x.detach() if x.requires_grad else x
     mailbox = mailbox_for(backend)
     address = mailbox.address if validate else 0
 
     if backend.gpu and fused.suits(dtype, weights.sizes, rows):
-        path, tf32 = "fused", False
-        terms = fused.run(
-            backend, weights, aligned(x), None if noise is None else aligned(noise), seed, address
-        )
+        path, tf32, noise = "fused", False, None if noise is None else aligned(noise)
+        terms = fused.run(backend, weights, aligned(x), noise, seed, address)
     else:
         path, tf32 = "batched", tf32 and x.is_cuda and dtype == torch.float32
         terms = batched.run(backend, weights, x, noise, seed, address, tf32, between_batches)
     bound, recon, kl = terms
     if validate and mailbox.collect()[0]:
         _raise_if_not_finite(weights, bound, x, noise)
-    return Elbo(bound, recon, kl, "tf32" if tf32 else str(dtype).removeprefix("torch."), path, seed)
+    return Elbo(bound, recon, kl, "tf32" if tf32 else precision_name(dtype), path, seed)
 
 
 def check_rows(name: str, weights: VaeWeights, x: Tensor) -> None:
     """Require rows that fit the network, with values in [0, 1]. Waits for the device."""
-    check_float(name, x, weights.encoder.weight)
-    check_shape(name, x, "rows", weights.sizes[0])
+    check_tensor(name, x, "rows", weights.sizes[0], like=weights.encoder.weight)
     low, high = torch.stack(torch.aminmax(x.detach())).tolist()
     if low >= 0 and high <= 1:
         return
@@ -90,8 +83,7 @@ def _raise_if_not_finite(weights: VaeWeights, bound: Tensor, x: Tensor, noise: T
     if bound.isfinite().all():
         return
     check_rows("x", weights, x)
-    if noise is not None:
-        check_finite("noise", noise)
+    check_finite("noise", noise)
     row = int((~bound.isfinite()).nonzero()[0])
     raise InputError(
         f"the ELBO of row {row} of x overflows {x.dtype}; check that the weights have not diverged, "

@@ -2,17 +2,22 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
-from mixwell_kernels.checks import check_finite, check_float, check_range, check_shape, resolve_seed
+from mixwell_kernels.checks import (
+    check_finite,
+    check_float,
+    check_range,
+    check_shape,
+    check_tensor,
+    resolve_seed,
+)
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.runtime import Backend, Program, backend_for
-from mixwell_kernels.runtime.alignment import aligned
-from mixwell_kernels.runtime.mailbox import mailbox_for
-from mixwell_kernels.vae.rows import RowKernel, RowLayout, next_power_of_two
+from mixwell_kernels.runtime import Backend, Program, aligned, backend_for, mailbox_for, next_power_of_two
+from mixwell_kernels.vae.rows import RowKernel, RowLayout
 
 MAX_ROWS = 2**31 - 1
 MAX_COMPONENTS = 1024
@@ -29,6 +34,14 @@ class LatentDraws:
     log_q: Tensor  # (rows,), under the whole mixture
     components: Tensor | None  # (rows,), the component drawn from; None for a single Gaussian
     seed: int
+
+
+class _Inputs(NamedTuple):
+    mu: Tensor
+    log_var: Tensor
+    logits: Tensor | None
+    noise: Tensor | None
+    components: Tensor | None
 
 
 def reparameterize(
@@ -51,25 +64,16 @@ def reparameterize(
     With `validate=False` the call does not wait for the device, and bad values give a `log_q` that
     is not finite in place of an error.
     """
-    _check_arguments(mu, log_var, logits, noise, components)
-    seed = resolve_seed(seed)
-    mailbox = mailbox_for(backend_for(mu.device))
-    arguments = (
-        aligned(mu),
-        aligned(log_var),
-        None if logits is None else logits.contiguous(),
-        None if noise is None else aligned(noise),
-        None if components is None else components.contiguous(),
-        seed,
-        mailbox.address if validate else 0,
-    )
-    wanted = mu.requires_grad or log_var.requires_grad or (logits is not None and logits.requires_grad)
-    if wanted and torch.is_grad_enabled():
-        z, log_q, chosen = _Differentiable.apply(*arguments)
+    _check_arguments(given := _Inputs(mu, log_var, logits, noise, components))
+    seed, mailbox = resolve_seed(seed), mailbox_for(backend_for(mu.device))
+    inputs = _Inputs._make(None if x is None else aligned(x) for x in given)
+    address = mailbox.address if validate else 0
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (mu, log_var, logits)):
+        z, log_q, chosen = _Differentiable.apply(seed, address, *inputs)
     else:
-        z, log_q, chosen = _forward(*arguments, scores=None)
+        z, log_q, chosen = _forward(inputs, seed, address, scores=None)
     if validate and mailbox.collect()[0]:
-        _raise_if_not_finite(log_q, mu, log_var, logits, noise, components)
+        _raise_if_not_finite(log_q, given)
     return LatentDraws(z, log_q, chosen, seed)
 
 
@@ -102,16 +106,9 @@ def _logits_stride(logits: Tensor | None) -> int:
     return logits.shape[1] if logits is not None and logits.ndim == 2 else 0
 
 
-def _forward(
-    mu: Tensor,
-    log_var: Tensor,
-    logits: Tensor | None,
-    noise: Tensor | None,
-    components: Tensor | None,
-    seed: int,
-    mailbox: int,
-    scores: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def _forward(inputs: _Inputs, seed: int, mailbox: int, scores: Tensor | None) -> tuple[Any, ...]:
+    """Returns z, log_q and the components."""
+    mu, log_var, logits, noise, components = inputs
     rows, count, dim = _sizes(mu)
     z, log_q = mu.new_empty((rows, dim)), mu.new_empty(rows)
     chosen = mu.new_empty(rows, dtype=torch.int64) if mu.ndim == 3 else None
@@ -127,19 +124,11 @@ class _Differentiable(torch.autograd.Function):
     """Saves no noise: the backward kernel makes it again from the seed."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        mu: Tensor,
-        log_var: Tensor,
-        logits: Tensor | None,
-        noise: Tensor | None,
-        components: Tensor | None,
-        seed: int,
-        mailbox: int,
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def forward(ctx: Any, seed: int, mailbox: int, *inputs: Any) -> tuple[Any, ...]:
+        mu, log_var, logits, noise, _ = inputs
         rows, count, _ = _sizes(mu)
         scores = mu.new_empty((rows, count)) if count > 1 else None
-        z, log_q, chosen = _forward(mu, log_var, logits, noise, components, seed, mailbox, scores)
+        z, log_q, chosen = _forward(_Inputs(*inputs), seed, mailbox, scores)
         ctx.save_for_backward(mu, log_var, logits, noise, chosen, scores)
         ctx.set_materialize_grads(False)
         ctx.seed = seed
@@ -151,7 +140,7 @@ class _Differentiable(torch.autograd.Function):
         mu, log_var, logits, noise, chosen, scores = ctx.saved_tensors
         rows, count, dim = _sizes(mu)
         grad_mu, grad_log_var = torch.empty_like(mu), torch.empty_like(mu)
-        grad_logits = mu.new_empty((rows, count)) if ctx.needs_input_grad[2] else None
+        grad_logits = mu.new_empty((rows, count)) if ctx.needs_input_grad[4] else None
         _kernel(backend_for(mu.device), "backward", mu.dtype, count, dim)(
             rows, mu=mu, log_var=log_var, logits=logits, noise=noise, chosen=chosen, scores=scores,
             grad_z=None if grad_z is None else aligned(grad_z),
@@ -161,12 +150,11 @@ class _Differentiable(torch.autograd.Function):
         )  # fmt: skip
         if grad_logits is not None and logits.ndim == 1:
             grad_logits = grad_logits.sum(0)
-        return grad_mu, grad_log_var, grad_logits, None, None, None, None
+        return None, None, grad_mu, grad_log_var, grad_logits, None, None
 
 
-def _check_arguments(
-    mu: Tensor, log_var: Tensor, logits: Tensor | None, noise: Tensor | None, components: Tensor | None
-) -> None:
+def _check_arguments(inputs: _Inputs) -> None:
+    mu, log_var, logits, noise, components = inputs
     check_float("mu", mu)
     check_float("log_var", log_var, mu)
     if mu.ndim not in (2, 3) or mu.numel() == 0:
@@ -186,11 +174,9 @@ def _check_arguments(
             f"{tuple(mu.shape)}; leave it out, or give mu and log_var the shape (rows, components, dim)"
         )
     if logits is not None:
-        check_float("logits", logits, mu)
-        check_shape("logits", logits, *((rows, count) if logits.ndim > 1 else (count,)))
+        check_tensor("logits", logits, *((rows, count) if logits.ndim > 1 else (count,)), like=mu)
     if noise is not None:
-        check_float("noise", noise, mu)
-        check_shape("noise", noise, rows, dim)
+        check_tensor("noise", noise, rows, dim, like=mu)
         if noise.requires_grad:
             raise InputError("noise requires a gradient, which is not computed; pass noise.detach()")
     if components is not None:
@@ -202,20 +188,13 @@ def _check_arguments(
             )
 
 
-def _raise_if_not_finite(
-    log_q: Tensor,
-    mu: Tensor,
-    log_var: Tensor,
-    logits: Tensor | None,
-    noise: Tensor | None,
-    components: Tensor | None,
-) -> None:
+def _raise_if_not_finite(log_q: Tensor, inputs: _Inputs) -> None:
+    mu, log_var, logits, noise, components = inputs
     if log_q.isfinite().all():
         return
     check_finite("mu", mu)
     check_finite("log_var", log_var)
-    if noise is not None:
-        check_finite("noise", noise)
+    check_finite("noise", noise)
     row = int((~log_q.isfinite()).nonzero()[0])
     if logits is not None:
         check_finite("logits", logits.masked_fill(logits.isneginf(), 0))

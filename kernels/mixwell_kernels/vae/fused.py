@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch import Tensor
 
 from mixwell_kernels.runtime import Backend, Kernel, Program
 from mixwell_kernels.vae.rows import RowLayout
@@ -36,13 +37,8 @@ def suits(dtype: torch.dtype, sizes: Sizes, rows: int) -> bool:
 
 
 def run(
-    backend: Backend,
-    weights: VaeWeights,
-    x: torch.Tensor,
-    noise: torch.Tensor | None,
-    seed: int,
-    mailbox: int,
-) -> tuple[torch.Tensor, ...]:
+    backend: Backend, weights: VaeWeights, x: Tensor, noise: Tensor | None, seed: int, mailbox: int
+) -> tuple[Tensor, ...]:
     """Returns elbo, recon and kl."""
     rows = x.shape[0]
     kernel, shared = _kernel(backend, x.dtype, weights.sizes)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from mixwell_kernels.checks import check_range, resolve_seed
-from mixwell_kernels.runtime import Backend, Program, backend_for
-from mixwell_kernels.runtime.alignment import aligned
+from mixwell_kernels.errors import CheckCancelled
+from mixwell_kernels.runtime import Backend, aligned, backend_for
 from mixwell_kernels.vae.batched import batch_rows, workspace_bytes
 from mixwell_kernels.vae.bound import check_rows
-from mixwell_kernels.vae.coding import Pause, check_overflow, logits_before_bias, posterior
-from mixwell_kernels.vae.rows import RowKernel, RowLayout
+from mixwell_kernels.vae.coding import check_overflow, logits_before_bias, posterior
+from mixwell_kernels.vae.rows import row_kernel
 from mixwell_kernels.vae.weights import VaeWeights
 
 MAX_DRAWS = 2**32
@@ -28,10 +28,6 @@ class LogLikelihood:
     seed: int
 
 
-def program(gpu: bool, dtype: torch.dtype, dim: int) -> Program:
-    return RowLayout.choose(gpu, dim).program("vae/likelihood.cu", dtype)
-
-
 def likelihood_bytes(backend: Backend, weights: VaeWeights, rows: int, n: int) -> int:
     """The device memory that a call needs, its results included."""
     at_once = min(rows * n, batch_rows(backend, weights))
@@ -39,16 +35,18 @@ def likelihood_bytes(backend: Backend, weights: VaeWeights, rows: int, n: int) -
 
 
 def log_likelihood(
-    weights: VaeWeights, x: Tensor, n: int, *, seed: int | None = None, between_batches: Pause = None
+    weights: VaeWeights,
+    x: Tensor,
+    n: int,
+    seed: int | None = None,
+    check_cancelled: CheckCancelled | None = None,
 ) -> LogLikelihood:
     """Estimate log p(x) from `n` draws of each row's posterior. In expectation it is a lower bound."""
     check_range("n", n, 1, MAX_DRAWS)
     check_rows("x", weights, x)
     seed, backend, (input_dim, _, latent_dim) = resolve_seed(seed), backend_for(x.device), weights.sizes
-    propose, weigh = (
-        _kernel(backend, "propose", x.dtype, latent_dim),
-        _kernel(backend, "weigh", x.dtype, input_dim),
-    )
+    propose = row_kernel(backend, "vae/likelihood.cu", "propose", x.dtype, latent_dim)
+    weigh = row_kernel(backend, "vae/likelihood.cu", "weigh", x.dtype, input_dim)
     room = batch_rows(backend, weights)
     rows_at_once = max(1, room // n)
     # The logs of the sums of the weights and of their squares.
@@ -58,9 +56,9 @@ def log_likelihood(
         inputs = aligned(x[part].detach())
         heads = posterior(weights, inputs)
         for first_draw in range(0, n, room):
-            if (first_row or first_draw) and between_batches:
+            if (first_row or first_draw) and check_cancelled:
                 backend.synchronize()
-                between_batches()
+                check_cancelled()
             draws = min(room, n - first_draw)
             count = len(inputs) * draws
             z, log_ratio = x.new_empty((count, latent_dim)), x.new_empty(count)
@@ -77,9 +75,3 @@ def log_likelihood(
             totals[:, part] = torch.logaddexp(totals[:, part], sums)
     check_overflow("the log-likelihood", totals)
     return LogLikelihood(totals[0] - math.log(n), (2 * totals[0] - totals[1]).exp(), seed)
-
-
-def _kernel(backend: Backend, name: str, dtype: torch.dtype, dim: int) -> RowKernel:
-    return RowKernel.load(
-        backend, RowLayout.choose(backend.gpu, dim), program(backend.gpu, dtype, dim), name, dim
-    )

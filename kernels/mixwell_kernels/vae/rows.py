@@ -1,17 +1,14 @@
 """Launches kernels that give each row to one team (see rows.cuh)."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mixwell_kernels.runtime import Backend, Kernel, Program
+from mixwell_kernels.runtime import Backend, Kernel, Program, next_power_of_two
 
 _CPU_BLOCK_VALUES = 1 << 15  # enough work to be worth waking another core
-
-
-def next_power_of_two(value: int) -> int:
-    return 1 << max(0, value - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -53,3 +50,10 @@ class RowKernel:
 
     def __call__(self, rows: int, **arguments: Any) -> None:
         self.kernel(-(-rows // self.rows_per_block), self.threads, rows=rows, **arguments)
+
+
+@functools.lru_cache(512)
+def row_kernel(backend: Backend, source: str, name: str, dtype: torch.dtype, dim: int) -> RowKernel:
+    """For rows of `dim` values, in the usual layout."""
+    layout = RowLayout.choose(backend.gpu, dim)
+    return RowKernel.load(backend, layout, layout.program(source, dtype), name, dim)

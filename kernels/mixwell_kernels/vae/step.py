@@ -1,14 +1,17 @@
-"""One training step as twelve launches that can be replayed (see training.cu)."""
+"""One training step as twelve launches that can be replayed (see training.cu).
+
+All but the first are a matrix product and what follows it: a ReLU, the draw, the loss or Adam's update. So
+weight gradients are never stored. A small batch waits on latency, so each kernel takes its own product; for
+large ones and on the CPU, a library does. The step count is on the device, so one CUDA graph serves all.
+"""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from mixwell_kernels.runtime import Backend, Program
-from mixwell_kernels.runtime.backend import Launch
+from mixwell_kernels.runtime import Launch, Program, backend_for
 from mixwell_kernels.vae.batched import product
 from mixwell_kernels.vae.packed import Packed, Sizes, layer_shapes, width
 from mixwell_kernels.vae.rows import RowLayout
@@ -36,19 +39,13 @@ def row_values(sizes: Sizes) -> int:
     return 4 * inputs + 5 * hidden + 9 * latent
 
 
-class Step:
+class TrainingStep:
     """Calling it queues the next step. Fill `order` before each epoch; `losses` adds up minus the ELBOs."""
 
     def __init__(
-        self,
-        backend: Backend,
-        packed: Packed,
-        x: Tensor,
-        batch_size: int,
-        learning_rate: float,
-        seed: int,
-        first_step: int,
+        self, packed: Packed, x: Tensor, batch_size: int, learning_rate: float, seed: int, first_step: int
     ) -> None:
+        backend = backend_for(x.device)
         rows, parameters = -(-batch_size // 4) * 4, parameter_count(packed.sizes)
         self.work = rows * parameters
         self.fused = backend.gpu and self.work <= MAX_FUSED_WORK
@@ -62,13 +59,8 @@ class Step:
         batch, encoded, z, decoded, kept, d_logits, d_decoded, d_heads, d_encoded = _matrices(
             x, rows, inputs, hidden, latent, hidden, 3 * latent, inputs, hidden, 2 * latent, hidden
         )
-        for activation, size in (
-            (batch, input_dim),
-            (encoded, hidden_dim),
-            (z, latent_dim),
-            (decoded, hidden_dim),
-        ):
-            activation[:, size] = 1
+        # A column of ones meets the next layer's bias.
+        batch[:, input_dim] = encoded[:, hidden_dim] = z[:, latent_dim] = decoded[:, hidden_dim] = 1
         self.losses = x.new_zeros(rows * (inputs + latent) // 4, dtype=torch.float64)
         recon, kl = self.losses.split([rows * inputs // 4, rows * latent // 4])
         largest = max(inputs, hidden, 2 * latent)
@@ -85,7 +77,7 @@ class Step:
             learning_rate=learning_rate, **self._shared,
         )  # fmt: skip
         self._actions: list[Any] = [gather]
-        stage, (encoder, heads, decoder, output) = functools.partial(self._add, seed), packed.layers
+        self._seed, stage, (encoder, heads, decoder, output) = seed, self._add, packed.layers
         stage("activate", batch, encoder[0], hidden_dim, encoded)
         stage("draw", encoded, heads[0], latent_dim, z, kept, kl)
         stage("activate", z, decoder[0], hidden_dim, decoded)
@@ -98,26 +90,15 @@ class Step:
         stage("activate_backward", d_heads, heads[0].T, hidden_dim, d_encoded, encoded)
         stage("update", d_heads.T, encoded.T, hidden_dim + 1, heads[0], heads[1:])
         stage("update", d_encoded.T, batch.T, input_dim + 1, encoder[0], encoder[1:])
-        self._queue: list[Callable[[], object]] = (
-            [backend.graph(self._actions)] if self.fused else self._actions
-        )
+        self._queue = [backend.graph(self._actions)] if self.fused else self._actions
 
     def __call__(self) -> None:
         for action in self._queue:
             action()
 
-    def _add(
-        self,
-        seed: int,
-        name: str,
-        left: Tensor,
-        right: Tensor,
-        length: int,
-        out: Tensor,
-        kept: Tensor | None = None,
-        losses: Tensor | None = None,
-    ) -> None:
-        """A kernel on the first `length` columns of left @ right.T."""
+    def _add(self, name: str, left: Tensor, right: Tensor, length: int, out: Tensor, *more: Tensor) -> None:
+        """A kernel on the first `length` columns of left @ right.T. `more` is its `kept` and `losses`."""
+        kept, losses, *_ = *more, None, None
         (rows, depth), columns, threads = left.shape, len(right), self._layout.threads
         if self._sums is None:
             # Large squares read less; small ones fill the card.
@@ -131,9 +112,9 @@ class Step:
         launch: Launch = self._backend.kernel(self._program, name).bind(
             blocks, threads, shared, left=_stored(left), right=_stored(right), sums=sums, rows=rows,
             columns=columns, depth=depth, length=length, side=side, out=out, kept=kept, losses=losses,
-            seed=seed, **self._shared,
+            seed=self._seed, **self._shared,
         )  # fmt: skip
-        self._actions.append(replace(launch, aside=name == "update"))
+        self._actions.append(replace(launch, leaf=name == "update"))
 
     def _row_blocks(self, rows: int, columns: int) -> int:
         layout = self._layout

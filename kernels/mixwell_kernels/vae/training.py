@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_range, resolve_seed
-from mixwell_kernels.errors import InputError
+from mixwell_kernels.errors import CheckCancelled, InputError
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vae.bound import check_rows, elbo
-from mixwell_kernels.vae.coding import Pause
 from mixwell_kernels.vae.packed import Packed, TrainingState
-from mixwell_kernels.vae.step import Step, parameter_count, row_values
+from mixwell_kernels.vae.step import TrainingStep, parameter_count, row_values
 from mixwell_kernels.vae.weights import VaeWeights
 
 DEFAULT_BATCH_SIZE, DEFAULT_LEARNING_RATE = 128, 1e-3
@@ -51,7 +50,7 @@ class Trainer:
 
     Random numbers are addressed by the state's own counts of steps and epochs, so with one seed it does
     not matter how epochs are split between trainers. `state` is always that of the last whole epoch.
-    `between_batches` is called within a long validation, and may raise to stop it.
+    `check_cancelled` is called within a long validation, and may raise to stop it.
     """
 
     def __init__(
@@ -63,7 +62,7 @@ class Trainer:
         batch_size: int = DEFAULT_BATCH_SIZE,
         learning_rate: float = DEFAULT_LEARNING_RATE,
         seed: int | None = None,
-        between_batches: Pause = None,
+        check_cancelled: CheckCancelled | None = None,
     ) -> None:
         check_range("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         if not 0 < learning_rate < math.inf:
@@ -76,13 +75,11 @@ class Trainer:
         self.state, self.seed = state, resolve_seed(seed)
         self.history: list[Epoch] = []
         self.diverged = False
-        self._backend, self._validation, self._pause = backend_for(x.device), validation, between_batches
+        self._backend, self._validation, self._check = backend_for(x.device), validation, check_cancelled
         self._rows, self._batch_size = len(x), min(batch_size, len(x))
         self._packed = Packed(state)
-        self._step = Step(
-            self._backend, self._packed, x.detach().contiguous(), self._batch_size, learning_rate, self.seed,
-            state.steps,
-        )  # fmt: skip
+        x = x.detach().contiguous()
+        self._step = TrainingStep(self._packed, x, self._batch_size, learning_rate, self.seed, state.steps)
         self._whole = True
         self._probe = x[:DEFAULT_BATCH_SIZE] if learning_rate > _GENTLE_RATE else None
         self.path = "fused" if self._step.fused else "batched"
@@ -120,10 +117,10 @@ class Trainer:
     def _assess(self, weights: VaeWeights) -> Epoch | None:
         figures = [self._step.losses.sum() / -self._rows, self._packed.values.sum().double()]
         if self._validation is not None:
-            bounds = elbo(
-                weights, self._validation, seed=self.seed, validate=False, between_batches=self._pause
-            ).elbo
-            figures.append(bounds.mean(dtype=torch.float64))
+            held = elbo(
+                weights, self._validation, seed=self.seed, validate=False, between_batches=self._check
+            )
+            figures.append(held.elbo.mean(dtype=torch.float64))
         values = torch.stack(figures).tolist()
         if not all(map(math.isfinite, values)):
             return None

@@ -19,13 +19,8 @@ def parameter_shapes(input_dim: int, hidden_dim: int, latent_dim: int) -> dict[s
     """The shape of each entry of a state dict. Refuses sizes past the limits."""
     for name, size in ("input_dim", input_dim), ("hidden_dim", hidden_dim), ("latent_dim", latent_dim):
         check_range(name, size, 1, MAX_WIDTH)
-    layers = (
-        (hidden_dim, input_dim),
-        (latent_dim, hidden_dim),
-        (latent_dim, hidden_dim),
-        (hidden_dim, latent_dim),
-        (input_dim, hidden_dim),
-    )
+    head = latent_dim, hidden_dim
+    layers = (hidden_dim, input_dim), head, head, (hidden_dim, latent_dim), (input_dim, hidden_dim)
     count = sum(outputs * (inputs + 1) for outputs, inputs in layers)
     check_range("the number of parameters", count, 1, MAX_PARAMETERS)
     return dict(zip(KEYS, (shape for layer in layers for shape in (layer, layer[:1])), strict=True))
@@ -102,9 +97,8 @@ class VaeWeights:
         state_dict = {}
         for key, shape in shapes.items():
             bound = shapes[key.replace("bias", "weight")][1] ** -0.5
-            state_dict[key] = torch.empty(shape, dtype=torch.float32).uniform_(
-                -bound, bound, generator=generator
-            )
+            values = torch.empty(shape, dtype=torch.float32)
+            state_dict[key] = values.uniform_(-bound, bound, generator=generator)
         return cls.of(state_dict, device, dtype)
 
     @functools.cached_property

@@ -51,9 +51,8 @@ def _search(objective: Objective, at: Evaluation, history: list[Pair], tolerance
             move = length * move
             if length == 1:
                 trial, move = _extended(objective, at, trial, move, 0.9 if history else _STILL_STEEP)
-            return Climb(
-                trial, _remembered(history, at, trial, move), slope / 2, trial.value - at.value, met_wall
-            )
+            history = _remembered(history, at, trial, move)
+            return Climb(trial, history, slope / 2, trial.value - at.value, met_wall)
         met_wall = math.isinf(rise)
         length *= min(max(0.5 * length * slope / (length * slope - rise), 0.1), 0.5)
     return Climb(at, [], slope / 2, 0.0, met_wall)

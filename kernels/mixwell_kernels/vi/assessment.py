@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mixwell_kernels.cancel import CheckCancelled, never_cancelled
+from mixwell_kernels.errors import CheckCancelled, never_cancelled
 from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.pareto import trusted_k
 from mixwell_kernels.importance.proposal import Proposal
@@ -61,9 +61,8 @@ def assess(fit: Fit, check_cancelled: CheckCancelled = never_cancelled) -> Asses
     weighted = tally.finish() if len(finite) else None
     pareto_k = weighted.pareto_k if weighted else math.inf
     warnings = fit.state.warnings + _status_warnings(fit)
-    elbo, error = (
-        (float(finite.mean()), float(finite.std()) / n**0.5) if len(finite) > 1 else (math.nan, math.nan)
-    )
+    elbo = float(finite.mean())
+    error = float(finite.std()) / n**0.5 if len(finite) > 1 else math.nan
     if not math.isfinite(elbo + error):
         elbo = fit.state.trace[-1]
     if failing is not None:
@@ -78,9 +77,9 @@ def assess(fit: Fit, check_cancelled: CheckCancelled = never_cancelled) -> Asses
             f"k-hat is {pareto_k:.2f}, above {trusted_k(n):.2f}: the fit misses part of the posterior "
             f"and is probably too narrow, so do not trust its spread. {_remedy(fit)}"
         )
-    missed = _moment_warnings(fit) or (
-        _mass_warnings(fit, weighted.raw) if weighted and weighted.reliable else []
-    )
+    missed = _moment_warnings(fit)
+    if not missed and weighted and weighted.reliable:
+        missed = _mass_warnings(fit, weighted.raw)
     return Assessment(elbo, error, pareto_k, warnings + missed)
 
 

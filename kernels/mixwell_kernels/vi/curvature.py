@@ -26,9 +26,8 @@ class Curvature:
         if self.benign:
             return
         for damping in _DAMPINGS if far and len(matrix) > _SMALL_DIM else ():
-            self._steady = self._matrix + np.diag(
-                damping * np.maximum(np.abs(matrix.diagonal()), LEAST_CURVATURE)
-            )
+            ridge = damping * np.maximum(np.abs(matrix.diagonal()), LEAST_CURVATURE)
+            self._steady = self._matrix + np.diag(ridge)
             if _steady_factor(self._steady) is not None:
                 return
         # The estimate's error is a factor on its right, so its singular values keep their relative
@@ -38,11 +37,9 @@ class Curvature:
 
     def solve(self, gradient: Array) -> Array:
         """Newton's step, with negative curvature taken as positive."""
-        return (
-            np.linalg.solve(self._steady, gradient)
-            if self._root is None
-            else self._root @ (gradient @ self._root)
-        )
+        if self._root is None:
+            return np.linalg.solve(self._steady, gradient)
+        return self._root @ (gradient @ self._root)
 
     def matching_scale(self) -> Array:
         """The lower factor of the inverse, with the eigenvalues held within their bounds."""

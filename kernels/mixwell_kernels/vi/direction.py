@@ -43,9 +43,8 @@ class _Preconditioner:
         slopes, spreads = self._whitened(gradient.means), q.diagonals(gradient.scales) / self._weights
         self._diagonals = np.maximum(1 - spreads, LEAST_CURVATURE)
         if at.curvature is not None:
-            self._curvatures = [
-                Curvature(m, far=g @ g > 1) for m, g in zip(at.curvature, slopes, strict=True)
-            ]
+            pairs = zip(at.curvature, slopes, strict=True)
+            self._curvatures = [Curvature(matrix, far=slope @ slope > 1) for matrix, slope in pairs]
         # Times the gradient, this moves a deviation to curvature^(-1/2).
         roots = np.maximum(np.sqrt(self._diagonals), self._diagonals * MOST_CURVATURE**-0.5)
         self._scale_factors = 1 / ((roots + self._diagonals) * self._weights)

@@ -3,8 +3,8 @@
 import torch
 from threadpoolctl import ThreadpoolController
 
-from mixwell_kernels.cancel import CheckCancelled, never_cancelled
 from mixwell_kernels.density.base import Density
+from mixwell_kernels.errors import CheckCancelled, never_cancelled
 from mixwell_kernels.vi.family import Array
 
 _UNPINNED_ELEMENTS = 2048  # so few that pinned memory would cost more to get than it saves
@@ -16,9 +16,8 @@ def keep_numpy_to_one_thread() -> None:
     Call it before other threads load libraries: it walks the loader's list under the loader's lock.
     """
     pools = ThreadpoolController()
-    pools.select(filepath=[pool["filepath"] for pool in pools.info() if "numpy" in pool["filepath"]]).limit(
-        limits=1
-    )
+    paths = [pool["filepath"] for pool in pools.info() if "numpy" in pool["filepath"]]
+    pools.select(filepath=paths).limit(limits=1)
 
 
 class Evaluator:
@@ -54,9 +53,7 @@ class RoundTrip:
         array = host.numpy()
         self.points, self.slopes = array[: 2 * size].reshape(2, count, dim)
         self.values = array[2 * size :]
-        self._host, self._device = (
-            memory.split_with_sizes([size, size + count]) for memory in (host, device)
-        )
+        self._host, self._device = (x.split_with_sizes([size, size + count]) for x in (host, device))
         gradients, values = self._device[1].split_with_sizes([size, count])
         self._tensors = self._device[0].view(count, dim), values, gradients.view(count, dim)
 

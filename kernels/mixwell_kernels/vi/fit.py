@@ -4,19 +4,17 @@ Each stage maximises the ELBO on fixed draws, four times as many as the stage be
 gains on its fresh draws measures the error that the last one's draws had left.
 """
 
-import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 import torch
 
-from mixwell_kernels.cancel import CheckCancelled, never_cancelled
 from mixwell_kernels.checks import check_finite
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.start import find_start
-from mixwell_kernels.errors import InputError
+from mixwell_kernels.errors import CheckCancelled, InputError, never_cancelled
 from mixwell_kernels.vi import approach
 from mixwell_kernels.vi.ascent import Climb, climb
 from mixwell_kernels.vi.direction import Pair
@@ -80,10 +78,6 @@ class Fit:
         self._current: tuple[Objective, Evaluation] | None = None
 
     @classmethod
-    def of(cls, density: Density, state: FitState) -> "Fit":
-        return cls(Evaluator(density), state)
-
-    @classmethod
     def create(
         cls,
         density: Density,
@@ -112,7 +106,7 @@ class Fit:
                 )
                 at, warnings = objective(q), warnings + found
                 while not math.isfinite(at.value) and q.runaway() is None:
-                    at = objective(q := dataclasses.replace(q, scales=q.scales / 4))
+                    at = objective(q := replace(q, scales=q.scales / 4))
         if not math.isfinite(at.value):
             raise no_start(evaluator, points[0])
         state = FitState(
@@ -143,7 +137,7 @@ class Fit:
                 return
             tolerance, resolution, patience = self._stopping_rule(at)
             step = climb(objective, at, state.history, resolution)
-            state = dataclasses.replace(
+            state = replace(
                 state,
                 approximation=step.at.approximation,
                 history=step.history,
@@ -152,19 +146,17 @@ class Fit:
             )
             at = step.at
             if at.approximation.runaway() is not None:
-                state = dataclasses.replace(state, status="unbounded")
+                state = replace(state, status="unbounded")
             elif step.rise <= step.met_wall * self._tolerance or state.quiet_steps >= patience:
-                state = dataclasses.replace(state, status=self._verdict(step))
+                state = replace(state, status=self._verdict(step))
                 if state.status == "running":
                     objective = _objective(self.evaluator, state.options, state.seed, state.stage + 1)
                     at = objective(at.approximation)
-                    state = dataclasses.replace(
-                        state, stage=state.stage + 1, stage_start=at.value, quiet_steps=0
-                    )
+                    state = replace(state, stage=state.stage + 1, stage_start=at.value, quiet_steps=0)
                     if not math.isfinite(at.value):
-                        state = dataclasses.replace(state, status="not_finite")
+                        state = replace(state, status="not_finite")
         running = state.status == "running"
-        self.state = state if running else dataclasses.replace(state, history=[])
+        self.state = state if running else replace(state, history=[])
         self._current = (objective, at) if running else None
 
     def _approach(self, objective: Objective, at: Evaluation) -> None:
@@ -173,9 +165,7 @@ class Fit:
         nearer = approach.approach(self.evaluator, at.approximation, _random(state.seed, _APPROACH_STREAM))
         if nearer.runaway() is None and (there := objective(nearer)).value > at.value:
             at = there
-        self.state = dataclasses.replace(
-            state, approximation=at.approximation, trace=(*state.trace, at.value)
-        )
+        self.state = replace(state, approximation=at.approximation, trace=(*state.trace, at.value))
         self._current = objective, at
 
     def _stopping_rule(self, at: Evaluation) -> tuple[float, float, int]:
@@ -195,21 +185,15 @@ class Fit:
             return "not_finite"
         error = (step.at.value - state.stage_start) / (1 + GROWTH)
         if state.stage + 1 < len(self._counts):
-            return (
-                "converged"
-                if self.draws >= _LEAST_DRAWS and error <= tolerance and not stalled
-                else "running"
-            )
+            settled = self.draws >= _LEAST_DRAWS and error <= tolerance and not stalled
+            return "converged" if settled else "running"
         return "stalled" if stalled else "converged" if error <= _TOLERABLE * tolerance else "noisy"
 
 
 def _checked_init(init: torch.Tensor, dim: int, options: Options) -> Array:
     several = options.components > 1
-    if (
-        init.shape[-1:] != (dim,)
-        or not init.numel()
-        or (init.numel() > dim and not (several and init.ndim == 2))
-    ):
+    too_many = init.numel() > dim and not (several and init.ndim == 2)
+    if init.shape[-1:] != (dim,) or not init.numel() or too_many:
         others = f", or (starts, {dim}) for several" if several else ""
         raise InputError(
             f"init has shape {tuple(init.shape)}; it must have shape ({dim},), one unconstrained "

@@ -10,7 +10,7 @@ from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.mcmc.chains import Chains
-from mixwell_kernels.mcmc.metric import GROUP, Metric
+from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.sampler import Sampler
 from mixwell_kernels.runtime import Backend
 from mixwell_kernels.vi.family import Approximation
@@ -51,12 +51,7 @@ def first_metric(q: Approximation, device: torch.device) -> Metric:
     root = np.concatenate(q.scales * np.sqrt(q.weights)[:, None, None], 1) / scales[:, None]
     vectors, widths, _ = np.linalg.svd(root, full_matrices=False)
     misfit = np.abs(np.log(widths.clip(min=1e-12)))
-    chosen = np.argsort(-misfit, kind="stable")[
-        : min(_MOST_DIRECTIONS, (misfit > np.log(_WORTH_CORRECTING)).sum())
-    ]
-    padding = -len(chosen) % GROUP
-    directions = np.pad(vectors.T[chosen], ((0, padding), (0, 0)))
-    stretches = np.pad(widths[chosen].clip(min=1e-12) - 1, (0, padding))
-    return Metric(
-        *(torch.from_numpy(part).to(device).contiguous() for part in (scales, directions, stretches))
-    )
+    count = min(_MOST_DIRECTIONS, (misfit > np.log(_WORTH_CORRECTING)).sum())
+    chosen = np.argsort(-misfit, kind="stable")[:count]
+    parts = scales, vectors.T[chosen], widths[chosen].clip(min=1e-12) - 1
+    return Metric.low_rank(*(torch.from_numpy(part).to(device) for part in parts))

@@ -49,9 +49,8 @@ class Objective:
         self._identity = np.eye(dim) if self._matrices else np.ones(dim)
         self._lower = np.tri(dim) if dense else None
         small = self._matrices and self.count * dim * dim <= _HOST_PRODUCT and self.count < evaluator.rows
-        self._round_trip = (
-            RoundTrip(evaluator, self.count + 1) if small and evaluator.density.path == "fused" else None
-        )
+        small = small and evaluator.density.path == "fused"
+        self._round_trip = RoundTrip(evaluator, self.count + 1) if small else None
 
     @functools.cached_property
     def _device_noise(self) -> torch.Tensor:
@@ -69,9 +68,8 @@ class Objective:
         scales, curvature = whitened, None
         if self._matrices:
             scales = whitened.diagonal(0, 1, 2) if self._lower is None else whitened * self._lower
-            curvature = self._identity - (
-                whitened / q.weights[:, None, None] if len(logits) > 1 else whitened
-            )
+            each = whitened / q.weights[:, None, None] if len(logits) > 1 else whitened
+            curvature = self._identity - each
         gradient = joined(means, scales, logits)
         finite = math.isfinite(value + gradient.sum() + (0 if curvature is None else curvature.sum()))
         return Evaluation(q, value if finite else -math.inf, gradient, curvature, peak)
@@ -90,14 +88,12 @@ class Objective:
     def _on_device(self, q: Approximation) -> tuple[float, float, Array, Array]:
         noise, dim = self._device_noise, self.evaluator.dim
         placing = self.evaluator.to_device(np.concatenate([q.means, q.scales[0].T if q.dense else q.scales]))
-        values, slopes = self.evaluator(
-            (torch.addmm if q.dense else torch.addcmul)(placing[0], noise, placing[1:])
-        )
+        points = (torch.addmm if q.dense else torch.addcmul)(placing[0], noise, placing[1:])
+        values, slopes = self.evaluator(points)
         slopes, noise = slopes[:-1], noise[:-1]
         crossed = slopes.T @ noise if self._matrices else (slopes * noise).sum(0)
-        flat = (
-            torch.cat([values[:-1].sum(0, True), values[-1:], slopes.sum(0), crossed.view(-1)]).cpu().numpy()
-        )
+        sums = values[:-1].sum(0, True), values[-1:], slopes.sum(0), crossed.view(-1)
+        flat = torch.cat(sums).cpu().numpy()
         return flat[0], flat[1], flat[2 : 2 + dim], flat[2 + dim :].reshape(crossed.shape)
 
     def _whitened(self, q: Approximation, crossed: Array) -> Array:
@@ -115,9 +111,9 @@ class Objective:
         )
 
         def times(vectors: torch.Tensor, factors: torch.Tensor, transposed: bool) -> torch.Tensor:
-            return (
-                vectors @ (factors.mT if transposed else factors) if q.dense else vectors * factors[:, None]
-            )
+            if not q.dense:
+                return vectors * factors[:, None]
+            return vectors @ (factors.mT if transposed else factors)
 
         def outer_sums(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
             return left.mT @ right if self._matrices else (left * right).sum(1)
@@ -130,9 +126,8 @@ class Objective:
         responsibilities = (parts - log_q).exp()
         pulls = times(white, whiteners, False)  # each component's gradient of -log density
         # The parameters act through the draws (the path), and through log q itself (the score).
-        paths = ((slopes + (responsibilities[..., None] * pulls).sum(0)) * shares[:, None]).view(
-            count, -1, dim
-        )
+        paths = (slopes + (responsibilities[..., None] * pulls).sum(0)) * shares[:, None]
+        paths = paths.view(count, -1, dim)
         scores = (responsibilities * shares)[..., None]
         results = [
             (log_p - log_q).view(count, -1).mean(1),

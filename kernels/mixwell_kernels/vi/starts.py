@@ -49,8 +49,8 @@ def best_point(evaluator: Evaluator, points: torch.Tensor) -> Array:
     candidates = torch.cat([origin + (points - origin) * shrink for shrink in _SHRINKS])
     values, slopes = evaluator(candidates)
     heights = (values + 0 * slopes.sum(1)).nan_to_num(-math.inf, -math.inf).cpu().numpy()
-    tolls = np.repeat(-np.log10(_SHRINKS) * _FAR_BELOW / 10, len(points))
-    return candidates[int(np.argmax(heights - tolls))].cpu().numpy()
+    penalties = np.repeat(-np.log10(_SHRINKS) * _FAR_BELOW / 10, len(points))
+    return candidates[int(np.argmax(heights - penalties))].cpu().numpy()
 
 
 def no_start(evaluator: Evaluator, point: Array) -> InputError:
@@ -102,10 +102,9 @@ def mixture_start(
 def _together(modes: list[Evaluation]) -> Approximation:
     """Each weighs what its ELBO says of its mass."""
     values = np.array([mode.value for mode in modes])
-    means, scales = zip(
-        *((mode.approximation.means, mode.approximation.scales) for mode in modes), strict=True
-    )
-    return Approximation(np.concatenate(means), np.concatenate(scales), values - values.max())
+    means = np.concatenate([mode.approximation.means for mode in modes])
+    scales = np.concatenate([mode.approximation.scales for mode in modes])
+    return Approximation(means, scales, values - values.max())
 
 
 def _search(objective: Objective, modes: list[Evaluation], count: int, random: np.random.Generator) -> None:
@@ -186,9 +185,8 @@ def _with_another_component(
     evaluator: Evaluator, q: Approximation, random: np.random.Generator
 ) -> Approximation:
     """A light one, towards the draw at which q falls furthest short of the target."""
-    points, log_q = Proposal(q.mixture(), evaluator.density.backend).draw(
-        int(random.integers(2**63)), 0, _PROBES
-    )
+    proposal = Proposal(q.mixture(), evaluator.density.backend)
+    points, log_q = proposal.draw(int(random.integers(2**63)), 0, _PROBES)
     shortfalls = (evaluator(points)[0] - log_q).nan_to_num(-math.inf, -math.inf)
     point = points[shortfalls.argmax()].cpu().numpy()
     parent = int(np.square((point - q.means) / q.deviations).sum(1).argmin())

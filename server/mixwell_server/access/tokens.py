@@ -1,7 +1,7 @@
 """Bearer tokens: the file that maps them to owners, and the check before each call."""
 
-import codecs
 import hashlib
+import json
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
@@ -31,8 +31,7 @@ def _digest(token: str) -> bytes:
 
 def parse_tokens(content: bytes) -> dict[bytes, str]:
     """Owners by their tokens' digests. Errors give a line's number and never its text."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = content.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+    lines = content.decode(json.detect_encoding(content), errors="replace").splitlines()
     owners: dict[bytes, str] = {}
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):

@@ -1,1 +1,1 @@
-"""What the whole server uses: settings, limits, logs, metrics, memory accounting and threads."""
+"""What the whole server uses: settings, limits, logs, metrics, memory accounting, threads and time slices."""

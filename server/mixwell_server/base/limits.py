@@ -1,7 +1,7 @@
 """Every stated limit, by the name under which clients see it."""
 
 from mixwell.wire.codec import MAX_AXES
-from mixwell_kernels import compiler
+from mixwell_kernels.compiler import limits as compiler
 from mixwell_kernels.importance import estimate
 from mixwell_kernels.importance.reservoir import MAX_RESAMPLED
 from mixwell_kernels.mcmc import chains

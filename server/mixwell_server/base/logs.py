@@ -1,4 +1,8 @@
-"""Structured logs on standard error. A record's `extra` entries become fields of its line."""
+"""Structured logs on standard error. A record's `extra` entries become fields of its line.
+
+A logger's name is a field too, and operators filter by it. So every name is a literal, and stays as it was
+released wherever its module moves.
+"""
 
 import contextlib
 import json
@@ -83,7 +87,7 @@ class _Writer(logging.Handler):
             self._lines.task_done()
 
 
-class _Allowance:
+class _RateLimit:
     """Lines left in this second, and calls that went without one."""
 
     def __init__(self, lines: int) -> None:
@@ -102,7 +106,7 @@ class CallLog:
 
     def __init__(self, method: str) -> None:
         self._method, self._every_call = method, _calls.isEnabledFor(logging.DEBUG)
-        self._ok, self._failed = _Allowance(_OK_LINES_PER_SECOND), _Allowance(_FAILED_LINES_PER_SECOND)
+        self._ok, self._failed = _RateLimit(_OK_LINES_PER_SECOND), _RateLimit(_FAILED_LINES_PER_SECOND)
 
     def ended(
         self,
@@ -113,9 +117,9 @@ class CallLog:
         code: str = "OK",
         error: str = "",
     ) -> None:
-        allowance = self._ok if code == "OK" else self._failed
-        if not (self._every_call or allowance.take()):
-            allowance.skipped += 1
+        limit = self._ok if code == "OK" else self._failed
+        if not (self._every_call or limit.take()):
+            limit.skipped += 1
             return
         level = _CODE_LEVELS.get(code, logging.INFO)
         if not _calls.isEnabledFor(level):
@@ -129,7 +133,7 @@ class CallLog:
             "code": code,
             "seconds": round(seconds, 6),
             **({"error": error} if error else {}),
-            **({"skipped": allowance.skipped} if allowance.skipped else {}),
+            **({"skipped": limit.skipped} if limit.skipped else {}),
         }
-        allowance.skipped = 0
+        limit.skipped = 0
         _calls.log(level, "call", extra=fields)

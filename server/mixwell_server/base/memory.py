@@ -6,6 +6,7 @@ import resource
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -25,22 +26,27 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 CGROUP = Path("/sys/fs/cgroup")
 
 # Each frees what it can of a device on which work does not fit.
-reliefs: list[Callable[[torch.device], None]] = []
-_relieving = threading.Lock()
-_promised: dict[object, int] = {}
+reclaimers: list[Callable[[torch.device], None]] = []
+_reclaiming = threading.Lock()
+_reserved: dict[object, int] = {}
+
+
+class Space(NamedTuple):
+    free: int  # bytes
+    total: int
 
 
 def require_memory(device: torch.device, size: int, what: str, remedy: str = "use a smaller size") -> None:
     if size <= _ALWAYS_FITS:
         return
     free, total = memory_of(device)
-    if 0.9 * free < size <= 0.9 * total and _relieving.acquire(blocking=False):
+    if 0.9 * free < size <= 0.9 * total and _reclaiming.acquire(blocking=False):
         try:
-            for relieve in reliefs:
-                relieve(device)
+            for reclaim in reclaimers:
+                reclaim(device)
         finally:
-            _relieving.release()
-        free, _ = memory_of(device)
+            _reclaiming.release()
+        free = memory_of(device).free
     if size > 0.9 * free:
         raise LimitError(
             f"{what} would take {size / 2**30:,.2f} GiB of {device} memory, and {free / 2**30:,.2f} GiB "
@@ -48,36 +54,36 @@ def require_memory(device: torch.device, size: int, what: str, remedy: str = "us
         )
 
 
-def memory_of(device: torch.device) -> tuple[int, int]:
-    """Free bytes and all bytes. On the host, within the container's limit and the process's."""
+def memory_of(device: torch.device) -> Space:
+    """On the host, within the container's limit and the process's."""
     if device != HOST:
-        return backend_for(device).memory()
+        return Space(*backend_for(device).memory())
     machine = psutil.virtual_memory()
-    bounds = [(machine.available, machine.total), *_container_bounds(), *_process_bounds()]
-    free = min(free for free, _ in bounds) - sum(_promised.copy().values())
-    return max(0, free), min(total for _, total in bounds)
+    bounds = [Space(machine.available, machine.total), *_container_bounds(), *_process_bounds()]
+    free = min(bound.free for bound in bounds) - sum(_reserved.copy().values())
+    return Space(max(0, free), min(bound.total for bound in bounds))
 
 
-def promise(holder: object, size: int) -> None:
+def reserve(holder: object, size: int) -> None:
     """Count host memory that `holder` has yet to fill, and that the system still shows as free."""
     if size:
-        _promised[holder] = size
+        _reserved[holder] = size
     else:
-        _promised.pop(holder, None)
+        _reserved.pop(holder, None)
 
 
-def _container_bounds() -> Iterator[tuple[int, int]]:
+def _container_bounds() -> Iterator[Space]:
     for limit_file, use_file, reclaimable in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError, KeyError):  # no limit reads "max"
             limit, use = (int((CGROUP / name).read_text()) for name in (limit_file, use_file))
             lines = (CGROUP / limit_file).with_name("memory.stat").read_text().splitlines()
-            yield limit - use + int(dict(map(str.split, lines))[reclaimable]), limit
+            yield Space(limit - use + int(dict(map(str.split, lines))[reclaimable]), limit)
 
 
-def _process_bounds() -> Iterator[tuple[int, int]]:
+def _process_bounds() -> Iterator[Space]:
     for kind, use in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            yield limit - getattr(psutil.Process().memory_info(), use, 0), limit
+            yield Space(limit - getattr(psutil.Process().memory_info(), use, 0), limit)
 
 
 def keep_freed_buffers() -> None:
@@ -90,11 +96,11 @@ def keep_freed_buffers() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        # Each thread's own arena would keep that much too, where `give_back` cannot reach it.
+        # Each thread's own arena would keep that much too, where `release_cached` cannot reach it.
         mallopt(_M_ARENA_MAX, 1)
 
 
-def give_back(device: torch.device) -> None:
+def release_cached(device: torch.device) -> None:
     """Return what the allocators cache to the driver and the system."""
     if device.type == "cuda":
         with torch.cuda.device(device):

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from mixwell_kernels.runtime import Backend, statistics
-from mixwell_server.base.memory import memory_of
+from mixwell_server.base.memory import Space, memory_of
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -36,6 +36,7 @@ VI_STEPS = Counter("mixwell_vi_steps", "Steps of variational fits.")
 VI_FITS = Counter("mixwell_vi_fits", "Variational fits that stopped by themselves.", ["status"])
 ELBO_ROWS = Counter("mixwell_elbo_rows", "Rows whose ELBO was evaluated.")
 VAE_TRAINING_ROWS = Counter("mixwell_vae_training_rows", "Rows that VAEs were trained on, in each epoch.")
+FORWARDED = (EM_ROWS,)  # what a Ray worker counts on these is added to the server's
 
 
 class _Runtime(Collector):
@@ -60,15 +61,13 @@ class _Runtime(Collector):
         yield memory
 
 
-def watch_load(
-    calls: Callable[[], int], jobs: Callable[[], int], disk: Callable[[], tuple[int, int]] | None
-) -> None:
+def watch_load(calls: Callable[[], int], jobs: Callable[[], int], disk: Callable[[], Space] | None) -> None:
     OPEN_CALLS.set_function(calls)
     UNFINISHED_JOBS.set_function(jobs)
     for cause in "write", "damaged":
         STATE_ERRORS.labels(cause)
-    STATE_DISK.labels("free").set_function(lambda: disk()[0] if disk else 0)
-    STATE_DISK.labels("total").set_function(lambda: disk()[1] if disk else 0)
+    STATE_DISK.labels("free").set_function(lambda: disk().free if disk else 0)
+    STATE_DISK.labels("total").set_function(lambda: disk().total if disk else 0)
 
 
 def watch_runtime(backend: Backend) -> None:

@@ -1,6 +1,7 @@
 """The flags of `mixwell serve`."""
 
 import contextlib
+import functools
 import ipaddress
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,6 +9,10 @@ from typing import Annotated
 from typer import Option
 
 from mixwell.errors import InvalidArgumentError
+
+_LISTEN = "127.0.0.1:50051"
+_OPEN = "Listen beyond loopback, although anybody who reaches the port can use the server."
+_file, _folder = (functools.partial(Option, metavar=kind) for kind in ("FILE", "FOLDER"))
 
 
 @dataclass(frozen=True)
@@ -18,34 +23,24 @@ class Settings:
     Service, and ours are likely to be called mixwell and mixwell-something.
     """
 
-    listen: Annotated[str, Option(help="HOST:PORT or unix:PATH. Port 0 takes a free one.")] = (
-        "127.0.0.1:50051"
-    )
+    listen: Annotated[str, Option(help="HOST:PORT or unix:PATH. Port 0 takes a free one.")] = _LISTEN
     metrics_listen: Annotated[str, Option(help="HOST:PORT for Prometheus, or 'off'.")] = "127.0.0.1:9464"
     health_listen: Annotated[str, Option(help="HOST:PORT for plaintext gRPC health alone, or 'off'.")] = "off"
     device: Annotated[str, Option(envvar="MIXWELL_DEVICE", help="auto, cuda:N or cpu.")] = "auto"
-    state_dir: Annotated[
-        str | None, Option(metavar="FOLDER", help="Keep resources and jobs here, across restarts.")
-    ] = None
+    state_dir: Annotated[str | None, _folder(help="Keep resources and jobs here, across restarts.")] = None
     ttl: Annotated[str, Option(help="Delete resources unused for this long, such as 30d, or 'off'.")] = "off"
     idle: Annotated[str, Option(help="Move resources unused for this long off the GPU, or 'off'.")] = "5m"
     lease: Annotated[str, Option(help="How long one-shot results outlive a client that vanished.")] = "1h"
     grace: Annotated[str, Option(help="How long running calls may go on after SIGTERM.")] = "5s"
-    tls_cert: Annotated[str | None, Option(metavar="FILE", help="The server's certificate chain.")] = None
-    tls_key: Annotated[str | None, Option(metavar="FILE", help="The key of --tls-cert.")] = None
+    tls_cert: Annotated[str | None, _file(help="The server's certificate chain.")] = None
+    tls_key: Annotated[str | None, _file(help="The key of --tls-cert.")] = None
     tls_client_ca: Annotated[
-        str | None, Option(metavar="FILE", help="Require client certificates from these authorities.")
+        str | None, _file(help="Require client certificates from these authorities.")
     ] = None
     token_file: Annotated[
-        str | None, Option(metavar="FILE", help="Require a bearer token from these lines of OWNER:TOKEN.")
+        str | None, _file(help="Require a bearer token from these lines of OWNER:TOKEN.")
     ] = None
-    allow_unauthenticated: Annotated[
-        bool,
-        Option(
-            "--allow-unauthenticated",
-            help="Listen beyond loopback, although anybody who reaches the port can use the server.",
-        ),
-    ] = False
+    allow_unauthenticated: Annotated[bool, Option("--allow-unauthenticated", help=_OPEN)] = False
     ray: Annotated[
         str | None,
         Option(metavar="ADDRESS", help="Spread large work over this Ray cluster: HOST:PORT or auto."),

@@ -1,1 +1,1 @@
-"""What a call needs besides its handler: admission, transactions and request ids."""
+"""What a call needs besides its handler: admission, transactions, request ids and upkeep."""

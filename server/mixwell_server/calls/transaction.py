@@ -12,19 +12,19 @@ from typing import Any
 
 from mixwell.errors import CancelledError, LimitError, MixwellError, NotFoundError
 from mixwell_server.base.limits import MAX_WAITING_CALLS
-from mixwell_server.base.turns import SHORT_SECONDS
+from mixwell_server.base.time_slices import SHORT_SECONDS
 from mixwell_server.calls.core import Core
-from mixwell_server.calls.ledger import ANSWER, Entry
-from mixwell_server.resources.registry import R, Slot
+from mixwell_server.calls.ledger import ANSWER, RequestRecord
+from mixwell_server.resources.registry import Handle, R
 from mixwell_server.resources.resource import Resource
-from mixwell_server.resources.retention import Life
-from mixwell_server.store import RequestRow
+from mixwell_server.resources.retention import Lifetime
+from mixwell_server.store.index import Message, RequestRow
 
 _LOCK_POLL_SECONDS = 0.05
 _SAVE_SECONDS = 5.0
 _SAVE_SHARE = 0.1  # of a long call's time, at most
 # So that calls which wait for one busy resource cannot use up the open calls.
-_waiting_room = threading.Semaphore(MAX_WAITING_CALLS)
+_waiting_calls = threading.Semaphore(MAX_WAITING_CALLS)
 
 
 class Transaction:
@@ -38,25 +38,25 @@ class Transaction:
     resumed: Any = None
     # Whether the handler can give its answer again from its last `progress`, when the ledger has lost it.
     answers_from_progress = False
-    entry: Entry | None = None
+    record: RequestRecord | None = None  # in the ledger, if the request has an id
     _stopped: tuple[type[MixwellError], str] | None = None
 
     def __init__(self, core: Core, owner: str) -> None:
         self.core, self.registry, self.owner = core, core.registry, owner
-        self._added: list[Slot] = []
-        self._deleted: list[Slot] = []
-        self._held: list[Slot] = []
-        self._changed: list[Slot] = []  # left `hold` since the last commit, and still locked
+        self._added: list[Handle] = []
+        self._deleted: list[Handle] = []
+        self._held: list[Handle] = []
+        self._changed: list[Handle] = []  # left `hold` since the last commit, and still locked
         self._after_commit: list[Callable[[], None]] = []
         now = time.monotonic()
-        self._turn_ends, self._save_due = now + SHORT_SECONDS, now + _SAVE_SECONDS
+        self._slice_ends, self._save_due = now + SHORT_SECONDS, now + _SAVE_SECONDS
 
     def add(self, resource: R) -> R:
-        self._check()  # a caller that has gone would never learn the id
+        self._raise_if_stopped()  # a caller that has gone would never learn the id
         self._added.append(self.registry.add(resource, self.owner))
         return resource
 
-    def find(self, kind: type[Resource] | None, resource_id: str) -> Slot:
+    def find(self, kind: type[Resource] | None, resource_id: str) -> Handle:
         """Of any kind, with None. Does not bring the resource back to the device."""
         return self.registry.find(kind, resource_id, self.owner)
 
@@ -70,59 +70,59 @@ class Transaction:
     @contextlib.contextmanager
     def hold(self, kind: type[R], resource_id: str) -> Iterator[R]:
         """A resource for this call alone. Waits while another call holds it."""
-        slot = self.find(kind, resource_id)
-        if slot in self._changed:
-            self._changed.remove(slot)
-        elif not slot.lock.acquire(blocking=False):
-            self._wait_for(slot)
-        self._held.append(slot)
+        handle = self.find(kind, resource_id)
+        if handle in self._changed:
+            self._changed.remove(handle)
+        elif not handle.lock.acquire(blocking=False):
+            self._wait_for(handle)
+        self._held.append(handle)
         try:
-            self._check()
-            yield self.registry.load(kind, slot)
+            self._raise_if_stopped()
+            yield self.registry.load(kind, handle)
         finally:
-            self._held.remove(slot)
-            slot.last_use = time.time()
+            self._held.remove(handle)
+            handle.last_use = time.time()
             if self.changed_state:
-                self._changed.append(slot)
+                self._changed.append(handle)
             else:
-                slot.lock.release()
+                handle.lock.release()
 
-    def _wait_for(self, slot: Slot) -> None:
-        if not _waiting_room.acquire(blocking=False):
+    def _wait_for(self, handle: Handle) -> None:
+        if not _waiting_calls.acquire(blocking=False):
             raise LimitError(
-                f"{slot.id} is busy, and {MAX_WAITING_CALLS} calls, the limit, are waiting for "
+                f"{handle.id} is busy, and {MAX_WAITING_CALLS} calls, the limit, are waiting for "
                 "resources; try again later"
             )
         began = time.monotonic()
         try:
-            while not slot.lock.acquire(timeout=_LOCK_POLL_SECONDS):
-                self._check()
+            while not handle.lock.acquire(timeout=_LOCK_POLL_SECONDS):
+                self._raise_if_stopped()
         finally:
-            _waiting_room.release()
-        self._turn_ends += time.monotonic() - began
+            _waiting_calls.release()
+        self._slice_ends += time.monotonic() - began
 
-    def checkpoint(self) -> None:
+    def check_cancelled(self) -> None:
         """Call between launches. Raises once the caller has gone, or a held resource is deleted. A call
-        that has run for a while also waits here for its turn."""
-        self._check()
-        if time.monotonic() > self._turn_ends:
-            self._turn_ends = self.core.turns.take(self, self._check)
+        that has run for a while also waits here for a time slice."""
+        self._raise_if_stopped()
+        if time.monotonic() > self._slice_ends:
+            self._slice_ends = self.core.time_slices.acquire(self, self._raise_if_stopped)
 
-    def _check(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._stopped:
             kind, message = self._stopped
             raise kind(message)
-        for slot in self._held:
-            if slot.deleted:
-                raise NotFoundError(f"{slot.id} was deleted while this call ran")
+        for handle in self._held:
+            if handle.deleted:
+                raise NotFoundError(f"{handle.id} was deleted while this call ran")
 
     def stop(
         self, kind: type[MixwellError] = CancelledError, message: str = "the call was cancelled"
     ) -> None:
-        """Make the next checkpoint raise."""
+        """Make the next `check_cancelled` raise."""
         self._stopped = self._stopped or (kind, message)
-        for slot in self._held.copy():
-            if (resource := slot.resource) is not None:
+        for handle in self._held.copy():
+            if (resource := handle.resource) is not None:
                 resource.interrupt()
 
     def after_commit(self, action: Callable[[], None]) -> None:
@@ -135,6 +135,10 @@ class Transaction:
     @property
     def unsaved(self) -> bool:
         return bool(self._added or self._deleted or self._changed or (self._held and self.changed_state))
+
+    def advanced(self, *progress: Any) -> None:
+        """A long call has changed what it holds, and could go on from `progress`."""
+        self.changed_state, self.progress = True, progress
 
     def save(self) -> None:
         """Commit the state so far, with `progress`."""
@@ -149,64 +153,64 @@ class Transaction:
 
     def send_block(self, message: bytes) -> None:
         """Commit, with a message of a stream that carries results of its own."""
-        self._commit((self.entry.blocks, message) if self.entry else None, finished=False)
+        self._commit(Message(self.record.blocks, message) if self.record else None, finished=False)
 
     def finish(self, answer: bytes | None) -> None:
         """The last commit. A repeat of the request gets `answer`."""
-        if not (self.entry or self.changed_state or self._deleted):
-            self._check()  # nobody could ask again for the ids of what it made
+        if not (self.record or self.changed_state or self._deleted):
+            self._raise_if_stopped()  # nobody could ask again for the ids of what it made
         if not self.answers_from_progress:
             self.progress = None
-        self._commit(None if answer is None else (ANSWER, answer), finished=True)
+        self._commit(None if answer is None else Message(ANSWER, answer), finished=True)
 
     def fail(self, error: BaseException) -> None:
         """Keep the part of the work that was done, or undo it."""
         fatal = self.core.faults.is_fatal(error)
-        for slot in [slot for slot in self._added if slot.life == Life.TEMPORARY]:
-            self._added.remove(slot)
-            self.registry.revert(slot)
+        for handle in [handle for handle in self._added if handle.lifetime == Lifetime.TEMPORARY]:
+            self._added.remove(handle)
+            self.registry.revert(handle)
         # Work that cannot be resumed is better done again from its start by the next server.
-        if fatal or not (self.changed_state and self.unsaved) or (self.core.stopping and not self.progress):
+        restart = self.core.admission.stopping and not self.progress
+        if fatal or restart or not (self.changed_state and self.unsaved):
             self._undo()
         else:
             with contextlib.suppress(MixwellError):
                 self.save()
 
     def end(self) -> None:
-        core = self.core
-        core.turns.leave(self)
-        core.dismiss(self)
-        if self.entry:
-            core.ledger.close(self.entry)
+        self.core.time_slices.release(self)
+        self.core.admission.dismiss(self, self.owner)
+        if self.record:
+            self.core.ledger.close(self.record)
 
-    def _touched(self) -> list[Slot]:
+    def _touched(self) -> list[Handle]:
         held = self._held if self.changed_state else []
         return list(dict.fromkeys((*self._added, *self._changed, *held)))
 
-    def _commit(self, message: tuple[int, bytes] | None, finished: bool) -> None:
-        entry, row = self.entry, None
-        if entry:
-            blocks = entry.blocks + (message is not None and message[0] != ANSWER)
-            row = RequestRow(entry.key, entry.fingerprint, self.progress, blocks, finished, message)
+    def _commit(self, message: Message | None, finished: bool) -> None:
+        record, row = self.record, None
+        if record:
+            blocks = record.blocks + (message is not None and message.number != ANSWER)
+            row = RequestRow(record.key, record.fingerprint, self.progress, blocks, finished, message)
         try:
             self.registry.commit(self._touched(), self._deleted, row)
         except BaseException:
             self._undo()
             raise
-        if entry and row:
-            self.core.ledger.record(entry, row)
+        if record and row:
+            self.core.ledger.note_commit(record, row)
         actions = self._after_commit
         self._forget_changes()
         for action in actions:
             action()
 
     def _undo(self) -> None:
-        for slot in self._touched():
-            self.registry.revert(slot)
+        for handle in self._touched():
+            self.registry.revert(handle)
         self.changed_state = False
         self._forget_changes()
 
     def _forget_changes(self) -> None:
-        for slot in self._changed:
-            slot.lock.release()
+        for handle in self._changed:
+            handle.lock.release()
         self._added, self._deleted, self._changed, self._after_commit = [], [], [], []

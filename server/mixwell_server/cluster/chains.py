@@ -3,21 +3,19 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from mixwell_kernels.density.spec import TargetSpec
-from mixwell_kernels.density.target import Target
+from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.drivers.fused import next_launch_length
 from mixwell_kernels.mcmc.state import ChainState
 from mixwell_kernels.mcmc.trace import Trace, join_traces
-from mixwell_kernels.runtime import Backend
-from mixwell_server.cluster import groups, pool
-from mixwell_server.cluster.pool import LocalPool, Shared, Unit, describe_devices
+from mixwell_server.cluster import groups
+from mixwell_server.cluster.pool import Pool, Shared, Unit, describe_devices
 
 _ROUND_SECONDS = 1.0
 _FIRST_ROUND = 8  # iterations
@@ -25,49 +23,34 @@ _FIRST_ROUND = 8  # iterations
 _MANY_CHAINS, _LEAST_OF_MANY, _LEAST_OF_FEW = 16, 8, 2
 
 
-@dataclass
-class GroupedState(ChainState):
-    """The groups decide the next draws, and are replaced whole. The other fields show them together."""
-
-    groups: tuple[ChainState, ...] = ()
-    device: str = ""  # where they last ran
-    rounding: tuple[str, ...] = ()
-
-
 class GroupedChains(Chains):
     """The server owns the state. While workers compute, it yields traces of no iterations."""
 
-    state: GroupedState
-
-    def __init__(self, spec: TargetSpec, target: Target, backend: Backend, state: GroupedState) -> None:
-        super().__init__(target, backend, state)
-        self._spec, self._pool = spec, pool.connected or LocalPool(backend)
+    def __init__(self, spec: TargetSpec, whole: Chains, pool: Pool) -> None:
+        super().__init__(whole.target, whole.backend, dataclasses.replace(whole.state))
+        self._spec = spec
+        self._pool = pool
         self._shared_spec: Shared | None = None
         self._round_length = _FIRST_ROUND
 
     @classmethod
-    def split(cls, spec: TargetSpec, whole: Chains, check: Callable[[], None]) -> "GroupedChains":
+    def split(cls, spec: TargetSpec, whole: Chains, pool: Pool, check_cancelled: CheckCancelled) -> Self:
         """From new chains, whose starting points they keep."""
-        state = whole.state
-        chains = cls(spec, whole.target, whole.backend, GroupedState(**vars(state)))
+        state, chains = whole.state, cls(spec, whole, pool)
         least = _LEAST_OF_MANY if whole.count >= _MANY_CHAINS else _LEAST_OF_FEW
-        count = max(1, min(chains._pool.width(), whole.count // least))
+        count = max(1, min(pool.width(), whole.count // least))
         seeds = np.random.SeedSequence(state.seed).generate_state(count, np.uint64) >> np.uint64(1)
+        parts = seeds.tolist(), state.positions.tensor_split(count), state.step_sizes.tensor_split(count)
         wanted = [
             (dataclasses.replace(state, seed=seed, positions=points, step_sizes=steps),)
-            for seed, points, steps in zip(
-                seeds.tolist(),
-                state.positions.tensor_split(count),
-                state.step_sizes.tensor_split(count),
-                strict=True,
-            )
+            for seed, points, steps in zip(*parts, strict=True)
         ]
-        answers = chains._pool.wait(check, groups.start_chains, wanted, chains._targets(count))
+        answers = pool.wait(check_cancelled, groups.START, wanted, chains._targets(count))
         chains._adopt(answers.values, answers.devices)
         return chains
 
     def precision_warnings(self) -> list[str]:
-        return list(self.state.rounding)
+        return list(self.state.group_precision_warnings)
 
     def warm_up_bytes(self, iterations: int) -> int:
         """Each worker checks its own memory."""
@@ -76,7 +59,7 @@ class GroupedChains(Chains):
     def warm_up(self, iterations: int) -> Generator[Trace, None, None]:
         """One unit for each group. If it is stopped, the chains are as they were."""
         if iterations:
-            trace, _ = yield from self._move(groups.warm_up_chains, iterations)
+            trace, _ = yield from self._move(groups.WARM_UP, iterations)
             yield trace
 
     def advance(
@@ -92,20 +75,16 @@ class GroupedChains(Chains):
         while done < iterations:
             length, kept_every = _next_round(min(self._round_length, iterations - done, most), done, thin)
             done += length
-            trace, seconds = yield from self._move(
-                groups.advance_chains, length, kept_every, done == iterations
-            )
+            trace, seconds = yield from self._move(groups.ADVANCE, length, kept_every, done == iterations)
             self._round_length = next_launch_length(self._round_length, length, seconds, _ROUND_SECONDS)
             if after_last_launch and done == iterations:
                 after_last_launch()
                 self.backend.synchronize()
             yield trace
 
-    def _move(
-        self, unit: Unit, iterations: int, *arguments: Any
-    ) -> Generator[Trace, None, tuple[Trace, float]]:
+    def _move(self, unit: Unit, *arguments: Any) -> Generator[Trace, None, tuple[Trace, float]]:
         """Also returns the slowest group's time. By the clock, rounds would shrink whenever units queue."""
-        work = [(group, iterations, *arguments) for group in self.state.groups]
+        work = [(group, *arguments) for group in self.state.groups]
         with contextlib.closing(self._pool.run(unit, work, self._targets(len(work)))) as running:
             while True:
                 try:
@@ -117,13 +96,11 @@ class GroupedChains(Chains):
         moved: list[groups.Moved] = answers.values
         trace = join_traces([each.trace for each in moved], side_by_side=True)
         if trace.draws is not None and trace.statistics is not None:
-            device = self.backend.device
-            trace = dataclasses.replace(
-                trace, draws=trace.draws.to(device), statistics=trace.statistics.to(device)
-            )
+            draws, statistics = (x.to(self.backend.device) for x in (trace.draws, trace.statistics))
+            trace = dataclasses.replace(trace, draws=draws, statistics=statistics)
         self._adopt([each.state for each in moved], answers.devices)
         self.accepted.copy_(torch.cat([each.accepted for each in moved]))
-        self.state.rounding = tuple(warning for each in moved for warning in each.rounding)[:1]
+        self.state.group_precision_warnings = tuple(x for each in moved for x in each.precision_warnings)[:1]
         return trace, max(each.seconds for each in moved)
 
     def _targets(self, count: int) -> list[Shared]:
@@ -147,7 +124,7 @@ class GroupedChains(Chains):
             for warning in group.warnings
         ]
         state.path = "+".join(dict.fromkeys(group.path for group in moved)) + self._pool.suffix
-        state.device = describe_devices(devices)
+        state.group_devices = describe_devices(devices)
         state.groups = tuple(
             dataclasses.replace(group, positions=group.positions.to(positions.dtype), warnings=[])
             for group in moved

@@ -6,16 +6,16 @@ import socket
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell_server.base.settings import Settings, split_address
-from mixwell_server.cluster import pool
+from mixwell_server.cluster.pool import Pool
 
 _CONNECT_SECONDS = 10.0
 
 
-def join(settings: Settings) -> None:
+def join(settings: Settings) -> Pool | None:
     """Call it before setting signal handlers, since Ray sets its own."""
     if not settings.ray:
-        return
-    # Ray would take some other words as leave to start a cluster, with its default reports to outside hosts.
+        return None
+    # Given some other words, Ray would start a cluster, with its default reports to outside hosts.
     head = None if settings.ray == "auto" else split_address("--ray", settings.ray)
     if settings.ray_device not in ("auto", "cuda", "cpu"):
         raise InvalidArgumentError(f"--ray-device is {settings.ray_device!r}; use auto, cuda or cpu")
@@ -34,4 +34,4 @@ def join(settings: Settings) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     from mixwell_server.cluster.ray_pool import RayPool
 
-    pool.connected = RayPool(settings.ray, settings.ray_device, settings.ray_split_rows)
+    return RayPool(settings.ray, settings.ray_device, settings.ray_split_rows)

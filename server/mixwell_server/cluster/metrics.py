@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from prometheus_client import Counter, Gauge
 
 from mixwell_kernels.runtime import statistics
-from mixwell_server.base.metrics import EM_ROWS
+from mixwell_server.base.metrics import FORWARDED
 from mixwell_server.cluster.worker import Outcome
 
 WORKERS = Gauge("mixwell_ray_workers", "GPUs of the Ray cluster, or its CPUs if units run on those.")
@@ -20,19 +20,19 @@ _NODE_DIGITS = 12
 _known: set[str] = set()
 
 
-def count(kind: str, outcome: Outcome) -> None:
+def note_unit(kind: str, outcome: Outcome) -> None:
     node = outcome.node[:_NODE_DIGITS]
     OPEN_UNITS.dec()
     UNITS.labels(kind, node).inc()
     BUSY.labels(node).inc(outcome.seconds)
-    STARTS.labels(node).inc(outcome.first)
-    for state, size in zip(("free", "total"), outcome.memory, strict=True):
+    STARTS.labels(node).inc(outcome.first_of_process)
+    for state, size in outcome.memory._asdict().items():
         MEMORY.labels(node, state).set(size)
     _known.add(node)
-    EM_ROWS.inc(outcome.em_rows)
-    statistics.compiles += outcome.compiles
-    statistics.compile_seconds += outcome.compile_seconds
-    statistics.hits += outcome.cache_hits
+    for counter, count in zip(FORWARDED, outcome.counts, strict=True):
+        counter.inc(count)
+    for name, added in outcome.compiling.items():
+        vars(statistics)[name] += added
 
 
 def note_workers(nodes: Sequence[str]) -> None:

@@ -5,23 +5,27 @@ import secrets
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.runtime import Backend
-from mixwell_server.cluster.parcel import Parcel
-from mixwell_server.cluster.site import Cache, Site
+from mixwell_server.cluster.context import Cache, Payload, UnitContext
 
-# Takes a `Site`, and then its own arguments. It gives the same result however often it is run.
-Unit = Callable[..., Any]
+
+class Unit(NamedTuple):
+    """`function` takes a `UnitContext`, and then its own arguments. Run again, it gives the same result."""
+
+    label: str  # the `kind` in the Ray metrics, which is public: a released one never changes
+    function: Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Shared:
     """A large input of many units. It travels to a node once."""
 
-    key: str
-    stored: Any
+    stored: Any  # a payload, or Ray's reference to one
+    key: str = field(default_factory=secrets.token_hex)
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,14 @@ class Answers:
     delay: float = 0.0  # seconds beyond the slowest unit's own: in Ray's queue, or in transit
 
 
+Arguments = Sequence[tuple[Any, ...]]
+Running = Generator[None, None, Answers]
+
+
 class Pool(ABC):
     gpu: bool
     split_rows: int  # the fewest for which an EM fit is split
-    suffix = ""  # of the path of what it computes
+    suffix = ""  # added to the `path` that a result reports
 
     @abstractmethod
     def workers(self) -> int:
@@ -48,29 +56,31 @@ class Pool(ABC):
     def share(self, value: Any) -> Shared: ...
 
     @abstractmethod
-    def run(
-        self, unit: Unit, arguments: Sequence[tuple[Any, ...]], shared: Sequence[Shared] = ()
-    ) -> Generator[None, None, Answers]:
+    def run(self, unit: Unit, arguments: Arguments, shared: Sequence[Shared] = ()) -> Running:
         """Call `unit` once for each of `arguments`, with the matching entry of `shared`, if there are any.
 
         Yields every few hundredths of a second while it waits. Closing it cancels the units.
         """
 
     def wait(
-        self,
-        check: Callable[[], None],
-        unit: Unit,
-        arguments: Sequence[tuple[Any, ...]],
-        shared: Sequence[Shared] = (),
+        self, check_cancelled: CheckCancelled, unit: Unit, arguments: Arguments, shared: Sequence[Shared] = ()
     ) -> Answers:
-        """`run` to its end, unless `check` raises."""
+        """`run` to its end, unless `check_cancelled` raises."""
         with contextlib.closing(self.run(unit, arguments, shared)) as running:
             while True:
-                check()
+                check_cancelled()
                 try:
                     next(running)
                 except StopIteration as end:
                     return end.value
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where work can run: on the server's own device, and with `--ray` on a cluster."""
+
+    backend: Backend
+    cluster: Pool | None = None
 
 
 class LocalPool(Pool):
@@ -83,28 +93,18 @@ class LocalPool(Pool):
         return 1
 
     def share(self, value: Any) -> Shared:
-        return Shared(new_key(), Parcel.of(value))
+        return Shared(Payload.of(value))
 
-    def run(
-        self, unit: Unit, arguments: Sequence[tuple[Any, ...]], shared: Sequence[Shared] = ()
-    ) -> Generator[None, None, Answers]:
+    def run(self, unit: Unit, arguments: Arguments, shared: Sequence[Shared] = ()) -> Running:
         values = []
         for index, own in enumerate(arguments):
             inputs = (shared[index].key, shared[index].stored) if shared else ()
-            site = Site(self._backend, self._cache, *inputs)
-            values.append(Parcel.of(unit(site, *Parcel.of(own).open())).open())
+            context = UnitContext(self._backend, self._cache, *inputs)
+            values.append(Payload.of(unit.function(context, *Payload.of(own).open())).open())
             yield
         return Answers(values, [f"{self._backend.device} ({self._backend.name})"] * len(values))
-
-
-def new_key() -> str:
-    return secrets.token_hex(16)
 
 
 def describe_devices(devices: Sequence[str]) -> str:
     """Such as "cuda (NVIDIA H200) on Ray x 4", for the parts of one result."""
     return ", ".join(name + f" x {count}" * (count > 1) for name, count in Counter(devices).items())
-
-
-# Like Ray's own connection, it belongs to the process. `mixwell serve --ray` sets it before serving.
-connected: Pool | None = None

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
@@ -17,28 +17,28 @@ from mixwell.errors import MixwellError, PreconditionError
 from mixwell.version import __version__
 from mixwell_kernels import KernelError
 from mixwell_server.cluster import metrics
-from mixwell_server.cluster.parcel import Parcel
-from mixwell_server.cluster.pool import Answers, Pool, Shared, Unit, new_key
+from mixwell_server.cluster.context import Payload
+from mixwell_server.cluster.pool import Answers, Arguments, Pool, Running, Shared, Unit
 from mixwell_server.cluster.worker import Outcome, perform
 
 RETRIES = 3
 _POLL_SECONDS = 0.05
-_CENSUS_SECONDS = 1.0
+_COUNT_SECONDS = 1.0
 # Ray would hide all but a task's own GPU, which binds a reused process to the first one that it had.
 _ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 _log = logging.getLogger("mixwell_server.cluster.ray_pool")
 
 
-def _task(version: str, work: Parcel, key: str, shared: Parcel | None) -> Outcome:
+def _task(version: str, work: Payload, key: str, shared: Payload | None) -> Outcome:
     # Ray cancels by SIGINT, which a node that a script started in the background has been told to ignore.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     context = ray.get_runtime_context()
     if context.is_canceled():  # while this process was loading
         raise KeyboardInterrupt
     choice = "cpu"
-    if lent := ray.get_gpu_ids():
+    if assigned := ray.get_gpu_ids():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        choice = f"cuda:{visible.split(',').index(str(lent[0])) if visible else lent[0]}"
+        choice = f"cuda:{visible.split(',').index(str(assigned[0])) if visible else assigned[0]}"
     return perform(version, context.get_node_id(), choice, work, key, shared)
 
 
@@ -60,7 +60,7 @@ class RayPool(Pool):
         self._task = ray.remote(num_cpus=1, max_calls=0, max_retries=RETRIES, **needs)(_task)
         self._workers: list[str] = []  # the node of each
         self._count_workers()
-        threading.Thread(target=self._keep_counting, name="mixwell-census", daemon=True).start()
+        threading.Thread(target=self._keep_counting, name="mixwell-ray-nodes", daemon=True).start()
         _log.info("joined Ray", extra={"workers": len(self._workers), "gpu": self.gpu})
 
     def workers(self) -> int:
@@ -68,11 +68,9 @@ class RayPool(Pool):
 
     def share(self, value: Any) -> Shared:
         with _translated():
-            return Shared(new_key(), ray.put(Parcel.of(value)))
+            return Shared(ray.put(Payload.of(value)))
 
-    def run(
-        self, unit: Unit, arguments: Sequence[tuple[Any, ...]], shared: Sequence[Shared] = ()
-    ) -> Generator[None, None, Answers]:
+    def run(self, unit: Unit, arguments: Arguments, shared: Sequence[Shared] = ()) -> Running:
         pending: dict[Any, int] = {}
         values, devices = [None] * len(arguments), [""] * len(arguments)
         began, slowest = time.monotonic(), 0.0
@@ -81,7 +79,7 @@ class RayPool(Pool):
                 for index, own in enumerate(arguments):
                     inputs = (shared[index].key, shared[index].stored) if shared else ("", None)
                     task = self._task.options(scheduling_strategy=self._strategy(index, shared))
-                    pending[task.remote(__version__, Parcel.of((unit, own)), *inputs)] = index
+                    pending[task.remote(__version__, Payload.of((unit.function, own)), *inputs)] = index
                     metrics.OPEN_UNITS.inc()
             while pending:
                 with _translated():
@@ -89,7 +87,7 @@ class RayPool(Pool):
                     outcomes: list[Outcome] = ray.get(ready)
                 for reference, outcome in zip(ready, outcomes, strict=True):
                     index = pending.pop(reference)
-                    metrics.count(unit.__name__, outcome)
+                    metrics.note_unit(unit.label, outcome)
                     if isinstance(value := outcome.value.open(), Exception):
                         raise value
                     values[index], devices[index] = value, f"{outcome.device} on Ray"
@@ -121,7 +119,7 @@ class RayPool(Pool):
 
     def _keep_counting(self) -> None:
         while True:
-            time.sleep(_CENSUS_SECONDS)
+            time.sleep(_COUNT_SECONDS)
             try:
                 self._count_workers()
             except Exception as error:

@@ -1,1 +1,1 @@
-"""Work that runs in the background."""
+"""Work that runs in the background. Only `kinds/` knows what the work is."""

@@ -1,4 +1,4 @@
-"""Runs jobs in the background, in turns of about a second."""
+"""Runs jobs in the background, in turns of about a second, and resumes those of an earlier server."""
 
 import contextlib
 import logging
@@ -9,56 +9,60 @@ from dataclasses import dataclass
 
 import torch
 
-from mixwell.errors import CancelledError, LimitError
-from mixwell_kernels.runtime import Backend
-from mixwell_server.base import metrics
+from mixwell.errors import CancelledError, DataLossError, LimitError
 from mixwell_server.base.faults import Faults
 from mixwell_server.base.limits import MAX_UNFINISHED_JOBS
-from mixwell_server.base.turns import Turns
-from mixwell_server.resources.job import Job, Save, State
-from mixwell_server.resources.registry import Registry, Slot
-from mixwell_server.store import DiskError
+from mixwell_server.base.time_slices import TimeSlices
+from mixwell_server.jobs.job import Job, Save, State
+from mixwell_server.jobs.turn import Turn
+from mixwell_server.resources.registry import Handle, Registry
+from mixwell_server.store.folder import DiskError
 
-_THREADS = 3  # more than one, so that a job of huge fits does not hold up the rest
+_THREADS = 3  # more than one, so that a job of huge entries does not hold up the rest
 _TURN_SECONDS = 1.0
-_FIRST_TURN = {True: 512, False: 4}  # entries, by whether the device is a GPU
-_LONGEST_TURN = 16384
+_MAX_TURN_ENTRIES = 16384
 _DISK_RETRY_SECONDS = 1.0
-# A server that dies in a job's turn may have been killed by that job, or from outside. So a job that keeps
-# seeing it waits ever longer first: deaths from outside then fall in the wait, and do not count.
-_WAITS_AFTER_DEATHS = (0, 0, 0, 2, 4, 8, 16, 32)
+# Seconds, by crash count. A server that dies in a job's turn may have been killed by that job, or from
+# outside. So the job waits ever longer first: kills from outside then fall in the wait, and do not count.
+_WAITS_AFTER_CRASHES = (0, 0, 0, 2, 4, 8, 16, 32)
 _log = logging.getLogger("mixwell_server.jobs")
 
 
 @dataclass(eq=False)
 class _Run:
     job: Job
-    slot: Slot
+    handle: Handle
+    save: Save
     count: int  # the entries of its next turn
-    deaths: int | None = None  # the job's when it resumed, until it finishes a turn
+    resumed_crash_count: int | None = None  # the job's when it resumed, until it finishes a turn
 
     @property
     def suspect(self) -> bool:
-        return bool(self.job.strikes or self.deaths)
+        """Whether it may be what failed the device, or killed the server."""
+        return bool(self.job.device_faults or self.resumed_crash_count)
 
 
 class Runner:
     """Owners take turns, and so do each owner's jobs. Every thread has a CUDA stream of its own, so
     calls need not wait for it."""
 
-    def __init__(self, backend: Backend, registry: Registry, turns: Turns, faults: Faults) -> None:
-        self._backend, self._registry, self._turns, self._faults = backend, registry, turns, faults
+    def __init__(self, registry: Registry, time_slices: TimeSlices, faults: Faults) -> None:
+        self._registry, self._time_slices, self._faults = registry, time_slices, faults
+        backend = registry.hardware.backend
+        self._first_turn_entries = 512 if backend.gpu else 4
         on_cuda = backend.device.type == "cuda"
-        self._streams = [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS)]
-        self._waiting: dict[str, deque[_Run]] = {}
+        self._idle_streams = [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS)]
+        self._waiting: dict[str, deque[_Run]] = {}  # by owner
         self._running: set[_Run] = set()
-        self._resting: set[_Run] = set()
+        self._delayed: set[_Run] = set()
+        self.interrupted: list[Handle] = []  # jobs that an earlier server left unfinished
+        self._damaged: set[Handle] = set()
         self._lock = threading.Lock()
         self._stopping = False
 
     def unfinished(self, owner: str | None = None) -> int:
         with self._lock:
-            runs = [*self._running, *self._resting, *(run for runs in self._waiting.values() for run in runs)]
+            runs = [*self._running, *self._delayed, *(run for runs in self._waiting.values() for run in runs)]
         return sum(not run.job.ended and owner in (None, run.job.owner) for run in runs)
 
     def require_room(self, owner: str) -> None:
@@ -68,31 +72,26 @@ class Runner:
                 "or put more data sets in each"
             )
 
-    def submit(self, job: Job, slot: Slot) -> None:
-        self._enqueue(_Run(job, slot, _FIRST_TURN[self._backend.gpu]))
+    def submit(self, job: Job, handle: Handle) -> None:
+        self._enqueue(_Run(job, handle, self._saver(handle), self._first_turn_entries))
 
-    def resume(self, job: Job, slot: Slot) -> None:
-        """Take up a job that an earlier server left unfinished."""
-        run = _Run(job, slot, 1 if job.deaths > 1 else _FIRST_TURN[self._backend.gpu], job.deaths)
-        cause = f"the server died in {job.deaths} turns of it in a row, perhaps for want of memory"
-        if job.deaths >= len(_WAITS_AFTER_DEATHS):
-            _log.error("a job failed", extra={"job": job.id, "cause": cause})
-            job.end(State.FAILED, f"{cause}; try entry {len(job.results)} with fewer rows", self._saver(run))
-        elif wait := _WAITS_AFTER_DEATHS[job.deaths]:
-            job.delay = f"it waits {wait} s, because {cause}"
-            with self._lock:
-                self._resting.add(run)
-            timer = threading.Timer(wait, self._enqueue, [run])
-            timer.daemon = True
-            timer.start()
-        else:
-            self._enqueue(run)
+    def cancel(self, job: Job, handle: Handle) -> None:
+        """A job commits outside any call's transaction, since the runner changes it too."""
+        job.end(State.CANCELLED, self._saver(handle))
 
-    def _enqueue(self, run: _Run) -> None:
-        with self._lock:
-            self._resting.discard(run)
-            self._waiting.setdefault(run.job.owner, deque()).append(run)
-            self._hire()
+    def resume_interrupted(self) -> None:
+        """One that cannot resume is tried again next time; a damaged one, once a call has read it."""
+        for handle in self.interrupted.copy():
+            if handle in self._damaged and handle.resource is None and not handle.deleted:
+                continue
+            try:
+                if not handle.deleted:
+                    self._resume(self._registry.load(Job, handle), handle)
+                self.interrupted.remove(handle)
+            except Exception as error:
+                _log.error("a job cannot resume", extra={"job": handle.id, "cause": str(error)})
+                if isinstance(error, DataLossError):
+                    self._damaged.add(handle)
 
     def stop(self) -> None:
         """Turns that are under way are dropped. If the device has failed, their jobs are suspects."""
@@ -101,19 +100,43 @@ class Runner:
         for run in running:
             with contextlib.suppress(DiskError):
                 if self._faults.fatal:
-                    run.job.blame(self._faults.fatal, self._saver(run))
-                if (deaths := run.deaths) is not None and run.job.deaths > deaths:
-                    run.job.set_deaths(deaths, self._saver(run))
+                    run.job.count_device_fault(self._faults.fatal, run.save)
+                if (crashes := run.resumed_crash_count) is not None and run.job.crash_count > crashes:
+                    run.job.set_crash_count(crashes, run.save)
 
-    def _saver(self, run: _Run) -> Save:
-        return lambda: self._registry.commit([run.slot])
+    def _saver(self, handle: Handle) -> Save:
+        return lambda: self._registry.commit([handle])
 
-    def _hire(self) -> None:
-        while self._streams and (run := self._next()):
-            arguments = run, self._streams.pop()
+    def _resume(self, job: Job, handle: Handle) -> None:
+        crashes = job.crash_count
+        run = _Run(job, handle, self._saver(handle), 1 if crashes > 1 else self._first_turn_entries, crashes)
+        cause = f"the server died in {crashes} turns of it in a row, perhaps for want of memory"
+        if crashes >= len(_WAITS_AFTER_CRASHES):
+            _log.error("a job failed", extra={"job": job.id, "cause": cause})
+            job.end(State.FAILED, run.save, f"{cause}; try entry {len(job.results)} with fewer rows")
+        elif wait := _WAITS_AFTER_CRASHES[crashes]:
+            job.delay = f"it waits {wait} s, because {cause}"
+            with self._lock:
+                self._delayed.add(run)
+            timer = threading.Timer(wait, self._enqueue, [run])
+            timer.daemon = True
+            timer.start()
+        else:
+            self._enqueue(run)
+
+    def _enqueue(self, run: _Run) -> None:
+        with self._lock:
+            self._delayed.discard(run)
+            self._waiting.setdefault(run.job.owner, deque()).append(run)
+            self._start_threads()
+
+    def _start_threads(self) -> None:
+        while self._idle_streams and (run := self._next()):
+            arguments = run, self._idle_streams.pop()
             threading.Thread(target=self._work, args=arguments, name="mixwell-jobs", daemon=True).start()
 
     def _next(self) -> _Run | None:
+        """The scheduling policy: the first owner's first job. That owner then goes to the back."""
         if self._stopping or not self._waiting:
             return None
         owner, runs = next(iter(self._waiting.items()))
@@ -129,7 +152,7 @@ class Runner:
     def _work(self, run: _Run | None, stream: torch.cuda.Stream | None) -> None:
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             while run:
-                self._take(run)
+                self._take_turn(run)
                 if self._faults.fatal:
                     return  # `stop` finds the job among the running
                 with self._lock:
@@ -137,42 +160,42 @@ class Runner:
                     if not run.job.ended:
                         self._waiting.setdefault(run.job.owner, deque()).append(run)
                     if not (run := self._next()):
-                        self._streams.append(stream)
-                    self._hire()
+                        self._idle_streams.append(stream)
+                    self._start_threads()
 
-    def _take(self, run: _Run) -> None:
-        job, start = run.job, time.monotonic()
-        due = start
+    def _take_turn(self, run: _Run) -> None:
+        job = run.job
+        start = slice_ends = time.monotonic()
 
-        def check() -> None:
+        def raise_if_stopped() -> None:
             if job.ended or self._stopping or self._faults.fatal:
                 raise CancelledError
 
-        def watch(rows: int) -> None:
-            nonlocal due
-            metrics.EM_ROWS.inc(rows)
-            check()
-            if time.monotonic() >= due:
-                due = self._turns.take(run, check)
+        def check_cancelled() -> None:
+            nonlocal slice_ends
+            raise_if_stopped()
+            if time.monotonic() >= slice_ends:
+                slice_ends = self._time_slices.acquire(run, raise_if_stopped)
 
         try:
-            if run.deaths == job.deaths:  # counted beforehand, since a dying process saves nothing
+            if run.resumed_crash_count == job.crash_count:  # counted first: a dying process saves nothing
                 with contextlib.suppress(DiskError):
-                    job.set_deaths(job.deaths + 1, self._saver(run))
-            job.take_turn(run.count, self._backend.device, watch, self._saver(run))
-            run.deaths = None
-            # A shorter turn would queue for just as long.
-            growth = min(8, _TURN_SECONDS / max(time.monotonic() - start - job.queued_seconds, 1e-3))
-            run.count = max(1, min(_LONGEST_TURN, round(run.count * growth)))
+                    job.set_crash_count(job.crash_count + 1, run.save)
+            turn = Turn(self._registry.hardware, check_cancelled)
+            job.take_turn(run.count, turn, run.save)
+            run.resumed_crash_count = None
+            # Time in the cluster's queue does not count: a shorter turn would queue for just as long.
+            growth = min(8, _TURN_SECONDS / max(time.monotonic() - start - turn.queued_seconds, 1e-3))
+            run.count = max(1, min(_MAX_TURN_ENTRIES, round(run.count * growth)))
         except CancelledError:
             pass
         except Exception as error:
             if not (isinstance(error, DiskError) or self._faults.is_fatal(error)):
                 _log.error("a job failed", exc_info=error, extra={"job": job.id})
                 with contextlib.suppress(DiskError):
-                    job.end(State.FAILED, f"{type(error).__name__}: {error}"[:1000], self._saver(run))
+                    job.end(State.FAILED, run.save, f"{type(error).__name__}: {error}"[:1000])
             if not job.ended:
                 time.sleep(_DISK_RETRY_SECONDS)
         finally:
-            self._turns.leave(run)
-            run.slot.last_use = time.time()
+            self._time_slices.release(run)
+            run.handle.last_use = time.time()

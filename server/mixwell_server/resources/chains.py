@@ -6,30 +6,52 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, Self
 
-import torch
-
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.samplers import restore_sampler
 from mixwell_kernels.mcmc.state import ChainState
 from mixwell_kernels.mcmc.trace import Trace
-from mixwell_kernels.runtime import Backend, backend_for
-from mixwell_kernels.runtime.mirror import Mirror
+from mixwell_kernels.runtime import Mirror
 from mixwell_server.base import metrics
 from mixwell_server.base.memory import require_memory
-from mixwell_server.cluster.chains import GroupedChains, GroupedState
-from mixwell_server.resources.recipes import load_recipe, save_recipe
-from mixwell_server.resources.resource import Resource, Snapshot
+from mixwell_server.cluster.chains import GroupedChains
+from mixwell_server.cluster.pool import Hardware, LocalPool
+from mixwell_server.resources.resource import TARGET_SPEC, Resource
+from mixwell_server.store import forms
+from mixwell_server.store.forms import DEVICE_TENSOR, JSON, Attributes, Each, Form, Nested, Via, fields_of
 
-_PLAIN_FIELDS = ("seed", "team", "precision", "iteration", "warmed_up", "chosen_start", "informed", "path")
+
+def _state_form(groups: Form) -> Form:
+    return fields_of(
+        ChainState,
+        sampler=Via(JSON, lambda sampler: sampler.saved(), restore_sampler),
+        positions=DEVICE_TENSOR,
+        metric=fields_of(Metric, DEVICE_TENSOR),
+        step_sizes=DEVICE_TENSOR,
+        warnings=forms.LIST,
+        groups=Via(groups, omit_empty=True),
+        group_devices=Via(JSON, key="device", omit_empty=True),
+        group_precision_warnings=Via(forms.TUPLE, key="rounding", omit_empty=True),
+    )
+
+
+_STATE = _state_form(groups=Each(_state_form(groups=JSON), "group-{}/"))
 
 
 class ChainSet(Resource):
     kind = "chains"
+    form = Attributes(
+        {
+            "spec": TARGET_SPEC,
+            "chains.state": _STATE,
+            "chains.accepted": DEVICE_TENSOR,
+            "before_warm_up": Via(Nested(_STATE, "before/"), key="before", omit_empty=True),
+            "warmup_seconds": JSON,
+        }
+    )
 
     def __init__(self, spec: TargetSpec, chains: Chains, warmup_seconds: float = 0.0) -> None:
-        super().__init__()
         self.spec, self.chains, self.warmup_seconds = spec, chains, warmup_seconds
         self.mirrored = Mirror(chains.backend)  # of the positions and the acceptances
         self.brief_iterations = 0  # of the last step, if that took next to no time
@@ -39,7 +61,7 @@ class ChainSet(Resource):
     @property
     def device(self) -> str:
         """Where the chains last ran, if they do not run on the server's own."""
-        return self.chains.state.device if isinstance(self.chains, GroupedChains) else ""
+        return self.chains.state.group_devices
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -70,9 +92,8 @@ class ChainSet(Resource):
         """With `again`, first undo the warm-up that was interrupted: it cannot go on from its middle."""
         chains = self.chains
         chains.check_iterations("warmup", iterations)
-        require_memory(
-            chains.backend.device, chains.warm_up_bytes(iterations), "the warm-up", "use fewer chains"
-        )
+        needed = chains.warm_up_bytes(iterations)
+        require_memory(chains.backend.device, needed, "the warm-up", "use fewer chains")
         traces = chains.warm_up(iterations)
         found, earlier, began = chains.state, self.before_warm_up, time.perf_counter()
         start = earlier if again and earlier else found
@@ -94,67 +115,19 @@ class ChainSet(Resource):
         metrics.DRAWS.inc(trace.iterations * self.chains.count)
         metrics.GRADIENTS.inc(trace.steps)
 
-    def snapshot(self) -> Snapshot:
-        fields, tensors = _saved(self.chains.state)
-        if self.before_warm_up:
-            fields["before"], earlier = _saved(self.before_warm_up, "before/")
-            tensors |= earlier
-        fields["warmup_seconds"], tensors["accepted"] = self.warmup_seconds, self.chains.accepted
-        return save_recipe(self.spec, fields, tensors)
-
     @classmethod
-    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        spec, tensors = load_recipe(snapshot, device)
-        fields, backend = snapshot.fields, backend_for(device)
-        target, state = spec.build(), _restored(fields, tensors, backend)
-        chains = (
-            GroupedChains(spec, target, backend, state)
-            if isinstance(state, GroupedState)
-            else Chains(target, backend, state)
-        )
-        chains.accepted = tensors["accepted"]
-        restored = cls(spec, chains, fields["warmup_seconds"])
-        if "before" in fields:
-            restored.before_warm_up = _restored(fields["before"], tensors, backend, "before/")
+    def from_saved(cls, hardware: Hardware, spec: TargetSpec, state: ChainState, **saved: Any) -> Self:
+        backend, before = hardware.backend, saved["before_warm_up"]
+        for own in filter(None, (state, before)):
+            own.team = own.team if backend.gpu or own.groups else 1
+        chains = Chains(spec.build(), backend, state)
+        if state.groups:
+            chains = GroupedChains(spec, chains, hardware.cluster or LocalPool(backend))
+        restored = cls(spec, chains, saved["warmup_seconds"])
+        chains.accepted, restored.before_warm_up = saved["accepted"], before
         return restored
 
 
 def _copy(state: ChainState) -> ChainState:
     changing = {"positions": state.positions.clone(), "step_sizes": state.step_sizes.clone()}
     return dataclasses.replace(state, **changing, warnings=list(state.warnings))  # type: ignore[arg-type]
-
-
-def _saved(state: ChainState, prefix: str = "") -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
-    fields |= {"sampler": state.sampler.saved(), "warnings": list(state.warnings)}
-    tensors = {"positions": state.positions, "step_sizes": state.step_sizes}
-    tensors |= {part.name: getattr(state.metric, part.name) for part in dataclasses.fields(Metric)}
-    if isinstance(state, GroupedState):
-        saved = [_saved(group, f"group-{index}/") for index, group in enumerate(state.groups)]
-        fields |= {"groups": [own for own, _ in saved], "device": state.device, "rounding": state.rounding}
-        tensors |= {name: tensor for _, own in saved for name, tensor in own.items()}
-    return fields, {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def _restored(
-    fields: dict[str, Any], tensors: dict[str, torch.Tensor], backend: Backend | None, prefix: str = ""
-) -> ChainState:
-    """A group has no `backend` here: it runs on a worker's."""
-    state = ChainState(
-        restore_sampler(fields["sampler"]),
-        positions=tensors[f"{prefix}positions"],
-        metric=Metric(*(tensors[prefix + part.name] for part in dataclasses.fields(Metric))),
-        step_sizes=tensors[f"{prefix}step_sizes"],
-        warnings=list(fields["warnings"]),
-        **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
-    )
-    if "groups" in fields:
-        groups = tuple(
-            _restored(own, tensors, None, f"{prefix}group-{index}/")
-            for index, own in enumerate(fields["groups"])
-        )
-        return GroupedState(
-            **vars(state), groups=groups, device=fields["device"], rounding=tuple(fields["rounding"])
-        )
-    state.team = 1 if backend and not backend.gpu else state.team
-    return state

@@ -1,8 +1,6 @@
 """Draws that stay on the device, with their diagnostics."""
 
 import bisect
-import dataclasses
-import functools
 import itertools
 import time
 from collections.abc import Generator, Sequence
@@ -18,9 +16,11 @@ from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc import advice, diagnostics
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
 from mixwell_server.base.memory import require_memory
+from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.chains import ChainSet
-from mixwell_server.resources.recipes import host_copies, load_target, save_recipe
-from mixwell_server.resources.resource import Pieces, Resource, Snapshot, joined, split_target
+from mixwell_server.resources.resource import TARGET_SPEC, Resource
+from mixwell_server.store import forms
+from mixwell_server.store.forms import COPIED_TENSOR, JSON, LIST, Span, Via
 
 INDEPENDENT_STATISTICS = ("lp", "log_q")  # the target's log density, and the fit's
 _REMEDY = "take fewer draws, raise thin, choose fewer variables, or stream them"
@@ -38,7 +38,7 @@ class Record:
     transitions: int = 0
     steps: int = 0
     divergences: int = 0
-    cut_short: int = 0
+    max_depth_hits: int = 0
     warmup_seconds: float = 0.0
     sampling_seconds: float = 0.0
     warnings: list[str] = field(default_factory=list)  # the chains' own
@@ -70,17 +70,35 @@ def require_room(
     require_memory(device, needed, f"{chains:,} chains of {draws:,} draws", _REMEDY)
 
 
+_RECORD = forms.fields_of(
+    Record,
+    chosen=LIST,
+    max_depth_hits=Via(JSON, key="cut_short"),
+    warnings=LIST,
+    extra_statistics=Via(LIST, omit_empty=True),
+)
+Segment = tuple[torch.Tensor, torch.Tensor]  # the values and the statistics of a span of draws
+
+
+def _segment_form(first: int, end: int) -> forms.Form:
+    return forms.Items({f"values.{end}": COPIED_TENSOR, f"statistics.{end}": COPIED_TENSOR})
+
+
 class Draws(Resource):
     kind = "draws"
+    form = forms.Attributes(
+        {
+            "spec": TARGET_SPEC,
+            "record": forms.Nested(_RECORD),
+            "segments": Via(forms.Growing(_segment_form), key="draws"),
+        }
+    )
 
     def __init__(
         self, spec: TargetSpec, target: Target, record: Record, values: torch.Tensor, statistics: torch.Tensor
     ) -> None:
-        super().__init__()
         self.spec, self.target, self.record = spec, target, record
-        self.variables = {
-            name: target.model.variables[name] for name in choose_variables(target, record.chosen)
-        }
+        self.variables = {x: target.model.variables[x] for x in choose_variables(target, record.chosen)}
         # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
         self._values, self._statistics = values, statistics
         self._summary: tuple[int, torch.Tensor, list[str]] | None = None
@@ -90,9 +108,7 @@ class Draws(Resource):
     def empty(cls, source: ChainSet, variables: Sequence[str]) -> Self:
         chains, state = source.chains, source.chains.state
         chosen = choose_variables(chains.target, variables) if variables else []
-        width = (
-            sum(chains.target.model.variables[name].size for name in chosen) if chosen else chains.target.dim
-        )
+        width = sum(chains.target.model.variables[x].size for x in chosen) if chosen else chains.target.dim
         values = state.positions.new_empty(chains.count, 0, width)
         statistics = values.new_empty(chains.count, 0, state.statistics_count, dtype=torch.float64)
         record = Record(source.id, state.seed, state.sampler.depth_limit, chosen, path=state.path)
@@ -147,7 +163,7 @@ class Draws(Resource):
         record.transitions += trace.iterations * self.chains
         record.steps += trace.steps
         record.divergences += trace.divergences
-        record.cut_short += trace.max_depth_hits
+        record.max_depth_hits += trace.max_depth_hits
         if trace.draws is not None and trace.statistics is not None:
             place = slice(record.count, record.count + trace.draws.shape[1])
             chosen = record.chosen and self.target.outputs(record.chosen, trace.draws)
@@ -161,9 +177,7 @@ class Draws(Resource):
         values, node = self._values[:, : self.record.count], self.variables[name]
         if not self.record.chosen:
             return self._computed(name, node.size, terms=False)
-        start = sum(
-            self.variables[earlier].size for earlier in self.record.chosen[: self.record.chosen.index(name)]
-        )
+        start = sum(self.variables[x].size for x in self.record.chosen[: self.record.chosen.index(name)])
         return values[..., start : start + node.size].reshape(*values.shape[:2], *node.shape)
 
     def read_likelihood(self, name: str) -> torch.Tensor:
@@ -199,16 +213,14 @@ class Draws(Resource):
             if self.target.moments:
                 warnings += advice.moment_warnings(table, *self.target.moments)
             self._summary = record.count, table, warnings
-        sampler = advice.sampler_warnings(
-            record.transitions, record.divergences, record.cut_short, record.max_depth
-        )
+        counts = record.transitions, record.divergences, record.max_depth_hits
+        sampler = advice.sampler_warnings(*counts, record.max_depth)
         return self._summary[1], record.warnings + sampler + self._summary[2]
 
     def _varying(self) -> torch.Tensor:
         """False for elements that no position changes, like the zeros of a Cholesky factor."""
-        points = torch.randn(
-            1, 4, self.target.dim, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
-        )
+        generator = torch.Generator().manual_seed(0)
+        points = torch.randn(1, 4, self.target.dim, dtype=torch.float64, generator=generator)
         (values,) = _side_by_side(self.target.outputs(list(self.variables), points))
         return (values != values[0]).any(0)
 
@@ -218,34 +230,24 @@ class Draws(Resource):
         name, node = list(self.variables.items())[place]
         return element_name(name, node.shape, row - starts[place])
 
-    def snapshot(self) -> Snapshot:
-        return joined(piece() for piece in self.parts().values())
-
-    def parts(self) -> Pieces:
+    @property
+    def segments(self) -> dict[Span, Segment]:
+        """The draws in the parts in which they are saved. Those since the last save make a new one."""
         if len(self._cuts) == 1 or self._cuts[-1] < self.record.count:
             self._cuts.append(self.record.count)
-        record = dataclasses.asdict(self.record)
-        if not self.record.extra_statistics:
-            del record["extra_statistics"]  # format 1 has no such key
-        fields = {"record": record, "cuts": list(self._cuts)}
-        return split_target(save_recipe(self.spec, fields, {})) | {
-            f"draws-{first}-{end}": functools.partial(self._saved_draws, first, end)
+        return {
+            (first, end): (self._values[:, first:end], self._statistics[:, first:end])
             for first, end in itertools.pairwise(self._cuts)
         }
 
-    def _saved_draws(self, first: int, end: int) -> Snapshot:
-        tensors = {"values": self._values, "statistics": self._statistics}
-        return Snapshot({}, host_copies({f"{name}.{end}": x[:, first:end] for name, x in tensors.items()}))
-
     @classmethod
-    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        spec, cuts = load_target(snapshot), snapshot.fields["cuts"]
-        values, statistics = (
-            torch.cat([snapshot.tensors[f"{name}.{end}"] for end in cuts[1:]], 1).to(device)
-            for name in ("values", "statistics")
-        )
-        draws = cls(spec, spec.build(), Record(**snapshot.fields["record"]), values, statistics)
-        draws._cuts = list(cuts)
+    def from_saved(
+        cls, hardware: Hardware, spec: TargetSpec, record: Record, segments: dict[Span, Segment]
+    ) -> Self:
+        columns = zip(*segments.values(), strict=True)
+        values, statistics = (torch.cat(parts, 1).to(hardware.backend.device) for parts in columns)
+        draws = cls(spec, spec.build(), record, values, statistics)
+        draws._cuts += [end for _, end in segments]
         return draws
 
 

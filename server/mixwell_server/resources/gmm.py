@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,9 +18,11 @@ from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rivals import EarlyRows
 from mixwell_kernels.mixture.rows import Rows, check_missing
 from mixwell_kernels.mixture.step import check_reg_covar, update
-from mixwell_server.resources.resource import Resource, Snapshot
+from mixwell_kernels.runtime import precision_name
+from mixwell_server.base import metrics
+from mixwell_server.resources.resource import Resource
+from mixwell_server.store.forms import HOST_TENSOR, JSON, TUPLE, Attributes, Each, Nested, fields_of
 
-DEFAULT_DECAY = 0.6
 _REPLACED = "the pieces so far have a better optimum than the first one led to; the components have changed"
 
 
@@ -80,73 +81,47 @@ class GmmState:
     def fitted(cls, fit: Fit, options: FitOptions, missing: str) -> "GmmState":
         names = options.column_names if len(options.column_names) == fit.mixture.dim else ()
         settings = Settings(options.reg_covar, missing, names, fit.total_weight)
-        report = Report(
-            fit.log_likelihood,
-            fit.bic,
-            fit.converged,
-            fit.iterations,
-            fit.starts,
-            options.seed,
-            fit.candidates,
-        )
-        precision = _name(fit.precision)
+        figures = fit.log_likelihood, fit.bic, fit.converged, fit.iterations, fit.starts
+        report = Report(*figures, options.seed, fit.candidates)
+        precision = precision_name(fit.precision)
         return cls(fit.mixture, fit.floors, settings, report, fit.warnings, precision, fit.path, fit.device)
 
-    def snapshot(self) -> Snapshot:
-        mixture = self.mixture
-        fields = {
-            "covariance_type": mixture.covariance_type,
-            "settings": dataclasses.asdict(self.settings),
-            "report": self.report and dataclasses.asdict(self.report),
-            "warnings": self.warnings,
-            "precision": self.precision,
-            "path": self.path,
-            "device": self.device,
-        }
-        return Snapshot(fields, mixture_tensors(mixture) | {"floors": self.floors})
 
-    @classmethod
-    def restore(cls, fields: dict[str, Any], tensors: dict[str, torch.Tensor]) -> "GmmState":
-        settings, report = fields["settings"], fields["report"]
-        if report:
-            report = Report(
-                **report | {"candidates": tuple(Candidate(**row) for row in report["candidates"])}
-            )
-        return cls(
-            restore_mixture(tensors, fields["covariance_type"]),
-            tensors["floors"],
-            Settings(**settings | {"column_names": tuple(settings["column_names"])}),
-            report,
-            tuple(fields["warnings"]),
-            fields["precision"],
-            fields["path"],
-            fields.get("device", ""),
-        )
+GMM_STATE = fields_of(
+    GmmState,
+    mixture=fields_of(Mixture, HOST_TENSOR, covariance_type=JSON),
+    floors=HOST_TENSOR,
+    settings=Nested(fields_of(Settings, column_names=TUPLE)),
+    report=Nested(fields_of(Report, candidates=Each(fields_of(Candidate)))),
+    warnings=TUPLE,
+)
+_EARLY_ROWS = fields_of(EarlyRows, values=HOST_TENSOR, weights=HOST_TENSOR)
+
+
+def counting_rows(check_cancelled: Callable[[], None]) -> Watch:
+    """What EM calls between launches, with the rows that it has read."""
+
+    def watch(rows: int) -> None:
+        metrics.EM_ROWS.inc(rows)
+        check_cancelled()
+
+    return watch
 
 
 def mixture_tensors(mixture: Mixture) -> dict[str, torch.Tensor]:
     return {"weights": mixture.weights, "means": mixture.means, "covariances": mixture.covariances}
 
 
-def restore_mixture(tensors: dict[str, torch.Tensor], covariance_type: str) -> Mixture:
-    return Mixture(tensors["weights"], tensors["means"], tensors["covariances"], covariance_type)
-
-
-def _name(precision: torch.dtype) -> str:
-    return str(precision).removeprefix("torch.")
-
-
 class Gmm(Resource):
     kind = "gmm"
+    form = Attributes({"state": GMM_STATE, "early": Nested(_EARLY_ROWS, "early_", as_list=("due", "seed"))})
     uses_device = False
 
-    def __init__(self, state: GmmState) -> None:
-        super().__init__()
-        self.state = state
+    def __init__(self, state: GmmState, early: EarlyRows | None = None) -> None:
+        self.state, self.early = state, early
         # Only a fit that chose among starts is open to later ones: given parameters are the user's choice.
-        self._early: EarlyRows | None = None
-        if state.report and state.report.starts > 1:
-            self._early = EarlyRows.after_fit(state.mixture.dim, state.settings.rows_seen, state.report.seed)
+        if not early and state.report and state.report.starts > 1:
+            self.early = EarlyRows.after_fit(state.mixture.dim, state.settings.rows_seen, state.report.seed)
 
     def step(self, rows: Rows, reg_covar: float | None, device: torch.device, watch: Watch) -> float:
         """One EM iteration. Returns the rows' log-likelihood before it."""
@@ -161,15 +136,14 @@ class Gmm(Resource):
             )
         seen = self.state.settings.rows_seen + rows.total_weight
         step = (rows.total_weight / seen) ** decay
-        reg_covar, early = self.state.settings.reg_covar, self._early
+        reg_covar, early = self.state.settings.reg_covar, self.early
         state, before = self._updated(rows, reg_covar, step, seen, device, watch)
         if early:
             early, rival = early.with_piece(rows).contest(state.mixture, reg_covar, device, watch)
             if rival:
-                state = dataclasses.replace(
-                    state, mixture=rival.mixture, warnings=(_REPLACED, *rival.warnings)
-                )
-        self.state, self._early = state, early
+                warnings = _REPLACED, *rival.warnings
+                state = dataclasses.replace(state, mixture=rival.mixture, warnings=warnings)
+        self.state, self.early = state, early
         return before
 
     def _updated(
@@ -193,27 +167,7 @@ class Gmm(Resource):
             state.settings.column_names,
         )
         settings = dataclasses.replace(state.settings, rows_seen=seen)
-        updated = GmmState(
-            result.mixture,
-            state.floors,
-            settings,
-            None,
-            tuple(warnings),
-            _name(result.precision),
-            result.path,
-        )
-        return updated, result.log_likelihood
-
-    def snapshot(self) -> Snapshot:
-        saved, early = self.state.snapshot(), self._early
-        if early is None:
-            return Snapshot(saved.fields | {"early": None}, saved.tensors)
-        tensors = {"early_values": early.values, "early_weights": early.weights}
-        return Snapshot(saved.fields | {"early": [early.due, early.seed]}, saved.tensors | tensors)
-
-    @classmethod
-    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        gmm, tensors = cls(GmmState.restore(snapshot.fields, snapshot.tensors)), snapshot.tensors
-        early = snapshot.fields["early"]
-        gmm._early = early and EarlyRows(tensors["early_values"], tensors["early_weights"], *early)
-        return gmm
+        ran = precision_name(result.precision), result.path
+        return GmmState(
+            result.mixture, state.floors, settings, None, tuple(warnings), *ran
+        ), result.log_likelihood

@@ -1,53 +1,21 @@
 """What every kind of server-side state has: an id, an owner and a saved form."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import torch
+from mixwell_kernels.density.spec import TargetSpec
+from mixwell_server.cluster.pool import Hardware
+from mixwell_server.store.forms import Fixed, Form, Nested, Scope, TensorDict, Via, fields_of, parts_of
+from mixwell_server.store.snapshot import LazyParts, Snapshot, joined
 
-FORMAT_VERSION = 1
-CHANGING = "state"  # the one part of a resource that is written again at each change
-TARGET = "target"  # a field of this name, and tensors named "target/...", never change
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A resource's whole state: JSON values, and tensors on the CPU that later calls do not change."""
-
-    fields: dict[str, Any]
-    tensors: dict[str, torch.Tensor]
-    format_version: int = FORMAT_VERSION
+TARGET_SPEC = Via(Fixed(Nested(fields_of(TargetSpec, tensors=TensorDict("")), "target/")), key="target")
 
 
-Pieces = dict[str, Callable[[], Snapshot]]
-
-
-def joined(parts: Iterable[Snapshot]) -> Snapshot:
-    fields, tensors, version = {}, {}, FORMAT_VERSION
-    for part in parts:
-        fields.update(part.fields)
-        tensors.update(part.tensors)
-        version = min(version, part.format_version)
-    return Snapshot(fields, tensors, version)
-
-
-def split_target(snapshot: Snapshot) -> Pieces:
-    if TARGET not in snapshot.fields:
-        return {CHANGING: lambda: snapshot}
-    fields = dict(snapshot.fields)
-    fixed = {name: tensor for name, tensor in snapshot.tensors.items() if name.startswith(f"{TARGET}/")}
-    target = Snapshot({TARGET: fields.pop(TARGET)}, fixed)
-    own = Snapshot(fields, {name: tensor for name, tensor in snapshot.tensors.items() if name not in fixed})
-    return {TARGET: lambda: target, CHANGING: lambda: own}
-
-
-class Resource(ABC):
+class Resource:
     """The registry sets `id`, `owner` and `create_time`. Between any two calls it may replace the object
-    with one restored from its snapshot."""
+    with one restored from its snapshot, which must behave as the saved one would have, bit for bit."""
 
     kind: ClassVar[str]
+    form: ClassVar[Form]  # of the attributes that are saved; reading it gives the keywords of `from_saved`
     uses_device: ClassVar[bool] = True  # whether it may hold device memory between calls
     id: str
     owner: str
@@ -55,27 +23,31 @@ class Resource(ABC):
     temporary = False
     deleted = False
 
+    @classmethod
+    def from_saved(cls, hardware: Hardware, *args: Any, **saved: Any) -> Self:
+        """Override it to rebuild what is not saved, such as compiled code."""
+        return cls(**saved)
+
     @property
     def busy(self) -> bool:
         """Whether it works in the background. It then stays in memory, and does not expire."""
         return False
 
-    def interrupt(self) -> None:  # noqa: B027
-        """From any thread: have the call that holds it come to its next checkpoint soon."""
+    def interrupt(self) -> None:
+        """From any thread: have the call that holds it come to its next `check_cancelled` soon."""
 
-    @abstractmethod
-    def snapshot(self) -> Snapshot: ...
+    def parts(self) -> LazyParts:
+        return parts_of(self.form, self)
 
-    def parts(self) -> Pieces:
-        """The snapshot in named pieces. Each but CHANGING is written once, so must never change."""
-        return split_target(self.snapshot())
+    def snapshot(self) -> Snapshot:
+        return joined(part() for part in self.parts().values())
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot, hardware: Hardware) -> Self:
+        scope = Scope(snapshot.fields, snapshot.tensors, hardware.backend.device)
+        return cls.from_saved(hardware, **cls.form.read("", scope))
 
     @classmethod
     def restored_bytes(cls, snapshot: Snapshot) -> int:
         """Roughly the device memory that `restore` takes."""
         return cls.uses_device * sum(tensor.nbytes for tensor in snapshot.tensors.values())
-
-    @classmethod
-    @abstractmethod
-    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        """A resource that behaves, bit for bit, as the saved one would have."""

@@ -10,11 +10,15 @@ from mixwell.errors import InvalidArgumentError
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-class Life(enum.StrEnum):
+class Lifetime(enum.StrEnum):
     LASTING = "lasting"  # until it is deleted, or unused for the ttl
     TEMPORARY = "temporary"  # unlisted, and gone once unused for a lease
     LEASED = "leased"  # gone once a lease passes with no use or renewal
-    KEPT = "kept"  # lasting, whatever lease is still on its way
+    KEPT = "kept"  # like LASTING, but a lease that arrives late does not apply
+
+    @property
+    def needs_renewal(self) -> bool:
+        return self in (Lifetime.TEMPORARY, Lifetime.LEASED)
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,8 @@ class Retention:
     idle: float | None = 300.0
     lease: float = 3600.0
 
-    def span(self, life: Life) -> float:
-        return self.lease if life in (Life.TEMPORARY, Life.LEASED) else self.ttl or math.inf
+    def span(self, lifetime: Lifetime) -> float:
+        return self.lease if lifetime.needs_renewal else self.ttl or math.inf
 
 
 def parse_duration(flag: str, text: str, least: float = 0.1) -> float:

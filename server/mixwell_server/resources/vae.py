@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -10,7 +10,9 @@ from mixwell_kernels import VaeWeights
 from mixwell_kernels.vae.packed import LAYERS, TrainingState
 from mixwell_kernels.vae.training import Epoch
 from mixwell_kernels.vae.weights import KEYS
-from mixwell_server.resources.resource import Resource, Snapshot
+from mixwell_server.cluster.pool import Hardware
+from mixwell_server.resources.resource import Resource
+from mixwell_server.store.forms import COPIED_TENSOR, DEVICE_TENSOR, HOST_TENSOR, JSON, Attributes, Items, Via
 
 
 def history_table(history: Sequence[Epoch]) -> torch.Tensor:
@@ -19,13 +21,27 @@ def history_table(history: Sequence[Epoch]) -> torch.Tensor:
     return torch.tensor(rows, dtype=torch.float64).reshape(-1, 2)
 
 
+def _epochs(table: torch.Tensor) -> list[Epoch]:
+    return [Epoch(own, None if math.isnan(held_out) else held_out) for own, held_out in table.tolist()]
+
+
+_WEIGHTS = Via(Items(dict.fromkeys(KEYS, COPIED_TENSOR)), lambda weights: map(weights.state_dict().get, KEYS))
+
+
 class Vae(Resource):
     """Its state lives on the device. Training replaces that whole, so readers take no lock."""
 
     kind = "vae"
+    form = Attributes(
+        {
+            "state.weights": _WEIGHTS,
+            "state.moments": Items({f"moments.{layer}": DEVICE_TENSOR for layer in LAYERS}),
+            "state.steps": JSON,
+            "history": Via(HOST_TENSOR, history_table, _epochs),
+        }
+    )
 
     def __init__(self, state: TrainingState, history: Iterable[Epoch] = ()) -> None:
-        super().__init__()
         self.state, self.history = state, list(history)
 
     @property
@@ -37,23 +53,9 @@ class Vae(Resource):
         self.history.append(epoch)
         self.state = state
 
-    def snapshot(self) -> Snapshot:
-        state = self.state
-        tensors = state.weights.state_dict()
-        tensors |= {f"moments.{layer}": value for layer, value in zip(LAYERS, state.moments, strict=False)}
-        tensors["history"] = history_table(self.history[: state.epochs])
-        return Snapshot(
-            {"steps": state.steps}, {key: value.to("cpu", copy=True) for key, value in tensors.items()}
-        )
-
     @classmethod
-    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        tensors, steps = snapshot.tensors, snapshot.fields.get("steps", 0)
-        weights = VaeWeights.of({key: tensors[key] for key in KEYS}, device)
-        if not steps:
-            return cls(TrainingState(weights))
-        moments = tuple(tensors[f"moments.{layer}"].to(device) for layer in LAYERS)
-        history = [
-            Epoch(own, None if math.isnan(held) else held) for own, held in tensors["history"].tolist()
-        ]
-        return cls(TrainingState(weights, moments, steps, len(history)), history)
+    def from_saved(
+        cls, hardware: Hardware, weights: Any, history: Sequence[Epoch] = (), **optimizer: Any
+    ) -> Self:
+        weights = VaeWeights.of(dict(zip(KEYS, weights, strict=True)), hardware.backend.device)
+        return cls(TrainingState(weights, epochs=len(history), **optimizer), history)

@@ -1,31 +1,39 @@
 """A variational fit that lives between calls."""
 
-import dataclasses
 from typing import Self
 
 import numpy as np
 import torch
 
-from mixwell_kernels.cancel import CheckCancelled
 from mixwell_kernels.density.choice import Placement, compile_for_points
 from mixwell_kernels.density.spec import TargetSpec
-from mixwell_kernels.runtime import backend_for
+from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.vi.assessment import Assessment, assess
+from mixwell_kernels.vi.evaluator import Evaluator
 from mixwell_kernels.vi.family import Approximation
 from mixwell_kernels.vi.fit import Fit, FitState
 from mixwell_kernels.vi.options import Options
 from mixwell_server.base import metrics
-from mixwell_server.resources.recipes import load_recipe, save_recipe
-from mixwell_server.resources.resource import Resource, Snapshot
+from mixwell_server.cluster.pool import Hardware
+from mixwell_server.resources.resource import TARGET_SPEC, Resource
+from mixwell_server.store.forms import COPIED_TENSOR, LIST, Attributes, Nested, Via, fields_of
 
-_PLAIN_FIELDS = ("seed", "team", "status", "stage", "stage_start", "quiet_steps", "path")
+_ARRAY = Via(COPIED_TENSOR, lambda array: torch.from_numpy(np.array(array, np.float64)), torch.Tensor.numpy)
+_STATE = fields_of(
+    FitState,
+    options=Nested(fields_of(Options)),
+    approximation=fields_of(Approximation, _ARRAY),
+    trace=Via(_ARRAY, load=lambda elbos: tuple(elbos.tolist())),
+    warnings=LIST,
+    history=Via(_ARRAY, load=lambda pairs: [(move, fall) for move, fall in pairs]),
+)
 
 
 class ViFit(Resource):
     kind = "vi"
+    form = Attributes({"spec": TARGET_SPEC, "fit.state": _STATE})
 
     def __init__(self, spec: TargetSpec, fit: Fit) -> None:
-        super().__init__()
         self.spec, self.fit = spec, fit
         self._assessed: tuple[int, Assessment] | None = None
 
@@ -40,27 +48,8 @@ class ViFit(Resource):
             self._assessed = self.fit.state.steps, assess(self.fit, check_cancelled)
         return self._assessed[1]
 
-    def snapshot(self) -> Snapshot:
-        state = self.fit.state
-        fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
-        fields |= {"options": dataclasses.asdict(state.options), "warnings": list(state.warnings)}
-        history = np.array(state.history, np.float64).reshape(-1, 2, state.approximation.size)
-        arrays = vars(state.approximation) | {"trace": np.array(state.trace), "history": history}
-        return save_recipe(
-            self.spec, fields, {name: torch.from_numpy(array) for name, array in arrays.items()}
-        )
-
     @classmethod
-    def restore(cls, snapshot: Snapshot, device: torch.device) -> Self:
-        spec, tensors = load_recipe(snapshot, torch.device("cpu"))
-        fields, backend = snapshot.fields, backend_for(device)
-        state = FitState(
-            Options(**fields["options"]),
-            approximation=Approximation(*(tensors[name].numpy() for name in ("means", "scales", "logits"))),
-            trace=tuple(tensors["trace"].tolist()),
-            warnings=list(fields["warnings"]),
-            history=[(move, fall) for move, fall in tensors["history"].numpy()],
-            **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
-        )
-        density = compile_for_points(spec.build(), backend, placement=Placement(state.path, state.team))
-        return cls(spec, Fit.of(density, state))
+    def from_saved(cls, hardware: Hardware, spec: TargetSpec, state: FitState) -> Self:
+        placement = Placement(state.path, state.team)
+        density = compile_for_points(spec.build(), hardware.backend, placement=placement)
+        return cls(spec, Fit(Evaluator(density), state))

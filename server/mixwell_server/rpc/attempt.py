@@ -1,4 +1,4 @@
-"""One attempt at a request: its work on worker threads, and its end however that comes.
+"""One attempt at a request: its work on the pool's threads, and its end however that comes.
 
 The work may outlive a cancelled call, and a repeat must find what it did. So the transaction is always
 ended by the thread that ran the handler's last step.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mixwell.errors import CancelledError, MixwellError
-from mixwell_server.base.workers import Workers
+from mixwell_server.base.threads import ThreadPool
 from mixwell_server.rpc.call import Call
 
 _log = logging.getLogger("mixwell_server.rpc.attempt")
@@ -25,11 +25,11 @@ def _serialised(response: Any) -> bytes:
 class Attempt:
     close: Callable[[], None] | None = None  # ends a handler that works in several steps
     ended = False
-    _started = _working = _left = False
+    _started = _working = _detached = False
     _last: bytes | None = None
 
-    def __init__(self, call: Call, workers: Workers) -> None:
-        self.call, self._workers = call, workers
+    def __init__(self, call: Call, threads: ThreadPool) -> None:
+        self.call, self._threads = call, threads
 
     def answer(self, handler: Callable[..., Any], *arguments: Any) -> asyncio.Future[bytes]:
         """Run a handler to its response, and commit."""
@@ -60,8 +60,8 @@ class Attempt:
             messages.append(message)
             if not call.last_message_suffices:
                 call.send_block(message)
-                if call.entry:
-                    call.entry.release = functools.partial(call.registry.commit, deleted=call.parked)
+                if call.record:
+                    call.record.release = functools.partial(call.registry.commit, deleted=call.downloads)
                 return messages
             self._last = message
             # One that follows a change is probably the last, and must not leave before the last commit.
@@ -73,12 +73,12 @@ class Attempt:
 
     def allow_interruption(self) -> None:
         """Let a repeat of the request end this attempt, which may be waiting for a dead connection."""
-        if self.call.entry and (task := asyncio.current_task()):
-            self.call.entry.interrupt = task.cancel
+        if self.call.record and (task := asyncio.current_task()):
+            self.call.record.interrupt = task.cancel
 
-    def leave(self) -> None:
+    def detach(self) -> None:
         """The event loop is done with the call."""
-        self._left = True
+        self._detached = True
         if self.ended:
             return
         self.call.stop()
@@ -99,13 +99,13 @@ class Attempt:
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(self._settle, future, None, error)
 
-        self._workers.submit(task)
+        self._threads.submit(task)
         self._started = self._working = True
         return future
 
     def _settle(self, future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
         self._working = False
-        if self._left and not self.ended:
+        if self._detached and not self.ended:
             self._abandon()
         if future.cancelled():
             return
@@ -117,7 +117,7 @@ class Attempt:
     def _abandon(self) -> None:
         task = functools.partial(self._fail, CancelledError())
         try:
-            self._workers.submit(task)
+            self._threads.submit(task)
         except MemoryError:
             task()
 
@@ -129,9 +129,9 @@ class Attempt:
             if self.close:
                 self.close()
             call.fail(error)
-            if not call.entry:  # no repeat can ask for them
+            if not call.record:  # no repeat can ask for them
                 with contextlib.suppress(MixwellError):
-                    call.registry.commit(deleted=call.parked)
+                    call.registry.commit(deleted=call.downloads)
         except Exception as second:
             if not call.core.faults.is_fatal(second):
                 _log.error("a failed call could not be wound up", exc_info=second)

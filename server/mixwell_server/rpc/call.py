@@ -1,4 +1,11 @@
-"""One call, as its handler sees it: the caller's resources, tensors in and out, and cancellation."""
+"""One call, as its handler sees it: the caller's resources, tensors in and out, and cancellation.
+
+Large tensors travel as data resources, in chunks, so that the calls which use them can stay unary.
+"""
+
+import time
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,12 +15,16 @@ from mixwell.errors import InvalidArgumentError
 from mixwell.v1 import resources_pb2, tensor_pb2
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_finite
+from mixwell_kernels.density.precision import PRECISIONS
+from mixwell_kernels.runtime import precision_name
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
 from mixwell_server.resources.data import Data
-from mixwell_server.resources.registry import Slot
+from mixwell_server.resources.registry import Handle
 from mixwell_server.resources.resource import Resource
+
+_PROGRESS_SECONDS = 0.1
 
 
 class Call(Transaction):
@@ -24,9 +35,11 @@ class Call(Transaction):
 
     def __init__(self, core: Core, owner: str) -> None:
         super().__init__(core, owner)
-        self.backend, self.device = core.backend, core.backend.device
-        self.parked: list[Slot] = []  # this message's tensors that wait to be downloaded
+        self.backend, self.cluster = core.hardware.backend, core.hardware.cluster
+        self.device = self.backend.device
+        self.downloads: list[Handle] = []  # this message's tensors that wait to be downloaded
         self._room = codec.INLINE_BYTES
+        self._last_report = time.monotonic()
 
     def host_tensor(self, name: str, message: tensor_pb2.Tensor) -> torch.Tensor:
         """A request's tensor as it was sent, on the CPU, unchecked. It may be shared: do not write to it."""
@@ -62,8 +75,11 @@ class Call(Transaction):
         # NumPy asks for huge pages, which makes a large first write several times quicker.
         host = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
         held = self.add(Data(host.copy_(tensor.detach()), temporary=True))
-        self.parked.append(self.find(Data, held.id))
+        self.downloads.append(self.find(Data, held.id))
         return codec.encode(host.numpy(), held.id)
+
+    def encode_named(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> list[tensor_pb2.NamedTensor]:
+        return [tensor_pb2.NamedTensor(name=name, tensor=self.encode(tensor)) for name, tensor in tensors]
 
     def serialise_with(self, response: Message, field: str, tensor: torch.Tensor) -> bytes:
         """`response` with one more tensor, whose bytes are copied once and not three times."""
@@ -72,6 +88,14 @@ class Call(Transaction):
             return response.SerializeToString()
         return codec.serialise_with(response, field, tensor.numpy(force=True))
 
+    def optional_tensor(self, name: str, message: Any) -> torch.Tensor | None:
+        """The `host_tensor` in a message's field of this name, if that is set."""
+        return self.host_tensor(name, getattr(message, name)) if message.HasField(name) else None
+
+    def encode_fields(self, source: Any, *names: str) -> dict[str, Any]:
+        """Attributes of `source`, as a response's fields of the same names. None is left unset."""
+        return {name: self.encode(x) for name in names if (x := getattr(source, name)) is not None}
+
     def _takes_inline(self, tensor: torch.Tensor) -> bool:
         fits = codec.fits_inline(tensor.nbytes, self._room)
         self._room -= tensor.nbytes * fits
@@ -79,7 +103,13 @@ class Call(Transaction):
 
     def start_message(self) -> None:
         """Each message of a stream has its own room for inline tensors."""
-        self._room, self.parked = codec.INLINE_BYTES, []
+        self._room, self.downloads = codec.INLINE_BYTES, []
+
+    def report_due(self) -> bool:
+        """True a few times a second, for a stream that reports its progress."""
+        if due := (now := time.monotonic()) - self._last_report > _PROGRESS_SECONDS:
+            self._last_report = now
+        return due
 
     @property
     def device_name(self) -> str:
@@ -89,11 +119,24 @@ class Call(Transaction):
         self, precision: torch.dtype | str, path: str = "fused", device: str = ""
     ) -> tensor_pb2.Execution:
         """`device` is for work that did not run on the server's own."""
-        name = str(precision).removeprefix("torch.")
+        name = precision_name(precision)
         return tensor_pb2.Execution(device=device or self.device_name, precision=name, path=path)
 
 
-def describe(resource: Resource | Slot) -> resources_pb2.Resource:
-    return resources_pb2.Resource(
-        id=resource.id, kind=resource.kind, owner=resource.owner, create_time=resource.create_time
-    )
+def describe(held: Resource | Handle) -> resources_pb2.Resource:
+    return resources_pb2.Resource(id=held.id, kind=held.kind, owner=held.owner, create_time=held.create_time)
+
+
+def set_fields(message: Any, *names: str) -> dict[str, Any]:
+    """Those of these optional fields that the caller has set."""
+    return {name: getattr(message, name) for name in names if message.HasField(name)}
+
+
+_CHOICES = PRECISIONS | {"": None}
+
+
+def decode_precision(precision: str) -> torch.dtype | None:
+    """None leaves the choice to the server."""
+    if precision not in _CHOICES:
+        raise InvalidArgumentError(f'precision is {precision[:80]!r}; use "auto", "float32" or "float64"')
+    return _CHOICES[precision]

@@ -11,8 +11,8 @@ from mixwell.errors import InvalidArgumentError, NotFoundError
 from mixwell.v1 import chains_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
+from mixwell_kernels.density.base import TREE_COST
 from mixwell_kernels.density.choice import choose_placement, compile_density
-from mixwell_kernels.density.cost import TREE_COST
 from mixwell_kernels.density.precision import PRECISIONS, likely_dtype
 from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS, Chains
@@ -22,32 +22,28 @@ from mixwell_kernels.mcmc.samplers import SAMPLERS
 from mixwell_kernels.mcmc.trace import join_traces, split_statistics
 from mixwell_kernels.vi.handover import chains_from_fit
 from mixwell_server.base.memory import require_memory
-from mixwell_server.cluster import pool
 from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, choose_variables, require_room
 from mixwell_server.resources.vi_fit import ViFit
-from mixwell_server.rpc.call import Call, describe
-from mixwell_server.rpc.draws import encode_named
-from mixwell_server.rpc.repeats import spent
-from mixwell_server.rpc.targets import decode_probe, decode_recipe
+from mixwell_server.rpc.call import Call, describe, set_fields
+from mixwell_server.rpc.repeats import already_applied
+from mixwell_server.rpc.targets import decode_probe, decode_target, model_warnings
 
 _DEFAULT_CHAINS = {True: 64, False: 4}  # on a GPU, where more cost no time, and on the CPU
-_PROGRESS_SECONDS = 0.1
 _BRIEF_SECONDS = 0.002
 _COORDINATE_BYTES = 48  # a float64 position and gradient, with working copies
 
 
 def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChainsResponse:
     sampler = _decode_sampler(request.sampler)
-    init = call.host_tensor("init", request.init) if request.HasField("init") else None
+    init = call.optional_tensor("init", request)
     # Chains with no plan are for stepping, and a step takes less time than a trip to a worker.
-    cluster = pool.connected if request.HasField("plan") else None
-    count = request.count or (
-        len(init) if init is not None and init.ndim == 2 else _DEFAULT_CHAINS[(cluster or call.backend).gpu]
-    )
+    cluster = call.cluster if request.HasField("plan") else None
+    given = len(init) if init is not None and init.ndim == 2 else None
+    count = request.count or (_DEFAULT_CHAINS[(cluster or call.backend).gpu] if given is None else given)
     check_range("chains", count, 1, MAX_CHAINS)
-    spec, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
+    spec, probe = decode_target(call, request.target), decode_probe(call, request.target)
     target = spec.build()
     require_memory(call.device, count * target.dim * _COORDINATE_BYTES, f"{count:,} chains", "use fewer")
     if request.HasField("plan"):
@@ -64,9 +60,9 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         chains = Chains.create(target, call.backend, count, sampler, request.seed, init, precision)
     if probe:
         probe.verify(chains.density(torch.float64))
-    chains.state.warnings += [warning[:500] for warning in request.target.graph.warnings[:16]]
+    chains.state.warnings += model_warnings(request.target)
     if cluster:
-        chains = GroupedChains.split(spec, chains, call.checkpoint)
+        chains = GroupedChains.split(spec, chains, cluster, call.check_cancelled)
     else:
         chains.prepare().result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
@@ -83,10 +79,10 @@ def get_chains(call: Call, request: pb.GetChainsRequest) -> pb.GetChainsResponse
 
 def is_brief_step_chains(call: Call, request: pb.StepChainsRequest) -> bool:
     try:
-        slot = call.find(ChainSet, request.id)
+        handle = call.find(ChainSet, request.id)
     except NotFoundError:
         return False
-    held = None if slot.lock.locked() else slot.resource
+    held = None if handle.lock.locked() else handle.resource
     return isinstance(held, ChainSet) and 0 < request.iterations <= held.brief_iterations
 
 
@@ -97,20 +93,18 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
         done, divergences, max_depth_hits, iteration = call.resumed or (0, 0, 0, chains.state.iteration)
         left = request.iterations - done
         if not left and iteration != chains.state.iteration:
-            raise spent(call)
+            raise already_applied(call)
         chains.check_iterations("n", left)
         positions, accepted = chains.state.positions, chains.accepted
         mirror = left > 0 and positions.nbytes <= codec.CHUNK_BYTES
         for trace in held.advance(left, mirror=mirror):
             done += trace.iterations
-            divergences, max_depth_hits = (
-                divergences + trace.divergences,
-                max_depth_hits + trace.max_depth_hits,
-            )
-            _reached(call, done, divergences, max_depth_hits, chains.state.iteration)
+            divergences += trace.divergences
+            max_depth_hits += trace.max_depth_hits
+            call.advanced(done, divergences, max_depth_hits, chains.state.iteration)
             if done < request.iterations:
                 call.save_if_due()
-                call.checkpoint()
+                call.check_cancelled()
         # Every HMC transition costs the same, but a NUTS tree can be a hundred times its last.
         if mirror and chains.state.sampler.fixed_steps and time.perf_counter() - began < _BRIEF_SECONDS:
             held.brief_iterations = 0 if held.device else left
@@ -130,38 +124,38 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
 def warm_up_chains(call: Call, request: pb.WarmUpChainsRequest) -> Iterator[pb.WarmUpChainsResponse]:
     with call.hold(ChainSet, request.id) as held:
         if call.resumed and not (held.before_warm_up and held.chains.state.iteration == call.resumed[0]):
-            raise spent(call)
-        done, pace = 0, _Pace()
+            raise already_applied(call)
+        done = 0
         with contextlib.closing(held.warm_up(request.iterations, again=bool(call.resumed))) as traces:
             for trace in traces:
                 done += trace.iterations
-                _reached(call, held.chains.state.iteration)
-                call.checkpoint()
-                if pace.due():
+                call.advanced(held.chains.state.iteration)
+                call.check_cancelled()
+                if call.report_due():
                     yield pb.WarmUpChainsResponse(done=done)
         last = pb.WarmUpChainsResponse(done=request.iterations, chains=_describe(call, held))
     yield last
 
 
 def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.SampleChainsResponse]:
-    thin, pace = request.thin or 1, _Pace()
+    thin = request.thin or 1
     draws_id, done, divergences = call.resumed or (request.draws_id, 0, 0)
     with call.hold(ChainSet, request.id) as held:
         held.chains.check_iterations("draws times thin", request.draws * thin - done)
         draws_id = draws_id or call.add(Draws.empty(held, request.variables)).id
         with call.hold(Draws, draws_id) as draws:
             draws.make_room(held, request.draws - done // thin)
-            _reached(call, draws_id, done, divergences)
+            call.advanced(draws_id, done, divergences)
             if draws_id != request.draws_id and not call.resumed:
                 call.save()  # the first message acknowledges the new id
             yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
             with contextlib.closing(draws.fill(held, request.draws, thin, done)) as traces:
                 for trace in traces:
                     done, divergences = done + trace.iterations, divergences + trace.divergences
-                    _reached(call, draws_id, done, divergences)
+                    call.advanced(draws_id, done, divergences)
                     call.save_if_due()
-                    call.checkpoint()
-                    if pace.due():
+                    call.check_cancelled()
+                    if call.report_due():
                         yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
     yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
 
@@ -169,7 +163,7 @@ def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.Sa
 def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.StreamChainsResponse]:
     call.last_message_suffices, thin, moments = False, request.thin or 1, RunningMoments()
     if call.received and not call.resumed:
-        raise spent(call)
+        raise already_applied(call)
     sent, divergences, max_depth_hits = call.resumed or (0, 0, 0)
     names, block = _plan_blocks(call, request, request.draws - sent)
     while sent < request.draws:
@@ -179,16 +173,14 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
             chains, count, traces = held.chains, min(block, request.draws - sent), []
             for trace in held.advance(count * thin, thin):
                 traces.append(trace)
-                call.checkpoint()
+                call.check_cancelled()
             trace = join_traces(traces)
             assert trace.draws is not None and trace.statistics is not None
             positions = trace.draws
             statistics = split_statistics(trace.statistics, chains.state.sampler.extra_statistics)
             response = pb.StreamChainsResponse(
-                variables=encode_named(
-                    call, zip(names, chains.target.outputs(names, positions), strict=True)
-                ),
-                statistics=encode_named(call, statistics.items()),
+                variables=call.encode_named(zip(names, chains.target.outputs(names, positions), strict=True)),
+                statistics=call.encode_named(statistics.items()),
                 iteration=chains.state.iteration,
             )
             moments.add(positions)
@@ -199,7 +191,7 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
                 transitions, depth = chains.count * request.draws * thin, chains.state.sampler.depth_limit
                 response.warnings.extend(sampler_warnings(transitions, divergences, max_depth_hits, depth))
                 response.warnings.extend(chains.precision_warnings() + stream_warnings(moments))
-            _reached(call, sent, divergences, max_depth_hits)
+            call.advanced(sent, divergences, max_depth_hits)
         del held, chains, traces, trace, positions, statistics  # a stalled reader pins nothing to the device
         yield response
 
@@ -209,9 +201,8 @@ def _plan_blocks(call: Call, request: pb.StreamChainsRequest, draws: int) -> tup
     chains = call.get(ChainSet, request.id).chains
     names = choose_variables(chains.target, request.variables)
     reported = sum(chains.target.model.variables[name].size for name in names)
-    draw_bytes = chains.count * (
-        max(reported, chains.target.dim) * chains.dtype.itemsize + 8 * chains.state.statistics_count
-    )
+    values = max(reported, chains.target.dim)
+    draw_bytes = chains.count * (values * chains.dtype.itemsize + 8 * chains.state.statistics_count)
     block = min(request.block or max(1, codec.CHUNK_BYTES // draw_bytes), max(draws, 1))
     chains.check_iterations("draws times thin", draws * (request.thin or 1))
     require_memory(call.device, 4 * block * draw_bytes, "a block of draws", "use a smaller block")
@@ -222,7 +213,7 @@ def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.Evalu
     dtype = PRECISIONS.get(request.precision or "float64")
     if dtype is None:
         raise InvalidArgumentError(f"precision is {request.precision!r}; use 'float64' or 'float32'")
-    target, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
+    target, probe = decode_target(call, request.target).build(), decode_probe(call, request.target)
     positions = call.tensor("q", request.positions, dtype) if request.HasField("positions") else None
     if positions is None and request.include_source:
         positions = torch.zeros(target.dim)
@@ -245,26 +236,8 @@ def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.Evalu
     )
 
 
-def _reached(call: Call, *progress: object) -> None:
-    call.changed_state, call.progress = True, progress
-
-
-class _Pace:
-    """Progress is reported a few times a second."""
-
-    def __init__(self) -> None:
-        self._reported = time.monotonic()
-
-    def due(self) -> bool:
-        if due := (now := time.monotonic()) - self._reported > _PROGRESS_SECONDS:
-            self._reported = now
-        return due
-
-
 def _decode_sampler(message: pb.Sampler) -> Sampler:
-    settings = {
-        name: getattr(message, name) for name in ("step_size", "target_accept") if message.HasField(name)
-    }
+    settings = set_fields(message, "step_size", "target_accept")
     # A member of the oneof is a message of settings, named KIND; or the only setting, named KIND_SETTING.
     member = message.WhichOneof("kind")
     if member is None:

@@ -10,7 +10,7 @@ from mixwell.v1 import data_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
 from mixwell_server.base.limits import MAX_TENSOR_BYTES
-from mixwell_server.base.memory import HOST, promise, require_memory
+from mixwell_server.base.memory import HOST, require_memory, reserve
 from mixwell_server.resources.data import Data
 from mixwell_server.rpc.call import Call, describe
 
@@ -28,7 +28,7 @@ class Upload:
         self._call, self._temporary = call, header.temporary
         self._array = np.empty(shape, dtype)
         self._content, self._filled = codec.bytes_of(self._array), 0
-        promise(self, size)
+        reserve(self, size)
 
     def receive(self, serialised: bytes) -> None:
         chunk = codec.unframe_chunk(serialised)
@@ -41,10 +41,10 @@ class Upload:
         if self._filled > len(self._content):
             raise self._mismatch()
         self._content[start : self._filled] = chunk != 0 if self._array.dtype == bool else chunk
-        promise(self, len(self._content) - self._filled)
+        reserve(self, len(self._content) - self._filled)
 
     def close(self) -> None:
-        promise(self, 0)
+        reserve(self, 0)
 
     def finish(self) -> pb.UploadDataResponse:
         if self._filled != len(self._content):

@@ -1,9 +1,12 @@
 """Runs handlers off the event loop, with metrics, statuses, request ids and cancellation.
 
 A handler is a plain function named after its RPC: `StepChains` is `step_chains(call, request)`.
-It returns a response, or for a streaming RPC yields responses. A stream holds a worker thread
+It returns a response, or for a streaming RPC yields responses. A stream holds a thread
 only while it computes, so a slow reader holds none. A handler may return serialised bytes.
-`is_brief_step_chains(call, request)`, where there is one, vouches for calls that take a millisecond or two.
+
+One kind of call stays on the event loop: on an otherwise idle server, one that its module says will take a
+millisecond or two, as `is_brief_step_chains(call, request)` does. In a virtual machine, waking a thread and
+then the loop would cost as much as the call.
 """
 
 import asyncio
@@ -23,7 +26,7 @@ from mixwell.errors import error_for
 from mixwell_server.base import metrics
 from mixwell_server.base.limits import UPLOAD_STALL_SECONDS
 from mixwell_server.base.logs import CallLog
-from mixwell_server.base.workers import Workers
+from mixwell_server.base.threads import ThreadPool
 from mixwell_server.calls.core import Core
 from mixwell_server.rpc import repeats
 from mixwell_server.rpc.attempt import Attempt
@@ -41,12 +44,10 @@ class Dispatcher:
     """What all methods share."""
 
     def __init__(self, core: Core, owner_of: Callable[[Context], str]) -> None:
-        self.core, self.owner_of, self.workers = core, owner_of, Workers()
+        self.core, self.owner_of, self.threads = core, owner_of, ThreadPool()
 
     def bind(self, service: ServiceDescriptor, handlers: ModuleType) -> grpc.GenericRpcHandler:
-        bound = {}
-        for descriptor in service.methods:
-            bound[descriptor.name] = _Method(self, descriptor, handlers).grpc_handler()
+        bound = {method.name: _Method(self, method, handlers).grpc_handler() for method in service.methods}
         return grpc.method_handlers_generic_handler(service.full_name, bound)
 
 
@@ -59,14 +60,10 @@ class _Method:
         self._parse: Callable[[bytes], Any] = GetMessageClass(descriptor.input_type).FromString
         self._name, self._frees = descriptor.name, descriptor.name in _FREEING
         self._log = CallLog(self._name)
-        self._calls, self._seconds = (
-            metrics.RPC_CALLS.labels(self._name),
-            metrics.RPC_SECONDS.labels(self._name),
-        )
-        self._received, self._sent = (
-            metrics.RPC_RECEIVED.labels(self._name),
-            metrics.RPC_SENT.labels(self._name),
-        )
+        self._calls = metrics.RPC_CALLS.labels(self._name)
+        self._seconds = metrics.RPC_SECONDS.labels(self._name)
+        self._received = metrics.RPC_RECEIVED.labels(self._name)
+        self._sent = metrics.RPC_SENT.labels(self._name)
 
     def grpc_handler(self) -> Any:
         if self._descriptor.client_streaming:
@@ -80,7 +77,7 @@ class _Method:
         start = time.perf_counter()
         self._calls.inc()
         call = Call(self._core, self._dispatcher.owner_of(context))
-        attempt, outcome, message = Attempt(call, self._dispatcher.workers), "OK", ""
+        attempt, outcome, message = Attempt(call, self._dispatcher.threads), "OK", ""
         try:
             yield attempt
         except asyncio.CancelledError:
@@ -93,7 +90,7 @@ class _Method:
             context.set_details(message)
             traceback.clear_frames(error.__traceback__)  # frames hold tensors
         finally:
-            attempt.leave()
+            attempt.detach()
             seconds = time.perf_counter() - start
             self._seconds.observe(seconds)
             if outcome != "OK":
@@ -102,11 +99,10 @@ class _Method:
 
     def _admit(self, call: Call, serialised: bytes) -> Any:
         self._received.inc(len(serialised))
-        self._core.admit(call, self._frees)
+        self._core.admission.admit(call, call.owner, self._frees)
         request = self._parse(serialised)
-        call.request_id = getattr(
-            request.header if self._descriptor.client_streaming else request, "request_id", ""
-        )
+        header = request.header if self._descriptor.client_streaming else request
+        call.request_id = getattr(header, "request_id", "")
         return request
 
     def _counted(self, answer: bytes) -> bytes:
@@ -123,8 +119,8 @@ class _Method:
         with self._serving(context) as attempt:
             call = attempt.call
             request = self._admit(call, serialised)
-            if call.request_id and (again := await repeats.claim(call, self._name, serialised, context)):
-                return self._counted(again[0])
+            if call.request_id and (earlier := await repeats.claim(call, self._name, serialised, context)):
+                return self._counted(earlier[0])
             if self._is_brief and self._core.has_only_one_call() and self._is_brief(call, request):
                 return self._counted(attempt.answer_here(self._handler, call, request))
             return self._counted(await attempt.answer(self._handler, call, request))
@@ -135,11 +131,11 @@ class _Method:
             call = attempt.call
             request = self._admit(call, serialised)
             call.received = repeats.received_before(context) or 0
-            again = await repeats.claim(call, self._name, serialised, context) if call.request_id else None
+            earlier = await repeats.claim(call, self._name, serialised, context) if call.request_id else None
             attempt.allow_interruption()
-            for message in again or ():
+            for message in earlier or ():
                 await self._send(context, message)
-            if again is not None and not call.entry:
+            if earlier is not None and not call.record:
                 return
             responses: Generator[Any, None, None] = self._handler(call, request)
             attempt.close = responses.close
@@ -148,7 +144,7 @@ class _Method:
                     await self._send(context, message)
                 # Flow control cannot see tensors that travel by id, so wait for the reader here.
                 pause, longest = _READER_POLL_SECONDS
-                while not call.last_message_suffices and any(not slot.deleted for slot in call.parked):
+                while not call.last_message_suffices and any(not handle.deleted for handle in call.downloads):
                     await asyncio.sleep(pause := min(1.1 * pause, longest))
 
     async def _upload(self, messages: AsyncIterator[bytes], context: Context) -> bytes:
@@ -156,22 +152,20 @@ class _Method:
         with self._serving(context) as attempt:
             call = attempt.call
             try:
-                async with asyncio.timeout(UPLOAD_STALL_SECONDS) as patience:
+                async with asyncio.timeout(UPLOAD_STALL_SECONDS) as stall_timeout:
                     first = await anext(messages, b"")
                     request = self._admit(call, first)
-                    if call.request_id and (again := await repeats.claim(call, self._name, first, context)):
-                        return self._counted(again[0])
+                    if call.request_id and (earlier := await repeats.claim(call, self._name, first, context)):
+                        return self._counted(earlier[0])
                     attempt.allow_interruption()
                     receiver = self._handler(call, request)
                     attempt.close, loop = receiver.close, asyncio.get_running_loop()
                     async for serialised in messages:
                         self._received.inc(len(serialised))
                         receiver.receive(serialised)
-                        patience.reschedule(loop.time() + UPLOAD_STALL_SECONDS)
+                        stall_timeout.reschedule(loop.time() + UPLOAD_STALL_SECONDS)
             except TimeoutError:
-                raise error_for(
-                    "DEADLINE_EXCEEDED",
-                    f"the upload sent nothing for {UPLOAD_STALL_SECONDS} s, the limit; send it again",
-                ) from None
+                message = f"the upload sent nothing for {UPLOAD_STALL_SECONDS} s, the limit; send it again"
+                raise error_for("DEADLINE_EXCEEDED", message) from None
             return self._counted(await attempt.answer(receiver.finish))
         return b""

@@ -1,11 +1,6 @@
 """DrawsService."""
 
-from collections.abc import Iterable
-
-import torch
-
 from mixwell.v1 import draws_pb2 as pb
-from mixwell.v1 import tensor_pb2
 from mixwell_kernels.mcmc.diagnostics import COLUMNS
 from mixwell_server.resources.draws import Draws
 from mixwell_server.rpc.call import Call, describe
@@ -35,13 +30,9 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
 def read_draws(call: Call, request: pb.ReadDrawsRequest) -> pb.ReadDrawsResponse:
     with call.hold(Draws, request.id) as draws:
         return pb.ReadDrawsResponse(
-            variables=encode_named(call, ((name, draws.read(name)) for name in request.variables)),
-            likelihoods=encode_named(
-                call, ((name, draws.read_likelihood(name)) for name in request.likelihoods)
+            variables=call.encode_named((name, draws.read(name)) for name in request.variables),
+            likelihoods=call.encode_named(
+                (name, draws.read_likelihood(name)) for name in request.likelihoods
             ),
-            statistics=encode_named(call, draws.statistics().items() if request.statistics else ()),
+            statistics=call.encode_named(draws.statistics().items() if request.statistics else ()),
         )
-
-
-def encode_named(call: Call, tensors: Iterable[tuple[str, torch.Tensor]]) -> list[tensor_pb2.NamedTensor]:
-    return [tensor_pb2.NamedTensor(name=name, tensor=call.encode(tensor)) for name, tensor in tensors]

@@ -11,27 +11,25 @@ from mixwell.v1 import target_pb2
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture import fitting, scoring
-from mixwell_kernels.mixture.engine import Watch
 from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.limits import MAX_DRAWS
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
-from mixwell_server.base import metrics
 from mixwell_server.base.memory import HOST, require_memory
-from mixwell_server.cluster import pool
 from mixwell_server.cluster.mixtures import fit_split
 from mixwell_server.resources.data import Data
-from mixwell_server.resources.gmm import DEFAULT_DECAY, Gmm, GmmState, Report, Settings, mixture_tensors
-from mixwell_server.rpc.call import Call, describe
+from mixwell_server.resources.gmm import Gmm, GmmState, Report, Settings, counting_rows, mixture_tensors
+from mixwell_server.rpc.call import Call, describe, set_fields
 from mixwell_server.rpc.targets import decode_mixture
+
+_DEFAULT_DECAY = 0.6
 
 
 def create_gmm(call: Call, request: pb.CreateGmmRequest) -> pb.CreateGmmResponse:
     mixture, sent = decode_mixture(call, "parameters", request.parameters), request.settings
     Shape.of(mixture)
-    settings = Settings(
-        _optional(sent, "reg_covar"), sent.missing or "error", tuple(sent.column_names), sent.rows_seen
-    )
+    reg_covar = _optional(sent, "reg_covar")
+    settings = Settings(reg_covar, sent.missing or "error", tuple(sent.column_names), sent.rows_seen)
     state = dataclasses.replace(
         GmmState.given(mixture, settings, tuple(sent.floors)),
         report=_decode_report(request.report) if request.HasField("report") else None,
@@ -53,12 +51,12 @@ def _decode_report(message: pb.GmmReport) -> Report:
 
 def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:
     options, missing = decode_options(call, request.options), request.options.missing or "error"
-    cluster = pool.connected
+    cluster = call.cluster
     rows = _rows(call, request, missing, cluster.split_rows if cluster else math.inf)
     if cluster and len(rows) >= cluster.split_rows:
-        fit = fit_split(cluster, rows, options, call.device, _watch(call))
+        fit = fit_split(cluster, rows, options, call.device, counting_rows(call.check_cancelled))
     else:
-        fit = fitting.fit(rows, options, call.device, _watch(call))
+        fit = fitting.fit(rows, options, call.device, counting_rows(call.check_cancelled))
     return pb.FitGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(GmmState.fitted(fit, options, missing)))))
 
 
@@ -69,7 +67,8 @@ def get_gmm(call: Call, request: pb.GetGmmRequest) -> pb.GetGmmResponse:
 def step_gmm(call: Call, request: pb.StepGmmRequest) -> pb.StepGmmResponse:
     with call.hold(Gmm, request.id) as gmm:
         rows = _rows(call, request, request.missing or gmm.state.settings.missing)
-        before = gmm.step(rows, _optional(request, "reg_covar"), call.device, _watch(call))
+        watch = counting_rows(call.check_cancelled)
+        before = gmm.step(rows, _optional(request, "reg_covar"), call.device, watch)
         call.changed_state = True
         return pb.StepGmmResponse(gmm=_encode_gmm(call, gmm), log_likelihood=before)
 
@@ -77,8 +76,8 @@ def step_gmm(call: Call, request: pb.StepGmmRequest) -> pb.StepGmmResponse:
 def partial_fit_gmm(call: Call, request: pb.PartialFitGmmRequest) -> pb.PartialFitGmmResponse:
     with call.hold(Gmm, request.id) as gmm:
         rows = _rows(call, request, request.missing or gmm.state.settings.missing)
-        decay = request.decay if request.HasField("decay") else DEFAULT_DECAY
-        before = gmm.partial_fit(rows, decay, call.device, _watch(call))
+        decay = request.decay if request.HasField("decay") else _DEFAULT_DECAY
+        before = gmm.partial_fit(rows, decay, call.device, counting_rows(call.check_cancelled))
         call.changed_state = True
         return pb.PartialFitGmmResponse(gmm=_encode_gmm(call, gmm), log_likelihood=before)
 
@@ -89,12 +88,11 @@ def score_gmm(call: Call, request: pb.ScoreGmmRequest) -> pb.ScoreGmmResponse:
     size = len(rows) * (16 + request.probabilities * mixture.components * rows.values.element_size())
     for place in {HOST, rows.values.device}:
         require_memory(place, size, "the scores", "score fewer rows at a time")
-    scores = scoring.score(mixture, rows, call.device, request.labels, request.probabilities, _watch(call))
+    watch = counting_rows(call.check_cancelled)
+    scores = scoring.score(mixture, rows, call.device, request.labels, request.probabilities, watch)
     wanted = [name for name in ("log_densities", "labels", "probabilities") if getattr(request, name)]
-    return pb.ScoreGmmResponse(
-        execution=call.execution(scores.precision, scores.path),
-        **{name: call.encode(getattr(scores, name)) for name in wanted},
-    )
+    tensors = call.encode_fields(scores, *wanted)
+    return pb.ScoreGmmResponse(**tensors, execution=call.execution(scores.precision, scores.path))
 
 
 def sample_gmm(call: Call, request: pb.SampleGmmRequest) -> pb.SampleGmmResponse:
@@ -108,18 +106,13 @@ def sample_gmm(call: Call, request: pb.SampleGmmRequest) -> pb.SampleGmmResponse
 
 def decode_options(call: Call, message: pb.GmmOptions) -> FitOptions:
     init = decode_mixture(call, "init", message.init) if message.HasField("init") else None
-    chosen = {
-        name: getattr(message, name)
-        for name in ("n_init", "max_iter", "tol", "reg_covar")
-        if message.HasField(name)
-    }
     return FitOptions(
         n_components=tuple(message.n_components) or ((init.components,) if init else ()),
         covariance_types=tuple(message.covariance_types) or (init.covariance_type if init else "full",),
         seed=message.seed,
         init=init,
         column_names=tuple(message.column_names),
-        **chosen,
+        **set_fields(message, "n_init", "max_iter", "tol", "reg_covar"),
     )
 
 
@@ -155,14 +148,6 @@ def _source(call: Call, source: pb.GmmSource) -> tuple[Mixture, str]:
         state = call.get(Gmm, source.id).state
         return state.mixture, state.settings.missing
     return decode_mixture(call, "gmm", source.target), "error"
-
-
-def _watch(call: Call) -> Watch:
-    def watch(rows: int) -> None:
-        metrics.EM_ROWS.inc(rows)
-        call.checkpoint()
-
-    return watch
 
 
 def _rows(call: Call, request: Any, missing: str, split_rows: float = math.inf) -> Rows:

@@ -1,6 +1,7 @@
 """ImportanceService."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,7 +10,7 @@ from mixwell.v1 import importance_pb2 as pb
 from mixwell.v1 import target_pb2
 from mixwell_kernels import InputError, Mixture, importance
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.compiler import Model
+from mixwell_kernels.compiler import Model, Op
 from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.importance.estimate import MAX_SAMPLES
 from mixwell_kernels.importance.moments import Estimates
@@ -19,12 +20,23 @@ from mixwell_server.base import metrics
 from mixwell_server.base.memory import require_memory
 from mixwell_server.resources.draws import choose_variables
 from mixwell_server.resources.vi_fit import ViFit
-from mixwell_server.rpc.call import Call
-from mixwell_server.rpc.precision import decode_precision
-from mixwell_server.rpc.targets import decode_mixture, decode_probe, decode_recipe
+from mixwell_server.rpc.call import Call, decode_precision
+from mixwell_server.rpc.targets import decode_mixture, decode_probe, decode_target, model_warnings
 
 Request = pb.EstimateImportanceRequest
 Response = pb.EstimateImportanceResponse
+
+
+class _Columns(NamedTuple):
+    """Of the estimates: the coordinates, then any variables that are computed from them."""
+
+    dim: int
+    width: int
+    variables: list[pb.EstimatedVariable]
+
+    @classmethod
+    def of_x(cls, dim: int) -> "_Columns":
+        return cls(dim, dim, [pb.EstimatedVariable(name="x", shape=[dim])] if dim else [])
 
 
 def estimate_importance(call: Call, request: Request) -> Response:
@@ -50,10 +62,9 @@ def _from_weights(call: Call, request: Request) -> Response:
     _wanted(call, request, log_weights.numel(), dim, log_weights=True)
     log_weights = log_weights.to(call.device, torch.float64)
     result = psis(
-        log_weights, samples, resample=request.resample, seed=request.seed, check_cancelled=call.checkpoint
+        log_weights, samples, resample=request.resample, seed=request.seed, pause=call.check_cancelled
     )
-    variables = [pb.EstimatedVariable(name="x", shape=[dim])] if dim else []
-    return _encode(call, request, result, dim, dim, variables, "batched")
+    return _encode(call, request, result, _Columns.of_x(dim), "batched")
 
 
 def _for_mixture(call: Call, request: Request) -> Response:
@@ -62,35 +73,24 @@ def _for_mixture(call: Call, request: Request) -> Response:
     if not request.skip_diagnostics or request.resample or request.return_weights:
         _refuse_options(request, "a Gaussian or a mixture")
         wanted = _wanted(call, request, n if samples is None else len(samples), target.dim)
-        result = weigh_mixture(
-            target,
-            proposal,
-            samples,
-            n,
-            wanted=wanted,
-            device=call.device,
-            dtype=dtype,
-            check_cancelled=call.checkpoint,
-        )
-        variables = [pb.EstimatedVariable(name="x", shape=[target.dim])]
-        return _encode(call, request, result, target.dim, target.dim, variables, "fused")
+        options: dict[str, Any] = {
+            "device": call.device,
+            "dtype": dtype,
+            "check_cancelled": call.check_cancelled,
+        }
+        result = weigh_mixture(target, proposal, samples, n, wanted=wanted, **options)
+        return _encode(call, request, result, _Columns.of_x(target.dim), "fused")
     estimate = importance(
         target, proposal, samples, n,
-        seed=request.seed, device=call.device, dtype=dtype, between_launches=call.checkpoint,
+        seed=request.seed, device=call.device, dtype=dtype, between_launches=call.check_cancelled,
     )  # fmt: skip
-    return Response(
-        mean=call.encode(estimate.mean),
-        ess=estimate.ess,
-        log_evidence=estimate.log_evidence,
-        n=estimate.n,
-        warnings=estimate.warnings,
-        execution=call.execution(estimate.precision),
-    )
+    figures = {name: getattr(estimate, name) for name in ("ess", "log_evidence", "n", "warnings")}
+    return Response(mean=call.encode(estimate.mean), **figures, execution=call.execution(estimate.precision))
 
 
 def _for_model(call: Call, request: Request) -> Response:
     _refuse_options(request, "")
-    target, probe = decode_recipe(call, request.target).build(), decode_probe(call, request.target)
+    target, probe = decode_target(call, request.target).build(), decode_probe(call, request.target)
     proposal, (samples, n) = _proposal(call, request), _source(call, request)
     variables, computed, width = _place(target.model, choose_variables(target, request.variables))
     wanted = _wanted(call, request, n if samples is None else len(samples), width)
@@ -100,10 +100,10 @@ def _for_model(call: Call, request: Request) -> Response:
     rough = decode_precision(request.precision) == torch.float32
     density = compile_for_points(target, call.backend, torch.float32) if rough else exact
     result = weigh_model(
-        density, proposal, samples, n, variables=computed, wanted=wanted, check_cancelled=call.checkpoint
+        density, proposal, samples, n, variables=computed, wanted=wanted, check_cancelled=call.check_cancelled
     )
-    result.warnings.extend(warning[:500] for warning in request.target.graph.warnings[:16])
-    return _encode(call, request, result, target.dim, width, variables, density.path)
+    result.warnings.extend(model_warnings(request.target))
+    return _encode(call, request, result, _Columns(target.dim, width, variables), density.path)
 
 
 def _refuse_options(request: Request, source: str) -> None:
@@ -124,8 +124,8 @@ def _place(model: Model, names: Sequence[str]) -> tuple[list[pb.EstimatedVariabl
     variables, computed, width = [], [], model.graph.dim
     for name in names:
         node = model.variables[name]
-        if node.op == "parameter":
-            first = node.attributes[0]
+        if node.op is Op.PARAMETER:
+            first = node.offset
         else:
             first, width = width, width + node.size
             computed.append(name)
@@ -145,9 +145,8 @@ def _wanted(call: Call, request: Request, n: int | None, width: int, log_weights
     if n:
         check_range("n", n, 1, MAX_SAMPLES)
         remedy = "resample fewer, choose fewer variables, or leave return_weights out"
-        require_memory(
-            call.device, wanted.bytes_needed(call.backend, n, width), "importance sampling", remedy
-        )
+        needed = wanted.bytes_needed(call.backend, n, width)
+        require_memory(call.device, needed, "importance sampling", remedy)
     return wanted
 
 
@@ -167,25 +166,13 @@ def _decode(call: Call, name: str, message: target_pb2.Target) -> Mixture:
         raise type(error)(f"{name}: {error}") from None
 
 
-def _encode(
-    call: Call,
-    request: Request,
-    result: SmoothedEstimate,
-    dim: int,
-    width: int,
-    variables: list[pb.EstimatedVariable],
-    path: str,
-) -> Response:
+def _encode(call: Call, request: Request, result: SmoothedEstimate, columns: _Columns, path: str) -> Response:
+    dim, width, variables = columns
+
     def encoded(estimates: Estimates) -> pb.WeightedEstimates:
-        return pb.WeightedEstimates(
-            mean=call.encode(estimates.mean[:width]),
-            mean_error=call.encode(estimates.mean_error[:width]),
-            variance=call.encode(estimates.variance[:width]),
-            variance_error=call.encode(estimates.variance_error[:width]),
-            ess=estimates.ess,
-            log_evidence=estimates.log_evidence,
-            log_evidence_error=estimates.log_evidence_error,
-        )
+        fields = vars(estimates).items()
+        values: Any = {name: call.encode(x[:width]) if torch.is_tensor(x) else x for name, x in fields}
+        return pb.WeightedEstimates(**values)
 
     resampled, rows, log_weights = result.resampled, result.resampled_rows, result.log_weights
     return Response(

@@ -6,7 +6,6 @@ from mixwell.v1 import info_pb2 as pb
 from mixwell.version import __version__
 from mixwell_server.base.limits import LIMITS
 from mixwell_server.base.memory import memory_of
-from mixwell_server.cluster import pool
 from mixwell_server.rpc.call import Call
 
 _STARTED = time.monotonic()
@@ -14,7 +13,7 @@ _STARTED = time.monotonic()
 
 def get_info(call: Call, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
     free, total = memory_of(call.device)
-    device, cluster = call.device_name, pool.connected
+    device, cluster = call.device_name, call.cluster
     if cluster:
         device += f", and {'cuda' if cluster.gpu else 'cpu'} on Ray x {cluster.workers()}"
     return pb.GetInfoResponse(

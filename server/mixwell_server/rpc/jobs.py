@@ -8,8 +8,10 @@ from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.mixture.rows import check_missing
 from mixwell_server.base.limits import MAX_JOB_ENTRIES
-from mixwell_server.cluster import pool
-from mixwell_server.resources.job import Entry, Job, Refusal, Slice, State
+from mixwell_server.jobs.job import Entry, Job, Slice
+from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
+from mixwell_server.jobs.turn import Refusal
+from mixwell_server.resources.gmm import GmmState
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.gmm import decode_options, encode_state
 
@@ -29,13 +31,8 @@ def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.Submit
         except NotFoundError as error:  # only the entries that use it fail
             tables.append(torch.empty(0))
             gone[index] = str(error)
-    entries = [
-        _entry(f"entries[{index}]", entry, tables, gone) for index, entry in enumerate(request.entries)
-    ]
-    job = call.add(Job(tables, entries, options, missing))
-    slot = call.find(Job, job.id)
-    call.after_commit(lambda: call.core.runner.submit(job, slot))
-    return pb.SubmitGmmBatchResponse(job=_encode_job(job))
+    entries = [_entry(f"entries[{at}]", entry, tables, gone) for at, entry in enumerate(request.entries)]
+    return pb.SubmitGmmBatchResponse(job=_submit(call, Job(GmmBatch(options, missing), entries, tables)))
 
 
 def get_job(call: Call, request: pb.GetJobRequest) -> pb.GetJobResponse:
@@ -43,14 +40,13 @@ def get_job(call: Call, request: pb.GetJobRequest) -> pb.GetJobResponse:
     if request.HasField("wait_beyond"):
         with job.changed:
             job.changed.wait_for(lambda: job.ended or len(job.results) > request.wait_beyond, _WAIT_SECONDS)
-    return pb.GetJobResponse(job=_encode_job(job))
+    return pb.GetJobResponse(job=_encode_job(call, job))
 
 
 def cancel_job(call: Call, request: pb.CancelJobRequest) -> pb.CancelJobResponse:
-    job, slot = call.get(Job, request.id), call.find(Job, request.id)
-    # The job commits by itself, since the runner changes it too. A second cancel has no effect anyway.
-    job.end(State.CANCELLED, save=lambda: call.registry.commit([slot]))
-    return pb.CancelJobResponse(job=_encode_job(job))
+    job = call.get(Job, request.id)
+    call.core.runner.cancel(job, call.find(Job, request.id))  # a repeat has no effect, so needs no record
+    return pb.CancelJobResponse(job=_encode_job(call, job))
 
 
 def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJobResultsResponse:
@@ -60,27 +56,34 @@ def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJo
             raise PreconditionError(f"{job.id} is still {job.state}; wait for it to end, or cancel it")
     results, size = [], 0
     for index in range(request.first, len(job.entries)):
-        result = job.result(index)
-        if isinstance(result, Refusal):
-            results.append(pb.JobResult(error=pb.EntryError(code=result.code, message=result.message)))
-        else:
-            results.append(pb.JobResult(gmm=encode_state(call, result)))
+        results.append(_encode_result(call, job.result(index)))
         size += results[-1].ByteSize()
         if size >= codec.CHUNK_BYTES:
             break
     return pb.ListJobResultsResponse(results=results)
 
 
+def _submit(call: Call, job: Job) -> pb.Job:
+    handle = call.find(Job, call.add(job).id)
+    call.after_commit(lambda: call.core.runner.submit(job, handle))
+    return _encode_job(call, job)
+
+
+def _encode_result(call: Call, result: Refusal | GmmState) -> pb.JobResult:
+    match result:
+        case Refusal():
+            return pb.JobResult(error=pb.EntryError(code=result.code, message=result.message))
+        case GmmState():
+            return pb.JobResult(gmm=encode_state(call, result))
+
+
 def _entry(name: str, message: pb.BatchEntry, tables: list[torch.Tensor], gone: dict[int, str]) -> Entry:
-    slices = {"x": message.x} | (
-        {"sample_weight": message.sample_weight} if message.HasField("sample_weight") else {}
-    )
-    if refusal := message.refusal or next(
-        (gone[part.table] for part in slices.values() if part.table in gone), ""
-    ):
-        return Entry(None, refusal=refusal)
-    x, *weights = (_slice(f"{name}.{field}", part, tables) for field, part in slices.items())
-    return Entry(x, weights[0] if weights else None)
+    weighted = message.HasField("sample_weight")
+    used = [message.x.table, message.sample_weight.table] if weighted else [message.x.table]
+    if refusal := message.refusal or next((gone[table] for table in used if table in gone), ""):
+        return Entry((None, None), refusal)
+    x = _slice(f"{name}.x", message.x, tables)
+    return Entry((x, _slice(f"{name}.sample_weight", message.sample_weight, tables) if weighted else None))
 
 
 def _slice(name: str, message: pb.TableSlice, tables: list[torch.Tensor]) -> Slice:
@@ -89,25 +92,25 @@ def _slice(name: str, message: pb.TableSlice, tables: list[torch.Tensor]) -> Sli
             f"{name} names table {message.table}, but the request has {len(tables)}; send it"
         )
     if not message.HasField("rows"):
-        return message.table, 0, None
+        return Slice(message.table)
     table = tables[message.table]
     if table.ndim == 0 or message.first_row + message.rows > table.shape[0]:
         raise InvalidArgumentError(
             f"{name} ends at row {message.first_row + message.rows:,}, but its table has shape "
             f"{tuple(table.shape)}; correct first_row or rows"
         )
-    return message.table, message.first_row, message.rows
+    return Slice(message.table, message.first_row, message.rows)
 
 
-def _encode_job(job: Job) -> pb.Job:
+def _encode_job(call: Call, job: Job) -> pb.Job:
     with job.changed:
-        stalled = pool.connected and not pool.connected.workers() and not job.ended
+        stalled = call.cluster and not call.cluster.workers() and not job.ended
         return pb.Job(
             resource=describe(job),
             state=f"JOB_STATE_{job.state.name}",
             total=len(job.entries),
             done=len(job.results),
             failed=job.failed,
-            seed=job.options.seed,
+            seed=job.work.seed,
             error=job.error or job.delay or (_NO_WORKERS if stalled else ""),
         )

@@ -17,29 +17,29 @@ _POLL_SECONDS = 0.01
 async def claim(
     call: Call, method: str, serialised: bytes, context: grpc.aio.ServicerContext[Any, Any]
 ) -> list[bytes] | None:
-    """Returns earlier messages to send again. If there is still work to do, sets `call.entry`."""
+    """Returns earlier messages to send again. If there is still work to do, sets `call.record`."""
     ledger, fingerprint = call.core.ledger, zlib.crc32(serialised, zlib.crc32(method.encode()))
-    entry, new = ledger.open(call.owner, call.request_id, fingerprint)
+    record, new = ledger.open(call.owner, call.request_id, fingerprint)
     received = None if new else received_before(context)
-    while not new and (entry.running or not entry.took_effect):
+    while not new and (record.running or not record.took_effect):
         # The caller has given the earlier attempt up, although its connection may still look alive here.
-        if received is not None and entry.interrupt:
-            entry.interrupt()
+        if received is not None and record.interrupt:
+            record.interrupt()
         await asyncio.sleep(_POLL_SECONDS)
-        entry, new = ledger.open(call.owner, call.request_id, fingerprint)
+        record, new = ledger.open(call.owner, call.request_id, fingerprint)
     if new:
-        call.entry = entry
+        call.record = record
         return None
-    if (answer := ledger.message(entry, ANSWER)) is not None:
+    if (answer := ledger.message(record, ANSWER)) is not None:
         return [answer]
     if received is None:
-        raise spent(call)
-    missed = [ledger.message(entry, number) for number in range(received, entry.blocks)]
-    if None in missed or (entry.progress is None and not (entry.finished and entry.blocks)):
-        raise spent(call)
-    if entry.progress is not None:
-        entry.running, call.entry = True, entry
-        call.resumed = call.progress = entry.progress
+        raise already_applied(call)
+    missed = [ledger.message(record, number) for number in range(received, record.blocks)]
+    if None in missed or (record.progress is None and not (record.finished and record.blocks)):
+        raise already_applied(call)
+    if record.progress is not None:
+        record.running, call.record = True, record
+        call.resumed = call.progress = record.progress
     return [message for message in missed if message is not None]
 
 
@@ -53,7 +53,7 @@ def received_before(context: grpc.aio.ServicerContext[Any, Any]) -> int | None:
     return None
 
 
-def spent(call: Call) -> MixwellError:
+def already_applied(call: Call) -> MixwellError:
     return error_for(
         "ABORTED",
         f"request {call.request_id!r} already took effect, wholly or in part, and its answer is not "

@@ -6,6 +6,7 @@ from mixwell.errors import InvalidArgumentError, NotFoundError
 from mixwell.v1 import resources_pb2 as pb
 from mixwell_server.resources.resource import Resource
 from mixwell_server.rpc.call import Call, describe
+from mixwell_server.store.index import RequestKey
 
 _PAGE_SIZE = 1000
 
@@ -34,11 +35,11 @@ def delete_resource(call: Call, request: pb.DeleteResourceRequest) -> pb.DeleteR
 
 
 def lease_resources(call: Call, request: pb.LeaseResourcesRequest) -> pb.LeaseResourcesResponse:
-    slots = []
+    handles = []
     for resource_id in set(request.ids):
         with contextlib.suppress(NotFoundError):
-            slots.append(call.find(None, resource_id))
-    call.registry.lease(slots)
+            handles.append(call.find(None, resource_id))
+    call.registry.lease(handles)
     return pb.LeaseResourcesResponse(seconds=call.registry.retention.lease)
 
 
@@ -48,5 +49,5 @@ def keep_resource(call: Call, request: pb.KeepResourceRequest) -> pb.KeepResourc
 
 
 def release_stream(call: Call, request: pb.ReleaseStreamRequest) -> pb.ReleaseStreamResponse:
-    call.core.ledger.release((call.owner, request.stream_request_id))
+    call.core.ledger.release(RequestKey(call.owner, request.stream_request_id))
     return pb.ReleaseStreamResponse()

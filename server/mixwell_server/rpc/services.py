@@ -1,42 +1,14 @@
-"""Every service: its stubs, and the module that holds its handlers."""
+"""Every service. NAME.proto is served by the handlers in rpc/NAME.py."""
 
-from mixwell.v1 import (
-    chains_pb2,
-    data_pb2,
-    draws_pb2,
-    gmm_pb2,
-    importance_pb2,
-    info_pb2,
-    jobs_pb2,
-    resources_pb2,
-    vae_pb2,
-    variational_pb2,
-    vi_pb2,
-)
-from mixwell_server.rpc import (
-    chains,
-    data,
-    draws,
-    gmm,
-    importance,
-    info,
-    jobs,
-    resources,
-    vae,
-    variational,
-    vi,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-SERVICES = (
-    (chains_pb2, chains),
-    (data_pb2, data),
-    (draws_pb2, draws),
-    (importance_pb2, importance),
-    (gmm_pb2, gmm),
-    (info_pb2, info),
-    (jobs_pb2, jobs),
-    (resources_pb2, resources),
-    (vae_pb2, vae),
-    (variational_pb2, variational),
-    (vi_pb2, vi),
-)
+from mixwell import v1
+
+_NAMES = [found.name.removesuffix("_pb2") for found in iter_modules(v1.__path__)]
+_STUBS = {name: import_module(f"mixwell.v1.{name}_pb2") for name in _NAMES}
+SERVICES = [
+    (service, import_module(f"mixwell_server.rpc.{name}"))
+    for name, stubs in _STUBS.items()
+    for service in stubs.DESCRIPTOR.services_by_name.values()
+]

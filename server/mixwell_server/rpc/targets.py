@@ -7,7 +7,7 @@ from mixwell_kernels.compiler import check_graph_size
 from mixwell_kernels.density.probe import Probe
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.gaussians.parameters import Mixture
-from mixwell_server.rpc.call import Call
+from mixwell_server.rpc.call import Call, set_fields
 
 _ROLES = {
     graph_pb2.TERM_ROLE_LIKELIHOOD: "likelihood",
@@ -16,15 +16,11 @@ _ROLES = {
 }
 
 
-def decode_recipe(call: Call, target: pb.Target) -> TargetSpec:
+def decode_target(call: Call, target: pb.Target) -> TargetSpec:
     """Any target. `TargetSpec.build` checks it."""
     if target.HasField("regression"):
         regression = target.regression
-        fields = {
-            name: getattr(regression, name)
-            for name in ("prior_scale", "sigma_scale")
-            if regression.HasField(name)
-        }
+        fields = set_fields(regression, "prior_scale", "sigma_scale")
         tensors = {"x": call.host_tensor("X", regression.x), "y": call.host_tensor("y", regression.y)}
         return TargetSpec("regression", fields | {"family": regression.family or "bernoulli"}, tensors)
     if not target.HasField("graph"):
@@ -50,26 +46,24 @@ def decode_probe(call: Call, target: pb.Target) -> Probe | None:
     if not target.graph.HasField("probe"):
         return None
     probe = target.graph.probe
-    parts = (
-        call.host_tensor(f"the probe's {name}", getattr(probe, name))
-        for name in ("positions", "values", "gradients")
-    )
+    names = "positions", "values", "gradients"
+    parts = (call.host_tensor(f"the probe's {name}", getattr(probe, name)) for name in names)
     return Probe(next(parts), next(parts), next(parts), probe.tolerance)
 
 
 def decode_mixture(call: Call, name: str, target: pb.Target) -> Mixture:
     """A target that must be a Gaussian or a mixture."""
     if target.HasField("gaussian"):
-        gaussian = target.gaussian
-        cov = call.host_tensor("cov", gaussian.cov) if gaussian.HasField("cov") else None
-        return Mixture.gaussian(call.host_tensor("mean", gaussian.mean), cov)
+        cov = call.optional_tensor("cov", target.gaussian)
+        return Mixture.gaussian(call.host_tensor("mean", target.gaussian.mean), cov)
     if target.HasField("mixture"):
-        mixture = target.mixture
-        return Mixture.of(
-            call.host_tensor("weights", mixture.weights),
-            call.host_tensor("means", mixture.means),
-            call.host_tensor("covariances", mixture.covariances),
-            mixture.covariance_type or "full",
-        )
+        mixture, names = target.mixture, ("weights", "means", "covariances")
+        weights, means, covariances = (call.host_tensor(name, getattr(mixture, name)) for name in names)
+        return Mixture.of(weights, means, covariances, mixture.covariance_type or "full")
     found = target.WhichOneof("kind") or "missing"
     raise InvalidArgumentError(f"{name} is {found}; it must be a Gaussian, a Mixture or a fitted GMM")
+
+
+def model_warnings(target: pb.Target) -> list[str]:
+    """What the front end said of the model, within bounds."""
+    return [warning[:500] for warning in target.graph.warnings[:16]]

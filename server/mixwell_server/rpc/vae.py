@@ -1,48 +1,33 @@
 """VaeService."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from mixwell.errors import InvalidArgumentError
-from mixwell.v1 import tensor_pb2
 from mixwell.v1 import vae_pb2 as pb
 from mixwell_kernels import VaeWeights, elbo
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.vae import coding
+from mixwell_kernels.runtime import precision_name
+from mixwell_kernels.vae import coding, training
 from mixwell_kernels.vae.batched import workspace_bytes
 from mixwell_kernels.vae.draws import MAX_ROWS
 from mixwell_kernels.vae.likelihood import MAX_DRAWS, likelihood_bytes, log_likelihood
 from mixwell_kernels.vae.packed import TrainingState
-from mixwell_kernels.vae.training import (
-    DEFAULT_BATCH_SIZE,
-    DEFAULT_LEARNING_RATE,
-    MAX_BATCH_SIZE,
-    MAX_EPOCHS,
-    Epoch,
-    Trainer,
-    training_bytes,
-    training_warnings,
-)
+from mixwell_kernels.vae.training import MAX_BATCH_SIZE, MAX_EPOCHS, Epoch, Trainer
 from mixwell_kernels.vae.weights import parameter_shapes
 from mixwell_server.base import metrics
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.vae import Vae, history_table
-from mixwell_server.rpc.call import Call, describe
-from mixwell_server.rpc.precision import decode_precision
-
-_PROGRESS_SECONDS = 0.1
+from mixwell_server.rpc.call import Call, decode_precision, describe
 
 
 def create_vae(call: Call, request: pb.CreateVaeRequest) -> pb.CreateVaeResponse:
     sizes = request.input_dim, request.hidden_dim, request.latent_dim
     parameters = sum(map(math.prod, parameter_shapes(*sizes).values()))
-    given = {
-        entry.name: call.host_tensor(f"state_dict[{entry.name!r}]", entry.tensor)
-        for entry in request.state_dict
-    }
+    given = {x.name: call.host_tensor(f"state_dict[{x.name!r}]", x.tensor) for x in request.state_dict}
     if len(given) < len(request.state_dict):
         raise InvalidArgumentError("state_dict has a name twice; send each tensor once")
     any_double = any(tensor.dtype == torch.float64 for tensor in given.values())
@@ -62,11 +47,7 @@ def get_vae(call: Call, request: pb.GetVaeRequest) -> pb.GetVaeResponse:
 
 def get_vae_weights(call: Call, request: pb.GetVaeWeightsRequest) -> pb.GetVaeWeightsResponse:
     state = call.get(Vae, request.id).weights.state_dict()
-    return pb.GetVaeWeightsResponse(
-        state_dict=[
-            tensor_pb2.NamedTensor(name=key, tensor=call.encode(value)) for key, value in state.items()
-        ]
-    )
+    return pb.GetVaeWeightsResponse(state_dict=call.encode_named(state.items()))
 
 
 def compute_elbo(call: Call, request: pb.ComputeElboRequest) -> pb.ComputeElboResponse:
@@ -74,14 +55,11 @@ def compute_elbo(call: Call, request: pb.ComputeElboRequest) -> pb.ComputeElboRe
     x = call.tensor("x", request.x, weights.dtype)
     rows = _rows(x)
     require_memory(call.device, workspace_bytes(call.backend, weights, rows), "the ELBO", "send fewer rows")
-    result = elbo(weights, x, seed=request.seed, tf32=request.tf32, between_batches=_pause(call, request.id))
+    check_cancelled = _checker(call, request.id)
+    result = elbo(weights, x, seed=request.seed, tf32=request.tf32, between_batches=check_cancelled)
     metrics.ELBO_ROWS.inc(rows)
-    return pb.ComputeElboResponse(
-        elbo=call.encode(result.elbo),
-        recon=call.encode(result.recon),
-        kl=call.encode(result.kl),
-        execution=call.execution(result.precision, result.path),
-    )
+    terms = call.encode_fields(result, "elbo", "recon", "kl")
+    return pb.ComputeElboResponse(**terms, execution=call.execution(result.precision, result.path))
 
 
 def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse]:
@@ -99,7 +77,7 @@ def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse
                 vae=_describe(vae), done=len(history), rows_done=rows_done, execution=execution, **latest
             )
 
-        reported, rows_done, left = time.monotonic(), 0, request.epochs - len(history)
+        rows_done, left = 0, request.epochs - len(history)
         for rows in trainer.run(left) if left else ():
             metrics.VAE_TRAINING_ROWS.inc(rows)
             rows_done += rows
@@ -107,16 +85,16 @@ def fit_vae(call: Call, request: pb.FitVaeRequest) -> Iterator[pb.FitVaeResponse
                 epoch, rows_done = trainer.history[-1], 0
                 vae.record(trainer.state, epoch)
                 history.append(epoch)
-                call.changed_state, call.progress = True, [*spans, [first, vae.state.epochs]]
+                call.advanced(*spans, [first, vae.state.epochs])
                 call.save_if_due()
-            call.checkpoint()
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
+            call.check_cancelled()
+            if call.report_due():
                 yield report(rows_done)
-                reported = time.monotonic()
         last = report()
         last.history.CopyFrom(_encode_history(call, history))
         last.diverged = trainer.diverged
-        last.warnings.extend(training_warnings(vae.weights, history, trainer.diverged, trainer.final_elbo()))
+        final = trainer.final_elbo()
+        last.warnings.extend(training.training_warnings(vae.weights, history, trainer.diverged, final))
     yield last
 
 
@@ -129,27 +107,25 @@ def encode_vae(call: Call, request: pb.EncodeVaeRequest) -> pb.EncodeVaeResponse
     weights = call.get(Vae, request.id).weights
     x = call.tensor("x", request.x, weights.dtype)
     _require_room(call, weights, _rows(x), 3 * weights.sizes[2], "the posteriors")
-    mean, log_var = coding.encode(weights, x, _pause(call, request.id))
-    return pb.EncodeVaeResponse(
-        mu=call.encode(mean), log_var=call.encode(log_var), execution=call.execution(weights.dtype, "batched")
-    )
+    mean, log_var = coding.encode(weights, x, _checker(call, request.id))
+    execution = call.execution(weights.dtype, "batched")
+    return pb.EncodeVaeResponse(mu=call.encode(mean), log_var=call.encode(log_var), execution=execution)
 
 
 def decode_vae(call: Call, request: pb.DecodeVaeRequest) -> pb.DecodeVaeResponse:
     weights, source = call.get(Vae, request.id).weights, request.WhichOneof("source")
     if source is None:
         raise InvalidArgumentError("there is nothing to decode; set one of z, x and n")
-    pause, row_values = _pause(call, request.id), weights.sizes[0] + 2 * weights.sizes[2] + 3
+    check_cancelled, row_values = _checker(call, request.id), weights.sizes[0] + 2 * weights.sizes[2] + 3
     if source == "n":
         check_range("n", request.n, 1, MAX_ROWS)
         _require_room(call, weights, request.n, row_values, "the samples")
-        means = coding.sample(weights, request.n, request.seed, pause)
+        means = coding.sample(weights, request.n, request.seed, check_cancelled)
     else:
         given = call.tensor(source, getattr(request, source), weights.dtype)
         _require_room(call, weights, _rows(given), row_values, "the decoded rows")
-        means = coding.decode(
-            weights, given if source == "z" else coding.encode(weights, given, pause)[0], pause
-        )
+        z = given if source == "z" else coding.encode(weights, given, check_cancelled)[0]
+        means = coding.decode(weights, z, check_cancelled)
     return pb.DecodeVaeResponse(means=call.encode(means), execution=call.execution(weights.dtype, "batched"))
 
 
@@ -161,9 +137,7 @@ def compute_log_likelihood(
     x = call.tensor("x", request.x, weights.dtype)
     size = likelihood_bytes(call.backend, weights, _rows(x), request.n)
     require_memory(call.device, size, "the log-likelihood", "send fewer rows")
-    result = log_likelihood(
-        weights, x, request.n, seed=request.seed, between_batches=_pause(call, request.id)
-    )
+    result = log_likelihood(weights, x, request.n, request.seed, _checker(call, request.id))
     metrics.IMPORTANCE_SAMPLES.inc(len(x) * request.n)
     return pb.ComputeLogLikelihoodResponse(
         log_likelihood=call.encode(result.values),
@@ -173,18 +147,18 @@ def compute_log_likelihood(
 
 
 def _trainer(call: Call, vae: Vae, request: pb.FitVaeRequest) -> Trainer:
-    weights, batch_size = vae.weights, request.batch_size or DEFAULT_BATCH_SIZE
+    weights, batch_size = vae.weights, request.batch_size or training.DEFAULT_BATCH_SIZE
     check_range("batch_size", batch_size, 1, MAX_BATCH_SIZE)
     x, held_out = call.tensor("X", request.x, weights.dtype), None
-    size = training_bytes(weights, _rows(x), batch_size)
+    size = training.training_bytes(weights, _rows(x), batch_size)
     if request.HasField("validation"):
         held_out = call.tensor("validation", request.validation, weights.dtype)
         size += workspace_bytes(call.backend, weights, _rows(held_out))
     require_memory(call.device, size, "training", "use a smaller batch_size or smaller layers")
-    rate = request.learning_rate if request.HasField("learning_rate") else DEFAULT_LEARNING_RATE
+    rate = request.learning_rate if request.HasField("learning_rate") else training.DEFAULT_LEARNING_RATE
     return Trainer(
         vae.state, x, validation=held_out, batch_size=batch_size, learning_rate=rate, seed=request.seed,
-        between_batches=call.checkpoint,
+        check_cancelled=call.check_cancelled,
     )  # fmt: skip
 
 
@@ -198,12 +172,12 @@ def _require_room(call: Call, weights: VaeWeights, rows: int, row_values: int, w
     require_memory(call.device, size, what, "ask for fewer rows")
 
 
-def _pause(call: Call, vae_id: str) -> Callable[[], None]:
-    def checkpoint() -> None:
-        call.checkpoint()
+def _checker(call: Call, vae_id: str) -> Callable[[], None]:
+    def check_cancelled() -> None:
+        call.check_cancelled()
         call.get(Vae, vae_id)  # raises once the VAE is deleted
 
-    return checkpoint
+    return check_cancelled
 
 
 def _encode_history(call: Call, history: Sequence[Epoch]) -> pb.VaeHistory:
@@ -212,12 +186,8 @@ def _encode_history(call: Call, history: Sequence[Epoch]) -> pb.VaeHistory:
 
 
 def _describe(vae: Vae) -> pb.Vae:
-    input_dim, hidden_dim, latent_dim = vae.weights.sizes
-    return pb.Vae(
-        resource=describe(vae),
-        input_dim=input_dim,
-        hidden_dim=hidden_dim,
-        latent_dim=latent_dim,
-        precision=str(vae.weights.dtype).removeprefix("torch."),
-        epochs=vae.state.epochs,
+    sizes: dict[str, Any] = dict(
+        zip(("input_dim", "hidden_dim", "latent_dim"), vae.weights.sizes, strict=True)
     )
+    precision = precision_name(vae.weights.dtype)
+    return pb.Vae(resource=describe(vae), precision=precision, epochs=vae.state.epochs, **sizes)

@@ -16,19 +16,13 @@ def reparameterize(call: Call, request: pb.ReparameterizeRequest) -> pb.Reparame
     logits = None
     if request.HasField("logits"):  # not through call.tensor: -inf is a weight of zero
         logits = call.host_tensor("logits", request.logits).double()
-        if (
-            logits.ndim and logits.numel()
-        ):  # before rounding, which would lose small gaps between large logits
+        # Before rounding, which would lose small gaps between large logits.
+        if logits.ndim and logits.numel():
             logits = logits - logits.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
         logits = logits.to(mu)
     if mu.ndim > 1:
-        require_memory(
-            call.device, len(mu) * (mu.shape[-1] + 3) * mu.itemsize, "the draws", "send fewer rows"
-        )
+        size = len(mu) * (mu.shape[-1] + 3) * mu.itemsize
+        require_memory(call.device, size, "the draws", "send fewer rows")
     draws = mixwell_kernels.reparameterize(mu, log_var, logits, seed=request.seed)
-    return pb.ReparameterizeResponse(
-        z=call.encode(draws.z),
-        log_q=call.encode(draws.log_q),
-        components=None if draws.components is None else call.encode(draws.components),
-        execution=call.execution(mu.dtype),
-    )
+    tensors = call.encode_fields(draws, "z", "log_q", "components")
+    return pb.ReparameterizeResponse(**tensors, execution=call.execution(mu.dtype))

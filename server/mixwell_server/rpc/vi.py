@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -16,22 +17,20 @@ from mixwell_server.base.memory import require_memory
 from mixwell_server.resources.draws import INDEPENDENT_STATISTICS, Draws, Record, require_room
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, describe
-from mixwell_server.rpc.targets import decode_probe, decode_recipe
-
-_PROGRESS_SECONDS = 0.1
+from mixwell_server.rpc.targets import decode_probe, decode_target, model_warnings
 
 
 def create_vi_fit(call: Call, request: pb.CreateViFitRequest) -> pb.CreateViFitResponse:
     options = Options(request.family or "meanfield", request.n_components or 1, request.covariance_type)
-    init = call.host_tensor("init", request.init) if request.HasField("init") else None
-    spec, probe = decode_recipe(call, request.target), decode_probe(call, request.target)
+    init = call.optional_tensor("init", request)
+    spec, probe = decode_target(call, request.target), decode_probe(call, request.target)
     target = spec.build()
     require_memory(call.device, options.working_bytes(target.dim, 1), "the fit", "use a smaller family")
     density = compile_for_points(target, call.backend)
     if probe:
         probe.verify(density)
-    fit = Fit.create(density, options, request.seed, init, call.checkpoint)
-    fit.state.warnings.extend(warning[:500] for warning in request.target.graph.warnings[:16])
+    fit = Fit.create(density, options, request.seed, init, call.check_cancelled)
+    fit.state.warnings.extend(model_warnings(request.target))
     return pb.CreateViFitResponse(resource=describe(call.add(ViFit(spec, fit))))
 
 
@@ -44,22 +43,20 @@ def step_vi_fit(call: Call, request: pb.StepViFitRequest) -> Iterator[pb.StepViF
     steps = request.max_steps if request.HasField("max_steps") else DEFAULT_STEPS
     check_range("max_steps", steps, 0, MAX_STEPS)
     with call.hold(ViFit, request.id) as held:
-        fit, reported, checked = held.fit, time.monotonic(), -1
+        fit, checked = held.fit, -1
         (end,) = call.resumed or [fit.state.steps + steps]
         while fit.state.status == "running" and fit.state.steps < end:
             if checked < (stage := fit.state.stage):
                 needed, checked = fit.state.options.working_bytes(fit.target.dim, stage + 1), stage
                 require_memory(call.device, needed, "the fit's draws", "use a smaller family")
-            held.step(call.checkpoint)
-            call.changed_state, call.progress = True, [end]
+            held.step(call.check_cancelled)
+            call.advanced(end)
             call.save_if_due()
-            call.checkpoint()
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
+            call.check_cancelled()
+            if call.report_due():
                 yield pb.StepViFitResponse(steps=fit.state.steps, elbo=fit.state.trace[-1])
-                reported = time.monotonic()
-        last = pb.StepViFitResponse(
-            steps=fit.state.steps, elbo=fit.state.trace[-1], fit=_describe(call, held)
-        )
+        last = pb.StepViFitResponse(steps=fit.state.steps, elbo=fit.state.trace[-1])
+        last.fit.CopyFrom(_describe(call, held))
     yield last
 
 
@@ -69,36 +66,31 @@ def sample_vi_fit(call: Call, request: pb.SampleViFitRequest) -> pb.SampleViFitR
     with call.hold(ViFit, request.id) as held:
         target = held.fit.target
         require_room(target, (), 1, n, torch.float64, call.device)
-        warnings = held.assessment(call.checkpoint).warnings
+        warnings = held.assessment(call.check_cancelled).warnings
         record = Record(held.id, request.seed, 0, [], count=n, warnings=list(warnings), independent=True)
         positions = torch.empty(1, n, target.dim, dtype=torch.float64, device=call.device)
         statistics = positions.new_empty(1, n, len(INDEPENDENT_STATISTICS))
         began, done = time.perf_counter(), 0
-        for points, log_p, log_q in draw_batches(held.fit, n, request.seed, call.checkpoint):
+        for points, log_p, log_q in draw_batches(held.fit, n, request.seed, call.check_cancelled):
             rows = slice(done, done := done + len(points))
             positions[0, rows], statistics[0, rows] = points, torch.stack([log_p, log_q], 1)
             call.backend.synchronize()
         record.sampling_seconds = time.perf_counter() - began
-    return pb.SampleViFitResponse(
-        draws_id=call.add(Draws(held.spec, target, record, positions, statistics)).id
-    )
+    draws = call.add(Draws(held.spec, target, record, positions, statistics))
+    return pb.SampleViFitResponse(draws_id=draws.id)
 
 
 def _describe(call: Call, held: ViFit) -> pb.ViFit:
-    state, assessment = held.fit.state, held.assessment(call.checkpoint)
-    q = state.approximation
+    state, assessment = held.fit.state, held.assessment(call.check_cancelled)
+    arrays = {name: getattr(state.approximation, name) for name in ("weights", "means", "scales")}
+    tensors: dict[str, Any] = {name: call.encode(torch.from_numpy(x)) for name, x in arrays.items()}
     return pb.ViFit(
+        **tensors,
+        **vars(assessment),
         resource=describe(held),
         family=state.options.family,
-        weights=call.encode(torch.from_numpy(q.weights)),
-        means=call.encode(torch.from_numpy(q.means)),
-        scales=call.encode(torch.from_numpy(q.scales)),
-        elbo=assessment.elbo,
-        elbo_error=assessment.elbo_error,
         elbo_trace=call.encode(torch.tensor(state.trace, dtype=torch.float64)),
-        pareto_k=assessment.pareto_k,
         status=state.status,
         seed=state.seed,
-        warnings=assessment.warnings,
         execution=call.execution(torch.float64, state.path),
     )

@@ -15,17 +15,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 
 from mixwell.errors import DataLossError, LimitError, NotFoundError, PreconditionError
 from mixwell_server.base import metrics
-from mixwell_server.base.memory import HOST, require_memory
-from mixwell_server.resources.resource import CHANGING, FORMAT_VERSION, Pieces, Snapshot, joined
-from mixwell_server.store.files import read_snapshot, sync, write_snapshot
-from mixwell_server.store.index import Index, Key, Parts, RequestRow, ResourceRow
+from mixwell_server.base.memory import HOST, Space, require_memory
+from mixwell_server.store import index as tables
+from mixwell_server.store.index import Index, Message, Parts, RequestKey, RequestRow, ResourceRow, files_of
+from mixwell_server.store.snapshot import (
+    CHANGING,
+    FORMAT_VERSION,
+    LazyParts,
+    Snapshot,
+    joined,
+    read_snapshot,
+    sync,
+    write_snapshot,
+)
 
 _RESERVE_BYTES = 1 << 20  # given up on a full disk, where a delete would find no room for its own record
 _LOCK_SECONDS = 1.0  # a killed server may take a moment to let go
@@ -36,24 +45,33 @@ class DiskError(LimitError):
     """A commit failed, and changed nothing."""
 
 
-@dataclass(frozen=True)
-class Change:
+class Contents(NamedTuple):
+    resources: list[ResourceRow]
+    requests: list[RequestRow]
+    messages: list[tuple[RequestKey, Message]]
+
+
+class Change(NamedTuple):
     row: ResourceRow
-    pieces: Pieces
+    parts: LazyParts
     new: bool  # otherwise the change is dropped if the resource was deleted meanwhile
+
+
+Staged = list[tuple[Change, Parts]]  # with their files, which are written and not yet named by the index
+Forgotten = tuple[RequestKey, int | None]  # a message of a request, or with None all of the request
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder, self._files = folder, folder / "resources"
         # Requests and messages that the ledger has let go. They leave the index with the next commit.
-        self.forgotten: deque[tuple[Key, int | None]] = deque()
+        self.forgotten: deque[Forgotten] = deque()
         self._lock = threading.Lock()
         path = folder / "index.sqlite"
         try:
             self._files.mkdir(0o700, parents=True, exist_ok=True)
             with contextlib.ExitStack() as opened:
-                opened.callback(os.close, claim(folder))
+                opened.callback(os.close, lock_folder(folder))
                 path.touch(0o600)
                 self._index = opened.enter_context(contextlib.closing(Index(path)))
                 self._open()
@@ -86,15 +104,15 @@ class Store:
                     sync(place)
         self._index.check()
         found = self._index.resources()
-        self._contents = [row for row, _ in found], self._index.requests(), self._index.messages()
-        named = {file for _, parts in found for file, _ in parts.values()}
-        # An index that names a missing file may be the one at fault, so it condemns nothing.
+        self._contents = Contents([row for row, _ in found], self._index.requests(), self._index.messages())
+        named = files_of(*(parts for _, parts in found))
+        # An index that names a missing file may be the one at fault, so then nothing is removed.
         if named <= present:
             self._remove(present - named)
 
-    def take_contents(self) -> tuple[list[ResourceRow], list[RequestRow], list[tuple[Key, int, bytes]]]:
-        """The resources, requests and messages that the folder held when it was opened. Only once."""
-        contents, self._contents = self._contents, ([], [], [])
+    def take_contents(self) -> Contents:
+        """What the folder held when it was opened. Only once."""
+        contents, self._contents = self._contents, Contents([], [], [])
         return contents
 
     def close(self) -> None:
@@ -146,18 +164,18 @@ class Store:
             except sqlite3.Error as error:
                 # The commit may have happened nonetheless. If the index cannot say, the next start decides.
                 with contextlib.suppress(sqlite3.Error):
-                    named = (_files_of(self._index.parts(change.row.id)) for change in changes)
+                    named = (files_of(self._index.parts(change.row.id)) for change in changes)
                     self._remove(set(written).difference(*named))
                 raise self._refusal(error) from None
         self._remove(obsolete)
         self._reserved = self._reserved or self._reserve()
         metrics.STATE_COMMIT_SECONDS.observe(time.perf_counter() - start)
 
-    def set_lives(self, rows: Sequence[ResourceRow]) -> None:
+    def set_lifetimes(self, rows: Sequence[ResourceRow]) -> None:
         """Record only how long these resources live, and when they were last used."""
         try:
             with self._lock, self._index.transaction():
-                self._index.set_lives(rows)
+                self._index.set_lifetimes(rows)
         except sqlite3.Error as error:
             raise self._refusal(error) from None
 
@@ -165,17 +183,17 @@ class Store:
         with self._lock:
             earlier = self._index.parts(change.row.id) or {}
         parts = {}
-        for name, piece in change.pieces.items():
+        for name, build in change.parts.items():
             if name in earlier and name != CHANGING:
                 parts[name] = earlier[name]
                 continue
             file = f"{change.row.id}.{name}.{secrets.token_hex(4)}.safetensors"
             written.append(file)
-            parts[name] = file, write_snapshot(self._files / file, piece(), change.row)
+            parts[name] = tables.PartFile(file, write_snapshot(self._files / file, build(), change.row))
         return parts
 
     def _record_or_make_room(
-        self, staged: list[tuple[Change, Parts]], deleted: Sequence[str], request: RequestRow | None
+        self, staged: Staged, deleted: Sequence[str], request: RequestRow | None
     ) -> set[str]:
         forgotten = [self.forgotten.popleft() for _ in range(len(self.forgotten))]
         try:
@@ -191,10 +209,10 @@ class Store:
 
     def _record(
         self,
-        staged: list[tuple[Change, Parts]],
+        staged: Staged,
         deleted: Sequence[str],
         request: RequestRow | None,
-        forgotten: list[tuple[Key, int | None]],
+        forgotten: Iterable[Forgotten],
     ) -> set[str]:
         """Returns the files that no longer count."""
         index, obsolete = self._index, set[str]()
@@ -202,14 +220,14 @@ class Store:
             for key, number in forgotten:
                 index.forget(key, number)
             for change, parts in staged:
-                earlier, files = index.parts(change.row.id), _files_of(parts)
+                earlier, files = index.parts(change.row.id), files_of(parts)
                 if earlier is None and not change.new:
                     obsolete |= files
                 else:
                     index.put_resource(change.row, parts)
-                    obsolete |= _files_of(earlier) - files
+                    obsolete |= files_of(earlier) - files
             for resource_id in deleted:
-                obsolete |= _files_of(index.parts(resource_id))
+                obsolete |= files_of(index.parts(resource_id))
                 index.drop_resource(resource_id)
             if request:
                 index.put_request(request)
@@ -228,28 +246,24 @@ class Store:
             return False
         return True
 
-    def space(self) -> tuple[int, int]:
-        """Free bytes on the folder's disk, and all of them."""
+    def space(self) -> Space:
+        """Of the folder's disk."""
         try:
             total, _, free = shutil.disk_usage(self.folder)
         except OSError:
-            return 0, 0
-        return free, total
+            return Space(0, 0)
+        return Space(free, total)
 
     def _refusal(self, error: Exception) -> DiskError:
         metrics.STATE_ERRORS.labels("write").inc()
         return DiskError(
             f"the server could not write to its state folder ({error}), whose disk has "
-            f"{self.space()[0] / 2**20:,.1f} MiB free. What was saved before is unchanged: delete resources "
-            "that you no longer need, or have the disk enlarged, and try again"
+            f"{self.space().free / 2**20:,.1f} MiB free. What was saved before is unchanged: delete "
+            "resources that you no longer need, or have the disk enlarged, and try again"
         )
 
 
-def _files_of(parts: Parts | None) -> set[str]:
-    return {file for file, _ in (parts or {}).values()}
-
-
-def claim(folder: Path) -> int:
+def lock_folder(folder: Path) -> int:
     """The kernel releases the lock when the process ends, however it ends."""
     descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _LOCK_SECONDS

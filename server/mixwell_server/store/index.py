@@ -5,14 +5,10 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mixwell_server.resources.resource import FORMAT_VERSION
-
-Key = tuple[str, str]  # an owner and a request's id
-Parts = dict[str, tuple[str, int]]  # each part's file and checksum
+from mixwell_server.store.snapshot import FORMAT_VERSION
 
 _SCHEMA = f"""
 BEGIN;
@@ -32,24 +28,41 @@ COMMIT;
 """
 
 
+class RequestKey(NamedTuple):
+    owner: str
+    id: str
+
+
+class PartFile(NamedTuple):
+    name: str
+    checksum: int
+
+
+Parts = dict[str, PartFile]  # by the part's name
+
+
+class Message(NamedTuple):
+    number: int
+    content: bytes
+
+
 class ResourceRow(NamedTuple):
     id: str
     kind: str
     owner: str
     create_time: float
     last_use: float
-    life: str
+    lifetime: str
     busy: bool
 
 
-@dataclass(frozen=True)
-class RequestRow:
-    key: Key
+class RequestRow(NamedTuple):
+    key: RequestKey
     fingerprint: int
     progress: Any
     blocks: int
     finished: bool
-    message: tuple[int, bytes] | None = None  # the one that this commit acknowledges, with its number
+    message: Message | None = None  # the one that this commit acknowledges
 
 
 class Index:
@@ -57,7 +70,7 @@ class Index:
 
     def __init__(self, path: Path) -> None:
         self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        # Not WAL: SQLite drops the end of a damaged log without a word, and acknowledged commits with it.
+        # Not WAL: SQLite silently drops the end of a damaged log, and acknowledged commits with it.
         for setting in "journal_mode = PERSIST", "synchronous = FULL", "secure_delete = OFF":
             self._db.execute(f"PRAGMA {setting}")
 
@@ -87,11 +100,11 @@ class Index:
 
     def resources(self) -> list[tuple[ResourceRow, Parts]]:
         rows = self._db.execute("SELECT * FROM resources ORDER BY create_time")
-        return [(ResourceRow(*row[:-1]), json.loads(row[-1])) for row in rows]
+        return [(ResourceRow(*row[:-1]), _parts(row[-1])) for row in rows]
 
     def parts(self, resource_id: str) -> Parts | None:
         row = self._db.execute("SELECT parts FROM resources WHERE id = ?", (resource_id,)).fetchone()
-        return json.loads(row[0]) if row else None
+        return _parts(row[0]) if row else None
 
     def put_resource(self, row: ResourceRow, parts: Parts) -> None:
         self._db.execute(
@@ -100,11 +113,9 @@ class Index:
             (*row, json.dumps(parts)),
         )
 
-    def set_lives(self, rows: Iterable[ResourceRow]) -> None:
-        self._db.executemany(
-            "UPDATE resources SET last_use = ?, life = ? WHERE id = ?",
-            ((row.last_use, row.life, row.id) for row in rows),
-        )
+    def set_lifetimes(self, rows: Iterable[ResourceRow]) -> None:
+        values = ((row.last_use, row.lifetime, row.id) for row in rows)
+        self._db.executemany("UPDATE resources SET last_use = ?, life = ? WHERE id = ?", values)
 
     def drop_resource(self, resource_id: str) -> None:
         self._db.execute("DELETE FROM resources WHERE id = ?", (resource_id,))
@@ -113,35 +124,39 @@ class Index:
         """Oldest first, without their messages."""
         rows = self._db.execute("SELECT * FROM requests ORDER BY rowid")
         return [
-            RequestRow((owner, name), fingerprint, json.loads(progress), blocks, bool(finished))
+            RequestRow(RequestKey(owner, name), fingerprint, json.loads(progress), blocks, bool(finished))
             for owner, name, fingerprint, progress, blocks, finished in rows
         ]
 
-    def messages(self) -> list[tuple[Key, int, bytes]]:
+    def messages(self) -> list[tuple[RequestKey, Message]]:
         """Oldest first, without any that are damaged."""
         rows = self._db.execute("SELECT * FROM messages ORDER BY rowid")
         return [
-            ((owner, name), number, content)
+            (RequestKey(owner, name), Message(number, content))
             for owner, name, number, checksum, content in rows
             if zlib.crc32(content) == checksum
         ]
 
     def put_request(self, row: RequestRow) -> None:
-        self._db.execute(
-            "REPLACE INTO requests VALUES (?, ?, ?, ?, ?, ?)",
-            (*row.key, row.fingerprint, json.dumps(row.progress), row.blocks, row.finished),
-        )
+        fields = *row.key, row.fingerprint, json.dumps(row.progress), row.blocks, row.finished
+        self._db.execute("REPLACE INTO requests VALUES (?, ?, ?, ?, ?, ?)", fields)
         if row.message:
             number, content = row.message
-            self._db.execute(
-                "REPLACE INTO messages VALUES (?, ?, ?, ?, ?)",
-                (*row.key, number, zlib.crc32(content), content),
-            )
+            values = *row.key, number, zlib.crc32(content), content
+            self._db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?, ?)", values)
 
-    def forget(self, key: Key, number: int | None) -> None:
+    def forget(self, key: RequestKey, number: int | None) -> None:
         """One of a request's messages, or with None the request and all of them."""
         if number is None:
             for table in "requests", "messages":
                 self._db.execute(f"DELETE FROM {table} WHERE owner = ? AND id = ?", key)
         else:
             self._db.execute("DELETE FROM messages WHERE owner = ? AND id = ? AND number = ?", (*key, number))
+
+
+def _parts(text: str) -> Parts:
+    return {part: PartFile(*file) for part, file in json.loads(text).items()}
+
+
+def files_of(*resources: Parts | None) -> set[str]:
+    return {file.name for parts in resources for file in (parts or {}).values()}

@@ -6,7 +6,8 @@ import torch
 
 import mixwell as mx
 from mixwell_kernels import InputError, LimitError
-from mixwell_kernels.compiler.model import MAX_DIM, MAX_NODES, NodeSpec, check_model
+from mixwell_kernels.compiler import NodeSpec, check_model
+from mixwell_kernels.compiler.limits import MAX_DIM, MAX_NODES
 from tests.densities import density_of
 
 X = NodeSpec("parameter", shape=(3,), name="x")

@@ -7,8 +7,9 @@ from scipy import integrate, special
 from torch.nn import functional
 
 import mixwell as mx
-from mixwell_kernels.compiler.matrices import MATRIX_OPERATIONS
-from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler import OPERATIONS
+from mixwell_kernels.compiler.graph.op import LEAVES
+from mixwell_kernels.compiler.ops import matrices
 from tests.densities import assert_matches, by_autograd, compiled, density_of, random_points
 
 # These have their own test, against SciPy, in test_distribution_functions.py.
@@ -114,7 +115,9 @@ def test_the_structural_operations(device, team):
 
     used = {node.op for node in graph._message.nodes}
     listed = {name for name, op in OPERATIONS.items() if not op.elementwise and not op.internal}
-    assert used >= listed - set(MATRIX_OPERATIONS)
+    assert used >= {
+        name for name in listed - LEAVES if type(OPERATIONS[name]).__module__ != matrices.__name__
+    }
     points = random_points(3, 93)
     assert_matches(compiled(density_of(graph), points, device, team), by_autograd(log_prob, points))
 

@@ -7,9 +7,7 @@ import pytest
 import torch
 
 import mixwell as mx
-from mixwell_kernels.compiler.graph import Graph
-from mixwell_kernels.compiler.interpret import Interpreter
-from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler import OPERATIONS, Graph, Interpreter
 from tests.densities import assert_matches, by_autograd, compiled, density_of, interpreted, random_points
 
 LENGTHS = (1, 2, 3, 5, 9, 37, 70, 300)

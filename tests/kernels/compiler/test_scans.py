@@ -9,8 +9,9 @@ from torch import distributions as d
 
 import mixwell as mx
 from mixwell_kernels import LimitError
-from mixwell_kernels.compiler import pieces
-from mixwell_kernels.density.fused.teams import choose_team
+from mixwell_kernels.compiler.codegen import pieces
+from mixwell_kernels.density.base import TREE_COST
+from mixwell_kernels.density.fused.density import choose_team
 from tests.densities import assert_matches, by_autograd, compiled, density_of, interpreted, random_points
 
 STEPS = 45
@@ -217,7 +218,7 @@ def test_the_code_does_not_grow_with_the_steps_and_the_team_knows_what_is_serial
     assert len(rough[1].code(32, True).text) < 1.2 * len(rough[0].code(32, True).text)
     assert rough[1].instructions(512) > 30_001 * 20
     card = type("Card", (), {"gpu": True, "processors": 132})
-    assert choose_team(rough[1], 1024, card, nuts=True) <= 64
+    assert choose_team(rough[1], 1024, card, TREE_COST) <= 64
 
 
 @pytest.mark.parametrize("size", [7, 8, 11])
@@ -270,7 +271,7 @@ def test_a_scan_with_a_long_step_compiles_in_pieces(device, monkeypatch):
 
 def test_a_python_loop_that_is_too_long_is_refused_with_a_remedy(monkeypatch):
     model = mx.Model(unrolled(60), {"x": mx.real(12)})
-    monkeypatch.setattr(pieces, "MAX_STATEMENTS", 2000)
+    monkeypatch.setattr("mixwell_kernels.compiler.limits.MAX_STATEMENTS", 2000)
     with pytest.raises(LimitError, match=r"past the limit of 2,000 .* mixwell\.scan"):
         density_of(model).code(1, False)
     monkeypatch.setattr("mixwell.modeling.graph.MAX_NODES", 500)

@@ -10,6 +10,7 @@ import mixwell as mx
 from mixwell_kernels.density.batched import split
 from mixwell_kernels.density.batched.density import BatchedDensity
 from mixwell_kernels.density.batched.estimates import batched_team
+from mixwell_kernels.density.batched.split import split_model
 from mixwell_kernels.runtime import backend_for
 from tests.densities import assert_matches, by_autograd, density_of, interpreted, random_points
 from tests.kernels.compiler.test_random_graphs import random_model
@@ -33,7 +34,7 @@ def check(case, device, dtype, chains, points):
         batched(case.density, device, dtype, chains),
         random_points(points, case.dim).float().double(),
     )
-    assert len(compiled.plan.passes) == case.passes
+    assert len(compiled.passes.all) == case.passes
     assert_matches(evaluated(compiled, at / 2), case.exact(at / 2), TOLERANCES[dtype])
     return compiled
 
@@ -65,7 +66,7 @@ def test_value_and_gradient_match_autograd(device, build, dtype, chains):
 )
 def test_wide_matrices_are_shared_between_warps(device, width, dtype):
     compiled = check(models.logistic(270, width), device, dtype, 9, 9)
-    assert not compiled.backend.gpu or compiled.plan.passes[0].tiling.feature_warps > 1
+    assert not compiled.backend.gpu or compiled.passes.all[0].tiling.feature_warps > 1
 
 
 @LONG
@@ -114,7 +115,7 @@ def test_random_programs_match_autograd(real_device, monkeypatch, seed):
 
 
 def test_the_rows_of_a_reshaped_position_share_one_pass():
-    (likelihood,) = models.flat_slopes().density.split.likelihoods
+    (likelihood,) = models.flat_slopes().density.analysed(split_model).likelihoods
     assert (len(likelihood.effects), likelihood.passes) == (4, 1)
 
 
@@ -127,7 +128,7 @@ def test_a_check_of_all_rows_at_once_is_made_row_by_row():
         "rates", failures[0].apply("equal", 0.0).apply("logical_and", failures[1].apply("equal", 0.0))
     )
     density = density_of(graph)
-    assert density.split.violations.literal == 0
+    assert density.analysed(split_model).violations.literal == 0
     values, _ = batched(density, torch.device("cpu"), torch.float64, 3).evaluate(
         torch.tensor([[-0.6], [1], [4.1]])
     )

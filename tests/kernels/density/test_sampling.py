@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from mixwell_kernels.density.base import TREE_COST
 from mixwell_kernels.density.choice import choose_placement
-from mixwell_kernels.density.cost import TREE_COST
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, summarize
 from mixwell_kernels.mcmc.drivers import batched as run

@@ -4,9 +4,8 @@ import torch
 from scipy import special, stats
 
 import mixwell as mx
-from mixwell_kernels.density.cost import TREE_COST
-from mixwell_kernels.density.fused.density import FusedDensity
-from mixwell_kernels.density.fused.teams import choose_team
+from mixwell_kernels.density.base import TREE_COST
+from mixwell_kernels.density.fused.density import FusedDensity, choose_team
 from mixwell_kernels.mcmc.adaptation.windowed import schedule
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.samplers.hmc import Hmc
@@ -54,7 +53,7 @@ def test_samplers_are_right_on_a_skewed_target(real_device, sampler):
 
 
 def test_the_moment_check_catches_a_sampler_that_ignores_its_weights(monkeypatch):
-    right = program._read("mcmc/samplers/nuts.cuh")
+    right = program.read_source("mcmc/samplers/nuts.cuh")
     wrong = right.replace("mw::fast_exp(weight - subtree_log_weight)", "real(0.5)").replace(
         "#pragma once", ""
     )

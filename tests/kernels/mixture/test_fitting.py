@@ -192,7 +192,7 @@ def test_many_rows_compete_on_a_sample_and_finish_on_all(real_device, monkeypatc
     assert adjusted_rand_score(terms.argmax(1), log_terms(truth, x).argmax(1)) > 0.99
     assert found.log_likelihood == pytest.approx(terms.logsumexp(1).sum().item(), rel=1e-7)
     monkeypatch.setattr(rows_module, "fits_on", lambda device, size: False)
-    monkeypatch.setattr(rows_module, "PIECE_BYTES", 100_000)
+    monkeypatch.setattr(rows_module, "SEGMENT_BYTES", 100_000)
     streamed = fitted(x, 3, real_device, n_init=4)
     assert streamed.path == "fused+streamed"
     assert_same_mixture(streamed.mixture, found.mixture, 1e-4)

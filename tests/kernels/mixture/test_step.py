@@ -189,7 +189,7 @@ def test_a_partial_step_blends_sufficient_statistics(device, kind):
     start = random_mixture(1, 3, kind)
     old, new = rows_from(start, 300), 2 * rows_from(start, 100, seed=2)
     first = update(start, Rows.of(old), device, 1e-3).mixture
-    found = update(first, Rows.of(new), device, 1e-3, step=0.25).mixture
+    found = update(first, Rows.of(new), device, 1e-3, step_size=0.25).mixture
     assert_same_mixture(found, reference_step(start, torch.cat([old, new]), 1e-3)[0], 1e-12)
 
 
@@ -198,7 +198,7 @@ def test_rows_that_stay_on_the_host_give_the_same_step(device, monkeypatch):
     x, weights = rows_from(mixture, 1000), torch.linspace(0.5, 2, 1000)
     whole = update(mixture, Rows.of(x, weights), device)
     monkeypatch.setattr(rows_module, "fits_on", lambda device, size: False)
-    monkeypatch.setattr(rows_module, "PIECE_BYTES", 7000)
+    monkeypatch.setattr(rows_module, "SEGMENT_BYTES", 7000)
     streamed = update(mixture, Rows.of(x, weights), device)
     assert (whole.path, streamed.path) == ("fused", "fused+streamed")
     assert_same_mixture(streamed.mixture, whole.mixture, 1e-12)

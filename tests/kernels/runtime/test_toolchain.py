@@ -43,8 +43,8 @@ def test_a_cache_that_cannot_be_written_only_warns(empty_cache, monkeypatch, cap
 def test_the_key_covers_constants_flags_and_nested_headers(monkeypatch):
     base = Program.of("runtime/philox.cuh", N=1)
     keys = {base.key("-O2"), base.key("-O3"), Program.of("runtime/philox.cuh", N=2).key("-O2")}
-    read = program._read
-    monkeypatch.setattr(program, "_read", lambda path: read(path) + " " * (path == "runtime/math.cuh"))
+    read = program.read_source
+    monkeypatch.setattr(program, "read_source", lambda path: read(path) + " " * (path == "runtime/math.cuh"))
     assert len(keys | {base.key("-O2")}) == 4
 
 

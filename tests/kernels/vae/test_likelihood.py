@@ -22,7 +22,7 @@ def small_batches(monkeypatch):
 def test_weights_match_float64_torch_however_they_are_batched(device, dtype, small_batches, n, batches):
     weights, x, _ = problem(7, (13, 9, 11), dtype, device, gain=2)
     pauses, network = [], Reference(weights)
-    result = log_likelihood(weights, x, n, seed=3, between_batches=lambda: pauses.append(1))
+    result = log_likelihood(weights, x, n, seed=3, check_cancelled=lambda: pauses.append(1))
 
     noise = torch.stack([philox.normals(3, philox.LATENT_NOISE, 7, 11, draw) for draw in range(n)])
     posterior = network.posterior(x)

@@ -11,6 +11,7 @@ from mixwell_kernels.runtime import backend_for
 from mixwell_server.cluster import pool
 from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.resources.chains import ChainSet
+from tests.server.saving import through_json
 
 
 class TwoWorkers(pool.LocalPool):
@@ -23,16 +24,16 @@ def draws_of(held, count):
 
 
 @pytest.mark.parametrize(("far", "precision"), [(40.0, torch.float32), (1e9, torch.float64)])
-def test_one_group_that_needs_float64_gives_it_to_all(device, far, precision, monkeypatch):
+def test_one_group_that_needs_float64_gives_it_to_all(device, far, precision):
     backend = backend_for(device)
-    monkeypatch.setattr(pool, "connected", TwoWorkers(backend))
+    workers = TwoWorkers(backend)
     means = torch.tensor([[0.0], [far]], dtype=torch.float64)
-    recipe = TargetSpec.of_mixture(Mixture.of(torch.full((2,), 0.5), means, torch.ones(2, 1), "diag"))
+    spec = TargetSpec.of_mixture(Mixture.of(torch.full((2,), 0.5), means, torch.ones(2, 1), "diag"))
     init = means.repeat_interleave(2, 0)
-    whole = Chains.create(recipe.build(), backend, 4, Nuts(10), 0, init)
-    held = ChainSet(recipe, GroupedChains.split(recipe, whole, lambda: None))
+    whole = Chains.create(spec.build(), backend, 4, Nuts(), 0, init)
+    held = ChainSet(spec, GroupedChains.split(spec, whole, workers, lambda: None))
     list(held.warm_up(100))
-    restored = ChainSet.restore(held.snapshot(), device)
+    restored = through_json(held, device, workers)
     draws = draws_of(held, 200)
     dtypes = {draws.dtype, *(group.positions.dtype for group in held.chains.state.groups)}
     assert dtypes == {precision if backend.gpu else torch.float64}

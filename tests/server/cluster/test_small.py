@@ -48,6 +48,8 @@ def test_workers_give_what_one_server_gives(mw):
     }
     manual = (Path(__file__).parents[3] / "docs/cluster.md").read_text()
     assert exposed == set(re.findall(r"`(mixwell_ray_\w+)`", manual))
+    kinds = {s.labels["kind"] for s in samples if s.name == "mixwell_ray_units_total"}
+    assert kinds == {"fit_batch", "sweep_rows", "start_chains", "warm_up_chains", "advance_chains"}
     assert [s.value for s in samples if s.name == "mixwell_ray_open_units"] == [0]
 
 

@@ -6,7 +6,7 @@ from mixwell_kernels.mixture.fitting import fit
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_server.resources.gmm import Gmm, GmmState
-from tests.server.resources.test_chains import through_json
+from tests.server.saving import through_json
 
 
 def test_a_saved_mixture_holds_its_early_rows_and_goes_on_alike(real_device):

@@ -6,8 +6,9 @@ import torch
 from mixwell_kernels import VaeWeights, elbo
 from mixwell_kernels.vae.packed import TrainingState
 from mixwell_kernels.vae.training import Trainer
-from mixwell_server.resources.resource import Snapshot
 from mixwell_server.resources.vae import Vae
+from mixwell_server.store.snapshot import Snapshot
+from tests.server.saving import on
 
 
 def train(vae, x, validation):
@@ -26,7 +27,9 @@ def test_a_restored_vae_trains_on_with_the_same_bits(real_device, dtype, epochs)
     train(vae, x, x)
     before.output.bias.zero_()
 
-    restored = Vae.restore(Snapshot(json.loads(json.dumps(snapshot.fields)), snapshot.tensors), real_device)
+    restored = Vae.restore(
+        Snapshot(json.loads(json.dumps(snapshot.fields)), snapshot.tensors), on(real_device)
+    )
     train(restored, x, x)
     torch.testing.assert_close(restored.weights.state_dict(), vae.weights.state_dict(), rtol=0, atol=0)
     assert restored.history == vae.history
@@ -35,6 +38,6 @@ def test_a_restored_vae_trains_on_with_the_same_bits(real_device, dtype, epochs)
 
 def test_a_snapshot_of_weights_alone_is_an_untrained_vae():
     weights, x = VaeWeights.initial(13, 9, 11, seed=0), torch.rand(5, 13)
-    restored = Vae.restore(Snapshot({}, weights.state_dict()), torch.device("cpu"))
+    restored = Vae.restore(Snapshot({}, weights.state_dict()), on(torch.device("cpu")))
     assert torch.equal(elbo(restored.weights, x, seed=1).elbo, elbo(weights, x, seed=1).elbo)
     assert restored.state.epochs == 0

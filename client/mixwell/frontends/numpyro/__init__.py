@@ -1,1 +1,4 @@
-"""NumPyro models as graphs: JAX traces the model, and each equation becomes nodes."""
+"""NumPyro models as graphs: JAX traces the potential energy, and each equation becomes nodes.
+
+Positions, transforms and Jacobians are therefore NumPyro's.
+"""

@@ -1,4 +1,4 @@
-"""What a NumPyro model is run inside while it is traced."""
+"""Context managers within which a NumPyro model is traced."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ import jax._src.dtypes
 import numpy as np
 from numpyro.primitives import Messenger
 
-_conversion = threading.RLock()
+_conversion_lock = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -19,7 +19,7 @@ def private_views() -> Iterator[None]:
     The user's 32-bit runs and this 64-bit one would break each other, so JAX is shown views here.
     """
     dtypes: Any = jax._src.dtypes
-    with _conversion:
+    with _conversion_lock:
         convert = dtypes.canonicalize_value
         dtypes.canonicalize_value = lambda x: convert(x.view() if type(x) is np.ndarray else x)
         try:

@@ -1,6 +1,6 @@
 """What the translator needs of JAX's equations, across the releases that lay them out differently."""
 
-import linecache
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,12 +11,12 @@ import numpyro
 import pandas
 from jax.extend.core import Literal
 
-import mixwell
+from mixwell.modeling.refusals import Frames, Place, user_line
 
-JAX, NUMPYRO, PANDAS, _OURS = (
-    os.path.dirname(module.__file__ or "") + os.sep for module in (jax, numpyro, pandas, mixwell)
-)
-_LIBRARIES = JAX, NUMPYRO, PANDAS, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<"
+JAX, NUMPYRO, PANDAS = (os.path.dirname(module.__file__ or "") + os.sep for module in (jax, numpyro, pandas))
+_LIBRARIES = JAX, NUMPYRO, PANDAS, os.path.join(os.path.dirname(os.__file__), "contextlib")
+_MODEL_CALLER = os.path.join(os.path.dirname(__file__), "model")
+_TYPED_IN = ("<string", "<stdin", "<ipython")  # any other "<...>" is generated code
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
@@ -70,17 +70,13 @@ def library_function(jaxpr: Any) -> str:
     return name.lstrip("_") if place.startswith(JAX) else ""
 
 
-def callers(equation: Any) -> list[tuple[str, int]]:
-    """Files and lines, innermost first."""
+def callers(equation: Any) -> Frames:
     frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
     return [(frame.file_name, frame.line_num) for frame in frames]
 
 
-def user_line(frames: Iterable[tuple[str, int]]) -> tuple[str, str]:
-    """The place and the text of the innermost line of the model itself; empty if there is none."""
-    for path, number in frames:
-        if path.startswith(_OURS + "numpyro_front" + os.sep + "model"):
-            break
-        if not path.startswith(_LIBRARIES) or path.startswith(("<string", "<stdin", "<ipython")):
-            return f"{os.path.basename(path)}:{number}", linecache.getline(path, number).strip()
-    return "", ""
+def locate(frames: Frames) -> Place:
+    """The innermost line of the model itself, and never that of the call to `from_numpyro`."""
+    inside = itertools.takewhile(lambda frame: not frame[0].startswith(_MODEL_CALLER), frames)
+    written = ((path, line) for path, line in inside if path[:1] != "<" or path.startswith(_TYPED_IN))
+    return user_line(written, _LIBRARIES)

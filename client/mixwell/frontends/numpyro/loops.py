@@ -1,27 +1,41 @@
 """lax.scan, with only the true recurrence left in the loop.
 
 NumPyro's scan carries a counter, a random key and the last latent value, and most such models have no
-recurrence at all once their latents are given. Whatever does not depend on an unsettled carry is
-computed for all steps at once, where the server can share it out between threads.
+recurrence at all once their latents are given. A carry is settled when its values at all steps are known.
+Whatever depends on no unsettled carry is computed for all steps at once with `vmap`, where the server can
+share it out between threads. Otherwise each latent, read by the counter, would be a gather in the loop.
 """
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from mixwell.frontends.numpyro import equations as eq
-from mixwell.modeling.graph import Value
-from mixwell.modeling.indexing import narrow, read
-from mixwell.modeling.tensors import Tensor, broadcast, concat, known, lift, reshape
+from mixwell.modeling.graph import Graph, Value
+from mixwell.modeling.indexing import flip, narrow, select
+from mixwell.modeling.tensors import Tensor, broadcast, concat, known, reshape, scan
 
-if TYPE_CHECKING:
-    from mixwell.frontends.numpyro.translate import Translator
+
+class BodyTranslator(Protocol):
+    """What a scan needs of `translate.Translator`."""
+
+    graph: Graph
+
+    def call(self, jaxpr: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]: ...
+    def apply(self, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]: ...
+    def compute(self, equations: list[Any], outputs: list[Any], values: dict[Any, Tensor]) -> None: ...
+
+
+class _Needs(NamedTuple):
+    equations: list[Any]
+    carries: list[Any]  # the unsettled ones
+    live: set[Any]  # every variable that is read
 
 
 class Scan:
-    def __init__(self, translator: "Translator", equation: Any, inputs: list[Tensor]) -> None:
+    def __init__(self, translator: BodyTranslator, equation: Any, inputs: list[Tensor]) -> None:
         self._translator, self._length = translator, equation.params["length"]
         self._reverse = equation.params["reverse"]
         self._body, self._fixed = eq.opened(equation.params["jaxpr"])
@@ -39,7 +53,7 @@ class Scan:
             return [*self._first.values(), *(np.zeros((0, *x.aval.shape)) for x in stacked)]
         outputs = [x for x, used in zip(self._body.outvars, wanted, strict=True) if used]
         while True:
-            equations, carries, live = self._closure(outputs)
+            equations, carries, live = self._needs(outputs)
             self._hoist(equations, live)
             if not carries:
                 break
@@ -56,17 +70,18 @@ class Scan:
         results += [lambda x=x: self._in_order(self._all_steps(x)) for x in stacked]  # type: ignore[misc]
         return [result() if used else None for result, used in zip(results, wanted, strict=True)]
 
-    def _closure(self, outputs: list[Any]) -> tuple[list[Any], list[Any], set[Any]]:
-        """The equations and the unsettled carries that the outputs need, and all that those read."""
+    def _needs(self, outputs: list[Any]) -> _Needs:
+        """What the outputs need, through any number of steps."""
         carries: list[Any] = []
         while True:
             targets = outputs + [self._next[x] for x in carries]
             equations, live = eq.needed(self._body.eqns, targets, [*self._fixed, *self._series])
             if carries == (found := [x for x in self._first if x in live and x not in self._series]):
-                return equations, carries, live
+                return _Needs(equations, carries, live)
             carries = found
 
     def _has(self, atom: Any) -> bool:
+        """Whether it is a literal, the same at every step, or computed for all steps."""
         return not eq.variables([atom]) or atom in self._fixed or atom in self._series
 
     def _hoist(self, equations: list[Any], live: set[Any]) -> None:
@@ -84,19 +99,19 @@ class Scan:
                     jax.ShapeDtypeStruct(value.shape, x.aval.dtype, weak_type=x.aval.weak_type)
                     for x, value in zip(equation.invars, inputs, strict=True)
                 ]
-                batched = jax.make_jaxpr(jax.vmap(functools.partial(eq.bind, equation), tuple(axes)))(*specs)
-                results, store = self._translator.call(batched, inputs, wanted), self._series
+                mapped = jax.make_jaxpr(jax.vmap(functools.partial(eq.bind, equation), tuple(axes)))(*specs)
+                results, store = self._translator.call(mapped, inputs, wanted), self._series
             else:
                 results, store = self._translator.apply(equation, inputs, wanted), self._fixed
             store.update((x, y) for x, y in zip(equation.outvars, results, strict=True) if y is not None)
 
     def _reads_data_alone(self, carry: Any) -> bool:
-        _, carries, live = self._closure([carry])
+        _, carries, live = self._needs([carry])
         given = [values[x] for values in (self._fixed, self._series) for x in live if x in values]
         return known(*given, *(self._first[x] for x in carries))
 
     def _run_in_jax(self, carries: list[Any]) -> None:
-        equations, _, live = self._closure(carries)
+        equations, _, live = self._needs(carries)
         read_series = [x for x in self._series if x in live]
 
         def step(state: list[Any], entries: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -111,19 +126,16 @@ class Scan:
             self._settle(carry, eq.on_host(steps))
 
     def _run_in_graph(self, carries: list[Any]) -> None:
-        graph, following = self._translator.graph, [self._next[x] for x in carries]
-        live = self._closure(carries)[2]
+        following, live = [self._next[x] for x in carries], self._needs(carries).live
         read_series = [x for x in self._series if x in live]
 
         def step(state: list[Value], entries: list[Value]) -> tuple[list[Value], list[Value]]:
             values = self._fixed | dict(zip(carries + read_series, state + entries, strict=True))
             self._translator.compute(self._body.eqns, following, values)
-            return (state := [lift(graph, eq.value_of(x, values)) for x in following]), state
+            return (state := [eq.value_of(x, values) for x in following]), state
 
-        first = [lift(graph, self._first[x]) for x in carries]
-        last, steps = graph.scan(
-            step, first, [lift(graph, self._series[x]) for x in read_series], self._length
-        )
+        first, series = [self._first[x] for x in carries], [self._series[x] for x in read_series]
+        last, steps = scan(self._translator.graph, step, first, series, self._length)
         self._last.update(zip(carries, last, strict=True))
         for carry, values in zip(carries, steps, strict=True):
             self._settle(carry, values)
@@ -143,12 +155,8 @@ class Scan:
     def _final(self, carry: Any) -> Tensor:
         if carry in self._last:
             return self._last[carry]
-        steps = self._all_steps(self._next[carry])
-        return reshape(narrow(steps, 0, self._length - 1, self._length), carry.aval.shape)
+        return select(self._all_steps(self._next[carry]), 0, self._length - 1)
 
     def _in_order(self, x: Tensor) -> Tensor:
         """Between the order of the sequences and the order of the steps."""
-        if not self._reverse:
-            return x
-        first, *others = np.indices(x.shape, sparse=True)
-        return read(x, [first[::-1], *others], x.shape)
+        return flip(x, [0]) if self._reverse else x

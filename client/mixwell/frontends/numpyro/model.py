@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,10 +17,12 @@ from mixwell.export import Labels
 from mixwell.frontends.numpyro import equations
 from mixwell.frontends.numpyro.contexts import NoKeys, private_views
 from mixwell.frontends.numpyro.translate import Translator
-from mixwell.modeling.graph import Graph, Shape
-from mixwell.modeling.target import Array, Trace, TracedModel, join, split
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.positions import Array, Shape, split
+from mixwell.modeling.refusals import frames_of, refusing
 from mixwell.modeling.tensors import known, lift, varies
 from mixwell.modeling.terms import add_term
+from mixwell.modeling.traced import Trace, TracedModel
 from mixwell.v1 import graph_pb2
 
 Sites = dict[str, dict[str, Any]]
@@ -36,7 +37,9 @@ class NumPyroModel(TracedModel):
             raise InvalidArgumentError(
                 f"fn is a {type(fn).__name__}; pass the model's function, then its data"
             )
-        self._fn, self._arguments, self._double = fn, (args, kwargs), True
+        self._fn = fn
+        self._arguments = args, kwargs
+        self._double = True  # whether JAX runs it in 64 bits
         super().__init__()
 
     def _state(self) -> Iterable[Any]:
@@ -51,7 +54,7 @@ class NumPyroModel(TracedModel):
                 yield x if isinstance(x, np.ndarray | int | float) else id(x)
 
     def _make_trace(self) -> Trace:
-        with _explaining():
+        with refusing(equations.locate, _explain):
             try:
                 return self._traced(double=True)
             except TypeError as error:
@@ -79,7 +82,7 @@ class NumPyroModel(TracedModel):
         with_gradient = jax.jit(jax.value_and_grad(density))
 
         def evaluate(position: Array) -> tuple[float, Array]:
-            with self._jax(), _explaining():
+            with self._jax(), refusing(equations.locate, _explain):
                 try:
                     value, slopes = with_gradient(position)
                 except (ValueError, NotImplementedError):  # JAX lacks some slopes, such as betainc's
@@ -90,18 +93,15 @@ class NumPyroModel(TracedModel):
         labels = Labels(dims=_dims(sites), observed=observed)
         return Trace(translator.graph, layout, shapes, labels, evaluate, translator.single_precision)
 
-    def _positions(self, points: list[dict[str, Array]]) -> Array:
+    def _free_values(self, values: dict[str, Array]) -> dict[str, Array]:
         def with_check(values: dict[str, Any]) -> dict[str, Any]:
             sites = handlers.trace(handlers.substitute(self._model, data=values)).get_trace()
             free = unconstrain_fn(self._model, (), {}, values)
-            return {
-                n: jnp.where(jnp.all(sites[n]["fn"].support(values[n])), free[n], jnp.nan) for n in values
-            }
+            inside = {name: jnp.all(sites[name]["fn"].support(x)) for name, x in values.items()}
+            return {name: jnp.where(inside[name], free[name], jnp.nan) for name in values}
 
-        with self._jax(), _explaining():
-            free = jax.jit(jax.vmap(with_check))({n: np.stack([p[n] for p in points]) for n in points[0]})
-        arrays = [np.asarray(free[name]) for name in self._trace.layout]
-        return np.stack([join(x[chain] for x in arrays) for chain in range(len(points))])
+        with self._jax(), refusing(equations.locate, _explain):
+            return {name: np.asarray(x) for name, x in jax.jit(jax.vmap(with_check))(values).items()}
 
     @contextlib.contextmanager
     def _jax(self) -> Iterator[None]:
@@ -127,22 +127,14 @@ def _widened(x: Any) -> Any:
     return jnp.asarray(array) if isinstance(x, jax.Array) else array
 
 
-@contextlib.contextmanager
-def _explaining() -> Iterator[None]:
-    """Turns whatever the model raises into a refusal with its line."""
-    try:
-        yield
-    except MixwellError:
-        raise
-    except Exception as error:
-        frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-        place, text = equations.user_line(reversed(frames))
-        problem = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:400] if str(error) else ''}"
-        if any(path.startswith(equations.PANDAS) for path, _ in frames) and "Tracer" in problem:
-            problem += " Give the model pandas data as arrays, with .to_numpy()"
-        elif isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
-            problem += " Use jax.numpy on parameters, and jnp.where in place of `if`"
-        raise ModelError(f"{place or 'the model'}: {problem}" + f"\n    {text}".rstrip()) from error
+def _explain(error: Exception) -> str:
+    problem = str(error).strip().partition("\n")[0][:400]
+    in_pandas = any(path.startswith(equations.PANDAS) for path, _ in frames_of(error))
+    if in_pandas and "Tracer" in type(error).__name__ + problem:
+        return f"{problem} Give the model pandas data as arrays, with .to_numpy()"
+    if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
+        return f"{problem} Use jax.numpy on parameters, and jnp.where in place of `if`"
+    return problem
 
 
 def _is_latent(site: dict[str, Any]) -> bool:

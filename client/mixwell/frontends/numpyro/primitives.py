@@ -2,39 +2,28 @@
 
 # ruff: noqa: SIM905 (lists of names read better as words)
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mixwell.modeling import functions
-from mixwell.modeling.functions import ELEMENTWISE
-from mixwell.modeling.graph import Shape, Value
-from mixwell.modeling.indexing import narrow, read, write
-from mixwell.modeling.tensors import (
-    Tensor,
-    Unsupported,
-    broadcast,
-    concat,
-    graph_of,
-    inputs_of,
-    known,
-    lift,
-    literal,
-    move_axis,
-    reshape,
-    stack,
-    transpose,
-    varies,
-    where,
-)
+from mixwell.modeling import matrices, reductions, tensors
+from mixwell.modeling.elementwise import cast, elementwise, whole_quotient
+from mixwell.modeling.graph import Value
+from mixwell.modeling.indexing import flip, narrow, pad, read, select, write
+from mixwell.modeling.positions import Shape
+from mixwell.modeling.refusals import FROM_ZERO, Unsupported
+from mixwell.modeling.tensors import Tensor, broadcast, concat, known, lift, reshape, transpose, where
 
 Rule = Callable[..., Any]
 _SAME = """sub mul neg pow sqrt rsqrt cbrt square exp exp2 expm1 log log1p abs sign floor ceil sin cos tan
     sinh cosh tanh asin acos atan asinh acosh atanh atan2 erf erfc lgamma digamma lt le gt ge eq ne
     is_finite stop_gradient""".split()
-_RENAMED = {
+# JAX's elementwise primitives, and their names in modeling/elementwise.py.
+ELEMENTWISE = {
+    **{name: name for name in _SAME},
     "add_any": "add",
     "max": "maximum",
     "min": "minimum",
@@ -60,16 +49,13 @@ def _kind(atom: Any) -> str:
 
 
 def _elementwise(name: str) -> Rule:
-    return lambda _, *operands: ELEMENTWISE[name](*operands)
+    return lambda _, *operands: elementwise(name, *operands)
 
 
-def _logic(name: str) -> Rule:
-    def rule(equation: Any, *operands: Tensor) -> Tensor:
-        if _kind(equation.invars[0]) != "b":
-            raise Unsupported(f"{name} of integers is not supported; compare them first")
-        return ELEMENTWISE[name](*operands)
-
-    return rule
+def _logic(equation: Any, *operands: Tensor) -> Tensor:
+    if _kind(equation.invars[0]) != "b":
+        raise Unsupported(f"{equation.primitive.name} of integers is not supported; compare them first")
+    return elementwise(equation.primitive.name, *operands)
 
 
 def _add(_: Any, x: Tensor, y: Tensor) -> Tensor:
@@ -77,19 +63,19 @@ def _add(_: Any, x: Tensor, y: Tensor) -> Tensor:
     inner = y
     for op in "log1p", "exp", "neg", "abs":
         if known(inner) or inner.graph.definition(inner).op != op:
-            return ELEMENTWISE["add"](x, y)
-        (inner,) = inputs_of(inner)
+            return elementwise("add", x, y)
+        (inner,) = tensors.inputs_of(inner)
     if not known(x) and x.shape == inner.shape and x.graph.definition(x).op == "maximum":
-        others = [operand for operand in inputs_of(x) if operand.node != inner.node]
-        if len(others) == 1 and literal(others[0]) == 0:
+        others = [operand for operand in tensors.inputs_of(x) if operand.node != inner.node]
+        if len(others) == 1 and tensors.literal(others[0]) == 0:
             return inner.softplus()
-    return ELEMENTWISE["add"](x, y)
+    return elementwise("add", x, y)
 
 
 def _divide(equation: Any, x: Tensor, y: Tensor) -> Value:
     if _kind(equation.outvars[0]) == "f":
-        return ELEMENTWISE[equation.primitive.name.replace("rem", "fmod")](x, y)
-    quotient = functions.whole_quotient(x, y, floored=False)
+        return elementwise(equation.primitive.name.replace("rem", "fmod"), x, y)
+    quotient = whole_quotient(x, y, floored=False)
     return quotient if equation.primitive.name == "div" else x - quotient * y
 
 
@@ -112,19 +98,10 @@ def _reshape(equation: Any, x: Tensor) -> Tensor:
     return reshape(transpose(x, order or ()), _shape(equation))
 
 
-def _strided(x: Tensor, starts: Sequence[Any], strides: Sequence[int], shape: Shape) -> Tensor:
-    grids = np.indices(shape, sparse=True)
-    return read(x, [start + grid * n for start, grid, n in zip(starts, grids, strides, strict=True)], shape)
-
-
 def _slice(equation: Any, x: Value) -> Tensor:
-    strides = equation.params["strides"] or [1] * x.ndim
-    return _strided(x, equation.params["start_indices"], strides, _shape(equation))
-
-
-def _reverse(equation: Any, x: Value) -> Tensor:
-    strides = [-1 if axis in equation.params["dimensions"] else 1 for axis in range(x.ndim)]
-    return _strided(x, [(n - 1) * (s < 0) for n, s in zip(x.shape, strides, strict=True)], strides, x.shape)
+    starts, strides = equation.params["start_indices"], equation.params["strides"] or [1] * x.ndim
+    axes = zip(starts, strides, np.indices(_shape(equation), sparse=True), strict=True)
+    return read(x, [start + stride * grid for start, stride, grid in axes], _shape(equation))
 
 
 def _split(equation: Any, x: Value) -> list[Tensor]:
@@ -134,7 +111,7 @@ def _split(equation: Any, x: Value) -> list[Tensor]:
 
 def _unstack(equation: Any, x: Value) -> list[Tensor]:
     axis = equation.params["axis"]
-    return [reshape(narrow(x, axis, at, at + 1), _shape(equation)) for at in range(x.shape[axis])]
+    return [select(x, axis, at) for at in range(x.shape[axis])]
 
 
 def _tile(equation: Any, x: Value) -> Tensor:
@@ -149,31 +126,27 @@ def _padded(x: Tensor, filler: Tensor, config: Sequence[tuple[int, int, int]]) -
             gaps = broadcast(filler, (*before, n, gap, *after))
             x = concat([reshape(x, (*before, n, 1, *after)), gaps], axis + 1)
             x = narrow(reshape(x, (*before, n * (gap + 1), *after)), axis, 0, n * (gap + 1) - gap)
-        first, last = (broadcast(filler, (*before, max(width, 0), *after)) for width in (low, high))
-        x = concat([first, x, last], axis)
+        x = pad(x, axis, low, high, filler)
         x = narrow(x, axis, max(-low, 0), x.shape[axis] + min(high, 0))
     return x
 
 
 def _checked(start: Tensor, last: int, length: int, clip: bool = False) -> Tensor:
-    """JAX moves or drops an index that is out of range, without a word."""
+    """JAX silently moves or drops an index that is out of range. Known ones are refused instead."""
     if not known(start):
-        return start.apply("maximum", 0).apply("minimum", last) if clip or varies(start) else start
+        return start.apply("maximum", 0).apply("minimum", last) if clip or tensors.varies(start) else start
     start = np.asarray(start, np.int64)
     if not clip and (wrong := start[(start < 0) | (start > last)]).size:
         raise Unsupported(
-            f"index {wrong[0]} is out of range for size {length}, which JAX would let pass. Indices start "
-            "at 0: subtract 1 from labels that start at 1"
+            f"index {wrong[0]} is out of range for size {length}, which JAX would let pass. {FROM_ZERO}"
         )
     return start.clip(0, last)
 
 
 def _window(shape: Shape, starts: Sequence[Tensor], sizes: Shape) -> list[Tensor]:
     grids = np.indices(sizes, sparse=True)
-    return [
-        _checked(start, n - size, n) + grid
-        for start, n, size, grid in zip(starts, shape, sizes, grids, strict=True)
-    ]
+    axes = zip(starts, shape, sizes, grids, strict=True)
+    return [_checked(start, n - size, n) + grid for start, n, size, grid in axes]
 
 
 def _windows(
@@ -214,7 +187,9 @@ def _dot(equation: Any, a: Tensor, b: Tensor) -> Value:
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         groups = [[axis] for axis in batch] + ([free, list(summed)] if left else [list(summed), free])
         lengths = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        return lift(graph_of(a, b), reshape(transpose(x, [axis for g in groups for axis in g]), lengths))
+        return lift(
+            tensors.graph_of(a, b), reshape(transpose(x, [axis for g in groups for axis in g]), lengths)
+        )
 
     summed, batch = equation.params["dimension_numbers"]
     product = as_matrices(a, summed[0], batch[0], True) @ as_matrices(b, summed[1], batch[1], False)
@@ -233,32 +208,32 @@ def _convolve(equation: Any, x: Tensor, kernel: Tensor) -> Tensor:
     group = feature // (shape[1] // params["feature_group_count"])
     at = place * params["window_strides"][0] + tap * params["rhs_dilation"][0]
     windows = read(x, [row, group * shape[3] + channel, at], shape)
-    sums = ELEMENTWISE["mul"](windows, reshape(kernel, (shape[1], 1, *shape[3:]))).sum([3, 4])
+    sums = elementwise("mul", windows, reshape(kernel, (shape[1], 1, *shape[3:]))).sum([3, 4])
     return transpose(sums, np.argsort(result_order).tolist())
 
 
 def _triangular_solve(equation: Any, a: Tensor, b: Tensor) -> Value:
-    params, graph = equation.params, graph_of(a, b)
-    flip, left = params["transpose_a"] == params["left_side"], params["left_side"]
-    a, b = (lift(graph, move_axis(x, -1, -2) if turn else x) for x, turn in [(a, flip), (b, not left)])
-    x = a.triangular_solve(b, params["lower"] != flip, params["unit_diagonal"])
-    return x if left else x.transposed()
+    settings = (equation.params[name] for name in ("lower", "unit_diagonal", "transpose_a", "left_side"))
+    return matrices.triangular_solve(a, b, *settings)
 
 
 def _sort(equation: Any, *operands: Tensor) -> list[Value]:
     if equation.params["num_keys"] != 1:
         raise Unsupported("sorting by several keys is not supported; use an ordered constraint")
-    return functions.sorted_by(lift(graph_of(*operands), operands[0]), operands, equation.params["dimension"])
+    key = lift(tensors.graph_of(*operands), operands[0])
+    return reductions.sorted_by(key, operands, equation.params["dimension"])
 
 
 def _reduction(kind: str) -> Rule:
-    return lambda equation, x: functions.reduce(kind, x, equation.params["axes"])
+    return lambda equation, x: reductions.reduce(kind, x, equation.params["axes"])
 
 
-def _running(op: str) -> Rule:
-    return lambda equation, x: functions.accumulate(
-        op, x, equation.params["axis"], equation.params["reverse"]
-    )
+def _running(op: str, equation: Any, x: Value) -> Value:
+    return reductions.accumulate(op, x, equation.params["axis"], equation.params["reverse"])
+
+
+def _round(equation: Any, x: Value) -> Value:
+    return elementwise("round_half_even" if equation.params["rounding_method"] else "round_half_away", x)
 
 
 # These take known arrays too, which spares JAX a compile for each.
@@ -268,10 +243,10 @@ LAYOUT: dict[str, Rule] = {
     "squeeze": _reshape,
     "transpose": lambda equation, x: transpose(x, equation.params["permutation"]),
     "concatenate": lambda equation, *pieces: concat(pieces, equation.params["dimension"]),
-    "stack": lambda equation, *pieces: stack(pieces, equation.params["axis"]),
+    "stack": lambda equation, *pieces: tensors.stack(pieces, equation.params["axis"]),
     "select_n": _select,
     "slice": _slice,
-    "rev": _reverse,
+    "rev": lambda equation, x: flip(x, equation.params["dimensions"]),
     "split": _split,
     "unstack": _unstack,
     "tile": _tile,
@@ -279,36 +254,30 @@ LAYOUT: dict[str, Rule] = {
 }
 RULES: dict[str, Rule] = {
     **LAYOUT,
-    **{name: _elementwise(name) for name in _SAME},
-    **{name: _elementwise(ours) for name, ours in _RENAMED.items()},
-    **{name: _logic(name) for name in ("and", "or", "xor", "not")},
-    **{f"reduce_{kind}": _reduction(kind) for kind in ("sum", "prod", "max", "min")},
+    **{name: _elementwise(ours) for name, ours in ELEMENTWISE.items()},
+    **{f"reduce_{kind}": _reduction(kind) for kind in ("sum", "max", "min")},
+    **dict.fromkeys(["and", "or", "xor", "not"], _logic),
     **dict.fromkeys(["scatter", "scatter-add", "scatter_add", "scatter-sub", "scatter_sub"], _scatter),
     **dict.fromkeys(["copy", "copy_p", "real", "conj", "name", "reduce_precision"], lambda _, x: x),
     **dict.fromkeys(["device_put", "optimization_barrier"], lambda _, *operands: list(operands)),
+    "reduce_prod": lambda equation, x: reductions.product_over(x, equation.params["axes"]),
     "reduce_and": _reduction("all"),
     "reduce_or": _reduction("any"),
-    "cumsum": _running("add"),
-    "cumprod": _running("mul"),
-    "cummax": _running("maximum"),
-    "cummin": _running("minimum"),
-    "cumlogsumexp": _running("logaddexp"),
-    "argmax": lambda equation, x: functions.argmax(x, *equation.params["axes"]),
-    "argmin": lambda equation, x: functions.argmax(-x, *equation.params["axes"]),
+    "cumsum": functools.partial(_running, "add"),
+    "cumprod": functools.partial(_running, "mul"),
+    "cummax": functools.partial(_running, "maximum"),
+    "cummin": functools.partial(_running, "minimum"),
+    "cumlogsumexp": functools.partial(_running, "logaddexp"),
+    "argmax": lambda equation, x: reductions.argmax(x, *equation.params["axes"]),
+    "argmin": lambda equation, x: reductions.argmax(-x, *equation.params["axes"]),
     "add": _add,
     "div": _divide,
     "rem": _divide,
     "integer_pow": lambda equation, x: x ** equation.params["y"],
     "one_minus_square": lambda _, x: (1 - x) * (1 + x),
-    "clamp": lambda _, low, x, high: functions.lifted(
-        lambda low, x, high: x.apply("maximum", low).apply("minimum", high)
-    )(low, x, high),
-    "round": lambda equation, x: ELEMENTWISE[
-        "round_half_even" if equation.params["rounding_method"] else "round_half_away"
-    ](x),
-    "convert_element_type": lambda equation, x: functions.cast(
-        x, np.dtype(equation.invars[0].aval.dtype), np.dtype(equation.params["new_dtype"])
-    ),
+    "clamp": lambda _, low, x, high: elementwise("clamp", x, low, high),
+    "round": _round,
+    "convert_element_type": lambda equation, x: cast(x, _kind(*equation.invars), _kind(*equation.outvars)),
     "dynamic_slice": lambda equation, x, *starts: read(
         x, _window(x.shape, starts, _shape(equation)), _shape(equation)
     ),

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from mixwell.errors import ModelError
 from mixwell.frontends.numpyro import equations as eq
 from mixwell.frontends.numpyro.loops import Scan
-from mixwell.frontends.numpyro.named import whole_function
 from mixwell.frontends.numpyro.primitives import LAYOUT, RULES
+from mixwell.frontends.numpyro.whole_functions import whole_function
 from mixwell.modeling.graph import Graph
-from mixwell.modeling.tensors import Tensor, Unsupported, broadcast, known, lift, where
+from mixwell.modeling.refusals import Place, Unsupported
+from mixwell.modeling.tensors import Tensor, broadcast, known, lift, where
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
-_MAX_TURNS = 1000  # of a while loop
+_MAX_ITERATIONS = 1000  # of a while loop
 _REMEDIES = {
     "while": "Use lax.scan or lax.fori_loop with a fixed number of steps",
     **dict.fromkeys(["eigh", "eig", "svd", "qr", "lu"], "Use a Cholesky factor, or apply it to data alone"),
@@ -27,7 +27,8 @@ class Translator:
         self.graph = graph
         self.single_precision = False
         self.site = ""  # the one being translated, for messages
-        self._line, self._in_library = ("", ""), False
+        self._line = Place()
+        self._in_library = False
 
     def call(
         self, jaxpr: Any, inputs: Sequence[Tensor], wanted: Sequence[bool] | None = None
@@ -52,21 +53,19 @@ class Translator:
         self.single_precision |= any(str(x.aval.dtype) in ("float32", "float16") for x in equation.outvars)
         if known(*inputs) and not (name in LAYOUT and all(isinstance(x, np.ndarray) for x in inputs)):
             return [eq.on_host(x) for x in eq.bind(equation, *inputs)]
-        outer, line = self._line, eq.user_line(eq.callers(equation))
+        outer, line = self._line, eq.locate(eq.callers(equation))
         # The body of a library function keeps the line of whichever call traced it first.
-        self._line = line if line[0] and not (outer[0] and self._in_library) else outer
-        self.graph.source = self._line[0]
+        self._line = line if line.name and not (outer.name and self._in_library) else outer
+        self.graph.source = self._line.name
         try:
             results = self._translate(name, equation, inputs, wanted)
         except Unsupported as problem:
-            place = ", ".join(filter(None, [self._line[0], self.site and f"the site {self.site!r}"]))
-            raise ModelError(f"{place}: {problem}" + f"\n    {self._line[1]}".rstrip()) from None
+            place = ", ".join(filter(None, [self._line.name, self.site and f"the site {self.site!r}"]))
+            raise Place(place, self._line.text).error(str(problem)) from None
         finally:
             self._line = outer
-        return [
-            None if x is None else _conformed(x, variable.aval)
-            for x, variable in zip(results, equation.outvars, strict=True)
-        ]
+        pairs = zip(results, equation.outvars, strict=True)
+        return [None if x is None else _conformed(x, variable.aval) for x, variable in pairs]
 
     def _translate(self, name: str, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
         params = equation.params
@@ -105,7 +104,7 @@ class Translator:
         return results
 
     def _linear_solve(self, jaxprs: Any, lengths: Any, inputs: list[Tensor]) -> list[Tensor]:
-        """JAX's solver hides its slope in the matrix. One step of refinement puts that back."""
+        """JAX's factors carry no gradient to the matrix. One step of iterative refinement does."""
         matrix, right = inputs[: lengths.matvec], inputs[sum(lengths) :]
         factors = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
         first = [lift(self.graph, x).apply("stop_gradient") for x in self.call(jaxprs.solve, factors + right)]
@@ -116,7 +115,7 @@ class Translator:
         """Unrolls a while loop whose length the data settle."""
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         state = inputs[second:]
-        for _ in range(_MAX_TURNS):
+        for _ in range(_MAX_ITERATIONS):
             (going,) = self.call(params["cond_jaxpr"], inputs[:first] + state)
             if not known(going):
                 break

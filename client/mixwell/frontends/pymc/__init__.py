@@ -1,1 +1,5 @@
-"""PyMC models as graphs: PyTensor rewrites the log density, and each of its nodes becomes ours."""
+"""PyMC models as graphs: the log density after PyTensor's own rewrites for stability, node by node.
+
+Positions, transforms and Jacobians are therefore PyMC's. Shapes follow from the data, so a model needs
+no freezing.
+"""

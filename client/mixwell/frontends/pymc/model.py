@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,16 +20,20 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors
 
-from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
+from mixwell.errors import InvalidArgumentError, ModelError
 from mixwell.export import Labels
 from mixwell.frontends.pymc.translate import Translator
-from mixwell.modeling.graph import Graph, Shape
-from mixwell.modeling.target import Array, Trace, TracedModel, join, split
-from mixwell.modeling.tensors import Unsupported, lift
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.positions import Array, Shape, join, split
+from mixwell.modeling.probe import Evaluate
+from mixwell.modeling.refusals import FROM_ZERO, Place, refusing
+from mixwell.modeling.tensors import lift
 from mixwell.modeling.terms import add_term
+from mixwell.modeling.traced import Trace, TracedModel
 from mixwell.v1 import graph_pb2
 
-_flags = threading.RLock()
+_ROLES = {True: graph_pb2.TERM_ROLE_LIKELIHOOD, False: graph_pb2.TERM_ROLE_UNSPECIFIED}  # by whether observed
+_flags_lock = threading.RLock()
 _AFTERWARDS = ". Or remove this Deterministic, and compute it from the draws"
 
 
@@ -74,21 +78,19 @@ class PyMCModel(TracedModel):
                 if place >= len(terms):
                     graph.derived(variable.name, result)
                     shapes[variable.name] = result.shape
-                elif variable in model.observed_RVs:
-                    add_term(graph, variable.name, result, graph_pb2.TERM_ROLE_LIKELIHOOD)
                 else:
-                    add_term(graph, variable.name, result, graph_pb2.TERM_ROLE_UNSPECIFIED)
+                    add_term(graph, variable.name, result, _ROLES[variable in model.observed_RVs])
             return Trace(
                 graph,
                 layout,
                 {name: shapes[name] for name in layout},
                 _labels(model),
-                _density(rewritten, len(terms), layout),
+                _evaluator(rewritten, len(terms), layout),
                 single_precision=any(x.dtype != "float64" for x in free),
                 start=np.nan_to_num(join(start[x.name] for x in free), posinf=0, neginf=0),
             )
 
-    def _positions(self, points: list[dict[str, Array]]) -> Array:
+    def _free_values(self, values: dict[str, Array]) -> dict[str, Array]:
         model = self._model
         given = {rv: rv.type() for rv in model.free_RVs}
         free = []
@@ -104,13 +106,14 @@ class PyMCModel(TracedModel):
             function = pytensor.function(
                 list(given.values()), outputs, on_unused_input="ignore", allow_input_downcast=True
             )
-            return np.stack([join(function(*point.values())) for point in points])
+            chains = [function(*point) for point in zip(*values.values(), strict=True)]
+        return dict(zip(values, map(np.stack, zip(*chains, strict=True)), strict=True))
 
 
 @contextlib.contextmanager
 def _in_python() -> Iterator[None]:
     """PyTensor would spend seconds compiling code that runs once. Its flags are process-wide."""
-    with _flags, pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"), warnings.catch_warnings():
+    with _flags_lock, pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         # PyTensor looks for BLAS once, and with no compiler it would settle on having none.
         blas = vars(pytensor.config._config_var_dict["blas__ldflags"])
@@ -122,21 +125,18 @@ def _in_python() -> Iterator[None]:
                 blas.pop("val", None)
 
 
-@contextlib.contextmanager
-def _explaining(place: str, remedy: str = "") -> Iterator[None]:
-    try:
-        yield
-    except MixwellError:
-        raise
-    except Unsupported as error:
-        raise ModelError(f"{place}: {error}{remedy}") from None
-    except Exception as error:
-        problem = f"{type(error).__name__}: {str(error).partition(chr(10) + 'Apply node')[0][:400]}"
-        if isinstance(error, IndexError):
-            problem += ". Indices start at 0: subtract 1 from labels that start at 1"
-        elif "broadcast" in problem:
-            problem += " After pm.set_data, check that predictors and observations have the same length"
-        raise ModelError(f"{place}: {problem}") from error
+def _explaining(place: str, remedy: str = "") -> contextlib.AbstractContextManager[None]:
+    """The user's code has already run, so a refusal names a variable and not a line."""
+    return refusing(lambda _: Place(place), _explain, remedy)
+
+
+def _explain(error: Exception) -> str:
+    problem = str(error).partition("\nApply node")[0][:400]
+    if isinstance(error, IndexError):
+        return f"{problem}. {FROM_ZERO}"
+    if "broadcast" in problem:
+        return f"{problem} After pm.set_data, check that predictors and observations have the same length"
+    return problem
 
 
 def _shared(outputs: list[Any]) -> list[Any]:
@@ -176,9 +176,7 @@ def _refuse_unsupported(model: Any) -> None:
             )
 
 
-def _density(
-    rewritten: FunctionGraph, terms: int, layout: dict[str, Shape]
-) -> Callable[[Array], tuple[float, Array]]:
+def _evaluator(rewritten: FunctionGraph, terms: int, layout: dict[str, Shape]) -> Evaluate:
     """PyTensor's own value and gradient, from the first outputs of a graph."""
     total = functools.reduce(pt.add, (term.sum() for term in rewritten.outputs[:terms]))
     free = rewritten.inputs[: len(layout)]

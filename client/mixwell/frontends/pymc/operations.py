@@ -1,6 +1,5 @@
 """PyTensor's tensor operations, by the name of their class. A rule takes the node, then its inputs."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,27 +7,16 @@ from typing import Any
 import numpy as np
 from pytensor.tensor.subtensor import get_idx_list
 
-from mixwell.frontends.pymc.scalars import scalar_operation
-from mixwell.modeling import functions
-from mixwell.modeling.functions import ELEMENTWISE
+from mixwell.frontends.pymc.scalars import chained, scalar_operation
+from mixwell.modeling import matrices, reductions, tensors
+from mixwell.modeling.elementwise import elementwise
 from mixwell.modeling.graph import Value
-from mixwell.modeling.indexing import numpy_coordinates, read, rearranged, write
-from mixwell.modeling.tensors import (
-    Tensor,
-    Unsupported,
-    broadcast,
-    concat,
-    graph_of,
-    known,
-    lift,
-    reshape,
-    stack,
-    transpose,
-    where,
-)
+from mixwell.modeling.indexing import numpy_coordinates, pad, pool, pool_places, read, write
+from mixwell.modeling.refusals import Unsupported
+from mixwell.modeling.tensors import Tensor, broadcast, known, lift, lift_all, reshape, transpose, where
 
 Rule = Callable[..., Any]
-_REDUCTIONS = {"Add": "sum", "Mul": "prod", "Maximum": "max", "Minimum": "min", "AND": "all", "OR": "any"}
+_REDUCTIONS = {"Add": "sum", "Maximum": "max", "Minimum": "min", "AND": "all", "OR": "any"}
 
 
 def perform(node: Any, inputs: list[Any]) -> list[Any]:
@@ -44,7 +32,7 @@ def core_op(node: Any) -> Any:
     return getattr(node.op, "core_op", node.op)
 
 
-def _settled(x: Tensor, what: str) -> Any:
+def _require_known(x: Tensor, what: str) -> Any:
     if not known(x):
         raise Unsupported(f"{what} depends on a parameter or on a scan's step; choose with pt.switch instead")
     return x
@@ -57,26 +45,27 @@ def _axes(node: Any, x: Value) -> list[int]:
 
 def _reduce(node: Any, x: Value) -> Value:
     name = type(node.op.scalar_op).__name__.removeprefix("Scalar")
+    if name == "Mul":
+        return reductions.product_over(x, _axes(node, x))
     if name not in _REDUCTIONS:
         raise Unsupported(f"a reduction by {name} is not supported; use a sum, a product or a maximum")
-    return functions.reduce(_REDUCTIONS[name], x, _axes(node, x))
+    return reductions.reduce(_REDUCTIONS[name], x, _axes(node, x))
 
 
 def _dim_shuffle(node: Any, x: Value) -> Value:
     order = [axis for axis in node.op.new_order if axis != "x"]
-    moved = (
-        transpose(x, order + [a for a in range(x.ndim) if a not in order]) if order != sorted(order) else x
-    )
+    dropped = [axis for axis in range(x.ndim) if axis not in order]
+    moved = x if order == sorted(order) else transpose(x, order + dropped)
     return moved.reshape(1 if axis == "x" else x.shape[axis] for axis in node.op.new_order)
 
 
 def _reshape(_: Any, x: Value, shape: Tensor) -> Value:
-    return x.reshape(np.broadcast_to(False, x.size).reshape(_settled(shape, "a shape")).shape)
+    return x.reshape(np.broadcast_to(False, x.size).reshape(_require_known(shape, "a shape")).shape)
 
 
 def _join(node: Any, *inputs: Tensor) -> Tensor:
     axis, *pieces = (node.op.axis, *inputs) if hasattr(node.op, "axis") else inputs
-    return concat(pieces, int(axis))
+    return tensors.concat(pieces, int(axis))
 
 
 def _key(node: Any, indices: tuple[Any, ...]) -> list[Any]:
@@ -88,7 +77,7 @@ def _key(node: Any, indices: tuple[Any, ...]) -> list[Any]:
     key = list(get_idx_list([None, *indices], node.op.idx_list) if hasattr(node.op, "idx_list") else indices)
     for entry in key:
         for end in (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else ():
-            _settled(end, "the end of a slice")
+            _require_known(end, "the end of a slice")
     return key
 
 
@@ -106,62 +95,51 @@ def _inc_subtensor(node: Any, x: Tensor, updates: Tensor, *indices: Any) -> Tens
     return write(x, coordinates, updates, add=True)
 
 
-def _moves(count: int | None) -> Rule:
-    """For an operation that only moves the elements of its first `count` inputs: run it on their places."""
+def _copies(count: int | None) -> Rule:
+    """For an operation that only copies elements of its first `count` inputs, or fills in zeros."""
 
     def rule(node: Any, *inputs: Tensor) -> list[Tensor]:
-        moved, others = inputs[:count], inputs[len(inputs[:count]) :]
-        starts = np.cumsum([1, *map(np.size, moved)])
-        places = [
-            np.arange(np.size(x), dtype=float).reshape(np.shape(x)) + at
-            for x, at in zip(moved, starts, strict=False)
-        ]
-        results = perform(node, [*places, *(_settled(x, "a size or an index") for x in others)])
-        if len(moved) == 1 and all(result.all() for result in results):
-            return [rearranged(moved[0], result.astype(int) - 1) for result in results]
-        pool = concat([np.zeros(1), *(reshape(x, [np.size(x)]) for x in moved)], 0)
-        return [rearranged(pool, result.astype(int)) for result in results]
+        sources = inputs[:count]
+        given = [places.astype(float) for places in pool_places([np.shape(x) for x in sources])]
+        given += [_require_known(x, "a size or an index") for x in inputs[len(sources) :]]
+        results = [places.astype(int) for places in perform(node, given)]
+        if len(sources) > 1 or not all(places.all() for places in results):
+            return [read(pool(sources), [places], places.shape) for places in results]
+        (x,) = sources
+        return [read(x, np.unravel_index(at - 1, x.shape) if x.ndim else [], at.shape) for at in results]
 
     return rule
 
 
 def _accumulate(node: Any, x: Value) -> Value:
-    x, axis = (x.reshape([x.size]), 0) if node.op.axis is None else (x, node.op.axis % x.ndim)
-    return functions.accumulate(node.op.mode, x, axis)
+    x, axis = (tensors.flatten(x), 0) if node.op.axis is None else (x, node.op.axis % x.ndim)
+    return reductions.accumulate(node.op.mode, x, axis)
 
 
 def _argmax(node: Any, x: Value) -> Value:
-    axes = _axes(node, x)
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
-    rows = transpose(x, kept + axes).reshape(
-        [*(x.shape[a] for a in kept), math.prod(x.shape[a] for a in axes)]
-    )
-    return functions.argmax(rows, len(kept))
+    rows = reductions.merge_axes(x, _axes(node, x))
+    return reductions.argmax(rows, rows.ndim - 1)
 
 
 def _sort(node: Any, x: Value, axis: Any = None) -> Value:
     axis = int(node.op.axis if axis is None else axis) % x.ndim
     places = np.broadcast_to(np.indices(x.shape, sparse=True)[axis], x.shape)
-    return functions.sorted_by(x, [places if type(node.op).__name__ == "ArgSortOp" else x], axis)[0]
+    return reductions.sorted_by(x, [places if type(node.op).__name__ == "ArgSortOp" else x], axis)[0]
 
 
 def _searchsorted(node: Any, ordered: Tensor, x: Tensor, *sorter: Tensor) -> Value:
-    below = ELEMENTWISE["lt" if node.op.side == "left" else "le"]
-    return below(ordered, reshape(x, (*np.shape(x), 1))).sum(-1)
-
-
-def _log_softmax(node: Any, x: Value) -> Value:
-    return x - x.reduce("logsumexp", _axes(node, x), keepdims=True)
+    below = "lt" if node.op.side == "left" else "le"
+    return elementwise(below, ordered, reshape(x, (*np.shape(x), 1))).sum(-1)
 
 
 def _dot(_: Any, a: Tensor, b: Tensor) -> Value:
-    graph = graph_of(a, b)
+    """Either side may be a sparse matrix of data."""
     if hasattr(b, "tocoo"):
-        return transpose(
-            product := _dot(None, b.T, transpose(a, range(a.ndim)[::-1])), range(product.ndim)[::-1]
-        )
+        product = _dot(None, b.T, transpose(a, range(a.ndim)[::-1]))
+        return transpose(product, range(product.ndim)[::-1])
     if not hasattr(a, "tocoo"):
-        return lift(graph, a) @ lift(graph, b)
+        a, b = lift_all(a, b)
+        return a @ b
     entries = a.tocoo()
     weights = entries.data.reshape(-1, *[1] * (b.ndim - 1))
     return (b.take(entries.col) * weights).group_sums(entries.row, a.shape[0])
@@ -172,16 +150,17 @@ def _check(node: Any, x: Tensor, *conditions: Tensor) -> Tensor:
     if known(*conditions):
         perform(node, [np.zeros(()), *conditions])
         return x
-    holds = functools.reduce(ELEMENTWISE["and"], sorted(conditions, key=known))
+    holds = chained("and", *conditions)
     if getattr(node.op, "can_be_replaced_by_ninf", False):
         return where(holds, x, -math.inf)
-    graph_of(*conditions).require(f"the check {node.op.msg!r}", lift(graph_of(*conditions), holds))
+    graph = tensors.graph_of(*conditions)
+    graph.require(f"the check {node.op.msg!r}", lift(graph, holds))
     return x
 
 
 def _solver(solve: Callable[[Any, Value, Value], Value]) -> Rule:
     def rule(node: Any, a: Tensor, b: Tensor) -> Value:
-        op, (a, b) = core_op(node), (lift(graph_of(a, b), x) for x in (a, b))
+        op, (a, b) = core_op(node), lift_all(a, b)
         x = solve(op, a, b.reshape((*b.shape, 1)) if op.b_ndim == 1 else b)
         return x.reshape(x.shape[:-1]) if op.b_ndim == 1 else x
 
@@ -191,22 +170,18 @@ def _solver(solve: Callable[[Any, Value, Value], Value]) -> Rule:
 def _solve(op: Any, a: Value, b: Value) -> Value:
     if op.assume_a[:3] in ("pos", "sym", "her"):  # these read one triangle
         a = where(np.tri(a.shape[-1], dtype=bool) == op.lower, a, a.transposed())
-    return functions.solve(a, b, op.assume_a.startswith("pos"))
-
-
-def _cholesky(node: Any, a: Value) -> Value:
-    return a.cholesky() if core_op(node).lower else a.transposed().cholesky().transposed()
+    return matrices.cholesky_solve(a.cholesky(), b) if op.assume_a.startswith("pos") else a.inverse() @ b
 
 
 def _convolve(_: Any, x: Tensor, kernel: Tensor, full: Tensor) -> Value:
     x, kernel = sorted([x, kernel], key=lambda operand: -operand.shape[-1])
     width = kernel.shape[-1]
-    if np.all(_settled(full, "a convolution's mode")):
-        x = concat([margin := np.zeros((*x.shape[:-1], width - 1)), x, margin], -1)
+    if np.all(_require_known(full, "a convolution's mode")):
+        x = pad(x, x.ndim - 1, width - 1, width - 1, 0.0)
     shape = (*x.shape[:-1], x.shape[-1] - width + 1, width)
     *batch, place, tap = np.indices(shape, sparse=True)
     windows = read(x, [*batch, place + width - 1 - tap], shape)
-    return ELEMENTWISE["mul"](windows, reshape(kernel, (*kernel.shape[:-1], 1, width))).sum(-1)
+    return elementwise("mul", windows, reshape(kernel, (*kernel.shape[:-1], 1, width))).sum(-1)
 
 
 def _interpolate(node: Any, x: Value) -> Value:
@@ -227,26 +202,26 @@ def _if_else(node: Any, condition: Tensor, *branches: Tensor) -> list[Tensor]:
     return [where(condition, x, y) for x, y in zip(first, second, strict=True)]
 
 
-# These hold for a batch too, so they serve inside a Blockwise.
-BATCHED: dict[str, Rule] = {
+# These allow leading axes, so they serve inside a Blockwise.
+BLOCKWISE: dict[str, Rule] = {
     **dict.fromkeys(["Dot", "BatchedDot", "StructuredDot"], _dot),
     **dict.fromkeys(
-        ["ExtractDiag", "Repeat", "Split", "PermuteRowElements", "JoinDims", "SplitDims"], _moves(1)
+        ["ExtractDiag", "Repeat", "Split", "PermuteRowElements", "JoinDims", "SplitDims"], _copies(1)
     ),
-    **dict.fromkeys(["FillDiagonal", "FillDiagonalOffset"], _moves(2)),
-    "BlockDiagonal": _moves(None),
-    "Cholesky": _cholesky,
+    **dict.fromkeys(["FillDiagonal", "FillDiagonalOffset"], _copies(2)),
+    "BlockDiagonal": _copies(None),
+    "Cholesky": lambda node, a: matrices.cholesky(a, core_op(node).lower),
     "SolveTriangular": _solver(lambda op, a, b: a.triangular_solve(b, op.lower, op.unit_diagonal)),
-    "CholeskySolve": _solver(lambda op, a, b: functions.cholesky_solve(a if op.lower else a.transposed(), b)),
+    "CholeskySolve": _solver(lambda op, a, b: matrices.cholesky_solve(a, b, op.lower)),
     "Solve": _solver(_solve),
     "MatrixInverse": lambda _, a: a.inverse(),
-    "Det": lambda _, a: functions.determinant(a),
+    "Det": lambda _, a: matrices.determinant(a),
     "SLogDet": lambda _, a: list(a.slogdet()),
-    "PosDefMatrix": lambda _, a: functions.reduce("all", a.cholesky().diagonal() > 0, [a.ndim - 2]),
+    "PosDefMatrix": lambda _, a: reductions.reduce("all", a.cholesky().diagonal() > 0, [a.ndim - 2]),
     "Convolve1d": _convolve,
 }
 RULES: dict[str, Rule] = {
-    **BATCHED,
+    **BLOCKWISE,
     **dict.fromkeys(["Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"], _subtensor),
     **dict.fromkeys(["IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"], _inc_subtensor),
     **dict.fromkeys(["ZeroGrad", "DisconnectedGrad"], lambda _, x: x.apply("stop_gradient")),
@@ -262,18 +237,18 @@ RULES: dict[str, Rule] = {
     "Reshape": _reshape,
     "Shape": lambda _, x: np.array(x.shape, np.int64),
     "Shape_i": lambda node, x: np.array(x.shape[node.op.i], np.int64),
-    "Alloc": lambda _, x, *shape: broadcast(x, [int(_settled(n, "a shape")) for n in shape]),
-    "MakeVector": lambda _, *entries: stack(entries),
+    "Alloc": lambda _, x, *shape: broadcast(x, [int(_require_known(n, "a shape")) for n in shape]),
+    "MakeVector": lambda _, *entries: tensors.stack(entries),
     "Join": _join,
     "CumOp": _accumulate,
     "Argmax": _argmax,
     "SearchsortedOp": _searchsorted,
-    "LogSoftmax": _log_softmax,
-    "Softmax": lambda node, x: _log_softmax(node, x).exp(),
+    "LogSoftmax": lambda node, x: reductions.log_softmax(x, _axes(node, x)),
+    "Softmax": lambda node, x: reductions.log_softmax(x, _axes(node, x)).exp(),
     "LogSumExp": lambda node, x: x.reduce("logsumexp", _axes(node, x)),
-    "LogAddExp": lambda _, *operands: functools.reduce(ELEMENTWISE["logaddexp"], sorted(operands, key=known)),
-    "XLogY": lambda _, x, y: ELEMENTWISE["xlogy"](x, y),
-    "XLog1PY": lambda _, x, y: ELEMENTWISE["xlog1py"](x, y),
+    "LogAddExp": lambda _, *operands: chained("logaddexp", *operands),
+    "XLogY": lambda _, x, y: elementwise("xlogy", x, y),
+    "XLog1PY": lambda _, x, y: elementwise("xlog1py", x, y),
     "CheckAndRaise": _check,
     "SplineWrapper": _interpolate,
     "IfElse": _if_else,

@@ -4,20 +4,23 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from mixwell.modeling import functions
 from mixwell.modeling.bessel import scaled_bessel
-from mixwell.modeling.functions import ELEMENTWISE, Rule, lifted
+from mixwell.modeling.elementwise import cast, elementwise, whole_quotient
 from mixwell.modeling.graph import Value
-from mixwell.modeling.tensors import Tensor, Unsupported, broadcast, graph_of, known, lift
+from mixwell.modeling.refusals import Unsupported
+from mixwell.modeling.tensors import Tensor, broadcast, graph_of, known, lift, lift_all
 
 _SAME = """Sub Pow Neg Abs Sign Floor Ceil Trunc Reciprocal Sqrt Exp Exp2 Expm1 Log Log2 Log10 Log1p
     Log1mexp Sin Cos Tan Sinh Cosh Tanh Erf Erfc Erfcx Erfinv Sigmoid Softplus Gamma GammaInc GammaIncC
-    BetaInc Maximum Minimum LT LE GT GE EQ IsNan IsInf""".split()
-_RENAMED = {
+    BetaInc Maximum Minimum LT LE GT GE EQ IsNan IsInf I0 I1 I0e I1e""".split()
+# PyTensor's elementwise operations, and their names in modeling/elementwise.py.
+ELEMENTWISE = {
+    **{name: name.lower() for name in _SAME},
     **{f"Arc{name}": f"a{name.lower()}" for name in "Sin Cos Tan Tan2 Sinh Cosh Tanh".split()},
     "ScalarMaximum": "maximum",
     "ScalarMinimum": "minimum",
@@ -36,36 +39,28 @@ _RENAMED = {
 _LOGIC = {"AND": "and", "OR": "or", "XOR": "xor", "Invert": "not"}
 
 
-def _folded(name: str) -> Rule:
-    """Of any number of operands. Values come first, so that each step has one."""
-    return lambda *operands: functools.reduce(ELEMENTWISE[name], sorted(operands, key=known))
+def chained(name: str, *operands: Tensor) -> Tensor:
+    """A function of two operands, for any number. Values come first, so that each step has one."""
+    return functools.reduce(functools.partial(elementwise, name), sorted(operands, key=known))
 
 
-def _bessel(order: Tensor, x: Value) -> Value:
-    return scaled_bessel(order, x) * x.apply("abs").exp()
-
-
-def _clip(x: Value, low: Value, high: Value) -> Value:
+def _clip(*operands: Tensor) -> Value:
+    x, low, high = lift_all(*operands)
     return (x < low).where(low, (x > high).where(high, x))
 
 
-_RULES: dict[str, Rule] = {
-    **{name: ELEMENTWISE[name.lower()] for name in _SAME},
-    **{name: ELEMENTWISE[ours] for name, ours in _RENAMED.items()},
+_RULES: dict[str, Callable[..., Tensor]] = {
+    **{name: functools.partial(elementwise, ours) for name, ours in ELEMENTWISE.items()},
     **dict.fromkeys(["Identity", "Real", "Conj"], lambda x: x),
-    "Add": _folded("add"),
-    "Mul": _folded("mul"),
+    "Add": functools.partial(chained, "add"),
+    "Mul": functools.partial(chained, "mul"),
     "Second": lambda like, x: broadcast(x, np.broadcast_shapes(np.shape(like), np.shape(x))),
-    "Clip": lifted(_clip),
+    "Clip": _clip,
     "Deg2Rad": lambda x: x * (math.pi / 180),
     "Rad2Deg": lambda x: x * (180 / math.pi),
     "Erfcinv": lambda x: (x * 0.5).apply("ndtri") * -math.sqrt(0.5),
     "XlogX": lambda x: x.apply("xlogy", x),
-    "I0": functools.partial(_bessel, 0),
-    "I1": functools.partial(_bessel, 1),
-    "I0e": ELEMENTWISE["i0e"],
-    "I1e": ELEMENTWISE["i1e"],
-    "Iv": _bessel,
+    "Iv": lambda order, x: scaled_bessel(order, x) * x.apply("abs").exp(),
     "Ive": scaled_bessel,
 }
 
@@ -75,20 +70,20 @@ def scalar_operation(op: Any, node: Any, operands: list[Tensor]) -> Tensor:
     if name == "Composite" and len(node.outputs) == 1:
         return _composite(op.fgraph, operands)
     if name == "Cast":
-        return functions.cast(operands[0], np.dtype(node.inputs[0].dtype), np.dtype(node.outputs[0].dtype))
+        return cast(operands[0], np.dtype(node.inputs[0].dtype).kind, np.dtype(node.outputs[0].dtype).kind)
     if name in ("IntDiv", "Mod") and np.dtype(node.outputs[0].dtype).kind != "f":
         x, y = operands
-        quotient = functions.whole_quotient(x, y, floored=True)
+        quotient = whole_quotient(x, y, floored=True)
         return quotient if name == "IntDiv" else x - quotient * y
     if name in _LOGIC and all(x.dtype in ("bool", "int8") for x in node.inputs):
-        return ELEMENTWISE[_LOGIC[name]](*operands) if len(operands) < 3 else _folded(_LOGIC[name])(*operands)
+        return (elementwise if len(operands) < 3 else chained)(_LOGIC[name], *operands)
     if name not in _RULES:
         raise unsupported(name)
     return broadcast(_RULES[name](*operands), shape)
 
 
 def _composite(inner: Any, operands: list[Tensor]) -> Value:
-    """PyTensor makes one of a whole power."""
+    """Several scalar operations fused into one, as PyTensor rewrites an integer power."""
     graph = graph_of(*operands)
     values = dict(zip(inner.inputs, operands, strict=True))
     for node in inner.toposort():

@@ -16,19 +16,19 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
 from mixwell.frontends.pymc.loops import run_scan
-from mixwell.frontends.pymc.operations import BATCHED, RULES, Rule, core_op, perform
+from mixwell.frontends.pymc.operations import BLOCKWISE, RULES, Rule, core_op, perform
 from mixwell.frontends.pymc.scalars import unsupported
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.indexing import read
-from mixwell.modeling.tensors import Tensor, Unsupported, known, reshape, stack
+from mixwell.modeling.refusals import Unsupported
+from mixwell.modeling.tensors import Tensor, known, reshape, stack
 
-# With fewer, densities are -inf in the tails. The later ones only make code for PyTensor's own back ends.
+# With fewer rewrites, densities are -inf in the tails. Later ones only serve PyTensor's own back ends.
 _REWRITES = "ShapeOpt", "canonicalize", "stabilize", "specialize"
 _LEFT_OUT = "cxx_only", "BlasOpt", "inplace", "reuse_decomposition_multiple_solves"
+_USE_CHOLESKY = "Use a Cholesky factor, or apply it to data alone"
 _REMEDIES = {
-    **dict.fromkeys(
-        ["Eigh", "Eig", "Eigvalsh", "SVD", "QR"], "Use a Cholesky factor, or apply it to data alone"
-    ),
+    **dict.fromkeys(["Eigh", "Eig", "Eigvalsh", "SVD", "QR"], _USE_CHOLESKY),
     "FromFunctionOp": "The server runs no Python; write the function with PyTensor operations",
 }
 
@@ -66,7 +66,7 @@ class Translator:
     def apply(self, node: Any, inputs: list[Tensor]) -> list[Tensor]:
         op, name = node.op, type(core_op(node)).__name__
         if isinstance(op, Scan):
-            return run_scan(self, node, inputs)
+            return run_scan(self.graph, op, inputs, lambda given: self.call(op, given))
         if any(isinstance(x.type, RandomType) for x in node.outputs):
             raise Unsupported(
                 f"it draws random numbers ({getattr(op, 'name', None) or name}), so it is no function of "
@@ -86,6 +86,7 @@ class Translator:
         raise unsupported(name, _REMEDIES.get(name, ""))
 
     def _one_by_one(self, node: Any, inputs: list[Tensor]) -> list[Tensor]:
+        """A Blockwise whose operation has no rule for leading axes, unrolled over them."""
         axes = node.op.batch_ndim(node)
         core = node.op._create_dummy_core_node(node.inputs)
         batch, results = np.broadcast_shapes(*(x.shape[:axes] for x in inputs)), []
@@ -99,12 +100,9 @@ class Translator:
 
 
 def _rule(node: Any) -> Rule | None:
-    table = BATCHED if isinstance(node.op, Blockwise) else RULES
-    names = (
-        kind.__name__
-        for kind in type(core_op(node)).__mro__
-        if kind.__module__.startswith(("pytensor", "pymc"))
-    )
+    table = BLOCKWISE if isinstance(node.op, Blockwise) else RULES
+    classes = type(core_op(node)).__mro__
+    names = (kind.__name__ for kind in classes if kind.__module__.startswith(("pytensor", "pymc")))
     return next((table[name] for name in names if name in table), None)
 
 

@@ -1,7 +1,9 @@
-"""A model's data as tensors: converting it, following where it goes, and noticing common slips."""
+"""A model's data as tensors: converting it, following where it goes, and noticing common mistakes."""
+
+# ruff: noqa: SIM905 (lists of names read better as words)
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,36 +12,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mixwell.errors import InvalidArgumentError
-from mixwell.frontends import Model
 from mixwell.frontends.torch.memory import address_of, unexpanded
 from mixwell.wire.arguments import as_array
 from mixwell.wire.data import Data
 
 # These insist on one dtype, where the rest of torch promotes.
-_STRICT = {
-    *[
-        "matmul",
-        "__matmul__",
-        "__rmatmul__",
-        "mm",
-        "mv",
-        "bmm",
-        "dot",
-        "inner",
-        "einsum",
-        "linear",
-        "tensordot",
-    ],
-    *["binary_cross_entropy", "binary_cross_entropy_with_logits"],
-}
+_STRICT = """matmul __matmul__ __rmatmul__ mm mv bmm dot inner einsum linear tensordot binary_cross_entropy
+    binary_cross_entropy_with_logits""".split()
 _INDEXING = {"index", "index_select", "index_put", "index_put_", "take"}
 
 
-def data_tensors(model: Model) -> dict[str, Any]:
+def data_tensors(data: Mapping[str, Any] | None, *functions: Callable[..., Any] | None) -> dict[str, Any]:
     """Leaves out what is not numbers, such as a frame's text columns, unless a function names it."""
-    named = {name for f in (model.log_prob, model.derived) if f for name in inspect.signature(f).parameters}
+    named = {name for f in functions if f for name in inspect.signature(f).parameters}
     tensors = {}
-    for name, value in model.data.items() if model.data is not None else ():
+    for name, value in data.items() if data is not None else ():
         try:
             tensors[name] = _tensor(name, value)
         except InvalidArgumentError:
@@ -77,7 +64,7 @@ class DataFlow:
     """Knows which tensors were computed from which named data."""
 
     def __init__(self) -> None:
-        self.warnings: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}  # in order, each once
         self._origins: dict[int, tuple[str, torch.Tensor]] = {}  # the tensor keeps its address in use
 
     def add(self, name: str, tensor: torch.Tensor) -> None:

@@ -9,32 +9,14 @@ import numpy as np
 
 from mixwell.frontends.torch.arithmetic import Rule
 from mixwell.modeling.graph import Value
+from mixwell.modeling.matrices import cholesky, cholesky_solve, determinant, triangular_solve
 
 
 def _cholesky(a: Value, upper: bool = False, check_errors: bool = False) -> tuple[Value, Value]:
     """The second result, `info`, is 0 for a factor that exists and 1 otherwise."""
-    factor = (a.transposed() if upper else a).cholesky()
+    factor = cholesky(a, not upper)
     last = factor.narrow(-1, a.shape[-1] - 1, 1).narrow(-2, a.shape[-1] - 1, 1)
-    return factor.transposed() if upper else factor, (last > 0).apply("logical_not")
-
-
-def _solve_triangular(
-    a: Value, b: Value, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Value:
-    if left:
-        return a.triangular_solve(b, not upper, unitriangular)
-    return a.transposed().triangular_solve(b.transposed(), upper, unitriangular).transposed()
-
-
-def _triangular_solve(
-    b: Value, a: Value, upper: bool = True, transpose: bool = False, unitriangular: bool = False
-) -> tuple[Value, Value]:
-    return (a.transposed() if transpose else a).triangular_solve(b, upper == transpose, unitriangular), a
-
-
-def _cholesky_solve(b: Any, factor: Value, upper: bool = False) -> Value:
-    lower = factor.transposed() if upper else factor
-    return lower.transposed().triangular_solve(lower.triangular_solve(b), lower=False)
+    return factor, (last > 0).apply("logical_not")
 
 
 def _solve(a: Value, b: Value, left: bool = True, check_errors: bool = False) -> tuple[Any, ...]:
@@ -43,20 +25,20 @@ def _solve(a: Value, b: Value, left: bool = True, check_errors: bool = False) ->
     return a.inverse() @ b if left else b @ a.inverse(), None, None, None
 
 
-def _determinant(a: Value) -> tuple[Any, ...]:
-    sign, size = a.slogdet()
-    return sign * size.exp(), None, None
-
-
 RULES: dict[str, Rule] = {
     "linalg_cholesky_ex": _cholesky,
-    "cholesky": lambda a, upper=False: _cholesky(a, upper)[0],
-    "linalg_solve_triangular": _solve_triangular,
-    "triangular_solve": _triangular_solve,
-    "cholesky_solve": _cholesky_solve,
-    "cholesky_inverse": lambda factor, upper=False: _cholesky_solve(np.eye(factor.shape[-1]), factor, upper),
+    "cholesky": lambda a, upper=False: cholesky(a, not upper),
+    "linalg_solve_triangular": lambda a, b, upper, left=True, unitriangular=False: triangular_solve(
+        a, b, not upper, unitriangular, left=left
+    ),
+    "triangular_solve": lambda b, a, upper=True, transpose=False, unitriangular=False: (
+        triangular_solve(a, b, not upper, unitriangular, transpose),
+        a,
+    ),
+    "cholesky_solve": lambda b, factor, upper=False: cholesky_solve(factor, b, not upper),
+    "cholesky_inverse": lambda a, upper=False: cholesky_solve(a, np.eye(a.shape[-1]), not upper),
     "linalg_inv_ex": lambda a, check_errors=False: (a.inverse(), None),
     "_linalg_solve_ex": _solve,
     "_linalg_slogdet": lambda a: (*a.slogdet(), None, None),
-    "_linalg_det": _determinant,
+    "_linalg_det": lambda a: (determinant(a), None, None),
 }

@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from mixwell.frontends.torch.recorder import Recorder, here, located
+from mixwell.frontends.torch.recorder import Recorder, Requirement, here
 from mixwell.modeling.graph import Value
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+StepFunction = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def _is_numbers(value: Any) -> bool:
@@ -31,25 +31,24 @@ class _Tree:
                 self.tensors[path] = leaf
             elif leaf is not None:
                 if (array := np.asarray(leaf)).dtype.kind not in "biuf":
-                    raise located(here(), f"scan's {name}{path} is a {type(leaf).__name__}; use tensors")
+                    raise here().error(f"scan's {name}{path} is a {type(leaf).__name__}; use tensors")
                 self.tensors[path] = torch.from_numpy(array.copy())
 
-    def holding(self, tensors: list[torch.Tensor]) -> Any:
+    def unflatten(self, tensors: list[torch.Tensor]) -> Any:
         by_path = dict(zip(self.tensors, tensors, strict=True))
         return self._spec.unflatten([by_path.get(path) for path in self._paths])
 
 
 class _Scan:
-    def __init__(self, step: Step, init: Any, xs: Any, length: int | None, reverse: bool) -> None:
+    def __init__(self, step: StepFunction, init: Any, xs: Any, length: int | None, reverse: bool) -> None:
         self._step, self._reverse = step, bool(reverse)
         self._init, self._xs = _Tree("init", init), _Tree("xs", xs, _is_numbers)
         self._starts, self._sequences = list(self._init.tensors.values()), list(self._xs.tensors.values())
         lengths = {len(x) if x.ndim else -1 for x in self._sequences} | ({length} - {None})
         if len(lengths) != 1 or not isinstance(steps := lengths.pop(), int | np.integer) or steps < 0:
-            raise located(
-                here(),
+            raise here().error(
                 f"scan's xs has shapes {[tuple(x.shape) for x in self._sequences]} and length is {length}; "
-                "give every sequence a first axis of the same length, or pass length alone",
+                "give every sequence a first axis of the same length, or pass length alone"
             )
         self._steps = int(steps)
 
@@ -59,9 +58,9 @@ class _Scan:
     def _advance(
         self, carries: list[torch.Tensor], entries: list[torch.Tensor]
     ) -> tuple[list[torch.Tensor], _Tree]:
-        returned = self._step(self._init.holding(carries), self._xs.holding(entries))
+        returned = self._step(self._init.unflatten(carries), self._xs.unflatten(entries))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise located(here(), "scan's step must return (carry, output); the output may be None")
+            raise here().error("scan's step must return (carry, output); the output may be None")
         following = _Tree("carry", returned[0]).tensors
         had, got = (
             {path: tuple(x.shape) for path, x in tree.items()} for tree in (self._init.tensors, following)
@@ -71,10 +70,9 @@ class _Scan:
                 ", ".join(f"carry{path} of shape {shape}" for path, shape in shapes.items()) or "no carry"
                 for shapes in (had, got)
             )
-            raise located(
-                here(),
+            raise here().error(
                 f"scan's step is given {had_text}, and returns {got_text}; give init the structure and "
-                "shapes that the step returns",
+                "shapes that the step returns"
             )
         return [following[path] for path in had], _Tree("output", returned[1])
 
@@ -88,25 +86,22 @@ class _Scan:
             rows.append(output.tensors)
         rows = rows[::-1] if self._reverse else rows
         stacked = [torch.stack([row[path] for row in rows])[: self._steps] for path in output.tensors]
-        return self._init.holding(carries), output.holding(stacked)
+        return self._init.unflatten(carries), output.unflatten(stacked)
 
     def record(self, recorder: Recorder) -> tuple[Any, Any]:
         """The results stand for all steps, but hold the numbers of the first one only."""
         outer_requirements, seen = recorder.requirements, []
 
         def step(carries: list[Value], entries: list[Value]) -> tuple[list[Value], list[Value]]:
-            examples = self._starts, self._entries(-1 if self._reverse else 0)
-            given = [
-                [recorder.stand_in(x, value) for x, value in zip(part, values, strict=True)]
-                for part, values in zip(examples, (carries, entries), strict=True)
-            ]
-            following, output = self._advance(*given)
-            seen.append((following, output, [name for name, _ in recorder.requirements.values()]))
-            conditions = [condition for _, condition in recorder.requirements.values()]
+            first_entries = self._entries(-1 if self._reverse else 0)
+            carried = list(map(recorder.stand_in, self._starts, carries))
+            following, output = self._advance(carried, list(map(recorder.stand_in, first_entries, entries)))
+            seen.append((following, output, [x.name for x in recorder.requirements.values()]))
+            conditions = [x.condition for x in recorder.requirements.values()]
             outputs = [recorder.value(x) for x in output.tensors.values()]
             return [recorder.value(x) for x in following], outputs + conditions
 
-        recorder.graph.source = here()[0]
+        recorder.graph.source = here().name
         starts, sequences = ([recorder.value(x) for x in part] for part in (self._starts, self._sequences))
         recorder.requirements, recorder.open_scans = {}, recorder.open_scans + 1
         try:
@@ -115,18 +110,13 @@ class _Scan:
             recorder.requirements, recorder.open_scans = outer_requirements, recorder.open_scans - 1
         ((following, output, checks),) = seen
         for name, condition in zip(checks, stacked[len(output.tensors) :], strict=True):
-            recorder.requirements[condition.node] = name, condition
-        return (
-            self._init.holding(
-                [recorder.stand_in(x, last) for x, last in zip(following, lasts, strict=True)]
-            ),
-            output.holding(
-                [recorder.stand_in(*pair) for pair in zip(output.tensors.values(), stacked, strict=False)]
-            ),
-        )
+            recorder.requirements[condition.node] = Requirement(name, condition)
+        carries = list(map(recorder.stand_in, following, lasts))
+        outputs = list(map(recorder.stand_in, output.tensors.values(), stacked))
+        return self._init.unflatten(carries), output.unflatten(outputs)
 
 
-def scan(step: Step, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
+def scan(step: StepFunction, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
     loop = _Scan(step, init, xs, length, reverse)
     recorder = next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
     return loop.record(recorder) if recorder else loop.run()

@@ -4,40 +4,30 @@ Stock tracers freeze a value without a word when Python reads it. Here every suc
 and the refusal stands even if the user's code catches it.
 """
 
+# ruff: noqa: SIM905 (lists of names read better as words)
+
 import itertools
-import linecache
 import os
 import sys
 import traceback
-from collections.abc import Iterable
-from types import FrameType, ModuleType
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-import mixwell
-from mixwell.errors import MixwellError, ModelError
+from mixwell.errors import MixwellError
 from mixwell.frontends.torch import arithmetic, linear_algebra, rearranging
-from mixwell.frontends.torch.arithmetic import Unsupported
 from mixwell.frontends.torch.inputs import DataFlow
 from mixwell.frontends.torch.memory import Memory
-from mixwell.frontends.torch.positions import is_position, read_at, write_at
+from mixwell.frontends.torch.scalar_index import get_item, is_scalar_index, set_item
 from mixwell.modeling.graph import Graph, Value
+from mixwell.modeling.refusals import Frames, Place, Unsupported, user_line
 
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, mixwell))
-_SHAPE_ONLY = {
-    "zeros_like",
-    "ones_like",
-    "empty_like",
-    "full_like",
-    "new_zeros",
-    "new_ones",
-    "new_empty",
-    "new_full",
-}
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_SHAPE_ONLY = "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full".split()
 _BRANCH = "uses a parameter's value to choose a branch; compute both sides and choose with torch.where"
 _NUMBER = (
     "takes a Python number from a parameter; keep it a tensor, with torch's functions in place of math's"
@@ -53,21 +43,18 @@ _IN_SCAN = " (in a scan's step, so are the carry and the entries of xs)"
 _BUILDERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
-def user_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:
-    """The place and the text of the first frame that is neither torch's nor ours."""
-    for frame, number in frames:
-        path = frame.f_code.co_filename
-        if not path.startswith(_LIBRARIES):
-            return f"{os.path.basename(path)}:{number}", linecache.getline(path, number).strip()
-    return "the model", ""
+class Requirement(NamedTuple):
+    name: str
+    condition: Value
 
 
-def located(place: tuple[str, str], problem: str) -> ModelError:
-    return ModelError(f"{place[0]}: {problem}" + (f"\n    {place[1]}" if place[1] else ""))
+def locate(frames: Frames) -> Place:
+    return user_line(frames, (_TORCH,))
 
 
-def here() -> tuple[str, str]:
-    return user_line(traceback.walk_stack(sys._getframe()))
+def here() -> Place:
+    """The user's line that is running."""
+    return locate((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
 
 
 def _called_from(module: ModuleType) -> bool:
@@ -78,9 +65,11 @@ def _called_from(module: ModuleType) -> bool:
 class Recorder(TorchDispatchMode):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.graph, self.memory, self.flow = graph, Memory(graph), DataFlow()
+        self.graph = graph
+        self.memory = Memory(graph)
+        self.flow = DataFlow()
         self.refusal: MixwellError | None = None
-        self.requirements: dict[int, tuple[str, Value]] = {}
+        self.requirements: dict[int, Requirement] = {}  # by the condition's node
         self.rounded = False  # some value passed through less than float64
         self.factored = False  # a matrix was factored, which magnifies rounding by its condition number
         self.open_scans = 0
@@ -91,14 +80,14 @@ class Recorder(TorchDispatchMode):
         return False  # else the first call imports torch._dynamo, which takes seconds
 
     def refuse(self, problem: str) -> NoReturn:
-        self.refusal = self.refusal or located(here(), problem + _IN_SCAN * bool(self.open_scans))
+        self.refusal = self.refusal or here().error(problem + _IN_SCAN * bool(self.open_scans))
         raise self.refusal
 
     def value(self, operand: Any) -> Value:
         if not isinstance(operand, torch.Tensor):
             return self.graph.value(operand)
         if self.memory.is_unusable(operand):
-            raise Unsupported("it uses positions that depend on a parameter; choose with torch.where instead")
+            raise Unsupported("it uses indices that depend on a parameter; choose with torch.where instead")
         if operand.is_complex() or operand.layout != torch.strided:
             raise Unsupported("use dense, real tensors")
         return self.memory.read(operand)
@@ -132,7 +121,7 @@ class Recorder(TorchDispatchMode):
     def _record_or_refuse(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "_local_scalar_dense":
             self.refuse(_NUMBER)
-        self.graph.source = here()[0]
+        self.graph.source = here().name
         self.detached |= name == "detach" or not torch.is_grad_enabled()
         try:
             return self._record(func, name, args, kwargs)
@@ -152,7 +141,7 @@ class Recorder(TorchDispatchMode):
         in_place = name.endswith("_")
         written = args[0] if in_place else kwargs.get("out")
         if func.is_view and not (self.memory.is_known_view(args[0]) and name in rearranging.RULES):
-            result = func(*args, **kwargs)  # read cell by cell, if it is ever used
+            result = func(*args, **kwargs)  # read from the storage's buffer, if it is ever used
             if any(leaf.dtype != args[0].dtype for leaf in tree_leaves(result)):
                 raise Unsupported("convert with .to(dtype)")
             return result
@@ -177,9 +166,8 @@ class Recorder(TorchDispatchMode):
         if written is not None:
             result = func(*args, **kwargs)
             results = [written]
-        for tensor, value in zip(
-            results, values if isinstance(values, tuple | list) else [values], strict=True
-        ):
+        values = values if isinstance(values, tuple | list) else [values]
+        for tensor, value in zip(results, values, strict=True):
             if value is None:
                 self.memory.mark_unusable(tensor)
                 continue
@@ -190,8 +178,8 @@ class Recorder(TorchDispatchMode):
 
     def _values(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if name in rearranging.RULES:
-            step = rearranging.Step(self.graph, self.memory, self.value, result, bool(self.open_scans))
-            return rearranging.RULES[name](step, *args, **kwargs)
+            call = rearranging.Call(self.graph, self.memory, self.value, result, bool(self.open_scans))
+            return rearranging.RULES[name](call, *args, **kwargs)
         logical = isinstance(result, torch.Tensor) and result.dtype == torch.bool
         rule = arithmetic.RULES.get("logical_or" if logical and name == "add" else name)
         rule = rule or linear_algebra.RULES.get(name) or (arithmetic.BITWISE.get(name) if logical else None)
@@ -213,9 +201,8 @@ class Recorder(TorchDispatchMode):
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
             owners = (frame.f_locals.get("self") for frame in frames)
             owner = next((o for o in owners if isinstance(o, torch.distributions.Distribution)), None)
-            self.requirements.setdefault(
-                condition.node, (f"the check of {type(owner).__name__}'s arguments", condition)
-            )
+            name = f"the check of {type(owner).__name__}'s arguments"
+            self.requirements.setdefault(condition.node, Requirement(name, condition))
 
 
 class ReadGuard(TorchFunctionMode):
@@ -232,8 +219,8 @@ class ReadGuard(TorchFunctionMode):
                 return func(*args, **(kwargs or {}))
         if name in ("__getitem__", "__setitem__") and self._recorder.open_scans:
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if any(varies(x) and is_position(x) for x in key):
-                return (read_at if name == "__getitem__" else write_at)(args[0], key, *args[2:])
+            if any(varies(x) and is_scalar_index(x) for x in key):
+                return (get_item if name == "__getitem__" else set_item)(args[0], key, *args[2:])
         if name == "one_hot" and self._recorder.open_scans and any(map(varies, args)):
             return self._one_hot(*args, **(kwargs or {}))
         if name in _READS and any(map(varies, args)):
@@ -245,9 +232,7 @@ class ReadGuard(TorchFunctionMode):
                 return bool(args[0]._is_all_true())  # its one branch is a check of its argument
             self._recorder.refuse(_READS[name])
         if name in _BUILDERS:
-            listed = [
-                operand for operand in (*args, *(kwargs or {}).values()) if isinstance(operand, list | tuple)
-            ]
+            listed = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
             if any(map(varies, tree_leaves(listed))):
                 self._recorder.refuse("makes a tensor from a list of parameters; build it with torch.stack")
         return func(*args, **(kwargs or {}))

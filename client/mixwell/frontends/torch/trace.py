@@ -1,35 +1,29 @@
-"""From a Model to its graph, and to figures that the compiled graph must reproduce."""
+"""From a Model's functions to its graph and its probe."""
 
 import contextlib
+import functools
 import inspect
 import math
 import re
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from mixwell.errors import MixwellError, ModelError
-from mixwell.frontends import Model
-from mixwell.frontends.torch.arithmetic import Unsupported
 from mixwell.frontends.torch.inputs import Promotion, data_tensors
-from mixwell.frontends.torch.recorder import ReadGuard, Recorder, located, user_line
+from mixwell.frontends.torch.recorder import ReadGuard, Recorder, locate
 from mixwell.modeling.graph import Graph
+from mixwell.modeling.positions import Array, split
+from mixwell.modeling.probe import EXACT, ROUNDED, Probe, make_probe
+from mixwell.modeling.refusals import FROM_ZERO, refusing
+from mixwell.modeling.supports import Support
 
-_PROBE_SCALES = (0.001, 0.1, 1.0)
-_default_dtype = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Probe:
-    positions: torch.Tensor
-    values: torch.Tensor
-    gradients: torch.Tensor
-    tolerance: float
+Function = Callable[..., Any]
+Supports = Mapping[str, Support]
+_default_dtype_lock = threading.RLock()
 
 
 class _TorchOps:
@@ -46,16 +40,18 @@ class _TorchOps:
         return torch.cat(pieces, axis)
 
 
-def trace(model: Model) -> tuple[Graph, Probe | None]:
-    data = data_tensors(model)
-    graph = Graph()
-    values = {name: graph.parameter(name, support) for name, support in model.params.items()}
-    dim = sum(math.prod(support.free_shape) for support in model.params.values())
-    points = torch.from_numpy(np.random.default_rng(0).standard_normal((1 + len(_PROBE_SCALES), dim)))
-    recorder = Recorder(graph)
+def trace(
+    log_prob: Function, params: Supports, inputs: Mapping[str, Any] | None, derived: Function | None
+) -> tuple[Graph, Probe | None]:
+    data = data_tensors(inputs, log_prob, derived)
+    recorder = Recorder(graph := Graph())
+    values = {name: graph.parameter(name, support) for name, support in params.items()}
+    dim = sum(math.prod(support.free_shape) for support in params.values())
+    random = np.random.default_rng(0)
+    example = torch.from_numpy(0.3 * random.standard_normal(dim))  # the position at which the functions run
 
-    def record(function: Callable[..., Any]) -> Any:
-        arguments = {name: tensor.clone() for name, tensor in _constrain(model, 0.3 * points[0])[0].items()}
+    def record(function: Function) -> Any:
+        arguments = _copies(constrain(params, example)[0])
         for name, tensor in arguments.items():
             recorder.memory.define(tensor, values[name])
         for name, tensor in _copies(data).items():
@@ -67,54 +63,39 @@ def trace(model: Model) -> tuple[Graph, Probe | None]:
             return _call(function, arguments)
 
     with _float64():
-        terms = _terms(record(model.log_prob))
+        terms = _terms(record(log_prob))
         with _explaining(data, recorder):
             for name, term in terms.items():
                 observed = name in data or recorder.flow.origin(term) is not None
                 pointwise = term.ndim > 0 or getattr(data.get(name), "ndim", None) == 0
-                likelihood = observed and pointwise and name not in (*model.params, "log_prob")
+                likelihood = observed and pointwise and name not in (*params, "log_prob")
                 graph.term(name, recorder.value(term), likelihood)
         for name, condition in recorder.requirements.values():
             graph.require(name, condition)
-        exact_gradients, tolerance = (
-            not recorder.detached,
-            1e-4 if recorder.rounded or recorder.factored else 1e-7,
-        )
-        if model.derived:
-            derived = record(model.derived)
-            if not isinstance(derived, Mapping) or set(derived) & set(model.params):
-                raise ModelError("derived must return a dict of tensors, with names that no parameter has")
-            with _explaining(data, recorder):
-                for name, tensor in derived.items():
-                    graph.derived(name, recorder.value(tensor))
-        positions = points[1:] * torch.tensor(_PROBE_SCALES)[:, None]
+        # What `derived` does must not loosen the probe.
+        evaluate = functools.partial(_evaluate, log_prob, params, data, recorder.detached)
+        tolerance = ROUNDED if recorder.rounded or recorder.factored else EXACT
+        reported = record(derived) if derived else {}
+        if not isinstance(reported, Mapping) or set(reported) & set(params):
+            raise ModelError("derived must return a dict of tensors, with names that no parameter has")
         with _explaining(data, recorder):
-            rows = _probe(model, data, positions)
+            for name, tensor in reported.items():
+                graph.derived(name, recorder.value(tensor))
+            probe = make_probe(evaluate, np.zeros(dim), random, tolerance, retry=False)
     for warning in recorder.flow.warnings:
         graph.warn(warning)
-    if not rows:
+    if not probe:
         graph.warn(
             "torch could not factor a matrix of the model at any test point, so the compiled density was not "
             "compared with the function. Add a small constant to the matrix's diagonal."
         )
-        return graph, None
-    positions, probed, slopes = map(torch.stack, zip(*rows, strict=True))
-    return graph, Probe(positions, probed, slopes if exact_gradients else slopes * math.nan, tolerance)
-
-
-def _probe(model: Model, data: dict[str, Any], positions: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
-    """Leaves out points where torch cannot factor a matrix: at the edge, rounding decides who can."""
-    rows: list[tuple[torch.Tensor, ...]] = []
-    for point in positions:
-        with contextlib.suppress(torch.linalg.LinAlgError):
-            rows.append((point, *_evaluate(model, data, point)))
-    return rows
+    return graph, probe
 
 
 @contextlib.contextmanager
 def _float64() -> Iterator[None]:
     """Constants that the user's code makes must not round to float32. The default is process-wide."""
-    with _default_dtype, torch.inference_mode(False), torch.enable_grad():
+    with _default_dtype_lock, torch.inference_mode(False), torch.enable_grad():
         previous = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
@@ -125,27 +106,27 @@ def _float64() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _explaining(data: dict[str, Any], recorder: Recorder) -> Iterator[None]:
-    """Turns whatever the user's code raises into a refusal with its line."""
+    """The recorder's refusal stands, whether the user's code caught it or raised something else."""
     try:
-        yield
+        with refusing(locate, functools.partial(_explain, data)):
+            yield
     except MixwellError:
-        raise
-    except Exception as error:
-        if recorder.refusal:
-            raise recorder.refusal from None
-        place = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-        problem = str(error).partition(", but found invalid values")[0][:600]
-        problem = problem if isinstance(error, Unsupported) else f"{type(error).__name__}: {problem}"
-        if "out of bounds" in problem or "out of range" in problem:
-            problem += ". Indices start at 0: subtract 1 from labels that start at 1"
-        elif re.search("dtype|scalar type|bool tensor|can't be cast", problem):
-            problem += ". Convert the integer, bool or float32 tensor with .double()"
-        for name, tensor in data.items():
-            if isinstance(error, ValueError) and isinstance(tensor, torch.Tensor) and tensor.isnan().any():
-                problem += f". The input {name}{tensor.isnan().nonzero()[0].tolist()} is NaN: drop or fill it"
-        raise located(place, problem) from error
+        if not recorder.refusal:
+            raise
     if recorder.refusal:
         raise recorder.refusal
+
+
+def _explain(data: dict[str, Any], error: Exception) -> str:
+    problem = str(error).partition(", but found invalid values")[0][:600]
+    if "out of bounds" in problem or "out of range" in problem:
+        problem += f". {FROM_ZERO}"
+    elif re.search("dtype|scalar type|bool tensor|can't be cast", problem):
+        problem += ". Convert the integer, bool or float32 tensor with .double()"
+    for name, tensor in data.items():
+        if isinstance(error, ValueError) and isinstance(tensor, torch.Tensor) and tensor.isnan().any():
+            problem += f". The input {name}{tensor.isnan().nonzero()[0].tolist()} is NaN: drop or fill it"
+    return problem
 
 
 def _copies(data: dict[str, Any]) -> dict[str, Any]:
@@ -153,7 +134,7 @@ def _copies(data: dict[str, Any]) -> dict[str, Any]:
     return {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in data.items()}
 
 
-def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _call(function: Function, arguments: dict[str, Any]) -> Any:
     """Passes only the names that the function takes."""
     accepted = inspect.signature(function).parameters
     if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values()):
@@ -172,31 +153,36 @@ def _terms(returned: Any) -> dict[str, torch.Tensor]:
     return {name: torch.as_tensor(term) for name, term in terms.items()}
 
 
-def _constrain(model: Model, position: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-    sizes = [math.prod(support.free_shape) for support in model.params.values()]
+def constrain(params: Supports, position: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+    """Each parameter's value, and the log Jacobian."""
     values, total = {}, torch.zeros(())
-    for (name, support), free in zip(model.params.items(), position.split(sizes), strict=True):
-        values[name], log_jacobian = support.constrain(free.reshape(support.free_shape), _TorchOps())
+    for name, free in split(position, {name: x.free_shape for name, x in params.items()}).items():
+        values[name], log_jacobian = params[name].constrain(free, _TorchOps())
         total = total if log_jacobian is None else total + log_jacobian.sum()
     return values, total
 
 
-def _evaluate(model: Model, data: dict[str, Any], point: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The user's own value and gradient. A failed argument check is a density of zero."""
+def _evaluate(
+    log_prob: Function, params: Supports, data: dict[str, Any], detached: bool, point: Array
+) -> tuple[float, Array] | None:
+    """The user's own value and gradient. A failed argument check is a density of zero.
+
+    Leaves out a point where torch cannot factor a matrix: near the boundary, rounding decides who can.
+    """
 
     def log_density(position: torch.Tensor) -> torch.Tensor:
-        values, log_jacobian = _constrain(model, position)
-        terms = _terms(_call(model.log_prob, _copies(values | data)))
+        values, log_jacobian = constrain(params, position)
+        terms = _terms(_call(log_prob, _copies(values | data)))
         return log_jacobian + sum(term.sum() for term in terms.values())
 
-    unknown = torch.full_like(point, math.nan)
+    unknown = np.full_like(point, math.nan)
     try:
         # Autograd refuses some in-place writes that are sound in the graph.
         with contextlib.suppress(RuntimeError):
-            total = log_density(position := point.clone().requires_grad_())
-            return total.detach(), torch.autograd.grad(total, position)[0]
-        return log_density(point).detach(), unknown
+            total = log_density(position := torch.tensor(point, requires_grad=True))
+            return total.item(), unknown if detached else torch.autograd.grad(total, position)[0].numpy()
+        return log_density(torch.tensor(point)).item(), unknown
+    except torch.linalg.LinAlgError:
+        return None
     except ValueError as error:
-        if "PositiveDefinite" in str(error):
-            raise torch.linalg.LinAlgError from None
-        return torch.tensor(-math.inf), unknown
+        return None if "PositiveDefinite" in str(error) else (-math.inf, unknown)

@@ -7,36 +7,34 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mixwell_kernels.compiler.emit import Source, emit
-from mixwell_kernels.compiler.gradient import gradients
-from mixwell_kernels.compiler.graph import Node
-from mixwell_kernels.compiler.lower import lower_in_place
-from mixwell_kernels.compiler.schedule import Loop, instructions, schedule
+from mixwell_kernels.compiler import Node, Op, emit, gradients, instructions, schedule
+from mixwell_kernels.compiler.codegen.emit import Source
+from mixwell_kernels.compiler.codegen.schedule import is_stepwise
+from mixwell_kernels.compiler.lowering.lower import lower_in_place
 from mixwell_kernels.density.batched.row_function import RowFunction, Setting, Shared, TooLongError
 from mixwell_kernels.density.batched.scalar_code import HEADER, statements
 from mixwell_kernels.density.batched.split import Split, inputs_of
+from mixwell_kernels.runtime import round_up
 
-_ALIGNMENT = 32
 _MAX_EXACT_NODES = 60
 
 
-def aligned(count: int) -> int:
-    return count + -count % _ALIGNMENT
+aligned = functools.partial(round_up, multiple=32)
 
 
 @dataclass(frozen=True)
 class ChainCode:
     team: int
     text: str
-    before: Source
-    after: Source
-    settings: list[float]
+    before: Source  # computes the rows' inputs from the position
+    after: Source  # finishes the value and the gradient from the rows' sums
+    settings: list[float]  # data that `rounding` reads
     instructions: float  # of one member, roughly
     stepwise: bool  # has a scan or a routine
     padded: int  # reals in a vector
-    inputs_at: int
+    inputs_at: int  # offsets in a chain's scratch memory, which starts with its position and gradient
     adjoints_at: int
-    scratch: int
+    scratch: int  # reals for each chain
 
 
 def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
@@ -44,40 +42,34 @@ def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
     padded = graph.dim + -graph.dim % team
     inputs_at = aligned(2 * padded)
     adjoints_at = inputs_at + aligned(split.inputs)
-    inputs: list[tuple[Node, int]] = []
+    inputs: list[tuple[Node, int]] = []  # each with its offset in scratch memory
     linear = [split.rest]  # has the gradient of the whole, when the adjoints are the rows'
     for likelihood in split.likelihoods:
         for source, place in zip(likelihood.varying, split.places(likelihood), strict=True):
             inputs.append((source.node, inputs_at + place))
-            adjoint = graph.node("parameter", (), (adjoints_at + place,), source.node.shape)
+            adjoint = graph.node(Op.PARAMETER, (), (adjoints_at + place,), source.node.shape)
             term = source.node * adjoint
             # An input that every row drops may have no slope.
             linear.append((adjoint.where(term, 0.0) if likelihood.branches else term).total())
     parameters = list(model.parameters.values())
     slopes = gradients(functools.reduce(operator.add, linear), parameters, model.host)
-    outputs = [(slope, padded + x.attributes[0]) for slope, x in zip(slopes, parameters, strict=True)]
+    outputs = [(slope, padded + x.offset) for slope, x in zip(slopes, parameters, strict=True)]
 
     size, nothing = adjoints_at + aligned(split.inputs), graph.constant(0.0)
     sources, cost, stepwise = [], 0.0, False
-    for parts in (nothing, nothing, inputs), (split.rest, split.violations, outputs):
-        lowered = lower_in_place(size, *parts)
+    for roots in (nothing, nothing, inputs), (split.rest, split.violations, outputs):
+        lowered = lower_in_place(size, *roots)
         loops = schedule([lowered.value, lowered.violations, lowered.stored_gradient])
         sources.append(emit(lowered, loops, model.host, team, gpu))
         cost += instructions(loops, team)
-        stepwise |= any(x.serial if isinstance(x, Loop) else x.op == "routine" for x in loops)
+        stepwise |= is_stepwise(loops)
     before, after = sources
     rounding, settings = _rounding(split)
     includes = re.findall(r"^#include.*$", after.text, re.MULTILINE)
-    text = "\n".join(
-        [
-            '#include "density/batched/in_place.cuh"',
-            HEADER,
-            *includes,
-            f"namespace before {{\nusing Vector = InPlace;\n{before.text}\n}}",
-            f"namespace after {{\nusing Vector = InPlace;\n{after.text}\n}}",
-            rounding,
-        ]
-    )
+    parts = ['#include "density/batched/in_place.cuh"', HEADER, *includes]
+    for name, code in ("before", before), ("after", after):
+        parts.append(f"namespace {name} {{\nusing Vector = InPlace;\n{code.text}\n}}")
+    text = "\n".join([*parts, rounding])
     scratch = aligned(max(before.scratch, after.scratch))
     return ChainCode(
         team, text, before, after, settings, cost, stepwise, padded, inputs_at, adjoints_at, scratch
@@ -85,19 +77,22 @@ def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
 
 
 def _rounding(split: Split) -> tuple[str, list[float]]:
-    """Computes again, in double, the shared scalars that follow from a few parameters."""
+    """Computes again, in double, the shared scalars that follow from a few parameters.
+
+    A shared scalar's rounding error is the same in every row, so it adds up, and must be taken out again.
+    """
     function = RowFunction(0, split.model.host)
     exact: dict[int, Node] = {}
     for likelihood in split.likelihoods:
         for source, place in zip(likelihood.varying, split.places(likelihood), strict=True):
-            if isinstance(source, Shared) and source.source.op != "parameter":
+            if isinstance(source, Shared) and source.source.op is not Op.PARAMETER:
                 size = len(function.graph)
                 try:
                     scalar = function.element(source.source, source.at)
                 except TooLongError:
                     continue
                 if len(function.graph) - size <= _MAX_EXACT_NODES and all(
-                    isinstance(x, Setting) or (isinstance(x, Shared) and x.source.op == "parameter")
+                    isinstance(x, Setting) or (isinstance(x, Shared) and x.source.op is Op.PARAMETER)
                     for x in inputs_of(function, scalar)
                 ):
                     exact[place] = scalar
@@ -109,7 +104,7 @@ def _rounding(split: Split) -> tuple[str, list[float]]:
             settings.append(known.value)
         elif isinstance(known, Shared):
             flat = int(np.ravel_multi_index(known.at, known.source.shape)) if known.at else 0
-            leaves[leaf] = f"arena[{known.source.attributes[0] + flat}]"
+            leaves[leaf] = f"arena[{known.source.offset + flat}]"
     lines, names = statements(leaves, list(exact.values()))
     terms = "".join(
         f" + rounding_of(arena, {place}, {name})" for place, name in zip(exact, names, strict=True)

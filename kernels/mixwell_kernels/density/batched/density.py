@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mixwell_kernels.density.base import Density, KernelSpec, compile_in_background, usual_points
+from mixwell_kernels.density.base import Density, KernelSpec, StepCost, compile_in_background, usual_points
 from mixwell_kernels.density.batched.chain_code import aligned, chain_code
 from mixwell_kernels.density.batched.estimates import direction_seconds, round_seconds
 from mixwell_kernels.density.batched.passes import Passes
+from mixwell_kernels.density.batched.split import Split, split_model
 from mixwell_kernels.density.batched.tiling import CLUSTER_BLOCK, MAX_BLOCK, capacity_for, has_clusters
-from mixwell_kernels.density.cost import StepCost
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import LimitError
-from mixwell_kernels.runtime import Backend, Kernel, Program
-from mixwell_kernels.runtime.backend import Launch
+from mixwell_kernels.runtime import Backend, Kernel, Launch, Program
 
 _EXCHANGE_THREADS = 256
 _BLOCK_ENTRIES = {True: 64, False: 4096}  # of exchange.cu, on a GPU and on the CPU
@@ -53,7 +52,7 @@ class BatchedDensity(Density):
         team = team if has_clusters(backend) else min(team, MAX_BLOCK)  # chains may come from another card
         super().__init__(target, backend, team, dtype)
         self.least_points = usual_points(backend)
-        self.split = target.split
+        self.split: Split = target.analysed(split_model)
         self.capacity = capacity_for(chains, backend.gpu)
         self.code = chain_code(self.split, team, backend.gpu)
         self.passes = Passes(self.split, self.capacity, backend, dtype)
@@ -156,17 +155,16 @@ class BatchedDensity(Density):
 
         launches = []
         if self._spreads:
-            count = self.split.inputs
-            launches.append(
-                exchange("spread", count, 0, inputs=inputs, inputs_at=self.code.inputs_at, count=count)
-            )
+            count, place = self.split.inputs, self.code.inputs_at
+            launches.append(exchange("spread", count, 0, inputs=inputs, inputs_at=place, count=count))
         memory = {"active": active, "capacity": capacity, "inputs": inputs, "slots": slots}
         for each, program, own in zip(self.passes.all, self.row_programs, fixed.passes, strict=True):
             tiling, kernel = each.tiling, self._row_kernel(program, "rows").result()
             launches.append(kernel.bind(tiling.blocks, tiling.threads, tiling.shared_bytes, **own, **memory))
         if fixed.passes:
-            sums = fixed.collect | {"slots": slots, "totals": totals, "adjoints_at": self.code.adjoints_at}
-            launches.append(exchange("collect", sums["count"], sums["long_count"], **sums))
+            sums = fixed.collect | {"slots": slots, "totals": totals}
+            count, long_count = fixed.collect["count"], fixed.collect["long_count"]
+            launches.append(exchange("collect", count, long_count, **sums, adjoints_at=self.code.adjoints_at))
         return Workspace(active, fixed.chain | arena | {"inputs": inputs, "totals": totals}, launches)
 
     def evaluate_into(self, positions: torch.Tensor, values: torch.Tensor, gradients: torch.Tensor) -> None:

@@ -1,14 +1,9 @@
 """Rough estimates of the batched path's time and memory, and the team that they favour."""
 
+from mixwell_kernels.density.batched import tiling
 from mixwell_kernels.density.batched.chain_code import ChainCode, chain_code
-from mixwell_kernels.density.batched.split import Split
-from mixwell_kernels.density.batched.tiling import (
-    CLUSTER_BLOCK,
-    MAX_BLOCK,
-    MAX_CLUSTER,
-    capacity_for,
-    has_clusters,
-)
+from mixwell_kernels.density.batched.split import Split, split_model
+from mixwell_kernels.density.batched.tiling import MAX_BLOCK, capacity_for, has_clusters
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.runtime import Backend
 
@@ -28,11 +23,13 @@ def batched_team(target: Target, chains: int, backend: Backend) -> int:
     """The threads that do a chain's own share of the work."""
     if not backend.gpu:
         return 1
-    code = chain_code(target.split, 32, True)
+    code = chain_code(target.analysed(split_model), 32, True)
     useful, most = max(target.dim / 2, code.instructions / 6), MAX_BLOCK
     # A cluster's barriers are slow, and a scan or a factorisation has one at every step.
     if has_clusters(backend) and target.dim >= 4 * MAX_BLOCK and not code.stepwise:
-        most = min(MAX_CLUSTER * CLUSTER_BLOCK, max(most, backend.processors * MAX_BLOCK // chains))
+        most = min(
+            tiling.MAX_CLUSTER * tiling.CLUSTER_BLOCK, max(most, backend.processors * MAX_BLOCK // chains)
+        )
     team = 32
     while team < useful and 2 * team <= most:
         team *= 2

@@ -13,9 +13,15 @@ struct SpreadArgs {
   i64 capacity;
 };
 
+struct Sum {
+  int input;  // or -2 for the value, and -1 for the violations
+  int first_slot;
+  int end_slot;
+};
+
 struct CollectArgs {
   const real* slots;  // (slots, capacity)
-  const int* sums;    // (count, 3): its input, or -2 for the value and -1 for violations; first slot; end
+  const Sum* sums;    // (count)
   real* arenas;
   double* totals;     // (chains, 2): the value and the violations
   const u8* active;
@@ -51,20 +57,20 @@ MW_KERNEL(collect, CollectArgs, THREADS) {
   const i64 tiles = a.capacity / CHAINS, long_blocks = a.long_count * tiles;
   if (mw::block_index() >= long_blocks) {
     each_entry(mw::block_index() - long_blocks, a.count - a.long_count, a.capacity, a.active, [&](i64 entry, i64 chain) {
-      const int* sum = a.sums + 3 * (a.long_count + entry);
+      const Sum& sum = a.sums[a.long_count + entry];
       double total = 0;
-      for (int slot = sum[1], end = sum[2]; slot < end; ++slot) total += a.slots[slot * a.capacity + chain];
-      store_sum(a, sum[0], chain, total);
+      for (int slot = sum.first_slot, end = sum.end_slot; slot < end; ++slot) total += a.slots[slot * a.capacity + chain];
+      store_sum(a, sum.input, chain, total);
     });
     return;
   }
 #if MW_GPU
   constexpr int PARTS = THREADS / CHAINS, IN_FLIGHT = 16;
-  const int* sum = a.sums + mw::block_index() / tiles * 3;
+  const Sum& sum = a.sums[mw::block_index() / tiles];
   const i64 chain = mw::block_index() % tiles * CHAINS + mw::thread_index() % CHAINS;
   const bool active = a.active[chain];
   double total = 0;
-  for (int first = sum[1] + mw::thread_index() / CHAINS, end = sum[2]; active && first < end; first += IN_FLIGHT * PARTS) {
+  for (int first = sum.first_slot + mw::thread_index() / CHAINS, end = sum.end_slot; active && first < end; first += IN_FLIGHT * PARTS) {
     real terms[IN_FLIGHT];
     MW_UNROLL
     for (int i = 0; i < IN_FLIGHT; ++i) terms[i] = first + i * PARTS < end ? a.slots[(first + i * PARTS) * a.capacity + chain] : real(0);
@@ -76,6 +82,6 @@ MW_KERNEL(collect, CollectArgs, THREADS) {
   __syncthreads();
   if (mw::thread_index() >= CHAINS || !active) return;
   for (int part = 1; part < PARTS; ++part) total += parts[part * CHAINS + mw::thread_index()];
-  store_sum(a, sum[0], chain, total);
+  store_sum(a, sum.input, chain, total);
 #endif
 }

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +14,19 @@ from mixwell_kernels.density.batched.split import Likelihood, Split
 from mixwell_kernels.density.batched.tiling import Tiling, choose_tiling
 from mixwell_kernels.runtime import Backend, Program
 
-_VALUE, _VIOLATIONS = -2, -1  # see CollectArgs
+_VALUE, _VIOLATIONS = -2, -1  # see Sum in exchange.cu
 _SHORT_SUM = 24  # slots that one thread adds up
 _PACKED_ELEMENTS = 1 << 23  # at a time
+
+
+class Slots(NamedTuple):
+    """Where a pass leaves its sums. RowsArgs in rows.cu describes each field."""
+
+    value_slot: int
+    violation_slot: int
+    dense_slot: int
+    group_slot: int
+    group_span: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +37,7 @@ class Pass:
     likelihood: Likelihood
     tiling: Tiling
     number: int
-    slots: dict[str, int]  # the arguments of rows.cu that say where its sums go
+    slots: Slots
 
     @property
     def summed(self) -> list[int]:
@@ -37,7 +47,7 @@ class Pass:
 
     @property
     def row_size(self) -> int:
-        return sum(self.tiling.rooms) + len(self.likelihood.columns) + len(self.likelihood.groupings)
+        return sum(self.tiling.strides) + len(self.likelihood.columns) + len(self.likelihood.groupings)
 
     @functools.cached_property
     def order(self) -> NDArray[Any]:
@@ -54,7 +64,7 @@ class Pass:
             PREDICTORS=len(likelihood.predictors), SHARED=len(likelihood.shared),
             EFFECTS=len(likelihood.effects), COLUMNS=len(likelihood.columns),
             SETTINGS=len(likelihood.settings), GROUPINGS=len(likelihood.groupings),
-            FEATURES=sum(tiling.rooms), FIRST_INPUT=first, SHARED_INPUT=first + likelihood.coefficients,
+            FEATURES=sum(tiling.strides), FIRST_INPUT=first, SHARED_INPUT=first + likelihood.coefficients,
             SORTED_BY=self.number, LEADS=self.number == 0, CAN_VIOLATE=likelihood.violations.literal != 0,
             STAGE_ROWS=tiling.stage_rows, HALVES=tiling.halves, TILES=tiling.tiles, BUFFERS=tiling.buffers,
             CHAIN_WARPS=tiling.chain_warps, ROW_WARPS=tiling.row_warps, FEATURE_WARPS=tiling.feature_warps,
@@ -62,22 +72,17 @@ class Pass:
         )  # fmt: skip
 
     def _prelude(self) -> str:
-        likelihood, rooms, summed = self.likelihood, self.tiling.rooms, self.summed
-        places, first_effect = (
-            self.split.places(likelihood),
-            len(likelihood.predictors) + len(likelihood.shared),
-        )
+        likelihood, strides, summed = self.likelihood, self.tiling.strides, self.summed
+        places = self.split.places(likelihood)
+        first_effect = len(likelihood.predictors) + len(likelihood.shared)
         predictors = effects = ""
         for k, predictor in enumerate(likelihood.predictors):
             matrix = likelihood.matrices.index(predictor.matrix)
-            predictors += (
-                f" DO({k}, {sum(rooms[:matrix])}, {rooms[matrix]}, {predictor.node.size}, {places[k]})"
-            )
+            start, stride = sum(strides[:matrix]), strides[matrix]
+            predictors += f" DO({k}, {start}, {stride}, {predictor.node.size}, {places[k]})"
         for k, effect in enumerate(likelihood.effects):
-            grouping, number = (
-                likelihood.groupings.index(effect.groups),
-                summed.index(k) if k in summed else -1,
-            )
+            grouping = likelihood.groupings.index(effect.groups)
+            number = summed.index(k) if k in summed else -1
             effects += f" DO({k}, {grouping}, {places[first_effect + k]}, {number})"
         inputs = [*likelihood.varying, *likelihood.columns, *likelihood.settings]
         leaves = {likelihood.leaves[source]: f"x[{k} * STRIDE]" for k, source in enumerate(inputs)}
@@ -97,7 +102,7 @@ class Pass:
     def arguments(self, backend: Backend, dtype: torch.dtype) -> dict[str, Any]:
         """Those of rows.cu that never change."""
         settings = [setting.value for setting in self.likelihood.settings]
-        return self.slots | {
+        return self.slots._asdict() | {
             "stages": self._stages(backend, dtype),
             "settings": torch.tensor(settings, dtype=torch.float64, device=backend.device),
             "rows": self.likelihood.rows,
@@ -110,14 +115,14 @@ class Pass:
         rows = self.tiling.arrange(torch.from_numpy(self.order)).view(-1, length)
         stages = torch.zeros(len(rows), self.row_size, length, dtype=dtype, device=backend.device)
         place = 0
-        for column, room in zip(likelihood.matrices, self.tiling.rooms, strict=True):
-            matrix, part = column.values(host), stages[:, place : place + room]
-            part = part.view(-1, length, room) if backend.gpu else part.transpose(1, 2)
-            count = max(1, _PACKED_ELEMENTS // (length * room))
+        for column, stride in zip(likelihood.matrices, self.tiling.strides, strict=True):
+            matrix, part = column.values(host), stages[:, place : place + stride]
+            part = part.view(-1, length, stride) if backend.gpu else part.transpose(1, 2)
+            count = max(1, _PACKED_ELEMENTS // (length * stride))
             for picked, packed in zip(rows.split(count), part.split(count), strict=True):
                 chosen = matrix.index_select(0, picked.flatten()).to(dtype).to(backend.device)
                 packed[..., : matrix.shape[1]] = chosen.view(len(picked), length, -1)
-            place += room
+            place += stride
         for k, column in enumerate(likelihood.columns, place):
             stages[:, k] = column.values(host)[rows].to(dtype)
         integers = stages.view(torch.int32 if dtype == torch.float32 else torch.int64)
@@ -133,14 +138,10 @@ class Pass:
             effect, run_rows = likelihood.effects[k], self.tiling.padded_rows // self.tiling.runs
             counts = np.bincount(effect.groups.values[self.order], minlength=effect.node.size)
             ends, groups = np.cumsum(counts), np.arange(effect.node.size)
-            slots = self.slots["group_slot"] + number * self.slots["group_span"] + groups
+            slots = self.slots.group_slot + number * self.slots.group_span + groups
             first = slots + (ends - counts) // run_rows
-            sums.append(
-                np.stack(
-                    [places[k] + groups, first, np.where(counts, slots + (ends - 1) // run_rows + 1, first)],
-                    1,
-                )
-            )
+            end = np.where(counts, slots + (ends - 1) // run_rows + 1, first)
+            sums.append(np.stack([places[k] + groups, first, end], 1))
         return sums
 
 
@@ -154,17 +155,14 @@ class Passes:
         self.all: list[Pass] = []
         self.slots = 3 * self._lanes
         for likelihood, tiling, lane in zip(split.likelihoods, tilings, earlier, strict=True):
-            slots = {
-                "value_slot": 2 * lane,
-                "violation_slot": 2 * self._lanes + lane,
-                "dense_slot": self.slots,
-            }
+            dense_slot = self.slots
             self.slots += _dense_inputs(likelihood) * tiling.lanes
             for number in range(likelihood.passes):
                 sizes = [x.node.size for x in likelihood.effects if x.groups is likelihood.groupings[number]]
-                slots |= {"group_slot": self.slots, "group_span": max(sizes, default=0) + tiling.runs}
-                self.slots += len(sizes) * slots["group_span"]
-                self.all.append(Pass(split, likelihood, tiling, number, dict(slots)))
+                span = max(sizes, default=0) + tiling.runs
+                slots = Slots(2 * lane, 2 * self._lanes + lane, dense_slot, self.slots, span)
+                self.slots += len(sizes) * span
+                self.all.append(Pass(split, likelihood, tiling, number, slots))
 
     def sums(self) -> tuple[torch.Tensor, int]:
         """CollectArgs' `sums` and `long_count`. Slots that no pass writes must hold zeros."""
@@ -172,7 +170,7 @@ class Passes:
         parts = [np.array([[_VALUE, 0, 2 * lanes], [_VIOLATIONS, 2 * lanes, 3 * lanes]])]
         for each in self.all:
             dense = np.arange(_dense_inputs(each.likelihood) * (each.number == 0))
-            first = each.slots["dense_slot"] + dense * each.tiling.lanes
+            first = each.slots.dense_slot + dense * each.tiling.lanes
             inputs = dense + self._split.first_input(each.likelihood)
             parts += [np.stack([inputs, first, first + each.tiling.lanes], 1), *each.group_sums()]
         sums = np.concatenate(parts)

@@ -1,7 +1,9 @@
 """What one row of a long term computes, as a graph of scalars.
 
 An element of a node is named by one position on each axis: a number, or `Picks` that give one for
-every row. Views and gathers only change positions. What is left at the bottom are the row's inputs.
+every row. Views and gathers only change positions. A row's term is followed back through them and through
+short axes, until only its inputs are left: products of a data row and coefficients, entries picked by group,
+shared scalars, and data. An operation with no rule here is computed by the chain, and its result is an input.
 """
 
 import functools
@@ -15,11 +17,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.compiler.graph import Graph, Node
-from mixwell_kernels.compiler.interpret import Interpreter
-from mixwell_kernels.compiler.operations import OPERATIONS, Shape
+from mixwell_kernels.compiler import ELEMENTWISE, Graph, Interpreter, Node, Op
+from mixwell_kernels.compiler.graph.nodes import Shape, replaced
+from mixwell_kernels.compiler.ops.views import before_broadcast, before_squeeze, before_transpose
 
-SHORT_AXIS = 32  # is unrolled
+SHORT_AXIS = 32  # an axis up to this long is unrolled
 _FEW_GROUPS = 4  # comparing with each is quicker than sorting by them
 _MAX_NODES = 4000
 _MAX_DEPTH = 150
@@ -31,7 +33,7 @@ class TooLongError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Picks:
-    """Equal picks are one object."""
+    """A position on one axis for every row. Equal picks are one object."""
 
     values: NDArray[np.int64]
     in_order: bool  # row i picks i
@@ -48,8 +50,8 @@ class Column:
     node: Node
     at: Element
 
-    def values(self, folder: Interpreter) -> torch.Tensor:
-        whole, at = folder.fold(self.node), [position for position in self.at if position is not None]
+    def values(self, interpreter: Interpreter) -> torch.Tensor:
+        whole, at = interpreter.fold(self.node), [position for position in self.at if position is not None]
         whole = whole.movedim(self.at.index(None), -1) if None in self.at else whole
         picks = [position for position in at if isinstance(position, Picks)]
         if len(picks) == 1 and picks[0].in_order:
@@ -94,24 +96,13 @@ class Setting:
 Input = Predictor | Effect | Shared | Column | Setting
 
 
-def _with(at: Element, axis: int, position: Position | None) -> Element:
-    return (*at[:axis], position, *at[axis + 1 :])
-
-
 def _numbers(position: Position) -> Any:
     return position.values if isinstance(position, Picks) else position
 
 
 def _distinct(shape: Shape, at: Element) -> int:
     """How many elements the rows can name."""
-    return math.prod(
-        length for length, position in zip(shape, at, strict=True) if isinstance(position, Picks)
-    )
-
-
-def _before_broadcast(at: Element, shape: Shape) -> Element:
-    kept = zip(at[len(at) - len(shape) :], shape, strict=True)
-    return tuple(0 if length == 1 else position for position, length in kept)
+    return math.prod(n for n, position in zip(shape, at, strict=True) if isinstance(position, Picks))
 
 
 def _piece(node: Node, at: Element) -> Node:
@@ -124,8 +115,8 @@ def _piece(node: Node, at: Element) -> Node:
 class RowFunction:
     """With no rows, it follows single elements back as far as it can, to the parameters."""
 
-    def __init__(self, rows: int, folder: Interpreter) -> None:
-        self.rows, self._folder, self.graph = rows, folder, Graph()
+    def __init__(self, rows: int, interpreter: Interpreter) -> None:
+        self.rows, self._interpreter, self.graph = rows, interpreter, Graph()
         self.leaves: dict[Input, Node] = {}
         self._elements: dict[tuple[Node, Element], Node] = {}
         self._picks: dict[bytes, Picks] = {}
@@ -162,7 +153,7 @@ class RowFunction:
         if not node.varies:
             if moving:
                 return self._leaf(Column(node, at))
-            return self._leaf(Setting(self._folder.fold(node)[at].item(), node, at))
+            return self._leaf(Setting(self._interpreter.fold(node)[at].item(), node, at))
         if not moving:
             return self._leaf(Shared(_piece(node, at), node, at))
         lengths = [node.shape[axis] for axis in moving]
@@ -173,7 +164,7 @@ class RowFunction:
         if (stride := math.gcd(vector.size, int(np.gcd.reduce(places - places[0])))) > 1:
             vector = _piece(vector.reshape(vector.size // stride, stride), (None, int(places[0]) % stride))
         places //= stride
-        # So have its rows.
+        # Its rows have the same groups too.
         if 2 * (np.ptp(places) + 1) <= vector.size:
             vector, places = vector.slice(0, int(places.min()), int(places.max()) + 1), places - places.min()
         groups = self.picks(places)
@@ -182,12 +173,11 @@ class RowFunction:
 
     def _chosen(self, node: Node, at: Element, axis: int, candidate: Callable[[Element], Node]) -> Node:
         """Computes every position on a short axis, and selects the row's own."""
-        result = candidate(_with(at, axis, 0))
-        choice = self._leaf(Column(node.graph.counting(node.shape[axis]), (at[axis],)))
+        result = candidate(replaced(at, axis, 0))
+        choice = self._leaf(Column(node.graph.arange(node.shape[axis]), (at[axis],)))
         for position in range(1, node.shape[axis]):
-            result = choice.apply("equal", float(position)).where(
-                candidate(_with(at, axis, position)), result
-            )
+            chosen = choice.apply(Op.EQUAL, float(position))
+            result = chosen.where(candidate(replaced(at, axis, position)), result)
         return result
 
     def _computed(self, node: Node, at: Element) -> Node | None:
@@ -198,59 +188,62 @@ class RowFunction:
         repeated = 2 * distinct <= self.rows  # so a chain computes it, once for many rows
         if moved := self._moved(node, at, selects=distinct == 1 or not repeated):
             return self.element(*moved)
-        if not node.varies or repeated or node.op not in OPERATIONS:
+        if not node.varies or repeated:
             return None
-        if OPERATIONS[node.op].elementwise:
+        if node.op in ELEMENTWISE:
             return self.graph.apply(node.op, [self.element(source, at) for source in node.inputs])
-        if node.op == "matmul":
+        if node.op is Op.MATMUL:
             a, b = node.inputs
             return self._product([(a, (*at[:-1], None)), (b, (*at[:-2], None, at[-1]))], a.shape[-1])
-        if node.op in ("sum", "reduce_max"):
+        if node.op in (Op.SUM, Op.REDUCE_MAX):
             return self._reduction(node, at)
-        if node.op in ("concat", "cumsum") and node.shape[axis := node.attributes[0]] <= SHORT_AXIS:
+        if node.op in (Op.CONCAT, Op.CUMSUM) and node.shape[axis := node.axis] <= SHORT_AXIS:
             if isinstance(at[axis], Picks):
                 return self._chosen(node, at, axis, lambda fixed: self.element(node, fixed))
-            covered = range(at[axis], node.shape[axis]) if node.attributes[1] else range(at[axis] + 1)
-            return self._combined("add", [self.element(node.inputs[0], _with(at, axis, x)) for x in covered])
+            _, reverse = node.attributes  # a fixed position in a concat has moved to one of its inputs
+            covered = range(at[axis], node.shape[axis]) if reverse else range(at[axis] + 1)
+            terms = [self.element(node.inputs[0], replaced(at, axis, x)) for x in covered]
+            return self._combined(Op.ADD, terms)
         return None
 
     def _moved(self, node: Node, at: Element, selects: bool) -> tuple[Node, Element] | None:
         """The same element in an input, if the operation only moves elements."""
-        if node.op == "broadcast":
-            return node.core, _before_broadcast(at, node.core.shape)
-        if node.op == "transpose":
-            return node.inputs[0], tuple(at[node.attributes.index(axis)] for axis in range(len(at)))
-        if node.op == "reshape":
+        if node.op is Op.BROADCAST:
+            return node.core, before_broadcast(at, node.core.shape)
+        if node.op is Op.TRANSPOSE:
+            return node.inputs[0], before_transpose(at, node.attributes)
+        if node.op is Op.RESHAPE:
             return node.inputs[0], self.reshaped(at, node.shape, node.inputs[0].shape)
-        if node.op not in ("slice", "gather", "concat") or not (selects and node.varies):
+        if node.op not in (Op.SLICE, Op.GATHER, Op.CONCAT) or not (selects and node.varies):
             return None
-        source, axis = node.inputs[0], node.attributes[0]
+        source, axis = node.inputs[0], node.axis
         position = _numbers(at[axis])
-        if node.op == "slice":
-            return source, _with(at, axis, self.picks(position + node.attributes[1]))
-        if node.op == "gather":
-            return source, _with(at, axis, self.picks(self._folder.fold(node.inputs[1]).numpy()[position]))
+        if node.op is Op.SLICE:
+            _, start, _ = node.attributes
+            return source, replaced(at, axis, self.picks(position + start))
+        if node.op is Op.GATHER:
+            index = self._interpreter.fold(node.inputs[1]).numpy()
+            return source, replaced(at, axis, self.picks(index[position]))
         for source in node.inputs:
             if np.min(position) >= 0 and np.max(position) < source.shape[axis]:
-                return source, _with(at, axis, self.picks(position))
+                return source, replaced(at, axis, self.picks(position))
             position = position - source.shape[axis]
         return None
 
     def reshaped(self, at: Element, shape: Shape, original: Shape) -> Element:
-        if [n for n in shape if n > 1] == [n for n in original if n > 1]:
-            positions = (position for position, n in zip(at, shape, strict=True) if n > 1)
-            return tuple(next(positions) if n > 1 else 0 for n in original)
+        if (same := before_squeeze(at, shape, original)) is not None:
+            return same
         flat = np.ravel_multi_index([_numbers(position) for position in at], shape)
         return tuple(map(self.picks, np.unravel_index(flat, original)))
 
     @staticmethod
-    def _combined(op: str, parts: Sequence[Node]) -> Node:
+    def _combined(op: Op, parts: Sequence[Node]) -> Node:
         return functools.reduce(lambda x, y: x.apply(op, y), parts)
 
     def _reduction(self, node: Node, at: Element) -> Node | None:
         (source,), axes, positions = node.inputs, node.attributes, iter(at)
         whole = tuple(None if axis in axes else next(positions) for axis in range(len(source.shape)))
-        if (node.op, source.op, len(axes)) == ("sum", "mul", 1):
+        if (node.op, source.op, len(axes)) == (Op.SUM, Op.MUL, 1):
             return self._product([(factor, whole) for factor in source.inputs], source.shape[axes[0]])
         if source.size > SHORT_AXIS * node.size:
             return None
@@ -258,22 +251,22 @@ class RowFunction:
         for inner in np.ndindex(*(source.shape[axis] for axis in axes)):
             fixed = iter(inner)
             parts.append(self.element(source, tuple(next(fixed) if x is None else x for x in whole)))
-        return self._combined("add" if node.op == "sum" else "maximum", parts)
+        return self._combined(Op.ADD if node.op is Op.SUM else Op.MAXIMUM, parts)
 
     def _product(self, factors: list[tuple[Node, Element]], length: int) -> Node | None:
         for (data, data_at), (weights, weights_at) in factors, factors[::-1]:
             if length < 3 or data.varies or not any(isinstance(position, Picks) for position in data_at):
                 continue
-            at = _before_broadcast(weights_at, weights.core.shape)
+            at = before_broadcast(weights_at, weights.core.shape)
             if None in at and _distinct(weights.core.shape, at) <= SHORT_AXIS and self._is_finite(data.core):
                 return self._predictor(Column(data, data_at), weights.core, at)
         if length > SHORT_AXIS:
             return None
         terms = [
-            [self.element(node, _with(at, at.index(None), position)) for node, at in factors]
+            [self.element(node, replaced(at, at.index(None), position)) for node, at in factors]
             for position in range(length)
         ]
-        return self._combined("add", [a * b for a, b in terms])
+        return self._combined(Op.ADD, [a * b for a, b in terms])
 
     def _predictor(self, matrix: Column, weights: Node, at: Element) -> Node:
         for axis, position in enumerate(at):
@@ -284,5 +277,5 @@ class RowFunction:
     def _is_finite(self, data: Node) -> bool:
         """A row of NaN that the model drops would spoil a matrix product all the same."""
         if data not in self._finite:
-            self._finite[data] = math.isfinite(self._folder.fold(data).sum())
+            self._finite[data] = math.isfinite(self._interpreter.fold(data).sum())
         return self._finite[data]

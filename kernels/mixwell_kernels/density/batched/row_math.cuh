@@ -1,7 +1,7 @@
 // The functions that a row can call.
 #pragma once
-#include "compiler/distribution_functions.cuh"
-#include "compiler/special.cuh"
+#include "compiler/ops/distribution_functions.cuh"
+#include "compiler/ops/special.cuh"
 
 // mw::softplus without its branch, which would keep a lane's rows from overlapping.
 template <class T> MW_INLINE T flat_softplus(T x) {

@@ -7,7 +7,7 @@
 // The prelude defines
 //   row<STRIDE>(x, y)   x: predictors, shared scalars, effects, columns and settings, STRIDE apart
 //                       y: the slopes in the first three kinds, then the value and the violations
-//   EACH_PREDICTOR(DO)  DO(number, its matrix's place in a row, the room that it has there, width, first input)
+//   EACH_PREDICTOR(DO)  DO(number, its matrix's place in a row, its stride there, width, first input)
 //   EACH_EFFECT(DO)     DO(number, grouping, first input, its number among those summed in this pass, or -1)
 //
 // A stage holds STAGE_ROWS rows: each matrix, then the columns, then each grouping's groups.

@@ -70,7 +70,7 @@ MW_INLINE void sweep(const RowsArgs& a) {
       if (!a.active[chain]) continue;
       const real* inputs = a.inputs + chain;
       double* sums = all_sums[chain];
-#define DO(p, place, room, width, input) predict<width>(stage + place * STAGE_ROWS, inputs + input * stride, stride, x[p]);
+#define DO(p, place, row_stride, width, input) predict<width>(stage + place * STAGE_ROWS, inputs + input * stride, stride, x[p]);
       EACH_PREDICTOR(DO)
 #undef DO
       for (int k = 0; k < SHARED; ++k) {
@@ -89,7 +89,7 @@ MW_INLINE void sweep(const RowsArgs& a) {
       EACH_EFFECT(DO)
 #undef DO
       if (!LEADS) continue;
-#define DO(p, place, room, width, input) \
+#define DO(p, place, row_stride, width, input) \
   for (int j = 0; j < width; ++j) sums[input - FIRST_INPUT + j] += dot(stage + (place + j) * STAGE_ROWS, y[p]);
       EACH_PREDICTOR(DO)
 #undef DO

@@ -10,11 +10,11 @@
 constexpr int WARPS = CHAIN_WARPS * ROW_WARPS * FEATURE_WARPS, WARP_CHAINS = 8 * HALVES;
 constexpr int STEP_ROWS = 8 * TILES, STEPS = STAGE_ROWS / (STEP_ROWS * ROW_WARPS);
 // Tensor cores round towards zero, so their sums move to memory after this many stages.
-constexpr int LEG = (1024 + STEPS * STEP_ROWS - 1) / (STEPS * STEP_ROWS);
+constexpr int FLUSH_STAGES = (1024 + STEPS * STEP_ROWS - 1) / (STEPS * STEP_ROWS);
 
 struct alignas(HALVES * sizeof(real)) Halves { real of[HALVES]; };
 
-struct Seat {
+struct ThreadPlace {
   int g, t, feature_warp, row_warp;
   int chain, capacity;
   i64 lane;  // which slot of a sum over all rows is this warp's
@@ -43,20 +43,20 @@ using Tiles = real[TILES][4];
 
 MW_INLINE real entry(const real (&product)[4], int i) { return HALVES == 2 ? product[i] : i < 2 ? product[i] + product[i + 2] : real(0); }
 
-// The matrix has ROOM reals in each row. That is 4 more than a multiple of 8, so no read meets a bank twice.
-template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
+// The matrix has ROW_STRIDE reals in each row. That is 4 more than a multiple of 8, so no read meets a bank twice.
+template <int PLACE, int ROW_STRIDE, int WIDTH, int INPUT> struct Product {
   static constexpr int PARTS = (WIDTH + 8 * FEATURE_WARPS - 1) / (8 * FEATURE_WARPS), UNROLLED = PARTS <= 32 ? PARTS : 2;
   Operand<real> coefficients[PARTS][4];
   real sums[PARTS][4];
   int first;  // of this warp's features
 
-  MW_INLINE Product(const RowsArgs& a, const Seat& seat) : first(FEATURE_WARPS > 1 ? seat.feature_warp * PARTS * 8 : 0) {
+  MW_INLINE Product(const RowsArgs& a, const ThreadPlace& thread) : first(FEATURE_WARPS > 1 ? thread.feature_warp * PARTS * 8 : 0) {
     MW_UNROLL_BY(UNROLLED)
     for (int j = 0; j < PARTS; ++j) {
       MW_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const int feature = first + 8 * j + 4 * side + seat.t;
-        const Halves values = feature < WIDTH ? seat.read(a.inputs, INPUT + feature) : Halves{};
+        const int feature = first + 8 * j + 4 * side + thread.t;
+        const Halves values = feature < WIDTH ? thread.read(a.inputs, INPUT + feature) : Halves{};
         MW_UNROLL
         for (int h = 0; h < 2; ++h) {
           coefficients[j][2 * side + h] = Operand<real>::rounded(h < HALVES ? values.of[h % HALVES] : real(0));
@@ -66,14 +66,14 @@ template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
     }
   }
 
-  MW_INLINE void forward(const real* stage, int row, const Seat& seat, Tiles& predictors, real* exchange) const {
-    const real* x = stage + PLACE * STAGE_ROWS + (row + seat.g) * ROOM + first + seat.t;
+  MW_INLINE void forward(const real* stage, int row, const ThreadPlace& thread, Tiles& predictors, real* exchange) const {
+    const real* x = stage + PLACE * STAGE_ROWS + (row + thread.g) * ROW_STRIDE + first + thread.t;
     Tiles large = {}, small = {};
     MW_UNROLL_BY(UNROLLED)
     for (int j = 0; j < PARTS; ++j) {
       MW_UNROLL
       for (int tile = 0; tile < TILES; ++tile) {
-        const real* at = x + 8 * tile * ROOM + 8 * j;
+        const real* at = x + 8 * tile * ROW_STRIDE + 8 * j;
         const real left = first + 8 * j < WIDTH ? at[0] : real(0), right = first + 8 * j + 4 < WIDTH ? at[4] : real(0);
         multiply<HALVES == 1>(large[tile], small[tile], coefficients[j], Operand<real>::of(left), Operand<real>::of(right));
       }
@@ -86,7 +86,7 @@ template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
       __syncthreads();
       MW_UNROLL
       for (int i = 0; i < 4 * TILES; ++i) {
-        const real* parts = exchange + i * 32 * WARPS + mw::thread_index() - 32 * seat.feature_warp;
+        const real* parts = exchange + i * 32 * WARPS + mw::thread_index() - 32 * thread.feature_warp;
         real sum = parts[0];
         MW_UNROLL
         for (int warp = 1; warp < FEATURE_WARPS; ++warp) sum += parts[32 * warp];
@@ -96,32 +96,32 @@ template <int PLACE, int ROOM, int WIDTH, int INPUT> struct Product {
     }
   }
 
-  MW_INLINE void backward(const real* stage, int row, const Seat& seat, const Tiles& slopes) {
+  MW_INLINE void backward(const real* stage, int row, const ThreadPlace& thread, const Tiles& slopes) {
     MW_UNROLL
     for (int tile = 0; tile < TILES; ++tile) {
-      const real* x = stage + PLACE * STAGE_ROWS + (row + 8 * tile + 2 * seat.t) * ROOM + first + seat.g;
+      const real* x = stage + PLACE * STAGE_ROWS + (row + 8 * tile + 2 * thread.t) * ROW_STRIDE + first + thread.g;
       const auto& s = slopes[tile];
       const Operand<real> a[4] = {Operand<real>::of(s[0]), Operand<real>::of(s[2]), Operand<real>::of(s[1]), Operand<real>::of(s[3])};
       MW_UNROLL_BY(UNROLLED)
       for (int j = 0; j < PARTS; ++j) {
-        const bool inside = first + 8 * j + 7 < ROOM || first + 8 * j + seat.g < ROOM;
-        const real upper = inside ? x[8 * j] : real(0), lower = inside ? x[ROOM + 8 * j] : real(0);
+        const bool inside = first + 8 * j + 7 < ROW_STRIDE || first + 8 * j + thread.g < ROW_STRIDE;
+        const real upper = inside ? x[8 * j] : real(0), lower = inside ? x[ROW_STRIDE + 8 * j] : real(0);
         multiply<HALVES == 1>(sums[j], sums[j], a, Operand<real>::of(upper), Operand<real>::of(lower));
       }
     }
   }
 
-  MW_INLINE void flush(const RowsArgs& a, const Seat& seat, bool first_leg) {
+  MW_INLINE void flush(const RowsArgs& a, const ThreadPlace& thread, bool first_flush) {
     MW_UNROLL_BY(UNROLLED)
     for (int j = 0; j < PARTS; ++j) {
       MW_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const int feature = first + 8 * j + 2 * seat.t + side;
+        const int feature = first + 8 * j + 2 * thread.t + side;
         Halves values;
         MW_UNROLL
         for (int h = 0; h < HALVES; ++h) values.of[h] = entry(sums[j], 2 * h + side);
         sums[j][side] = sums[j][2 + side] = 0;
-        if (feature < WIDTH) seat.add(a.slots, dense_slot(a, INPUT + feature, seat.lane), values, first_leg);
+        if (feature < WIDTH) thread.add(a.slots, dense_slot(a, INPUT + feature, thread.lane), values, first_flush);
       }
     }
   }
@@ -168,9 +168,9 @@ MW_INLINE void sweep(const RowsArgs& a) {
   if (!any_active<CHAIN_WARPS * WARP_CHAINS>(a.active + block_chain)) return;
   const int warp_chain = block_chain + warp / (FEATURE_WARPS * ROW_WARPS) * WARP_CHAINS;
   const bool busy = FEATURE_WARPS > 1 || any_active<WARP_CHAINS>(a.active + warp_chain);
-  Seat seat{mw::thread_index() % 32 / 4, mw::thread_index() % 4, warp % FEATURE_WARPS, warp / FEATURE_WARPS % ROW_WARPS};
-  seat.chain = warp_chain + seat.g * HALVES, seat.capacity = int(a.capacity), seat.lane = slice * ROW_WARPS + seat.row_warp;
-  const bool writes = seat.feature_warp == 0;  // the other warps repeat the rows' own arithmetic
+  ThreadPlace thread{mw::thread_index() % 32 / 4, mw::thread_index() % 4, warp % FEATURE_WARPS, warp / FEATURE_WARPS % ROW_WARPS};
+  thread.chain = warp_chain + thread.g * HALVES, thread.capacity = int(a.capacity), thread.lane = slice * ROW_WARPS + thread.row_warp;
+  const bool writes = thread.feature_warp == 0;  // the other warps repeat the rows' own arithmetic
 
   const int stages = int(a.slice_stages);
   const real* source = a.stages + i64(slice) * stages * STAGE_SIZE;
@@ -179,22 +179,22 @@ MW_INLINE void sweep(const RowsArgs& a) {
   for (int ahead = 0; ahead < BUFFERS - 1; ++ahead)
     fetch(buffers + ahead * STAGE_SIZE, source + ahead * STAGE_SIZE, ahead < stages);
 
-#define DO(p, place, room, width, input) Product<place, room, width, input> product##p(a, seat);
+#define DO(p, place, stride, width, input) Product<place, stride, width, input> product##p(a, thread);
   EACH_PREDICTOR(DO)
 #undef DO
   Halves shared[SHARED + 1], totals[SHARED + 1] = {}, running[EFFECTS + 1] = {};  // the last total counts violations
   real settings[SETTINGS + 1];
   double values[HALVES] = {};
   MW_UNROLL
-  for (int k = 0; k < SHARED; ++k) shared[k] = seat.read(a.inputs, SHARED_INPUT + k);
+  for (int k = 0; k < SHARED; ++k) shared[k] = thread.read(a.inputs, SHARED_INPUT + k);
   MW_UNROLL
   for (int k = 0; k < SETTINGS; ++k) settings[k] = real(a.settings[k]);
-  const i64 run = 4 * seat.lane + seat.t, run_rows = stages * (STAGE_ROWS / (4 * ROW_WARPS));
+  const i64 run = 4 * thread.lane + thread.t, run_rows = stages * (STAGE_ROWS / (4 * ROW_WARPS));
   int left = int(mw::max(mw::min(a.rows - run * run_rows, run_rows), 0ll));  // the rest of the run is padding
-  int group = GROUPINGS ? group_of(source, SORTED_BY, seat.row_warp * STEP_ROWS + 2 * seat.t) : 0;
+  int group = GROUPINGS ? group_of(source, SORTED_BY, thread.row_warp * STEP_ROWS + 2 * thread.t) : 0;
   auto store_group = [&] {
 #define DO(k, grouping, input, summed) \
-  if (summed >= 0 && writes) seat.at(a.slots, a.group_slot + summed * a.group_span + run + group) = running[k];
+  if (summed >= 0 && writes) thread.at(a.slots, a.group_slot + summed * a.group_span + run + group) = running[k];
     EACH_EFFECT(DO)
 #undef DO
   };
@@ -212,14 +212,14 @@ MW_INLINE void sweep(const RowsArgs& a) {
 
     MW_UNROLL_BY(1)
     for (int step = 0; step < STEPS; ++step, left -= 2 * TILES) {
-      const int first = (step * ROW_WARPS + seat.row_warp) * STEP_ROWS, own = first + 2 * seat.t;
+      const int first = (step * ROW_WARPS + thread.row_warp) * STEP_ROWS, own = first + 2 * thread.t;
       Halves effects[TILES][2][EFFECTS + 1];
 #define DO(k, grouping, input, summed) \
-  FOR_ELEMENTS(tile, e) effects[tile][e][k] = seat.read(a.inputs, input + group_of(stage, grouping, own + 8 * tile + e));
+  FOR_ELEMENTS(tile, e) effects[tile][e][k] = thread.read(a.inputs, input + group_of(stage, grouping, own + 8 * tile + e));
       EACH_EFFECT(DO)
 #undef DO
       Tiles predictors[PREDICTORS + 1] = {};
-#define DO(p, ...) product##p.forward(stage, first, seat, predictors[p], exchange);
+#define DO(p, ...) product##p.forward(stage, first, thread, predictors[p], exchange);
       EACH_PREDICTOR(DO)
 #undef DO
 
@@ -256,21 +256,21 @@ MW_INLINE void sweep(const RowsArgs& a) {
       }
       if constexpr (LEADS) {
         FOR_HALVES(h) values[h] += value[h];
-#define DO(p, ...) product##p.backward(stage, first, seat, predictors[p]);
+#define DO(p, ...) product##p.backward(stage, first, thread, predictors[p]);
         EACH_PREDICTOR(DO)
 #undef DO
       }
     }
 
-    if (LEADS && (number % LEG == LEG - 1 || number == stages - 1)) {
-#define DO(p, ...) product##p.flush(a, seat, number < LEG);
+    if (LEADS && (number % FLUSH_STAGES == FLUSH_STAGES - 1 || number == stages - 1)) {
+#define DO(p, ...) product##p.flush(a, thread, number < FLUSH_STAGES);
       EACH_PREDICTOR(DO)
 #undef DO
       MW_UNROLL
       for (int k = 0; k < SHARED + CAN_VIOLATE; ++k) {
         FOR_HALVES(h) totals[k].of[h] = over_runs(totals[k].of[h]);
-        const i64 slot = k < SHARED ? dense_slot(a, SHARED_INPUT + k, seat.lane) : a.violation_slot + seat.lane;
-        if (writes && seat.t == 0) seat.add(a.slots, slot, totals[k], number < LEG);
+        const i64 slot = k < SHARED ? dense_slot(a, SHARED_INPUT + k, thread.lane) : a.violation_slot + thread.lane;
+        if (writes && thread.t == 0) thread.add(a.slots, slot, totals[k], number < FLUSH_STAGES);
         totals[k] = {};
       }
     }
@@ -281,7 +281,7 @@ MW_INLINE void sweep(const RowsArgs& a) {
   if constexpr (LEADS) {
     FOR_HALVES(h) {
       const double value = over_runs(values[h]);
-      if (writes && seat.t == 0) store_value(a, seat.lane, seat.chain + h, value);
+      if (writes && thread.t == 0) store_value(a, thread.lane, thread.chain + h, value);
     }
   }
 }

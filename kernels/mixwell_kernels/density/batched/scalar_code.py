@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from mixwell_kernels.compiler.emit import literal
-from mixwell_kernels.compiler.graph import Node, ancestors
-from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler import ELEMENTWISE, Node, Op, ancestors
+from mixwell_kernels.compiler.codegen.emit import literal
 
 HEADER = '#include "density/batched/row_math.cuh"'
-_OWN_FORMS = {"softplus": "flat_softplus({0})"}
+_OWN_FORMS = {Op.SOFTPLUS: "flat_softplus({0})"}
 
 
 def statements(leaves: Mapping[Node, str], roots: Sequence[Node]) -> tuple[list[str], list[str]]:
@@ -19,8 +18,7 @@ def statements(leaves: Mapping[Node, str], roots: Sequence[Node]) -> tuple[list[
             names[node] = literal(node.literal, "real")
             continue
         if node.inputs:
-            operation = OPERATIONS[node.op]
-            form = _OWN_FORMS.get(node.op) or operation.cpp_in_loop or operation.cpp
+            form = _OWN_FORMS.get(node.op) or ELEMENTWISE[node.op].loop_form
             form = form.format(*(names[x] for x in node.inputs))
         else:
             form = leaves[node]

@@ -2,7 +2,8 @@
 
     log p(q) = rest(q) + sum over rows of f(data, inputs(q))
 
-The inputs are coefficients, group effects and shared scalars, and may be any functions of q.
+The inputs are coefficients, group effects and shared scalars, and may be any functions of q. What cannot be
+split stays in the rest, so every model runs on the batched path.
 """
 
 import functools
@@ -14,29 +15,23 @@ from typing import TypeVar
 
 import numpy as np
 
-from mixwell_kernels.compiler.gradient import gradients
-from mixwell_kernels.compiler.graph import VIEWS, Node, ancestors
-from mixwell_kernels.compiler.model import Model
-from mixwell_kernels.compiler.operations import OPERATIONS
+from mixwell_kernels.compiler import ELEMENTWISE, VIEWS, Model, Node, Op, ancestors, gradients
+from mixwell_kernels.density.batched import row_function
 from mixwell_kernels.density.batched.conditions import checked_by_row, failures
 from mixwell_kernels.density.batched.row_function import (
-    SHORT_AXIS,
     Column,
     Effect,
-    Input,
-    Picks,
     Predictor,
     RowFunction,
     Setting,
     Shared,
-    TooLongError,
 )
 
 MIN_ROWS = 256
 _MAX_INPUTS = 96  # of one row
 _MAX_LIKELIHOODS = 8
 _MAX_PARTS = 4096
-_MINOR = 1 / 256  # of the most rows; such a term is not worth a launch
+_MIN_ROW_SHARE = 1 / 256  # of the longest term's rows; a shorter term is not worth a launch
 
 T = TypeVar("T")
 
@@ -47,7 +42,7 @@ class _Part:
 
     node: Node
     factor: Node
-    counts_violations: bool
+    counts_violations: bool  # otherwise it adds to the log density
 
     @property
     def total(self) -> Node:
@@ -57,7 +52,7 @@ class _Part:
     def rows(self) -> int:
         """The longest axis if the others can be unrolled, and else every element."""
         longest = max(self.node.shape)
-        return longest if self.node.size <= SHORT_AXIS * longest else self.node.size
+        return longest if self.node.size <= row_function.SHORT_AXIS * longest else self.node.size
 
 
 class Likelihood:
@@ -73,10 +68,12 @@ class Likelihood:
         self.coefficients = sum(predictor.node.size for predictor in self.predictors)
         self.slopes = gradients(value, [self.leaves[source] for source in self.varying], model.host)
         self.matrices = list(dict.fromkeys(predictor.matrix for predictor in self.predictors))
-        self.groupings: list[Picks] = list(dict.fromkeys(effect.groups for effect in self.effects))
+        self.groupings: list[row_function.Picks] = list(
+            dict.fromkeys(effect.groups for effect in self.effects)
+        )
         nodes = ancestors([value, violations, *self.slopes])
-        self.instructions = sum(OPERATIONS[node.op].cost for node in nodes if node.inputs)
-        self.branches = any(node.op == "where" for node in nodes)
+        self.instructions = sum(ELEMENTWISE[node.op].cost for node in nodes if node.inputs)
+        self.branches = any(node.op is Op.WHERE for node in nodes)
 
     def _of_kind(self, kind: type[T]) -> list[T]:
         return [source for source in self.leaves if isinstance(source, kind)]
@@ -123,7 +120,9 @@ def split_model(model: Model) -> Split:
         by_rows[part.rows].append(part)
     likelihoods: list[Likelihood] = []
     for rows in sorted(by_rows, reverse=True):
-        if likelihoods and (rows < _MINOR * likelihoods[0].rows or len(likelihoods) == _MAX_LIKELIHOODS):
+        if likelihoods and (
+            rows < _MIN_ROW_SHARE * likelihoods[0].rows or len(likelihoods) == _MAX_LIKELIHOODS
+        ):
             rest += by_rows[rows]
             continue
         function = RowFunction(rows, model.host)
@@ -145,7 +144,7 @@ def split_model(model: Model) -> Split:
     return Split(model, likelihoods, value, violations)
 
 
-def inputs_of(function: RowFunction, *roots: Node) -> dict[Input, Node]:
+def inputs_of(function: RowFunction, *roots: Node) -> dict[row_function.Input, Node]:
     used = set(ancestors(roots))
     return {source: leaf for source, leaf in function.leaves.items() if leaf in used}
 
@@ -162,7 +161,7 @@ def _row_term(function: RowFunction, part: _Part) -> Node | None:
     try:
         term = functools.reduce(operator.add, (function.element(checked, at) for at in elements))
         term *= function.element(part.factor, ())
-    except TooLongError:
+    except row_function.TooLongError:
         return None
     inputs = inputs_of(function, term)
     sizes = [source.node.size for source in inputs if isinstance(source, Effect)]
@@ -194,20 +193,20 @@ def _long_parts(model: Model) -> tuple[list[_Part], list[_Part]]:
 
 
 def _is_long(node: Node) -> bool:
-    return node.varies and node.size >= MIN_ROWS and node.op not in (*VIEWS, "parameter")
+    return node.varies and node.size >= MIN_ROWS and node.op not in (*VIEWS, Op.PARAMETER)
 
 
 def _pieces(part: _Part, long: set[Node]) -> list[tuple[Node, Node]]:
     node, factor = part.node, part.factor
-    if node.op in ("add", "concat", "sum", "reshape", "transpose"):
+    if node.op in (Op.ADD, Op.CONCAT, Op.SUM, Op.RESHAPE, Op.TRANSPOSE):
         return [(source, factor) for source in node.inputs]
-    if node.op == "broadcast":
+    if node.op is Op.BROADCAST:
         return [(node.core, factor * float(node.size // node.core.size))]
-    if node.op == "mul":
+    if node.op is Op.MUL:
         for source, scalar in node.inputs, node.inputs[::-1]:
             if scalar.core.size == 1 and scalar not in long:
                 return [(source, factor * scalar.core.reshape())]
-    if node.op == "matmul" and node.size == 1:
+    if node.op is Op.MATMUL and node.size == 1:
         a, b = (source.reshape(math.prod(source.shape)) for source in node.inputs)
         return [(a * b, factor)]
     return []

@@ -1,4 +1,5 @@
 // A warp's product of a 16 x 8 matrix A and an 8 x 8 matrix B, added to C, with the digits of the type.
+// One TF32 product alone would round coefficients by a hundredth of a posterior sd at 100,000 rows.
 //
 // With g = lane / 4 and t = lane % 4, a lane holds
 //   A: (g, t) (g + 8, t) (g, t + 4) (g + 8, t + 4)      B: (t, g) (t + 4, g)

@@ -36,7 +36,7 @@ def capacity_for(chains: int, gpu: bool) -> int:
 class Tiling:
     """See rows.cu and rows_gpu.cuh. On the CPU a slice is one run, and the warps are all 1."""
 
-    rooms: tuple[int, ...]  # of each matrix, in a row
+    strides: tuple[int, ...]  # the reals that each matrix takes in a row, with padding
     stage_rows: int
     slices: int
     slice_stages: int
@@ -79,17 +79,13 @@ def choose_tiling(likelihood: Likelihood, capacity: int, backend: Backend, dtype
     if not backend.gpu:
         return _cpu_tiling(likelihood, capacity, dtype)
     size = dtype.itemsize
-    rooms = tuple(width + (4 - width) % 8 for width in map(likelihood.width, likelihood.matrices))
-    feature_warps = 1
-    while feature_warps < _MAX_FEATURE_WARPS and _parts(likelihood, feature_warps) > max(
-        _PARTS[size], _parts(likelihood, _MAX_FEATURE_WARPS)
-    ):
+    strides = tuple(width + (4 - width) % 8 for width in map(likelihood.width, likelihood.matrices))
+    feature_warps, most_parts = 1, max(_PARTS[size], _parts(likelihood, _MAX_FEATURE_WARPS))
+    while feature_warps < _MAX_FEATURE_WARPS and _parts(likelihood, feature_warps) > most_parts:
         feature_warps *= 2
-    parts, warps, halves = (
-        _parts(likelihood, feature_warps),
-        max(_WARPS, feature_warps),
-        min(2, capacity // 8),
-    )
+    parts = _parts(likelihood, feature_warps)
+    warps = max(_WARPS, feature_warps)
+    halves = min(2, capacity // 8)
     chain_warps = math.gcd(warps // feature_warps, capacity // (8 * halves))
     row_warps = warps // (feature_warps * chain_warps)
 
@@ -102,7 +98,7 @@ def choose_tiling(likelihood: Likelihood, capacity: int, backend: Backend, dtype
     registers = 48 + (8 + size) * parts + held * size // 4 + 24 * (size == 8)
     resident = min(max(_REGISTERS // (32 * warps * registers), 8 // warps), 6)
 
-    row_bytes = size * max(1, sum(rooms) + len(likelihood.columns) + len(likelihood.groupings))
+    row_bytes = size * max(1, sum(strides) + len(likelihood.columns) + len(likelihood.groupings))
     exchange = 32 * warps * 4 * tiles * size * (feature_warps > 1)
     stage_rows = 8 * tiles * row_warps
     room = backend.shared_limit // resident - exchange - 1024
@@ -119,7 +115,7 @@ def choose_tiling(likelihood: Likelihood, capacity: int, backend: Backend, dtype
     slice_stages = _slice_stages(stages, chain_blocks, backend.processors * resident)
     slices, shared = -(-stages // slice_stages), buffers * stage_rows * row_bytes + exchange
     return Tiling(
-        rooms, stage_rows, slices, slice_stages, shared, slices * chain_blocks,
+        strides, stage_rows, slices, slice_stages, shared, slices * chain_blocks,
         4, halves, chain_warps, row_warps, feature_warps, tiles, buffers, resident,
     )  # fmt: skip
 
@@ -145,5 +141,5 @@ def _cpu_tiling(likelihood: Likelihood, capacity: int, dtype: torch.dtype) -> Ti
     dense = likelihood.coefficients + len(likelihood.shared)
     columns = len(likelihood.leaves) + len(likelihood.varying) + 2
     shared = columns * _CPU_STAGE_ROWS * dtype.itemsize + 8 * capacity * (dense + 2)
-    rooms = tuple(map(likelihood.width, likelihood.matrices))
-    return Tiling(rooms, _CPU_STAGE_ROWS, slices, slice_stages, shared, slices)
+    strides = tuple(map(likelihood.width, likelihood.matrices))
+    return Tiling(strides, _CPU_STAGE_ROWS, slices, slice_stages, shared, slices)

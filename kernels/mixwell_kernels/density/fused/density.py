@@ -1,12 +1,11 @@
-"""A density compiled into the kernel that calls it."""
+"""A density compiled into the kernel that calls it, and the choice of how many threads work on a chain."""
 
 import functools
 from typing import Any
 
 import torch
 
-from mixwell_kernels.density.base import Density, KernelSpec, usual_points
-from mixwell_kernels.density.cost import StepCost
+from mixwell_kernels.density.base import Density, KernelSpec, StepCost, usual_points
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import LimitError
 from mixwell_kernels.runtime import Backend, Program
@@ -15,6 +14,29 @@ _SMALL_TEAM_BLOCK = 64
 _WORKSPACE_BYTES = 2 << 30
 _EVALUATE_INSTRUCTIONS = 1 << 33  # in one launch, over all points
 _COSTLY_INSTRUCTIONS = 2000  # beside a gradient this long, a kernel's own bookkeeping costs nothing
+
+
+TEAMS = tuple(1 << power for power in range(10))
+_SCHEDULERS = 4  # in a multiprocessor, each issuing one warp's instruction per cycle
+_LONE_WARP_CYCLES = 3.0  # for each instruction, when no other warp hides its latency
+_SCRATCH_PER_THREAD = 96  # reals of shared memory
+
+
+def step_cycles(target: Target, chains: int, backend: Backend, step: StepCost, team: int) -> float:
+    instructions = target.instructions(team) + step.instructions(target.dim, team)
+    return instructions * max(_LONE_WARP_CYCLES, chains * team / 32 / (_SCHEDULERS * backend.processors))
+
+
+def choose_team(target: Target, chains: int, backend: Backend, step: StepCost) -> int:
+    """The team with the least estimated time for a step of all chains."""
+    if not backend.gpu:
+        return 1
+    for_scratch = target.code(32, True).scratch / _SCRATCH_PER_THREAD
+    if for_scratch > 32 and 2 * target.instructions(TEAMS[-1]) > target.instructions(32):
+        for_scratch = 32  # the work is mostly a scan's serial steps, during which more warps would idle
+    least = min(max(target.dim / step.max_coordinates, for_scratch), TEAMS[-1])
+    teams = (team for team in TEAMS if team >= least)
+    return min(teams, key=lambda team: step_cycles(target, chains, backend, step, team))
 
 
 class FusedDensity(Density):
@@ -74,14 +96,8 @@ class FusedDensity(Density):
             for part in zip(positions.split(most), values.split(most), gradients.split(most), strict=True):
                 self.evaluate_into(*part)
             return
-        self.launch(
-            self.evaluate_kernel,
-            points,
-            positions=positions,
-            values=values,
-            gradients=gradients,
-            points=points,
-        )
+        tensors = {"positions": positions, "values": values, "gradients": gradients}
+        self.launch(self.evaluate_kernel, points, points=points, **tensors)
 
     def launch(self, kernel: KernelSpec, items: int, extra_shared: int = 0, /, **arguments: Any) -> None:
         """Give a team to each of `items`. The arguments are the kernel's, less those of DensityArgs.
@@ -93,10 +109,8 @@ class FusedDensity(Density):
         shared, workspace = self._scratch_bytes, None
         if not self._scratch_is_shared:
             blocks = min(blocks, backend.processors * 4, max(1, _WORKSPACE_BYTES // shared))
-            workspace = torch.empty(
-                blocks * self._teams, self._scratch, dtype=self.dtype, device=backend.device
-            )
+            size = blocks * self._teams * self._scratch
+            workspace = torch.empty(size, dtype=self.dtype, device=backend.device)
             shared = 0
-        self.prepare(kernel).result()(
-            blocks, self._block, shared + extra_shared, **self._tables, workspace=workspace, **arguments
-        )
+        compiled = self.prepare(kernel).result()
+        compiled(blocks, self._block, shared + extra_shared, **self._tables, workspace=workspace, **arguments)

@@ -69,10 +69,7 @@ def pooled_metric(scatter: Scatter, previous: Metric, direction_cost: float) -> 
     mask = informative[:, None] * informative
     variances, vectors = _geometric_mean(draw_covariance * mask + ridge, gradient_covariance * mask + ridge)
     chosen = _worth_correcting(variances.numpy(), direction_cost, noise=math.sqrt(dim / samples))
-    padding = -len(chosen) % GROUP
-    directions = torch.nn.functional.pad(vectors.T[chosen], (0, 0, 0, padding))
-    stretches = torch.nn.functional.pad(variances[chosen].sqrt() - 1, (0, padding))
-    return Metric(scales, directions.to(scales.device).contiguous(), stretches.to(scales.device))
+    return Metric.low_rank(scales, vectors.T[chosen], variances[chosen].sqrt() - 1)
 
 
 def _geometric_mean(draws: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,7 +13,8 @@ from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metr
 from mixwell_kernels.mcmc.adaptation.stuck_chains import restart_stuck_chains
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import Metric
-from mixwell_kernels.mcmc.step_size import new_tuners, tuned_step_sizes
+from mixwell_kernels.mcmc.sampler import Adaptation
+from mixwell_kernels.mcmc.state import new_tuners, tuned_step_sizes
 from mixwell_kernels.mcmc.trace import COLUMN, Trace, join_traces
 
 _SHORTEST_WINDOW = 10
@@ -97,15 +98,10 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
             state.metric = Metric.diagonal(torch.where(unknown, state.metric.scales, scales))
             state.step_sizes = torch.where(unknown.all(1), tuned, _initial_step_size(chains))
         elif window.learns == "pooled":
-            direction_cost = chains.density(chains.dtype).direction_cost(
-                chains.count, state.sampler.step_cost
-            )
-            state.metric = pooled_metric(scatter, state.metric, direction_cost)
-            state.step_sizes = (
-                tuned.clamp(min=tuned.median())
-                if settled
-                else torch.full_like(tuned, _initial_step_size(chains))
-            )
+            cost = chains.density(chains.dtype).direction_cost(chains.count, state.sampler.step_cost)
+            state.metric = pooled_metric(scatter, state.metric, cost)
+            afresh = torch.full_like(tuned, _initial_step_size(chains))
+            state.step_sizes = tuned.clamp(min=tuned.median()) if settled else afresh
             # The next window waits for its slowest chain, so no tree may be much deeper than is usual.
             usual_steps = np.quantile(kept.statistics[..., COLUMN["n_steps"]].mean(1).numpy(force=True), 0.9)
             depth = max(_EARLY_DEPTH, math.ceil(math.log2(usual_steps + 1)) + 1)
@@ -122,3 +118,6 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
 def _initial_step_size(chains: Chains) -> float:
     """A step size that suits a standard normal."""
     return chains.target.dim**-0.25
+
+
+WINDOWED = Adaptation(warm_up, working_bytes)

@@ -12,7 +12,7 @@ import torch
 from mixwell_kernels.density.batched.density import BatchedDensity
 from mixwell_kernels.mcmc.drivers.base import TRACE_SECONDS, Driver, Run
 from mixwell_kernels.mcmc.trace import COLUMN, Trace
-from mixwell_kernels.runtime.mirror import Mirror
+from mixwell_kernels.runtime import Mirror
 
 _RING_BYTES = 256 << 20
 _MIN_RING, _MAX_RING = 4, 256
@@ -109,6 +109,6 @@ class _Ring:
             for part in (self._draws, self._transitions[..., :_MOVED], self._gradients)
         )
         totals = self._transitions.index_select(1, places).sum((0, 1)).tolist()
-        counts = (int(totals[column]) for column in (COLUMN["n_steps"], COLUMN["diverging"], _MAX_DEPTH_HIT))
-        steps, divergences, max_depth_hits = counts
+        columns = COLUMN["n_steps"], COLUMN["diverging"], _MAX_DEPTH_HIT
+        steps, divergences, max_depth_hits = (int(totals[column]) for column in columns)
         return Trace(end - first, steps, divergences, max_depth_hits, draws, statistics, gradients)

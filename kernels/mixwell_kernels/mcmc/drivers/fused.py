@@ -1,5 +1,6 @@
 """Moves chains on the fused path, where one launch makes many whole transitions."""
 
+import operator
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +11,7 @@ from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.mcmc.cancel_flag import CancelFlag
 from mixwell_kernels.mcmc.drivers.base import TRACE_SECONDS, Driver, Run
 from mixwell_kernels.mcmc.trace import Trace
-from mixwell_kernels.runtime import Backend
-from mixwell_kernels.runtime.mirror import Mirror
+from mixwell_kernels.runtime import Backend, Mirror
 
 _CHECK_INSTRUCTIONS = 1 << 18  # between two reads of the cancel flag, which a GPU makes over the bus
 _TOTALS = ("steps", "divergences", "max_depth_hits")  # Totals in fused.cu
@@ -71,12 +71,9 @@ class FusedDriver(Driver[FusedDensity]):
             if run.after_last_launch and done == run.iterations:
                 run.after_last_launch()
             totals = self._host_totals.read(self._totals).tolist()  # waits for the launch
-            self._launch_length = next_launch_length(
-                self._launch_length, length, time.perf_counter() - began, TRACE_SECONDS[self.backend.gpu]
-            )
-            steps, divergences, max_depth_hits = (
-                now - before for now, before in zip(totals, self._reported, strict=True)
-            )
+            seconds, wanted = time.perf_counter() - began, TRACE_SECONDS[self.backend.gpu]
+            self._launch_length = next_launch_length(self._launch_length, length, seconds, wanted)
+            steps, divergences, max_depth_hits = map(operator.sub, totals, self._reported)
             self._reported = totals
             steps = chains * length * sampler.fixed_steps if sampler.fixed_steps else steps
             yield Trace(length, steps, divergences, max_depth_hits, draws, statistics, gradients)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.density.cost import LEAPFROG_COST
-from mixwell_kernels.mcmc.adaptation import windowed
+from mixwell_kernels.density.base import LEAPFROG_COST
+from mixwell_kernels.mcmc.adaptation.windowed import WINDOWED
 from mixwell_kernels.mcmc.sampler import Sampler
 
 MAX_STEPS = 1 << 15
@@ -15,7 +15,7 @@ MAX_STEPS = 1 << 15
 class Hmc(Sampler):
     kind = "hmc"
     header = "mcmc/samplers/hmc.cuh"
-    adaptation = windowed
+    adaptation = WINDOWED
     step_cost = LEAPFROG_COST
     vectors = 2
     # Warm-up makes the target look like a standard normal, on which a trajectory of fixed length can

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.density.cost import TREE_COST
-from mixwell_kernels.mcmc.adaptation import windowed
+from mixwell_kernels.density.base import TREE_COST
+from mixwell_kernels.mcmc.adaptation.windowed import WINDOWED
 from mixwell_kernels.mcmc.sampler import Sampler
 
 MAX_DEPTH = 15  # as in nuts.cuh
@@ -16,7 +16,7 @@ MAX_DEPTH = 15  # as in nuts.cuh
 class Nuts(Sampler):
     kind = "nuts"
     header = "mcmc/samplers/nuts.cuh"
-    adaptation = windowed
+    adaptation = WINDOWED
     step_cost = TREE_COST
     vectors = 9
     saved_names: ClassVar = {"max_depth": "length"}

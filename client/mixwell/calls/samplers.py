@@ -1,0 +1,49 @@
+"""The samplers that a user can choose. Each fills in its own member of the wire message."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from mixwell.errors import InvalidArgumentError
+from mixwell.v1 import chains_pb2 as pb
+from mixwell.wire.arguments import UINT32, as_count, as_number
+
+
+class Sampler(ABC):
+    @abstractmethod
+    def _message(self) -> pb.Sampler:
+        """Its own settings. `step_size` and `target_accept`, which all samplers have, are added later."""
+
+
+@dataclass(frozen=True)
+class HMC(Sampler):
+    """Hamiltonian Monte Carlo. A warm-up replaces `step_size`, and from then on varies it by ±40%."""
+
+    step_size: float = 0.1
+    num_steps: int = 10
+    target_accept: float = 0.8
+
+    def _message(self) -> pb.Sampler:
+        return pb.Sampler(hmc_num_steps=as_count("num_steps", self.num_steps, 1, UINT32))
+
+
+@dataclass(frozen=True)
+class NUTS(Sampler):
+    """The No-U-Turn sampler. `step_size` matters only without a warm-up."""
+
+    target_accept: float = 0.8
+    max_depth: int = 10
+    step_size: float = 0.1
+
+    def _message(self) -> pb.Sampler:
+        return pb.Sampler(nuts_max_depth=as_count("max_depth", self.max_depth, 1, UINT32))
+
+
+def encode_sampler(sampler: Any) -> pb.Sampler:
+    sampler = NUTS() if sampler is None else sampler
+    if not isinstance(sampler, Sampler):
+        raise InvalidArgumentError(f"sampler is {sampler!r}; pass mixwell.NUTS(...) or mixwell.HMC(...)")
+    message = sampler._message()
+    for name in "step_size", "target_accept":
+        setattr(message, name, as_number(name, getattr(sampler, name)))
+    return message

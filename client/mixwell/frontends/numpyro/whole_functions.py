@@ -1,0 +1,71 @@
+"""JAX functions that the graph has whole. Their primitives would be slower, or lose a tail or a slope."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mixwell.frontends.numpyro.equations import JAX, NUMPYRO, bind, callers
+from mixwell.modeling.elementwise import elementwise
+from mixwell.modeling.graph import Value
+from mixwell.modeling.matrices import determinant
+from mixwell.modeling.positions import Shape
+from mixwell.modeling.tensors import Tensor, lift_all
+
+_OPERAND_COUNTS = {
+    **dict.fromkeys(["softplus", "log_ndtr", "ndtri", "erfcx"], 1),
+    **dict.fromkeys(["logaddexp", "xlogy", "xlog1py"], 2),
+}
+
+
+def whole_function(name: str, equation: Any, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """The results of a call to the function `name`, or None if its body is to be followed."""
+    shape = tuple(equation.outvars[0].aval.shape)
+    if _OPERAND_COUNTS.get(name) == len(inputs) and _broadcast_plainly([x.shape for x in inputs], shape):
+        return [elementwise(name, *inputs)]
+    if name in ("eigh", "eigvalsh") and _in_a_constraint(equation):
+        # NumPyro asks only whether the least eigenvalue is positive, as it is if there is a Cholesky factor.
+        return [inputs[0].cholesky().diagonal(), None][: len(equation.outvars)]
+    if name not in ("solve", "inv", "det", "slogdet") or len(inputs) != 1 + (name == "solve"):
+        return None
+    a, *others = lift_all(*inputs)
+    if name == "solve":
+        return None if (x := _solve(equation, a, *others)) is None else [x]
+    if name == "slogdet":
+        return list(a.slogdet())
+    return [a.inverse() if name == "inv" else determinant(a)]
+
+
+def _in_a_constraint(equation: Any) -> bool:
+    caller = next((path for path, _ in callers(equation) if not path.startswith(JAX)), "")
+    return caller == os.path.join(NUMPYRO, "distributions", "constraints.py")
+
+
+def _broadcast_plainly(shapes: list[Shape], result: Shape) -> bool:
+    """Under `vmap`, a function's arguments may line up by their first axes, and not their last."""
+
+    def fits(shape: Shape, part: Shape) -> bool:
+        return all(n in (1, whole) for n, whole in zip(shape, part, strict=True))
+
+    def lines_up(shape: Shape) -> bool:
+        by_first = 0 < len(shape) != len(result) and fits(shape, result[: len(shape)])
+        return fits(shape, result[len(result) - len(shape) :]) and not by_first
+
+    return all(map(lines_up, shapes)) and np.broadcast_shapes(*shapes) == result
+
+
+def _solve(equation: Any, a: Value, b: Value) -> Value | None:
+    """Under `vmap`, `b` may be a batch of vectors. Its shape cannot always tell, so JAX is asked."""
+    shape, random = tuple(equation.outvars[0].aval.shape), np.random.default_rng(0)
+    tried = [random.normal(size=x.aval.shape).astype(x.aval.dtype) for x in equation.invars]
+    tried[0] += 4 * a.shape[-1] * np.eye(a.shape[-1])
+    (wanted,) = bind(equation, *tried)
+    for columns in b.shape, (*b.shape, 1):
+        with contextlib.suppress(ValueError):
+            found = np.linalg.inv(tried[0]) @ tried[1].reshape(columns)
+            if len(columns) > 1 and np.allclose(found.reshape(shape), wanted, atol=1e-5):
+                b = b.reshape(columns)
+                return (a.inverse() @ b).reshape(shape)
+    return None

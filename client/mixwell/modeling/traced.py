@@ -1,0 +1,104 @@
+"""The base of targets that are traced from another library's model, with that library's own transforms."""
+
+import hashlib
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mixwell.errors import ModelError
+from mixwell.export import Labels
+from mixwell.modeling import probe
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.positions import Array, Shape, from_init
+from mixwell.modeling.targets import Target
+from mixwell.v1 import target_pb2
+from mixwell.wire.transport import Sender
+
+_FACTORISATIONS = ("cholesky", "inverse", "log_abs_det")
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    layout: dict[str, Shape]  # the unconstrained shape of each parameter, in a position's order
+    shapes: dict[str, Shape]  # the constrained shapes
+    labels: Labels
+    evaluate: probe.Evaluate
+    single_precision: bool  # the library rounds some value to float32
+    start: Array | None = None
+
+
+class TracedModel(Target):
+    """Traced when it is made, and again before any use at which a digest of its data has changed."""
+
+    def __init__(self) -> None:
+        self._digest = b""
+        self._refresh()
+
+    @abstractmethod
+    def _make_trace(self) -> Trace: ...
+
+    @abstractmethod
+    def _state(self) -> Iterable[Any]:
+        """The arrays and names whose change calls for a new trace."""
+
+    @abstractmethod
+    def _free_values(self, values: dict[str, Array]) -> Mapping[str, Array]:
+        """The library's unconstrained form of constrained values. All have a leading axis of chains."""
+
+    @property
+    def layout(self) -> dict[str, Shape]:
+        """A position holds these arrays in order, each row-major, in the library's unconstrained form."""
+        return dict(self._refresh().layout)
+
+    def _refresh(self) -> Trace:
+        digest = hashlib.blake2b()
+        for entry in self._state():
+            digest.update(_as_bytes(entry))
+        if digest.digest() != self._digest:
+            trace = self._make_trace()
+            self._probe = _probe_of(trace)
+            self._trace, self._digest = trace, digest.digest()
+        return self._trace
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        trace = self._refresh()
+        target = probe.probed_message(trace.graph, self._probe, send)
+        if trace.start is not None:
+            target.graph.start.extend(trace.start)
+        return target
+
+    def _labels(self) -> Labels:
+        return self._trace.labels
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Array:
+        return from_init(values, self._refresh().shapes, self._free_values)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {', '.join(self._trace.layout)}>"
+
+
+def _as_bytes(entry: Any) -> bytes:
+    if isinstance(entry, np.ndarray) and entry.dtype != object:
+        return repr((entry.shape, entry.dtype)).encode() + entry.tobytes()
+    return repr(entry.tolist() if isinstance(entry, np.ndarray) else entry).encode()
+
+
+def _probe_of(trace: Trace) -> probe.Probe | None:
+    """Refuses a model whose missing values leave it no density at any point."""
+    factored = any(node.op in _FACTORISATIONS for node in trace.graph._message.nodes)
+    tolerance = probe.ROUNDED if factored else probe.EXACT
+    tolerance = probe.SINGLE_PRECISION if trace.single_precision else tolerance
+    start = np.zeros(sum(map(math.prod, trace.layout.values()))) if trace.start is None else trace.start
+    made = probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance)
+    for name, array in (trace.labels.constant | trace.labels.observed).items():
+        if made and not np.isfinite(made.values).any() and array.dtype.kind == "f" and np.isnan(array).any():
+            raise ModelError(
+                f"the density is not finite, and {name}{np.argwhere(np.isnan(array))[0].tolist()} is NaN; "
+                "drop or fill the missing values"
+            )
+    return made

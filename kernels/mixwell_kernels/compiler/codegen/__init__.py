@@ -1,0 +1,1 @@
+"""From scalar expressions to ordered loops, their C++, and the tables of data that it reads."""

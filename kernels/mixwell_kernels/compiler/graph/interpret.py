@@ -1,0 +1,76 @@
+"""Evaluates a graph with torch, in float64: to fold data, and to turn draws into named values."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Node, ancestors
+from mixwell_kernels.compiler.graph.op import VIEWS, Op
+
+_PASS_ELEMENTS = 1 << 25
+
+
+def _widest(nodes: list[Node]) -> int:
+    """The most elements that one node holds for one point."""
+    sizes = (
+        _widest(node.attributes[0].body) if node.op is Op.RECURRENCE else node.size
+        for node in nodes
+        if node.varies and node.op not in VIEWS
+    )
+    return max(1, max(sizes, default=1))
+
+
+class Interpreter:
+    """Remembers what depends on data alone. Values have one leading axis, of length 1 or of points."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._folded: dict[Node, torch.Tensor] = {}
+
+    def fold(self, node: Node) -> torch.Tensor:
+        """The value of a node that depends on no parameter."""
+        if node not in self._folded:
+            self._folded[node] = self._run([node], None)[0]
+        return self._folded[node][0]
+
+    def evaluate(self, nodes: Sequence[Node], positions: torch.Tensor) -> list[torch.Tensor]:
+        """Each node at each row of `positions`, in their dtype. Works in passes of bounded memory."""
+        needed = ancestors(nodes)
+        for node in needed:
+            for source in node.inputs if node.varies else ():
+                if not source.varies:
+                    self.fold(source)
+        rows = max(1, _PASS_ELEMENTS // _widest(needed))
+        results = [positions.new_empty(len(positions), *node.shape) for node in nodes]
+        for start in range(0, len(positions), rows):
+            for result, value in zip(results, self._run(nodes, positions[start : start + rows]), strict=True):
+                result[start : start + rows] = value
+        return results
+
+    def _run(self, roots: Sequence[Node], positions: torch.Tensor | None) -> list[torch.Tensor]:
+        needed = ancestors(roots, known=self._folded)
+        uses = Counter(source for node in needed if node not in self._folded for source in node.inputs)
+        uses.update(roots)
+        values: dict[Node, torch.Tensor] = {}
+        for node in needed:
+            if node in self._folded:
+                values[node] = self._folded[node]
+            elif not node.inputs:
+                values[node] = self._leaf(node, positions)
+            else:
+                inputs = (values[x] for x in node.inputs)
+                values[node] = OPERATIONS[node.op].torch_form(*inputs, *node.attributes)
+                for source in node.inputs:
+                    uses[source] -= 1
+                    if not uses[source]:
+                        del values[source]
+        return [values[node] for node in roots]
+
+    def _leaf(self, node: Node, positions: torch.Tensor | None) -> torch.Tensor:
+        if node.literal is not None:
+            return torch.full((1,), node.literal, dtype=torch.float64, device=self._device)
+        if node.op is Op.DATA:
+            return node.tensor.to(self._device)[None]
+        assert positions is not None
+        return positions.narrow(1, node.offset, node.size).double().reshape(len(positions), *node.shape)

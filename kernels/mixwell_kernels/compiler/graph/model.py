@@ -1,0 +1,94 @@
+"""A model: a graph with named parameters, terms and variables."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from mixwell_kernels.compiler.graph.interpret import Interpreter
+from mixwell_kernels.compiler.graph.nodes import Graph, Node, Shape, ancestors
+from mixwell_kernels.compiler.graph.op import Op
+
+# A "requirement" adds nothing, but the density is zero unless all its elements are true.
+Role = Literal["prior", "likelihood", "jacobian", "requirement"]
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    node: Node
+    role: Role = "prior"
+
+
+@dataclass(eq=False)
+class Model:
+    graph: Graph
+    parameters: dict[str, Node]  # unconstrained, in the order of a position's coordinates
+    terms: list[Term]  # the log density is the sum of all their elements
+    variables: dict[str, Node]  # what a draw reports
+    data: dict[str, Node] = field(default_factory=dict)
+    host: Interpreter = field(default_factory=lambda: Interpreter(torch.device("cpu")))  # keeps folded data
+
+    def log_density(self) -> Node:
+        return self._total([term.node for term in self.terms if term.role != "requirement"])
+
+    def log_jacobian(self) -> Node:
+        return self._total([term.node for term in self.terms if term.role == "jacobian"])
+
+    def violations(self) -> Node:
+        """How many required conditions fail."""
+        return self._total([t.node.apply(Op.LOGICAL_NOT) for t in self.terms if t.role == "requirement"])
+
+    def _total(self, nodes: list[Node]) -> Node:
+        return functools.reduce(operator.add, (node.total() for node in nodes), self.graph.constant(0.0))
+
+    def coordinate_name(self, coordinate: int) -> str:
+        name, node = next((name, x) for name, x in self.parameters.items() if coordinate < x.offset + x.size)
+        return element_name(name, node.shape, coordinate - node.offset)
+
+    def ignored_parameters(self) -> list[str]:
+        """Those that appear in nothing but their own Jacobian."""
+        used = set(ancestors(term.node for term in self.terms if term.role != "jacobian"))
+        return [name for name, node in self.parameters.items() if node not in used and node.size]
+
+    def failed_requirement(self, positions: torch.Tensor) -> str | None:
+        """The first requirement that fails at any of these points."""
+        terms = [term for term in self.terms if term.role == "requirement"]
+        values = self.host.evaluate([term.node for term in terms], positions)
+        failed = (term for term, value in zip(terms, values, strict=True) if not value.all())
+        return next((_located(term.name, term.node) for term in failed), None)
+
+    def explain(self, position: torch.Tensor) -> str:
+        """Why the density or its gradient is not finite at a point."""
+        at = position.to("cpu", torch.float64)[None]
+        values = self.host.evaluate([term.node for term in self.terms], at)
+        ordered = sorted(zip(self.terms, values, strict=True), key=lambda pair: pair[0].role != "requirement")
+        for term, value in ordered:
+            failed = (value == 0) if term.role == "requirement" else ~value.isfinite()
+            if not failed.any():
+                continue
+            first = int(failed.flatten().to(torch.uint8).argmax())
+            if term.role == "requirement":
+                return f"{_located(term.name, term.node)} fails{self._nan_in_data(term.node)}"
+            element = _located(element_name(term.name, term.node.shape, first), term.node)
+            return f"the term {element} is {value.flatten()[first].item()}{self._nan_in_data(term.node)}"
+        return "the density is finite but its gradient is not, as with sqrt or a power at zero"
+
+    def _nan_in_data(self, node: Node) -> str:
+        used = set(ancestors([node]))
+        for name, source in self.data.items():
+            if source in used and len(missing := self.host.fold(source).isnan().flatten().nonzero()):
+                return f", and the input {element_name(name, source.shape, int(missing[0]))} is NaN"
+        return ""
+
+
+def _located(name: str, node: Node) -> str:
+    return f"{name} ({node.source})" if node.source else name
+
+
+def element_name(name: str, shape: Shape, flat: int) -> str:
+    index = [flat // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape)]
+    return f"{name}{index}" if shape else name

@@ -1,0 +1,14 @@
+"""The stated limits on a model's graph."""
+
+MAX_NODES = 20_000
+MAX_DIM = 100_000
+MAX_AXES = 8
+MAX_NAME_LENGTH = 200
+MAX_NODE_ELEMENTS = 1 << 28
+MAX_WORK = 1 << 32  # elements computed in one evaluation
+MAX_FOLDED_ELEMENTS = 1 << 30
+MAX_NESTING = 3  # of scans
+MAX_CARRIES = 64
+MAX_SERIAL_NODES = 1 << 23  # steps times nodes in a step, over all scans
+MAX_EXPRESSIONS = 200_000
+MAX_STATEMENTS = 100_000

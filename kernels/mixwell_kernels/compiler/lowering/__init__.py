@@ -1,0 +1,1 @@
+"""From tensors to scalar expressions over loop variables."""

@@ -1,0 +1,50 @@
+"""A model's value and gradient as scalar expressions."""
+
+from dataclasses import dataclass
+
+from mixwell_kernels.compiler.graph.gradient import gradients
+from mixwell_kernels.compiler.graph.model import Model
+from mixwell_kernels.compiler.graph.nodes import Node
+from mixwell_kernels.compiler.lowering.elements import Lowering, Requests
+from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, Region
+
+
+@dataclass(frozen=True)
+class Lowered:
+    value: Expr
+    violations: Expr
+    stored_gradient: Expr
+    position: Region
+    gradient: Region
+
+
+def lower(model: Model) -> Lowered:
+    lowering, region = Lowering(model.graph.dim), Region(model.graph.dim)
+
+    def requests() -> Requests[Lowered]:
+        density, parameters = model.log_density(), list(model.parameters.values())
+        value = yield density, ()
+        violations = yield model.violations(), ()
+        outputs = zip(gradients(density, parameters, model.host), (x.offset for x in parameters), strict=True)
+        stored = yield from _stored(lowering, list(outputs), region)
+        return Lowered(value, violations, stored, lowering.position, region)
+
+    return lowering.run(requests())
+
+
+def lower_in_place(size: int, value: Node, violations: Node, outputs: list[tuple[Node, int]]) -> Lowered:
+    """Parameters are read from `size` reals of scratch memory, and each output goes to its offset there."""
+    lowering = Lowering(size)
+
+    def requests() -> Requests[Lowered]:
+        total, failures, region = (yield value, ()), (yield violations, ()), lowering.position
+        return Lowered(total, failures, (yield from _stored(lowering, outputs, region)), region, region)
+
+    return lowering.run(requests())
+
+
+def _stored(lowering: Lowering, outputs: list[tuple[Node, int]], region: Region) -> Requests[Expr]:
+    stores = []
+    for node, offset in outputs:
+        stores += yield from lowering.stores(node, region, offset)
+    return lowering.scalars.make(Kind.BUFFER, stores, region=region)

@@ -1,0 +1,120 @@
+"""Sums and maxima along axes. Their attributes are the axes to remove."""
+
+import functools
+import math
+from collections import Counter
+
+from torch import Tensor
+
+from mixwell_kernels.compiler.graph.nodes import Attributes, Node, Parts, Shape, replaced
+from mixwell_kernels.compiler.graph.op import Op
+from mixwell_kernels.compiler.lowering import elements
+from mixwell_kernels.compiler.lowering.elements import (
+    TINY,
+    Element,
+    Lowering,
+    Requests,
+    TensorOperation,
+    require,
+)
+from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, free
+
+MAX_TOTALS = 64  # a reduction with more outputs than this does not keep them in registers
+MAX_UNROLLED_TERMS = 256  # of one reduction, over all its outputs
+
+
+class _UnrolledTerms(Counter[Node]):
+    """How many each reduction has so far."""
+
+
+class _Reduction(TensorOperation):
+    combine = Op.MAXIMUM
+
+    def shape(self, shapes: list[Shape], axes: Attributes) -> Shape:
+        (shape,) = shapes
+        fits = list(axes) == sorted(set(axes) & set(range(len(shape))))
+        require(fits, f"{axes} are not increasing axes of shape {shape}")
+        require(self.combine is Op.ADD or all(shape[axis] for axis in axes), "it cannot reduce an empty axis")
+        return tuple(n for axis, n in enumerate(shape) if axis not in axes)
+
+    def simplified(self, inputs: list[Node], axes: Attributes, shape: Shape) -> Node | None:
+        return inputs[0].reshape(*shape) if math.prod(shape) == inputs[0].size else None
+
+    def step_attributes(self, axes: Attributes, steps: int) -> Attributes:
+        return tuple(axis + 1 for axis in axes)
+
+    def is_total(self, lowering: Lowering, node: Node) -> bool:
+        if not node.varies or node.size > MAX_TOTALS or lowering.is_private(node):
+            return False
+        return max(node.inputs[0].shape[axis] for axis in node.attributes) > max(node.shape, default=0)
+
+    def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
+        scalars, (source,), axes = lowering.scalars, node.inputs, list(node.attributes)
+        shared, fixed = self.is_total(lowering, node), elements.is_fixed(at)
+        tiny = fixed and source.size <= 2 * TINY
+        in_place = fixed if shared else elements.in_shared_loop(at)
+        if not ((fixed and lowering.is_small(node)) or tiny or in_place):
+            return (yield from lowering.from_memory(node, at))
+        positions = iter(at)
+        start = tuple(0 if axis in axes else next(positions) for axis in range(len(source.shape)))
+        if tiny or not shared:
+            return (yield from self._in_one_member(lowering, node, start, axes))
+        axes.remove(longest := max(axes, key=source.shape.__getitem__))
+        variable = scalars.variable(source.shape[longest], 0)
+        body = yield from self._in_one_member(lowering, node, replaced(start, longest, variable), axes)
+        if self.combine is Op.ADD:
+            return scalars.total(variable, body)
+        return scalars.make(Kind.TOTAL, [body], self.combine, variable)
+
+    def _in_one_member(self, lowering: Lowering, node: Node, at: Element, axes: list[int]) -> Requests[Expr]:
+        scalars, (source,) = lowering.scalars, node.inputs
+        if not axes:
+            return (yield source, at)
+        axis = max(axes, key=source.shape.__getitem__)
+        length, others = source.shape[axis], [other for other in axes if other != axis]
+        terms, unrolled = math.prod(source.shape[each] for each in axes), lowering.state(_UnrolledTerms)
+        if length == 1 or (terms <= MAX_TOTALS and unrolled[node] + terms <= MAX_UNROLLED_TERMS):
+            unrolled[node] += 0 if others else length
+            parts = []
+            for k in range(length):
+                parts.append((yield from self._in_one_member(lowering, node, replaced(at, axis, k), others)))
+            return functools.reduce(functools.partial(scalars.apply, self.combine), parts)
+        variable = scalars.variable(length, 1 + max([0, *(outer.depth for outer in free(*at))]))
+        body = yield from self._in_one_member(lowering, node, replaced(at, axis, variable), others)
+        return scalars.make(Kind.REDUCE, [body], self.combine, variable)
+
+
+class Sum(_Reduction, op=Op.SUM):
+    combine = Op.ADD
+
+    def torch_form(self, x: Tensor, *axes: int) -> Tensor:
+        return x.sum([axis + 1 for axis in axes])
+
+    def gradient(self, g: Node, out: Node, x: Node) -> Parts:
+        return [g.spread(out.attributes, x.shape)]
+
+
+class ReduceMax(_Reduction, op=Op.REDUCE_MAX):
+    def torch_form(self, x: Tensor, *axes: int) -> Tensor:
+        return x.amax([axis + 1 for axis in axes])
+
+    def gradient(self, g: Node, out: Node, x: Node) -> Parts:
+        """Ties share the gradient.
+
+        Generated code may compute `x` again in another loop, whose rounding differs in the last digits. So
+        whatever is within a tolerance of the maximum ties with it, or else nothing might.
+        """
+        axes, tolerance = out.attributes, out.apply(Op.ABS).apply(Op.MINIMUM, 1e38) * 2.0**-36
+        chosen = (out - tolerance).spread(axes, x.shape).apply(Op.LESS_EQUAL, x)
+        ties = chosen.sum(*axes).apply(Op.MAXIMUM, 1.0)  # the tolerance is too fine for float32
+        return [chosen.where((g / ties).spread(axes, x.shape), 0.0)]
+
+
+class LogSumExp(_Reduction, op=Op.LOGSUMEXP):
+    def simplified(self, inputs: list[Node], axes: Attributes, shape: Shape) -> Node:
+        if single_term := super().simplified(inputs, axes, shape):
+            return single_term
+        (x,) = inputs
+        peak = x.apply(Op.REDUCE_MAX, attributes=axes)
+        shift = peak.is_finite().apply(Op.SELECT, peak, 0.0).apply(Op.STOP_GRADIENT)
+        return (x - shift.spread(axes, x.shape)).apply(Op.EXP).sum(*axes).apply(Op.LOG) + shift

@@ -1,0 +1,225 @@
+"""A job of any kind: its entries, the results so far, and its saved form."""
+
+import enum
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from mixwell.errors import PreconditionError
+from mixwell_kernels import InputError
+from mixwell_server.cluster.pool import Hardware
+from mixwell_server.jobs.turn import Refusal, Turn
+from mixwell_server.jobs.work import KINDS, Work
+from mixwell_server.resources.resource import Resource
+from mixwell_server.store import forms
+from mixwell_server.store.folder import DiskError
+from mixwell_server.store.forms import JSON, Attributes, Choice, Fixed, Form, Nested, Span, Via
+from mixwell_server.store.snapshot import LazyParts
+
+_MAX_DEVICE_FAULTS = 3
+_TURN_BYTES = 1 << 28  # for each worker
+_RESULTS_PER_PART = 1024
+
+Save = Callable[[], None]
+
+
+class State(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+
+class Slice(NamedTuple):
+    table: int
+    first_row: int = 0
+    rows: int | None = None  # None for the whole table
+
+    def of(self, tables: list[torch.Tensor]) -> torch.Tensor:
+        table = tables[self.table]
+        return table if self.rows is None else table[self.first_row : self.first_row + self.rows]
+
+
+class Entry(NamedTuple):
+    slices: tuple[Slice | None, ...]  # the kind of job says what each is
+    refusal: str = ""  # why it cannot be done
+
+
+_ENTRIES = Via(
+    JSON,
+    dump=lambda entries: [[*entry.slices, entry.refusal] for entry in entries],
+    load=lambda rows: [Entry(tuple(each and Slice(*each) for each in row[:-1]), row[-1]) for row in rows],
+)
+_TABLES = Via(
+    forms.TensorDict("table."),
+    dump=lambda tables: {str(index): table for index, table in enumerate(tables)},
+    load=lambda named: [named[str(index)] for index in range(len(named))],
+)
+_REFUSAL = Via(Nested(forms.fields_of(Refusal)), key="refusal")
+
+
+@functools.cache
+def _form(kind: str) -> Form:
+    if kind not in KINDS:
+        raise PreconditionError(f"the job is of the kind {kind!r}, which this release lacks; upgrade Mixwell")
+    work = KINDS[kind]
+    result = Choice(
+        lambda value: _REFUSAL if isinstance(value, Refusal) else work.result_form,
+        lambda fields: _REFUSAL if "refusal" in fields else work.result_form,
+    )
+
+    def segment(first: int, end: int) -> Form:
+        return forms.Items({f"result.{index}": Nested(result, f"{index}.") for index in range(first, end)})
+
+    return Attributes(
+        {
+            "work.kind": Via(JSON, omit_empty=True),
+            "submitted": Via(Fixed(forms.Items({"work": work.form, "entries": _ENTRIES})), key="entries"),
+            "tables": Via(Fixed(_TABLES), omit_empty=True),
+            "segments": Via(forms.Growing(segment), key="results"),
+            "state": Via(JSON, str, State),
+            "error": JSON,
+            "device_faults": Via(JSON, key="strikes"),
+            "crash_count": Via(JSON, key="deaths", omit_empty=True),
+        }
+    )
+
+
+class Job(Resource):
+    """Entries are done in order. A result does not depend on those beside it, so any split into turns,
+    or a restart between two of them, gives the same results."""
+
+    kind = "job"
+    form = Choice(lambda job: _form(job.work.kind), lambda fields: _form(fields.get("kind", "")))
+    uses_device = False
+
+    def __init__(self, work: Work[Any, Any], entries: list[Entry], tables: list[torch.Tensor]) -> None:
+        self.work, self.entries = work, entries
+        self.tables = tables  # dropped when it ends
+        self.results: list[Any] = []
+        self.segments: dict[Span, list[Any]] = {}  # the same results, in the parts in which they are saved
+        self.failed = 0  # the Refusals among them
+        self.state = State.QUEUED
+        self.error = ""
+        self.delay = ""  # why it is waiting
+        self.device_faults = 0  # fatal ones, since it last finished a turn
+        self.crash_count = 0  # likewise, turns that the server did not survive; one under way may count
+        self.changed = threading.Condition()
+        self._unsaved_results: list[Any] = []
+
+    @classmethod
+    def from_saved(
+        cls, hardware: Hardware, submitted: Any, tables: list[torch.Tensor], kind: str = "", **progress: Any
+    ) -> Self:
+        """A job that has not ended goes on once it is given to the runner."""
+        work, entries = submitted
+        job = cls(work, entries, tables)
+        vars(job).update(progress)
+        job.results = list(itertools.chain(*job.segments.values()))
+        job.failed = _count_refusals(job.results)
+        return job
+
+    @property
+    def submitted(self) -> tuple[Work[Any, Any], list[Entry]]:
+        return self.work, self.entries
+
+    def parts(self) -> LazyParts:
+        with self.changed:
+            return super().parts()
+
+    @property
+    def busy(self) -> bool:
+        with self.changed:  # its end counts only once it is saved
+            return not self.ended
+
+    @property
+    def ended(self) -> bool:
+        return self.deleted or self.state not in (State.QUEUED, State.RUNNING)
+
+    def result(self, index: int) -> Any:
+        """Of a job that has ended."""
+        if index < len(self.results):
+            return self.results[index]
+        if self.state == State.FAILED:
+            return Refusal("INTERNAL", f"the job failed before this entry was fitted: {self.error}")
+        return Refusal("CANCELLED", "the job was cancelled before this entry was fitted; submit it again")
+
+    def take_turn(self, count: int, turn: Turn, save: Save) -> None:
+        """Do `count` more entries on each worker, or fewer if large. Nobody sees them before `save`."""
+        with self.changed:
+            if self.ended:
+                return
+            self.state, first, tables = State.RUNNING, len(self.results), self.tables
+        if not self._unsaved_results:
+            workers = turn.hardware.cluster.width() if turn.hardware.cluster else 1
+            entries = self.entries[first : first + count * workers]
+            inputs = self._inputs(entries, tables, _TURN_BYTES * workers)
+            self._unsaved_results = turn.compute(self.work, inputs)
+        results = self.results + self._unsaved_results
+        spans = itertools.pairwise([*range(first, len(results), _RESULTS_PER_PART), len(results)])
+        try:
+            self._change(
+                save,
+                results=results,
+                segments=self.segments | {span: results[slice(*span)] for span in spans},
+                failed=self.failed + _count_refusals(self._unsaved_results),
+                state=State.DONE if len(results) == len(self.entries) else State.RUNNING,
+                device_faults=0,
+                crash_count=0,
+            )
+        except DiskError as error:
+            self.delay = f"it waits, because {error}"
+            raise
+        self._unsaved_results = []
+
+    def end(self, state: State, save: Save, error: str = "") -> None:
+        """Does nothing to a job that has ended already."""
+        self._change(save, state=state, error=error)
+
+    def count_device_fault(self, fault: str, save: Save) -> None:
+        if (faults := self.device_faults + 1) < _MAX_DEVICE_FAULTS:
+            self._change(save, device_faults=faults)
+        else:
+            self.end(State.FAILED, save, f"the device failed in {faults} turns of it in a row: {fault}")
+
+    def set_crash_count(self, count: int, save: Save) -> None:
+        self._change(save, crash_count=count)
+
+    def _change(self, save: Save, **values: Any) -> None:
+        """Set these attributes and save, or neither."""
+        with self.changed:
+            if self.ended:
+                return
+            before = {name: getattr(self, name) for name in (*values, "tables")}
+            vars(self).update(values)
+            self.tables = [] if self.ended else self.tables
+            try:
+                save()
+            except BaseException:
+                vars(self).update(before)
+                raise
+            self.delay = ""
+            self.changed.notify_all()
+
+    def _inputs(self, entries: list[Entry], tables: list[torch.Tensor], max_bytes: int) -> list[Any]:
+        inputs: list[Any] = []
+        for entry in entries:
+            try:
+                if entry.refusal:
+                    raise InputError(entry.refusal)
+                inputs.append(self.work.prepare([each and each.of(tables) for each in entry.slices]))
+                max_bytes -= self.work.nbytes(inputs[-1])
+            except InputError as error:
+                inputs.append(Refusal.of(error))
+            if max_bytes <= 0:
+                break
+        return inputs
+
+
+def _count_refusals(results: list[Any]) -> int:
+    return sum(isinstance(result, Refusal) for result in results)

@@ -1,0 +1,66 @@
+"""The job that fits a mixture to each of many data sets."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mixwell_kernels import InputError
+from mixwell_kernels.gaussians.parameters import Mixture
+from mixwell_kernels.mixture.fitting import fit_batch
+from mixwell_kernels.mixture.options import FitOptions
+from mixwell_kernels.mixture.rows import Rows, as_floats
+from mixwell_kernels.runtime import Backend
+from mixwell_server.jobs.work import Work
+from mixwell_server.resources.gmm import GMM_STATE, GmmState, counting_rows, mixture_tensors
+from mixwell_server.store.forms import JSON, TUPLE, Attributes, Nested, TensorDict, Via, fields_of
+
+_OPTIONS = fields_of(
+    FitOptions,
+    n_components=TUPLE,
+    covariance_types=TUPLE,
+    column_names=TUPLE,
+    init=Via(JSON, dump=lambda _: None),  # only its tensors are saved
+)
+_INIT = Via(TensorDict("init."), dump=lambda init: mixture_tensors(init) if init else {})
+
+
+def _from_saved(options: FitOptions, init: dict[str, Any], missing: str) -> "GmmBatch":
+    if init:
+        mixture = Mixture(**init, covariance_type=options.covariance_types[0])
+        options = dataclasses.replace(options, init=mixture)
+    return GmmBatch(options, missing)
+
+
+@dataclass(frozen=True)
+class GmmBatch(Work[Rows, GmmState], kind=""):  # in format 1, a job that names no kind is this one
+    """An entry has two slices: its rows, and their weights or None."""
+
+    options: FitOptions
+    missing: str
+
+    form = Attributes({"options": Nested(_OPTIONS), "options.init": _INIT, "missing": JSON}, _from_saved)
+    result_form = Via(Nested(GMM_STATE), key="gmm")
+    unit_label = "fit_batch"
+
+    @property
+    def seed(self) -> int:
+        return self.options.seed
+
+    def prepare(self, tensors: Sequence[Any]) -> Rows:
+        x, sample_weight = tensors
+        return Rows.of(as_floats(x), sample_weight, self.missing)
+
+    def nbytes(self, prepared: Rows) -> int:
+        return prepared.values.nbytes
+
+    def compute(
+        self, inputs: Sequence[Rows], backend: Backend, check_cancelled: Callable[[], None]
+    ) -> list[GmmState | InputError]:
+        return [
+            fit if isinstance(fit, InputError) else GmmState.fitted(fit, self.options, self.missing)
+            for fit in fit_batch(inputs, self.options, backend.device, counting_rows(check_cancelled))
+        ]
+
+    def from_worker(self, result: GmmState, path_suffix: str, device: str) -> GmmState:
+        return dataclasses.replace(result, path=result.path + path_suffix, device=device)
