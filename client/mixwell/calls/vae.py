@@ -1,4 +1,4 @@
-"""Variational autoencoders."""
+"""Variational autoencoders. torch is imported only when a module is asked for."""
 
 import contextlib
 from collections.abc import Mapping
@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.calls.progress import progress_bar
-from mixwell.calls.vae_module import load_module
 from mixwell.calls.vae_results import Elbo, Encoding, History, LogLikelihood, VaeArray, VaeFit
-from mixwell.errors import InvalidArgumentError, emit
+from mixwell.errors import InvalidArgumentError, PreconditionError, emit
 from mixwell.v1 import tensor_pb2
 from mixwell.v1 import vae_pb2 as pb
 from mixwell.wire.arguments import as_count, as_number, as_seed, as_text
@@ -146,7 +145,7 @@ class Vae(Handle):
 
     def to_torch(self, module: Any = None) -> Any:
         """Copy the weights into a `torch.nn.Module` with the same keys, or into a new one, and return it."""
-        return load_module(self.state_dict(), module)
+        return _load_module(self.state_dict(), module)
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """The weights, under the keys that `create_vae` takes."""
@@ -159,6 +158,44 @@ def _progress_note(reply: pb.FitVaeResponse) -> str:
     parts += [f"validation {reply.validation_elbo:.5g}"] * reply.HasField("validation_elbo")
     parts += [f"{reply.rows_done:,} rows into the next"] * bool(reply.rows_done)
     return ", ".join(parts)
+
+
+def _load_module(state_dict: Mapping[str, NDArray[Any]], module: Any) -> Any:
+    try:
+        import torch
+        from torch import nn
+    except ImportError as error:
+        raise PreconditionError(
+            "to_torch needs torch; run `pip install torch`, or use state_dict()"
+        ) from error
+    tensors = {key: torch.as_tensor(value) for key, value in state_dict.items()}
+
+    def linear(name: str) -> nn.Module:
+        weight = tensors[f"{name}.weight"]
+        # Skipping the random start leaves torch's global generator alone.
+        return nn.utils.skip_init(nn.Linear, weight.shape[1], weight.shape[0], dtype=weight.dtype)
+
+    if module is None:
+        layers = {
+            "encoder": nn.Sequential(linear("encoder.0"), nn.ReLU()),
+            "fc_mu": linear("fc_mu"),
+            "fc_logvar": linear("fc_logvar"),
+            "decoder": nn.Sequential(linear("decoder.0"), nn.ReLU(), linear("decoder.2"), nn.Sigmoid()),
+        }
+        module = nn.ModuleDict(layers)
+    if not isinstance(module, nn.Module):
+        raise InvalidArgumentError(f"module is a {type(module).__name__}; pass a torch.nn.Module, or None")
+    # torch would load the entries that fit before it complains of the others.
+    wanted, found = (
+        {key: tuple(value.shape) for key, value in entries.items()}
+        for entries in (tensors, module.state_dict())
+    )
+    if wrong := sorted(key for key in wanted | found if wanted.get(key) != found.get(key)):
+        raise InvalidArgumentError(
+            f"module differs from the VAE in {wrong}; its state dict must have the shapes {wanted}"
+        )
+    module.load_state_dict(tensors)
+    return module
 
 
 class VaeCalls(Calls):

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mixwell.cli.remote import Remote
-from mixwell.cli.report import print_posterior
+from mixwell.cli.sample import print_posterior
 from mixwell.errors import PreconditionError
 from mixwell.modeling.targets import Regression
 

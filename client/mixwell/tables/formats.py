@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError
 from mixwell.tables.delimited import Column, RawTable, find_table, normalize_name
-from mixwell.tables.encoding import decode
 
+# A table has too few letters to tell one single-byte encoding from another, so only the commonest is listed.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _UNSUPPORTED = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -29,7 +30,33 @@ def read_file(path: Path, encoding: str | None, separator: str | None, header: b
         if content.startswith(signature):
             raise InvalidArgumentError(f"it is {kind}; save the table as plain CSV or as Parquet")
     notes: list[str] = []
-    return find_table(decode(content, encoding, notes), separator, header, notes)
+    return find_table(_decode(content, encoding, notes), separator, header, notes)
+
+
+def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
+    """Detects the encoding if none is given. Adds to `notes` where the result is only a guess."""
+    errors = "strict"
+    if not encoding:
+        import chardet
+
+        # The only accent may be in the last row. Trailing NULs or Ctrl-Z would look like binary data.
+        length = len(content.rstrip(b"\0\x1a")) or 1
+        found = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=length, compat_names=False)
+        if not (encoding := found["encoding"]):
+            raise InvalidArgumentError(
+                "it does not look like text; save the table as plain CSV or as Parquet, or pass --encoding"
+            )
+        if encoding == "cp1252":
+            notes.append(
+                "it is not UTF-8, and was read as Windows-1252; if names look wrong, pass --encoding"
+            )
+            errors = "backslashreplace"  # five bytes are undefined; escapes keep different names different
+    try:
+        return content.decode(encoding, errors).lstrip("\ufeff").rstrip("\x1a")
+    except (UnicodeError, LookupError) as error:
+        raise InvalidArgumentError(
+            f"it cannot be read as {encoding} ({error}); pass another --encoding"
+        ) from None
 
 
 def _read_npy(path: Path) -> RawTable:

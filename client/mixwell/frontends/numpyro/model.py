@@ -21,8 +21,7 @@ from mixwell.modeling.graph import Graph
 from mixwell.modeling.positions import Array, Shape, split
 from mixwell.modeling.refusals import frames_of, refusing
 from mixwell.modeling.tensors import known, lift, varies
-from mixwell.modeling.terms import add_term
-from mixwell.modeling.traced import Trace, TracedModel
+from mixwell.modeling.traced import Trace, TracedModel, add_term
 from mixwell.v1 import graph_pb2
 
 Sites = dict[str, dict[str, Any]]

@@ -28,8 +28,7 @@ from mixwell.modeling.positions import Array, Shape, join, split
 from mixwell.modeling.probe import Evaluate
 from mixwell.modeling.refusals import FROM_ZERO, Place, refusing
 from mixwell.modeling.tensors import lift
-from mixwell.modeling.terms import add_term
-from mixwell.modeling.traced import Trace, TracedModel
+from mixwell.modeling.traced import Trace, TracedModel, add_term
 from mixwell.v1 import graph_pb2
 
 _ROLES = {True: graph_pb2.TERM_ROLE_LIKELIHOOD, False: graph_pb2.TERM_ROLE_UNSPECIFIED}  # by whether observed

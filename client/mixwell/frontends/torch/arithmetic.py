@@ -1,4 +1,4 @@
-"""ATen's arithmetic and reductions as graph nodes.
+"""ATen's arithmetic, reductions and linear algebra as graph nodes.
 
 A rule is named after its operator and takes ATen's arguments, with graph values for tensors.
 """
@@ -16,6 +16,7 @@ import numpy as np
 from mixwell.modeling import reductions
 from mixwell.modeling.elementwise import clamp, elementwise
 from mixwell.modeling.graph import Value
+from mixwell.modeling.matrices import cholesky, cholesky_solve, determinant, triangular_solve
 from mixwell.modeling.refusals import Unsupported
 from mixwell.modeling.tensors import flatten, graph_of
 
@@ -142,7 +143,39 @@ def _add_product(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float 
     return product + _scaled(bias, beta) if beta else product
 
 
+def _cholesky(a: Value, upper: bool = False, check_errors: bool = False) -> tuple[Value, Value]:
+    """The second result, `info`, is 0 for a factor that exists and 1 otherwise."""
+    factor = cholesky(a, not upper)
+    last = factor.narrow(-1, a.shape[-1] - 1, 1).narrow(-2, a.shape[-1] - 1, 1)
+    return factor, (last > 0).apply("logical_not")
+
+
+def _solve(a: Value, b: Value, left: bool = True, check_errors: bool = False) -> tuple[Any, ...]:
+    if b.ndim == 1 or b.shape == a.shape[:-1]:
+        b = b.reshape((*b.shape, 1) if left else (*b.shape[:-1], 1, b.shape[-1]))
+    return a.inverse() @ b if left else b @ a.inverse(), None, None, None
+
+
+# ATen's `_ex` forms return more than the result. Its LU factors and pivots are not in the graph.
+LINEAR_ALGEBRA: dict[str, Rule] = {
+    "linalg_cholesky_ex": _cholesky,
+    "cholesky": lambda a, upper=False: cholesky(a, not upper),
+    "linalg_solve_triangular": lambda a, b, upper, left=True, unitriangular=False: triangular_solve(
+        a, b, not upper, unitriangular, left=left
+    ),
+    "triangular_solve": lambda b, a, upper=True, transpose=False, unitriangular=False: (
+        triangular_solve(a, b, not upper, unitriangular, transpose),
+        a,
+    ),
+    "cholesky_solve": lambda b, factor, upper=False: cholesky_solve(factor, b, not upper),
+    "cholesky_inverse": lambda a, upper=False: cholesky_solve(a, np.eye(a.shape[-1]), not upper),
+    "linalg_inv_ex": lambda a, check_errors=False: (a.inverse(), None),
+    "_linalg_solve_ex": _solve,
+    "_linalg_slogdet": lambda a: (*a.slogdet(), None, None),
+    "_linalg_det": lambda a: (determinant(a), None, None),
+}
 RULES: dict[str, Rule] = {
+    **LINEAR_ALGEBRA,
     **{name: functools.partial(_elementwise, ours) for name, ours in ELEMENTWISE.items()},
     **{kind: functools.partial(_reduce, kind) for kind in ("sum", "logsumexp", "all", "any")},
     **{f"a{kind}": functools.partial(_reduce, kind) for kind in ("max", "min")},

@@ -4,6 +4,7 @@ Tensors are known by their memory and strides, not by identity, so a write throu
 through all others.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell.modeling.buffer import Buffer
 from mixwell.modeling.graph import Graph, Value
+
+_MAX_RUNS = 1024  # of slices to join; beyond that, a read is one gather
 
 
 class _View(NamedTuple):
@@ -39,12 +41,47 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
 
 
+class _Buffer:
+    """An array that is filled in place, piece by piece, as by `y[t] = ...` in a loop.
+
+    Unlike `indexing.write`, a write makes no copy, and a read joins only the pieces that it covers.
+    """
+
+    def __init__(self, graph: Graph, size: int) -> None:
+        self._graph = graph
+        self._pieces: list[Value] = []
+        self._piece = np.full(size, -1)  # for each place, the piece last written there, if any
+        self._offset = np.zeros(size, int)  # and where in that piece
+
+    def write(self, places: NDArray[np.int64], value: Value) -> None:
+        self._piece[places] = len(self._pieces)
+        self._offset[places] = np.arange(value.size).reshape(value.shape)
+        self._pieces.append(value.reshape([value.size]))
+
+    def read(self, places: NDArray[np.int64], initial: Callable[[], NDArray[Any]]) -> Value:
+        """`initial` gives what these places held before any write."""
+        piece, offset = self._piece[places.ravel()], self._offset[places.ravel()]
+        pieces = dict(enumerate(self._pieces))
+        if (unwritten := piece < 0).any():
+            pieces[-1] = self._graph.value(initial().ravel()[unwritten])
+            offset[unwritten] = np.arange(unwritten.sum())
+        starts = np.flatnonzero(np.r_[True, (np.diff(piece) != 0) | (np.diff(offset) != 1)])
+        used = np.unique(piece)
+        if len(starts) <= min(_MAX_RUNS, 2 * len(used) + 2):
+            runs = zip(starts, np.diff(starts, append=len(piece)).tolist(), strict=True)
+            slices = [pieces[piece[start]].narrow(0, int(offset[start]), length) for start, length in runs]
+            return self._graph.concat(slices).reshape(places.shape)
+        firsts = np.cumsum([0] + [pieces[each].size for each in used])
+        whole = self._graph.concat([pieces[each] for each in used])
+        return whole.take(firsts[np.searchsorted(used, piece)] + offset).reshape(places.shape)
+
+
 @dataclass
 class _Storage:
     holder: torch.Tensor  # keeps the address from being reused
     views: dict[_View, Value]
     whole: tuple[_View, Value] | None  # the tensor that covers the storage, until a part is written
-    buffer: Buffer | None = None  # made when a part is written, or an unknown view is read
+    buffer: _Buffer | None = None  # made when a part is written, or an unknown view is read
 
 
 class Memory:
@@ -115,10 +152,10 @@ class Memory:
             array = array.flat[0]  # an expanded scalar that torch has since written out in full
         return self._graph.value(np.asarray(array)).broadcast(tensor.shape)
 
-    def _buffer(self, storage: _Storage) -> Buffer:
+    def _buffer(self, storage: _Storage) -> _Buffer:
         if storage.buffer is None:
             size = storage.holder.untyped_storage().nbytes() // storage.holder.element_size()
-            storage.buffer = Buffer(self._graph, size)
+            storage.buffer = _Buffer(self._graph, size)
             if storage.whole:
                 view, value = storage.whole
                 storage.buffer.write(view.places(), value)

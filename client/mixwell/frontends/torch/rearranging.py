@@ -240,3 +240,29 @@ RULES: dict[str, Callable[..., Any]] = {
     "trace": lambda call, x: call.value(x.diagonal()).sum(),
     "nll_loss_forward": _class_loss,
 }
+
+
+def is_scalar_index(index: Any) -> bool:
+    return isinstance(index, torch.Tensor) and not index.ndim and index.dtype in _INTEGERS
+
+
+def _axes_indexed(index: Any) -> int:
+    if isinstance(index, torch.Tensor) and index.dtype == torch.bool:
+        return index.ndim
+    return int(index is not None and index is not Ellipsis)
+
+
+def get_item(x: torch.Tensor, key: tuple[Any, ...]) -> torch.Tensor:
+    """Indexes by a scan's step, as in `table[:, label]`. torch would read that index as a Python number."""
+    axis = 0
+    for index in key:
+        if is_scalar_index(index):
+            x = x.index_select(axis, torch.where(index < 0, index + x.shape[axis], index)[None])
+        axis += x.ndim - sum(map(_axes_indexed, key)) if index is Ellipsis else _axes_indexed(index)
+    return x[tuple(0 if is_scalar_index(index) else index for index in key)]
+
+
+def set_item(x: torch.Tensor, key: tuple[Any, ...], values: Any) -> None:
+    places = get_item(torch.arange(x.numel()).reshape(x.shape), key)
+    spread = torch.as_tensor(values, dtype=x.dtype).expand(places.shape)
+    x.copy_(x.flatten().index_put((places.flatten(),), spread.flatten()).reshape(x.shape))

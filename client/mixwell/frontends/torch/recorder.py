@@ -19,10 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mixwell.errors import MixwellError
-from mixwell.frontends.torch import arithmetic, linear_algebra, rearranging
+from mixwell.frontends.torch import arithmetic, rearranging
 from mixwell.frontends.torch.inputs import DataFlow
 from mixwell.frontends.torch.memory import Memory
-from mixwell.frontends.torch.scalar_index import get_item, is_scalar_index, set_item
+from mixwell.frontends.torch.rearranging import get_item, is_scalar_index, set_item
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.refusals import Frames, Place, Unsupported, user_line
 
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
             return torch.ones((), dtype=torch.bool)
         if name == "_linalg_check_errors":
             return None  # the density is zero where a factorisation fails
-        self.factored |= name in linear_algebra.RULES
+        self.factored |= name in arithmetic.LINEAR_ALGEBRA
         in_place = name.endswith("_")
         written = args[0] if in_place else kwargs.get("out")
         if func.is_view and not (self.memory.is_known_view(args[0]) and name in rearranging.RULES):
@@ -182,7 +182,7 @@ class Recorder(TorchDispatchMode):
             return rearranging.RULES[name](call, *args, **kwargs)
         logical = isinstance(result, torch.Tensor) and result.dtype == torch.bool
         rule = arithmetic.RULES.get("logical_or" if logical and name == "add" else name)
-        rule = rule or linear_algebra.RULES.get(name) or (arithmetic.BITWISE.get(name) if logical else None)
+        rule = rule or (arithmetic.BITWISE.get(name) if logical else None)
         if rule is None:
             raise Unsupported(
                 "it is not among the supported operations; write it with those in docs/models.md"
