@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,9 +23,7 @@ Watch = Callable[[int], None]
 _LONGEST_BURST = 16  # iterations launched before the host reads their progress
 _BURST_WORK = 2e11  # instructions
 _CPU_BLOCK_WORK = 1 << 16  # numbers that make it worth waking another core
-_OPTIONAL_TENSORS: dict[str, torch.Tensor | None] = dict.fromkeys(
-    ("row_weights", "partials", "log_densities", "labels", "probabilities")
-)
+_OPTIONAL_TENSORS = dict.fromkeys(("row_weights", "partials", "log_densities", "labels", "probabilities"))
 _WORK_MATRIX_BYTES = 40 << 10
 _ONLY_SET = np.zeros(1, np.int64)
 
@@ -36,7 +34,7 @@ def unwatched(rows: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """How parameters are updated, and when that stops."""
+    """How parameters are updated, and when that stops. The fields are arguments of update.cu."""
 
     max_iter: int = 1
     tol: float = 0.0
@@ -50,11 +48,11 @@ def update_program(real: torch.dtype, team: int) -> Program:
     return Program.of("mixture/update.cu", real=real, TEAM=team)
 
 
-def failure(status: float, rule: Rule) -> InputError | None:
+def failure(status: float, reg_covar: float = 0.0) -> InputError | None:
     """The error that a fit's status stands for."""
     if status == Status.SINGULAR:
         return InputError(
-            f"a covariance is not positive definite with reg_covar={rule.reg_covar:g}: a component has too "
+            f"a covariance is not positive definite with reg_covar={reg_covar:g}: a component has too "
             "few distinct rows, or columns depend on each other. Raise reg_covar, leave it at its default, "
             "or use fewer components"
         )
@@ -132,7 +130,7 @@ class Engine:
         """Sum the statistics of all rows under the present parameters."""
         fits, size = self.statistics.shape
         add = False
-        for segment, sweeps in self.sweeps.items():
+        for segment, sweeps in self.sweeps:
             x, row_weights = self.stack.on_device(segment)
             for sweep in sweeps:
                 self.launch(sweep, x, row_weights=row_weights, partials=self._partials)
@@ -154,20 +152,8 @@ class Engine:
                 self._on_progress(0)
 
     def launch(self, sweep: Sweep, x: torch.Tensor, **tensors: torch.Tensor | None) -> None:
-        sweep.kernel(
-            sweep.blocks,
-            sweep.threads,
-            sweep.shared,
-            x=x,
-            chunks=sweep.chunks.table,
-            controls=self._controls,
-            records=self.records.values,
-            panels=self._panels,
-            components=self.shape.components,
-            dim=self.shape.dim,
-            panel_stride=self._panels.shape[1],
-            **(_OPTIONAL_TENSORS | tensors),
-        )
+        arguments = self._model_arguments | _OPTIONAL_TENSORS | tensors
+        sweep.kernel(sweep.blocks, sweep.threads, sweep.shared, x=x, chunks=sweep.chunks.table, **arguments)
 
     def update(self, statistics: torch.Tensor | None) -> None:
         """The M-step and the test of convergence. Without statistics, take the records as they stand."""
@@ -198,12 +184,20 @@ class Engine:
         backend, shape, fits = self._backend, self.shape, len(self._sets)
         tiling = tiling_for(backend, shape, self.stack.values.dtype, real)
         self._controls = torch.from_numpy(self.progress).to(backend.device, copy=True)
-        self._panels = torch.zeros(fits, tiling.panels.stride, dtype=real, device=backend.device)
-        self.sweeps = {
-            segment: plan_sweeps(backend, shape, tiling, self.stack, self._sets, self._fits_per_set, segment)
-            for segment in self.stack.segments()
+        self._panels = torch.zeros(fits, tiling.panels.panel_stride, dtype=real, device=backend.device)
+        self._model_arguments: dict[str, Any] = {  # which sweeps and updates both take
+            "records": self.records.values,
+            "controls": self._controls,
+            "panels": self._panels,
+            "components": shape.components,
+            "dim": shape.dim,
+            "panel_stride": tiling.panels.panel_stride,
         }
-        blocks = max(sweep.blocks for sweeps in self.sweeps.values() for sweep in sweeps)
+        self.sweeps = [
+            (segment, plan_sweeps(shape, tiling, self.stack, self._sets, self._fits_per_set, segment))
+            for segment in self.stack.segments()
+        ]
+        blocks = max(sweep.blocks for _, sweeps in self.sweeps for sweep in sweeps)
         self._partials = self._empty(blocks, shape.statistics)
 
         team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
@@ -217,25 +211,14 @@ class Engine:
             teams = min(teams, ceil_div(8 * teams * shape.record, _CPU_BLOCK_WORK))
         self._update_grid = ceil_div(teams * team, threads), threads, work_bytes * shared_work
         self._update_arguments = {
-            "records": self.records.values,
+            **self._model_arguments,
+            **tiling.panels._asdict(),
+            **vars(self.rule),
             "proposals": self._proposals,
-            "controls": self._controls,
             "snapshots": self._snapshots,
             "previous": self._previous,
-            "floors": self.rule.floors,
-            "panels": self._panels,
             "fits": fits,
-            "components": shape.components,
-            "dim": shape.dim,
             "type": COVARIANCE_TYPES.index(shape.covariance_type),
-            "block": tiling.panels.block,
-            "group": tiling.panels.group,
-            "panel_size": tiling.panels.size,
-            "panel_stride": tiling.panels.stride,
             "shared_work": shared_work,
-            "max_iter": self.rule.max_iter,
-            "tol": self.rule.tol,
-            "reg_covar": self.rule.reg_covar,
-            "step_size": self.rule.step_size,
         }
         self.update(None)

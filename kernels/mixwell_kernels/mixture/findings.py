@@ -1,14 +1,65 @@
-"""Warnings about a degenerate fit: constant or collinear columns, and collapsed or empty components."""
+"""A fit's result, the table of models that it was chosen from, and the warnings about both."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from mixwell_kernels.gaussians.parameters import Mixture
+from mixwell_kernels.mixture.options import FitOptions
 
 EMPTY_WEIGHT = 1e-3  # of one row
 _MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One row of the table that a model was chosen from. A model that failed has NaN."""
+
+    n_components: int
+    covariance_type: str
+    log_likelihood: float
+    bic: float
+    converged: bool
+    collapsed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    mixture: Mixture
+    log_likelihood: float  # the total, of these parameters
+    bic: float
+    converged: bool
+    iterations: int
+    starts: int
+    total_weight: float
+    floors: torch.Tensor  # each column's default variance floor, for later updates
+    warnings: tuple[str, ...]
+    precision: torch.dtype
+    path: str
+    candidates: tuple[Candidate, ...] = ()
+    device: str = ""  # if another process did the work
+
+
+def with_candidates(chosen: Fit, table: Sequence[Candidate], rows: int, options: FitOptions) -> Fit:
+    """Adds the table that the fit was chosen from, and any warnings about the choice."""
+    notes = []
+    if len(table) > 1 and chosen.total_weight < rows / 2:
+        notes.append(
+            f"BIC counts weights as rows, and these {rows:,} rows weigh only {chosen.total_weight:g}; scale "
+            "sample_weight to a mean of 1 unless the weights are counts"
+        )
+    if passed := [row for row in table if row.bic < chosen.bic]:
+        notes.append(
+            f"n_components={passed[0].n_components} ({passed[0].covariance_type}) has a lower BIC only "
+            "through a collapsed component, and was passed over; fit it alone to see it"
+        )
+    largest = max(options.n_components)
+    if len(set(options.n_components)) > 2 and chosen.mixture.components == largest:
+        notes.append(f"BIC chose the largest n_components on offer, {largest}; try larger ones")
+    return replace(chosen, candidates=tuple(table), warnings=(*chosen.warnings, *notes))
 
 
 def name_columns(columns: Iterable[int], names: Sequence[str]) -> str:
@@ -23,7 +74,10 @@ def degeneracies(
     rows: float,
     names: Sequence[str] = (),
 ) -> list[str]:
-    """`floored` is (components, dim). `floors` is each column's floor, or the caller's reg_covar."""
+    """Warns of constant or collinear columns, and of collapsed or empty components.
+
+    `floored` is (components, dim). `floors` is each column's floor, or the caller's reg_covar.
+    """
     warnings = []
     floor = f"reg_covar={floors:g}" if isinstance(floors, float) else "the floor"
     empty = mixture.weights.numpy() * rows < EMPTY_WEIGHT

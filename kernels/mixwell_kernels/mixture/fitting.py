@@ -1,21 +1,20 @@
 """Fits mixtures to convergence: one data set or thousands, one model or a choice by BIC."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mixwell_kernels.errors import InputError
-from mixwell_kernels.mixture.columns import GAP_ROWS, Columns
-from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
-from mixwell_kernels.mixture.findings import degeneracies, name_columns
+from mixwell_kernels.mixture.columns import GAP_ROWS, Columns, Table
+from mixwell_kernels.mixture.engine import Engine, Watch, failure, unwatched
+from mixwell_kernels.mixture.findings import Candidate, Fit, degeneracies, name_columns, with_candidates
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Indices, Rows, Stack
-from mixwell_kernels.mixture.selection import Candidate, Fit, Outcome, with_candidates
 from mixwell_kernels.mixture.split import SplitEngine, SweepParts
 from mixwell_kernels.mixture.starts import BRIEF_TOL, FitStates, best_starts, collapse_bonus, rule_for
 from mixwell_kernels.mixture.sweeps import working_bytes
@@ -44,21 +43,18 @@ def fit_batch(
     """Each data set's fit, or its error. A fit has the same bits in any batch, and alone."""
     results: dict[int, Fit | InputError] = {}
     alike: dict[tuple[int, torch.dtype, bool, tuple[Shape, ...]], list[int]] = {}
-    shapes_by_dim: dict[int, list[Shape]] = {}
+    shapes_of = functools.cache(options.shapes)
     for index, rows in enumerate(sets):
         try:
-            if rows.dim not in shapes_by_dim:
-                shapes_by_dim[rows.dim] = options.shapes(rows.dim)
-            shapes = _possible(shapes_by_dim[rows.dim], rows, options)
+            shapes = _possible(shapes_of(rows.dim), rows, options)
         except InputError as error:
             results[index] = error.with_traceback(None)
         else:
             alike.setdefault((rows.dim, rows.values.dtype, rows.most_missing > 0, shapes), []).append(index)
     for (*_, shapes), members in alike.items():
         for group in _groups_that_fit(members, sets, shapes):
-            found = _Group([sets[index] for index in group], options, device, on_progress, None).choose(
-                shapes
-            )
+            chosen = [sets[index] for index in group]
+            found = _Group(chosen, options, device, on_progress, None).choose(shapes)
             results.update(zip(group, found, strict=True))
     return [results[index] for index in range(len(sets))]
 
@@ -92,6 +88,14 @@ def _groups_that_fit(
     yield group
 
 
+class _Outcome(NamedTuple):
+    """Of one model on one data set."""
+
+    result: Fit | InputError
+    candidate: Candidate
+    criterion: float = math.inf  # the BIC, without what a collapsed component gains from the floor
+
+
 class _Group:
     """Data sets that are on the device together."""
 
@@ -104,39 +108,41 @@ class _Group:
         split: SweepParts | None,
     ) -> None:
         self._sets, self._options, self._device, self._on_progress = sets, options, device, watch
-        self._engine = functools.partial(SplitEngine, split) if split else Engine
-        self._stack = self._sample = Stack.unmoved(sets[0], device) if split else Stack.of(sets, device)
+        engine = functools.partial(SplitEngine, split) if split else Engine
+        self._engine = functools.partial(engine, on_progress=watch)
+        self._stack = self._sample = Stack.of(sets, device, streamed=True if split else None)
         size = options.sample_rows(sets[0].dim)
         self._sampled = self._stack.lengths > size
         if self._sampled.any() or self._stack.streamed:
-            self._sample = Stack.of([rows.sample(size, options.seed) for rows in sets], device, resident=True)
+            samples = [rows.sample(size, options.seed) for rows in sets]
+            self._sample = Stack.of(samples, device, streamed=False)
         self._columns = Columns.of(self._sample, sets)
         self._indices = np.arange(len(sets))
 
     def choose(self, shapes: Sequence[Shape]) -> list[Fit | InputError]:
         """Each data set's fit of the least BIC. Of the others, only their rows of the table are kept."""
-        best: list[Outcome] = []
+        best: dict[int, _Outcome] = {}
         tables: list[list[Candidate]] = [[] for _ in self._sets]
         for shape in shapes:
-            outcomes = list(self._outcomes(shape))
-            for table, outcome in zip(tables, outcomes, strict=True):
-                table.append(outcome.candidate())
-            pairs = zip(best or outcomes, outcomes, strict=True)
-            best = [new if new.criterion < old.criterion else old for old, new in pairs]
+            for index, outcome in enumerate(self._outcomes(shape)):
+                tables[index].append(outcome.candidate)
+                if index not in best or outcome.criterion < best[index].criterion:
+                    best[index] = outcome
         return [
             with_candidates(fit, table, len(rows), self._options) if isinstance(fit, Fit) else fit
-            for fit, table, rows in zip((outcome.result for outcome in best), tables, self._sets, strict=True)
+            for (fit, *_), table, rows in zip(best.values(), tables, self._sets, strict=True)
         ]
+
+    def _run_on_all_rows(self, records: Records, sets: Indices, iterations: Table | int = 0) -> FitStates:
+        rule = rule_for(self._options, records.shape, self._columns, sets, self._device, brief=False)
+        engine = self._engine(records, self._stack, sets, rule, iterations=iterations)
+        engine.run()
+        return FitStates(records, engine.progress, engine.wide, engine.path)
 
     def _converge(self, shape: Shape, starts: Indices) -> FitStates:
         options = self._options
         if options.init is not None:
-            rule = rule_for(options, shape, self._columns, self._indices, self._device)
-            records = Records.of(options.init, len(self._sets), self._device)
-            engine = self._engine(records, self._stack, self._indices, rule, on_progress=self._on_progress)
-            engine.run()
-            return FitStates(engine.records, engine.progress, engine.wide, engine.path)
-
+            return self._run_on_all_rows(Records.of(options.init, len(starts), self._device), self._indices)
         briefs = (starts > 1) | self._sampled
         states = best_starts(shape, self._sample, self._columns, options, starts, briefs, self._on_progress)
         progress = states.progress
@@ -144,21 +150,15 @@ class _Group:
         unfinished = np.flatnonzero(briefs & ~settled & (progress[:, Control.STATUS] == Status.DONE))
         if not len(unfinished):
             return states
-        engine = self._engine(
-            Records(shape, states.records.values[unfinished]),
-            self._stack,
-            unfinished,
-            rule_for(options, shape, self._columns, unfinished, self._device),
-            iterations=np.where(self._sampled, 0, progress[:, Control.ITERATION])[unfinished],
-            on_progress=self._on_progress,
-        )
-        engine.run()
-        states.records.values[unfinished] = engine.records.values
-        progress[unfinished], states.wide[unfinished] = engine.progress, engine.wide
-        return dataclasses.replace(states, path=engine.path)
+        iterations = np.where(self._sampled, 0, progress[:, Control.ITERATION])[unfinished]
+        records = Records(shape, states.records.values[unfinished])
+        done = self._run_on_all_rows(records, unfinished, iterations)
+        states.records.values[unfinished] = records.values
+        progress[unfinished], states.wide[unfinished] = done.progress, done.wide
+        return states._replace(path=done.path)
 
-    def _outcomes(self, shape: Shape) -> Iterator[Outcome]:
-        options, columns = self._options, self._columns
+    def _outcomes(self, shape: Shape) -> Iterator[_Outcome]:
+        options, columns, model = self._options, self._columns, (shape.components, shape.covariance_type)
         sizes = zip(self._stack.lengths.tolist(), self._sample.lengths.tolist(), strict=True)
         starts = np.array([options.starts(shape, *size) for size in sizes])
         states = self._converge(shape, starts)
@@ -169,12 +169,12 @@ class _Group:
         floored, floors = records.floored.numpy() > 0, columns.floors(shape.covariance_type)
         for index, (rows, mixture) in enumerate(zip(self._sets, records.mixtures(), strict=True)):
             progress, unseen = states.progress[index], np.isnan(columns.means[index])
-            error = failure(progress[Control.STATUS], Rule(reg_covar=options.reg_covar or 0.0))
+            error = failure(progress[Control.STATUS], options.reg_covar or 0.0)
             if unseen.any():
                 blank = name_columns(np.flatnonzero(unseen), options.column_names)
                 error = InputError(f"X has no values in {blank}; drop it")
             if error:
-                yield Outcome(shape, error)
+                yield _Outcome(error, Candidate(*model, math.nan, math.nan, converged=False, collapsed=False))
                 continue
             floor = floors[index] if options.reg_covar is None else float(options.reg_covar)
             warnings = degeneracies(
@@ -200,7 +200,8 @@ class _Group:
                 path=states.path,
             )
             collapsed = bool((floored[index] & ~columns.constant[index]).any())
-            yield Outcome(shape, result, result.bic + 2 * bonus[index] * rows.total_weight, collapsed)
+            candidate = Candidate(*model, log_likelihood, result.bic, result.converged, collapsed)
+            yield _Outcome(result, candidate, result.bic + 2 * bonus[index] * rows.total_weight)
 
 
 def _sorted(records: Records) -> Records:

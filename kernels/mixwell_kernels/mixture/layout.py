@@ -10,11 +10,7 @@ import torch
 
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.errors import LimitError
-from mixwell_kernels.gaussians.parameters import (
-    DIAGONAL_TYPES,
-    Mixture,
-    check_covariance_type,
-)
+from mixwell_kernels.gaussians.parameters import DIAGONAL_TYPES, Mixture, check_covariance_type
 from mixwell_kernels.mixture import limits
 from mixwell_kernels.mixture.rows import Indices
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -151,13 +150,6 @@ def _count_missing(x: torch.Tensor, missing: str) -> torch.Tensor | None:
     return absent
 
 
-class Segment(NamedTuple):
-    """Rows of a stack that are on the device at one time."""
-
-    first: int
-    end: int
-
-
 @dataclass(frozen=True, eq=False)
 class Stack:
     """Data sets of one width and dtype, end to end. A lone one that is too large stays on the host."""
@@ -172,38 +164,33 @@ class Stack:
     streamed: bool
 
     @classmethod
-    def of(cls, sets: Sequence[Rows], device: torch.device, resident: bool = False) -> "Stack":
-        lengths = np.array([len(rows) for rows in sets])
-        weights = None
-        if any(rows.weights is not None for rows in sets):
-            weights = torch.cat([rows.weights_or_ones() for rows in sets])
-        values, streamed = sets[0].values, False
+    def of(cls, sets: Sequence[Rows], device: torch.device, streamed: bool | None = None) -> "Stack":
+        """`streamed` decides whether a lone one stays where it is, whatever its size."""
+        values, weights, lengths = sets[0].values, sets[0].weights, np.array([len(rows) for rows in sets])
         if len(sets) > 1:
             together = all(rows.values.device == values.device for rows in sets)
             values = torch.cat([rows.values if together else rows.values.to(device) for rows in sets])
-        elif not resident:
+            if any(rows.weights is not None for rows in sets):
+                weights = torch.cat([rows.weights_or_ones() for rows in sets])
+        if streamed is None:
             arriving = 0 if values.device.type == "cuda" else values.nbytes
-            streamed = not fits_on(device, arriving + (0 if weights is None else weights.nbytes))
+            arriving += 0 if weights is None else weights.nbytes
+            streamed = len(sets) == 1 and not fits_on(device, arriving)
         if not streamed:
             values, weights = values.to(device), None if weights is None else weights.to(device)
         complete, most_missing = np.array([r.complete for r in sets]), max(r.most_missing for r in sets)
         firsts = lengths.cumsum() - lengths
         return cls(values, weights, firsts, lengths, complete, most_missing, device, streamed)
 
-    @classmethod
-    def unmoved(cls, rows: Rows, device: torch.device) -> "Stack":
-        """A lone data set that stays where it is, whatever its size."""
-        first, length, complete = np.array([[0], [len(rows)], [rows.complete]])
-        return cls(rows.values, rows.weights, first, length, complete, rows.most_missing, device, True)
-
-    def segments(self) -> Iterator[Segment]:
+    def segments(self) -> Iterator[slice]:
+        """The rows that are on the device at one time."""
         rows = len(self.values)
         step = max(1, SEGMENT_BYTES // self.values[0].nbytes) if self.streamed else rows
-        return (Segment(first, min(first + step, rows)) for first in range(0, rows, step))
+        return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
-    def on_device(self, segment: Segment) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def on_device(self, segment: slice) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The segment's rows and their weights."""
         if not self.streamed:
             return self.values, self.weights
-        weights = None if self.weights is None else self.weights[slice(*segment)].to(self.device)
-        return self.values[slice(*segment)].to(self.device), weights
+        weights = None if self.weights is None else self.weights[segment].to(self.device)
+        return self.values[segment].to(self.device), weights

@@ -38,38 +38,36 @@ def score(
     rows.check_columns(mixture)
     engine = Engine.single(Records.of(mixture, 1, device), rows, Rule(), on_progress)
     streamed = engine.stack.streamed
-    layouts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"log_densities": ((), torch.float64)}
-    if labels:
-        layouts["labels"] = (), torch.int64
-    if probabilities:
-        layouts["probabilities"] = (mixture.components,), rows.values.dtype
 
     def outputs(count: int, on: torch.device) -> dict[str, torch.Tensor]:
-        return {
-            name: torch.empty(count, *row, dtype=kind, device=on) for name, (row, kind) in layouts.items()
-        }
+        tensors = {"log_densities": torch.empty(count, dtype=torch.float64, device=on)}
+        if labels:
+            tensors["labels"] = torch.empty(count, dtype=torch.int64, device=on)
+        if probabilities:
+            tensors["probabilities"] = rows.values.new_empty(count, mixture.components, device=on)
+        return tensors
 
     found = outputs(len(rows), torch.device("cpu") if streamed else device)
     while True:
         engine.read_progress()
         if engine.promote_to_float64():
             continue
-        if error := failure(engine.progress[0, Control.STATUS], engine.rule):
+        if error := failure(engine.progress[0, Control.STATUS]):
             raise error
-        for segment, sweeps in engine.sweeps.items():
+        for segment, sweeps in engine.sweeps:
             x, _ = engine.stack.on_device(segment)
             part = outputs(len(x), device) if streamed else found
             for sweep in sweeps:
                 engine.launch(sweep, x, **part)
             if streamed:
                 for name, tensor in part.items():
-                    found[name][slice(*segment)] = tensor
+                    found[name][segment] = tensor
                 on_progress(0)
         if found["log_densities"].sum().isfinite():
             break
         # A row is so far from every component that its distances overflowed.
         engine.progress[0, Control.STATUS] = Status.IMPRECISE
-        if engine.wide[0] and (error := failure(Status.OVERFLOWED, engine.rule)):
+        if engine.wide[0] and (error := failure(Status.OVERFLOWED)):
             raise error
         engine.promote_to_float64()
 

@@ -1,7 +1,6 @@
 """Seeds starts with k-means++, runs them side by side, and keeps each data set's best."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,6 @@ _K_MEANS_STEPS = np.array([20, 1, 5, 1])
 _GREEDY = np.array([True, True, False, False])
 # A column's whole spread hides clusters that lie close beside far ones; its local scale does not.
 _LOCAL_SCALES = np.array([False, True, True, False, True, False, False, True])
-Device = torch.device
 _WORKING_BYTES = {True: 1 << 30, False: 1 << 27}  # by whether the device is a GPU
 
 
@@ -32,8 +30,7 @@ class Start(NamedTuple):
     trials: Indices
 
 
-@dataclass(frozen=True, eq=False)
-class FitStates:
+class FitStates(NamedTuple):
     """One fit for each data set, and how far it has come."""
 
     records: Records
@@ -43,7 +40,7 @@ class FitStates:
 
 
 def rule_for(
-    options: FitOptions, shape: Shape, columns: Columns, sets: Indices, device: Device, brief: bool = False
+    options: FitOptions, shape: Shape, columns: Columns, sets: Indices, device: torch.device, brief: bool
 ) -> Rule:
     """A `brief` run goes just far enough to tell which start is best."""
     max_iter = min(options.max_iter, BRIEF_ITERATIONS) if brief else options.max_iter

@@ -43,16 +43,16 @@ def em_step(
         check_float(name, tensor, x)
     check_reg_covar(reg_covar)
 
-    records, rule = Records.zeros(shape, 1, x.device), Rule(reg_covar=reg_covar)
+    records = Records.zeros(shape, 1, x.device)
     new_weights, new_means, new_covariances = records.weights[0], records.means[0], records.covariances[0]
     new_weights.copy_(log_weights.detach().softmax(0, dtype=torch.float64))
     new_means.copy_(means.detach())
     new_covariances.copy_(covariances.detach())
     # The kernels notice every fault, so the inputs are searched only after one.
     rows = Rows(x.detach().contiguous(), None, len(x), len(x))
-    engine = Engine.single(records, rows, rule)
+    engine = Engine.single(records, rows, Rule(reg_covar=reg_covar))
     engine.run(close=False)
-    if error := failure(engine.progress[0, Control.STATUS], rule):
+    if error := failure(engine.progress[0, Control.STATUS], reg_covar):
         check_finite("x", x)
         if not log_weights.softmax(0).isfinite().all():
             check_finite("log_weights", log_weights)
@@ -92,7 +92,7 @@ def update(
     records = Records.of(mixture, 1, device)
     engine = Engine.single(records, rows, rule, on_progress)
     engine.run(close=False)
-    if error := failure(engine.progress[0, Control.STATUS], rule):
+    if error := failure(engine.progress[0, Control.STATUS], reg_covar):
         raise error
     host = records.to("cpu")
     log_likelihood = float(engine.progress[0, Control.LOG_LIKELIHOOD]) * rows.total_weight

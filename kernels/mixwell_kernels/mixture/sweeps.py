@@ -1,16 +1,15 @@
 """Cuts rows into chunks for blocks, and plans the launches that sweep them."""
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mixwell_kernels.mixture.layout import Chunk, Shape
-from mixwell_kernels.mixture.rows import Indices, Segment, Stack
+from mixwell_kernels.mixture.rows import Indices, Stack
 from mixwell_kernels.mixture.tiling import Tiling
-from mixwell_kernels.runtime import Backend, Kernel, Program
+from mixwell_kernels.runtime import Kernel, Program, backend_for
 
 # A chunk's instructions: enough to pay for a block, and few enough that other work soon gets a turn.
 _LEAST_WORK, _MOST_WORK = 2_000_000, 1_000_000_000
@@ -25,8 +24,7 @@ class Chunks(NamedTuple):
     firsts: torch.Tensor  # the number of each fit's first chunk, and one past the last
 
 
-@dataclass(frozen=True)
-class _Chunking:
+class _Chunking(NamedTuple):
     row_cost: int
     least_rows: int
     slots: int  # blocks that fill the device
@@ -63,8 +61,7 @@ def working_bytes(shape: Shape, rows: int, fits_per_set: int = 1) -> int:
     return 24 * shape.components * shape.record + min(8 * shape.statistics * (chunks + 2), _PARTIAL_BYTES)
 
 
-@dataclass(frozen=True, eq=False)
-class Sweep:
+class Sweep(NamedTuple):
     """One launch: the complete rows of a segment of a stack, or its incomplete ones."""
 
     kernel: Kernel
@@ -80,20 +77,14 @@ def incomplete_program(stored: torch.dtype, diagonal: bool) -> Program:
 
 
 def plan_sweeps(
-    backend: Backend,
-    shape: Shape,
-    tiling: Tiling,
-    stack: Stack,
-    sets: Indices,
-    fits_per_set: Indices | int,
-    segment: Segment,
+    shape: Shape, tiling: Tiling, stack: Stack, sets: Indices, fits_per_set: Indices | int, segment: slice
 ) -> list[Sweep]:
     """`sets` names each fit's data set, and `fits_per_set` counts the fits of that set which run together."""
-    firsts = stack.firsts[sets]
-    first_incomplete = firsts + stack.complete[sets]
+    backend, firsts = backend_for(stack.device), stack.firsts[sets]
+    first_incomplete, low, high = firsts + stack.complete[sets], segment.start, segment.stop
 
     def sweep(program: Program, threads: int, shared: int, plan: _Chunking, *rows: Indices) -> list[Sweep]:
-        start, end = (np.minimum(np.maximum(row, segment.first), segment.end) - segment.first for row in rows)
+        start, end = (np.minimum(np.maximum(row, low), high) - low for row in rows)
         if len(sets) == 1 and isinstance(fits_per_set, int) and fits_per_set == 1:
             chunks = _single_fit_chunks(plan, backend.device, int(start[0]), int(end[0]))
         else:

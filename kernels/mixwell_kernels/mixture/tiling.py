@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,8 +21,8 @@ class Panels(NamedTuple):
 
     block: int  # columns
     group: int  # components
-    size: int  # the length of one panel
-    stride: int  # the length of all of a fit's
+    panel_size: int  # the length of one panel
+    panel_stride: int  # the length of all of a fit's
 
 
 class _Footprint(NamedTuple):
@@ -32,8 +31,7 @@ class _Footprint(NamedTuple):
     resident_blocks: int  # of one processor
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     program: Program
     threads: int
     shared: int
@@ -70,7 +68,7 @@ def gpu_tiling(
         # Sums that stay in registers through the E-step leave it room for only eight columns.
         width = 8 if large_patches and patches <= threads else usual_block
         columns = round_up(dim, width)
-        scratch = max(threads // 32 * _panels(shape, real, width, group).size, _FLUSH_WIDTH * threads)
+        scratch = max(threads // 32 * _panels(shape, real, width, group).panel_size, _FLUSH_WIDTH * threads)
         reals = scratch + (columns + components) * (tile + vector) + columns // span * vector
         shared = reals * real.itemsize
         blocks = min(shared_limit // (shared + 1024), _REGISTER_FILE // (threads * registers))
