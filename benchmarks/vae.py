@@ -11,7 +11,7 @@ import mixwell
 from benchmarks.timing import Row, run_rows, wall_seconds
 from benchmarks.variational import VAE_SIZES, torch_tf32
 from mixwell_kernels import VaeWeights
-from mixwell_kernels.vae.packed import TrainingState
+from mixwell_kernels.vae.step import TrainingState
 from mixwell_kernels.vae.training import Trainer
 
 BATCH_SIZE = 128

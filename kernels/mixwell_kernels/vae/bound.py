@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from mixwell_kernels.checks import check_finite, check_tensor, resolve_seed
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.runtime import aligned, backend_for, mailbox_for, precision_name
-from mixwell_kernels.vae import batched, fused
+from mixwell_kernels.vae import fused
+from mixwell_kernels.vae.coding import batches, check_rows, two_layers
+from mixwell_kernels.vae.rows import row_kernel
 from mixwell_kernels.vae.weights import VaeWeights
-
-Tensor = torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -55,28 +56,27 @@ def elbo(
 
     if backend.gpu and fused.suits(dtype, weights.sizes, rows):
         path, tf32, noise = "fused", False, None if noise is None else aligned(noise)
-        terms = fused.run(backend, weights, aligned(x), noise, seed, address)
+        bound, recon, kl = fused.run(backend, weights, aligned(x), noise, seed, address)
     else:
+        # Four matrix products and two kernels for each batch.
         path, tf32 = "batched", tf32 and x.is_cuda and dtype == torch.float32
-        terms = batched.run(backend, weights, x, noise, seed, address, tf32, between_batches)
-    bound, recon, kl = terms
+        bound, recon, kl = x.new_empty((3, rows)).unbind()
+        latent = row_kernel(backend, "vae/elbo_batched.cu", "latent", dtype, latent_dim)
+        reconstruction = row_kernel(backend, "vae/elbo_batched.cu", "reconstruction", dtype, input_dim)
+        for part in batches(weights, rows, between_batches):
+            inputs, given = aligned(x[part]), None if noise is None else aligned(noise[part])
+            z = x.new_empty((len(inputs), latent_dim))
+            latent(
+                len(z), heads=two_layers(inputs, weights.encoder, weights.heads, tf32), noise=given,
+                bias=weights.heads.bias, z=z, kl=kl[part], dim=latent_dim, first_row=part.start, seed=seed,
+            )  # fmt: skip
+            reconstruction(
+                len(z), logits=two_layers(z, weights.decoder, weights.output, tf32), x=inputs, dim=input_dim,
+                bias=weights.output.bias, kl=kl[part], recon=recon[part], elbo=bound[part], mailbox=address,
+            )  # fmt: skip
     if validate and mailbox.collect()[0]:
         _raise_if_not_finite(weights, bound, x, noise)
     return Elbo(bound, recon, kl, "tf32" if tf32 else precision_name(dtype), path, seed)
-
-
-def check_rows(name: str, weights: VaeWeights, x: Tensor) -> None:
-    """Require rows that fit the network, with values in [0, 1]. Waits for the device."""
-    check_tensor(name, x, "rows", weights.sizes[0], like=weights.encoder.weight)
-    low, high = torch.stack(torch.aminmax(x.detach())).tolist()
-    if low >= 0 and high <= 1:
-        return
-    check_finite(name, x)
-    row, column = divmod(int(x.argmax() if high > 1 else x.argmin()), x.shape[1])
-    raise InputError(
-        f"{name}[{row}, {column}] is {x[row, column].item():.9g}, but the likelihood is Bernoulli; scale "
-        f"{name} to [0, 1], for example by dividing 8-bit pixels by 255, or clip any rounding error"
-    )
 
 
 def _raise_if_not_finite(weights: VaeWeights, bound: Tensor, x: Tensor, noise: Tensor | None) -> None:

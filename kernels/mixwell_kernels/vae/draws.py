@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mixwell_kernels.checks import (
@@ -22,8 +23,6 @@ from mixwell_kernels.vae.rows import RowKernel, RowLayout
 MAX_ROWS = 2**31 - 1
 MAX_COMPONENTS = 1024
 MAX_DIM = 2**20  # with MAX_COMPONENTS, keeps offsets within a row in 32 bits
-
-Tensor = torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def design(name: str, gpu: bool, dtype: torch.dtype, count: int, dim: int) -> tu
 
 @functools.lru_cache(256)
 def _kernel(backend: Backend, name: str, dtype: torch.dtype, count: int, dim: int) -> RowKernel:
-    return RowKernel.load(backend, *design(name, backend.gpu, dtype, count, dim), name, count * dim)
+    return RowKernel(backend, *design(name, backend.gpu, dtype, count, dim), name, count * dim)
 
 
 def _sizes(mu: Tensor) -> tuple[int, int, int]:

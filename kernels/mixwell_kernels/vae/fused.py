@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixwell_kernels.runtime import Backend, Kernel, Program
 from mixwell_kernels.vae.rows import RowLayout
-from mixwell_kernels.vae.weights import VaeWeights
+from mixwell_kernels.vae.weights import Sizes, VaeWeights
 
 # Every block reads all the weights. Past these sizes, separate matrix products are quicker.
 MAX_ROWS = 1024
@@ -15,8 +15,6 @@ _MAX_WEIGHT_BYTES = 4 << 20
 _MAX_READ_BYTES = 512 << 20
 _MAX_SHARED_BYTES = 64 << 10
 _BLOCK_ROWS, _THREADS = 2, 512
-
-Sizes = tuple[int, int, int]
 
 
 def program(dtype: torch.dtype, sizes: Sizes) -> Program:

@@ -4,19 +4,16 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from mixwell_kernels.checks import check_range, resolve_seed
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.runtime import Backend, aligned, backend_for
-from mixwell_kernels.vae.batched import batch_rows, workspace_bytes
-from mixwell_kernels.vae.bound import check_rows
-from mixwell_kernels.vae.coding import check_overflow, logits_before_bias, posterior
+from mixwell_kernels.vae import coding
 from mixwell_kernels.vae.rows import row_kernel
 from mixwell_kernels.vae.weights import VaeWeights
 
 MAX_DRAWS = 2**32
-
-Tensor = torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -30,8 +27,8 @@ class LogLikelihood:
 
 def likelihood_bytes(backend: Backend, weights: VaeWeights, rows: int, n: int) -> int:
     """The device memory that a call needs, its results included."""
-    at_once = min(rows * n, batch_rows(backend, weights))
-    return workspace_bytes(backend, weights, at_once) + 64 * at_once + 48 * rows
+    at_once = min(rows * n, coding.batch_rows(backend, weights))
+    return coding.workspace_bytes(backend, weights, at_once) + 64 * at_once + 48 * rows
 
 
 def log_likelihood(
@@ -43,18 +40,18 @@ def log_likelihood(
 ) -> LogLikelihood:
     """Estimate log p(x) from `n` draws of each row's posterior. In expectation it is a lower bound."""
     check_range("n", n, 1, MAX_DRAWS)
-    check_rows("x", weights, x)
+    coding.check_rows("x", weights, x)
     seed, backend, (input_dim, _, latent_dim) = resolve_seed(seed), backend_for(x.device), weights.sizes
     propose = row_kernel(backend, "vae/likelihood.cu", "propose", x.dtype, latent_dim)
     weigh = row_kernel(backend, "vae/likelihood.cu", "weigh", x.dtype, input_dim)
-    room = batch_rows(backend, weights)
+    room = coding.batch_rows(backend, weights)
     rows_at_once = max(1, room // n)
     # The logs of the sums of the weights and of their squares.
     totals = x.new_full((2, len(x)), -math.inf, dtype=torch.float64)
     for first_row in range(0, len(x), rows_at_once):
         part = slice(first_row, first_row + rows_at_once)
         inputs = aligned(x[part].detach())
-        heads = posterior(weights, inputs)
+        heads = coding.posterior(weights, inputs)
         for first_draw in range(0, n, room):
             if (first_row or first_draw) and check_cancelled:
                 backend.synchronize()
@@ -68,10 +65,10 @@ def log_likelihood(
                 first_row=first_row, first_draw=first_draw, seed=seed,
             )  # fmt: skip
             weigh(
-                count, logits=logits_before_bias(weights, z), bias=weights.output.bias, x=inputs,
-                log_ratio=log_ratio, log_weights=log_weights, dim=input_dim, draws=draws,
+                count, logits=coding.two_layers(z, weights.decoder, weights.output), bias=weights.output.bias,
+                x=inputs, log_ratio=log_ratio, log_weights=log_weights, dim=input_dim, draws=draws,
             )  # fmt: skip
             sums = torch.stack([log_weights, 2 * log_weights]).logsumexp(2)
             totals[:, part] = torch.logaddexp(totals[:, part], sums)
-    check_overflow("the log-likelihood", totals)
+    coding.check_overflow("the log-likelihood", totals)
     return LogLikelihood(totals[0] - math.log(n), (2 * totals[0] - totals[1]).exp(), seed)

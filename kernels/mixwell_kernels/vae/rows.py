@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mixwell_kernels.runtime import Backend, Kernel, Program, next_power_of_two
+from mixwell_kernels.runtime import Backend, Program, next_power_of_two
 
 _CPU_BLOCK_VALUES = 1 << 15  # enough work to be worth waking another core
 
@@ -35,25 +35,19 @@ class RowLayout:
         return Program.of(source, "", real=dtype, **layout, **constants)
 
 
-@dataclass(frozen=True)
 class RowKernel:
-    kernel: Kernel
-    threads: int
-    rows_per_block: int
-
-    @classmethod
-    def load(
-        cls, backend: Backend, layout: RowLayout, program: Program, name: str, row_values: int
-    ) -> "RowKernel":
-        rows = layout.threads // layout.team if backend.gpu else max(1, _CPU_BLOCK_VALUES // row_values)
-        return cls(backend.kernel(program, name), layout.threads, rows)
+    def __init__(self, backend: Backend, layout: RowLayout, program: Program, name: str, values: int) -> None:
+        """`values` are those that the kernel reads for one row."""
+        self._kernel, self._threads = backend.kernel(program, name), layout.threads
+        cpu_rows = max(1, _CPU_BLOCK_VALUES // values)
+        self._block_rows = layout.threads // layout.team if backend.gpu else cpu_rows
 
     def __call__(self, rows: int, **arguments: Any) -> None:
-        self.kernel(-(-rows // self.rows_per_block), self.threads, rows=rows, **arguments)
+        self._kernel(-(-rows // self._block_rows), self._threads, rows=rows, **arguments)
 
 
 @functools.lru_cache(512)
 def row_kernel(backend: Backend, source: str, name: str, dtype: torch.dtype, dim: int) -> RowKernel:
     """For rows of `dim` values, in the usual layout."""
     layout = RowLayout.choose(backend.gpu, dim)
-    return RowKernel.load(backend, layout, layout.program(source, dtype), name, dim)
+    return RowKernel(backend, layout, layout.program(source, dtype), name, dim)

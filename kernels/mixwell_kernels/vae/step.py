@@ -6,26 +6,48 @@ large ones and on the CPU, a library does. The step count is on the device, so o
 """
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mixwell_kernels.runtime import Launch, Program, backend_for
-from mixwell_kernels.vae.batched import product
-from mixwell_kernels.vae.packed import Packed, Sizes, layer_shapes, width
+from mixwell_kernels.vae.coding import product
 from mixwell_kernels.vae.rows import RowLayout
+from mixwell_kernels.vae.weights import Layer, Sizes, VaeWeights
 
+LAYERS = ("encoder", "heads", "decoder", "output")
 # Rows times parameters. Past this, cuBLAS's quicker products make up for launching them one by one.
 MAX_FUSED_WORK = 1 << 29
 _THREADS, _UNROLL = 256, 4
 _CPU_BLOCK_VALUES = 1 << 17
 
-Tensor = torch.Tensor
+
+@dataclass(frozen=True, eq=False)
+class TrainingState:
+    """A VAE between epochs. Training makes new states, and never changes one."""
+
+    weights: VaeWeights
+    # Adam's two moments for each of LAYERS, (2, outputs, inputs + 1) with the bias last. Empty until trained.
+    moments: tuple[Tensor, ...] = ()
+    steps: int = 0
+    epochs: int = 0
 
 
 def program(gpu: bool, dtype: torch.dtype, fused: bool) -> Program:
     return _layout(gpu, fused).program("vae/training.cu", dtype, FUSED=fused, UNROLL=_UNROLL)
+
+
+def width(size: int) -> int:
+    """The columns of an activation: its values, a one for the next layer's bias, and zeros."""
+    return size // 4 * 4 + 4
+
+
+def layer_shapes(sizes: Sizes) -> list[tuple[int, int]]:
+    """The padded (outputs, inputs) of each of LAYERS."""
+    inputs, hidden, latent = map(width, sizes)
+    return [(hidden, inputs), (2 * latent, hidden), (hidden, latent), (inputs, hidden)]
 
 
 def parameter_count(sizes: Sizes) -> int:
@@ -37,6 +59,34 @@ def row_values(sizes: Sizes) -> int:
     """A bound on the values that a step holds for each row of a batch."""
     inputs, hidden, latent = map(width, sizes)
     return 4 * inputs + 5 * hidden + 9 * latent
+
+
+class Packed:
+    """A padded copy of a training state, which the kernels change in place.
+
+    Each of `layers` is (3, outputs, inputs): the weights with their bias, then the two moments.
+    """
+
+    def __init__(self, state: TrainingState) -> None:
+        self.sizes, shapes = state.weights.sizes, layer_shapes(state.weights.sizes)
+        counts = [3 * outputs * inputs for outputs, inputs in shapes]
+        self.values = state.weights.encoder.weight.new_zeros(sum(counts))
+        self.layers, self._unpadded = [], []
+        for index, (name, values) in enumerate(zip(LAYERS, self.values.split(counts), strict=True)):
+            self.layers.append(values.view(3, *shapes[index]))
+            layer, parts = getattr(state.weights, name), 2 if name == "heads" else 1  # each part is padded
+            outputs, inputs = len(layer.weight) // parts, layer.weight.shape[1] + 1
+            view = self.layers[-1].unflatten(1, (parts, -1))[:, :, :outputs, :inputs]
+            self._unpadded.append(view)
+            view[0, :, :, :-1] = layer.weight.view(parts, outputs, -1)
+            view[0, :, :, -1] = layer.bias.view(parts, outputs)
+            if state.moments:
+                view[1:] = state.moments[index].view(2, parts, outputs, inputs)
+
+    def state(self, steps: int, epochs: int) -> TrainingState:
+        layers = [Layer(_copy(view[0, ..., :-1], 0), _copy(view[0, ..., -1], 0)) for view in self._unpadded]
+        moments = tuple(_copy(view[1:], 1) for view in self._unpadded)
+        return TrainingState(VaeWeights(*layers), moments, steps, epochs)
 
 
 class TrainingStep:
@@ -140,3 +190,7 @@ def _squares(rows: int, columns: int, side: int) -> int:
 
 def _stored(matrix: Tensor) -> Tensor:
     return matrix if matrix.is_contiguous() else matrix.T
+
+
+def _copy(view: Tensor, parts_axis: int) -> Tensor:
+    return view.clone(memory_format=torch.contiguous_format).flatten(parts_axis, parts_axis + 1)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mixwell_kernels.checks import check_range, resolve_seed
 from mixwell_kernels.errors import CheckCancelled, InputError
 from mixwell_kernels.runtime import backend_for
-from mixwell_kernels.vae.bound import check_rows, elbo
-from mixwell_kernels.vae.packed import Packed, TrainingState
-from mixwell_kernels.vae.step import TrainingStep, parameter_count, row_values
+from mixwell_kernels.vae.bound import elbo
+from mixwell_kernels.vae.coding import check_rows
+from mixwell_kernels.vae.step import Packed, TrainingState, TrainingStep, parameter_count, row_values
 from mixwell_kernels.vae.weights import VaeWeights
 
 DEFAULT_BATCH_SIZE, DEFAULT_LEARNING_RATE = 128, 1e-3
@@ -22,8 +23,6 @@ MAX_EPOCHS = 10**6
 GPU_PAUSE_WORK, CPU_PAUSE_WORK = 1 << 35, 1 << 29
 _MAX_STEPS_BETWEEN_PAUSES = 512
 _GENTLE_RATE = 0.003
-
-Tensor = torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,8 @@ class Trainer:
         self._packed = Packed(state)
         x = x.detach().contiguous()
         self._step = TrainingStep(self._packed, x, self._batch_size, learning_rate, self.seed, state.steps)
-        self._whole = True
-        self._probe = x[:DEFAULT_BATCH_SIZE] if learning_rate > _GENTLE_RATE else None
+        self._between_epochs = True
+        self._final_batch = x[:DEFAULT_BATCH_SIZE] if learning_rate > _GENTLE_RATE else None
         self.path = "fused" if self._step.fused else "batched"
 
     def run(self, epochs: int) -> Iterator[int]:
@@ -90,13 +89,13 @@ class Trainer:
         An epoch that ends with anything not finite is dropped, and ends the run with `diverged` set.
         """
         check_range("epochs", epochs, 1, MAX_EPOCHS)
-        if not self._whole:
+        if not self._between_epochs:
             raise InputError("this trainer stopped inside an epoch; make a new one from its state")
         budget = GPU_PAUSE_WORK if self._backend.gpu else CPU_PAUSE_WORK
         burst = max(1, min(budget // self._step.work, _MAX_STEPS_BETWEEN_PAUSES))
         steps = -(-self._rows // self._batch_size)
         for _ in range(epochs):
-            self._whole = False
+            self._between_epochs = False
             self._step.order.copy_(shuffled(self.seed, self.state.epochs, self._rows))
             self._step.losses.zero_()
             for first in range(0, steps, burst):
@@ -111,16 +110,14 @@ class Trainer:
                 self.diverged = True
                 return
             self.history.append(epoch)
-            self.state, self._whole = state, True
+            self.state, self._between_epochs = state, True
             yield self._rows - first * self._batch_size
 
     def _assess(self, weights: VaeWeights) -> Epoch | None:
         figures = [self._step.losses.sum() / -self._rows, self._packed.values.sum().double()]
-        if self._validation is not None:
-            held = elbo(
-                weights, self._validation, seed=self.seed, validate=False, between_batches=self._check
-            )
-            figures.append(held.elbo.mean(dtype=torch.float64))
+        if (x := self._validation) is not None:
+            bounds = elbo(weights, x, seed=self.seed, validate=False, between_batches=self._check).elbo
+            figures.append(bounds.mean(dtype=torch.float64))
         values = torch.stack(figures).tolist()
         if not all(map(math.isfinite, values)):
             return None
@@ -131,9 +128,9 @@ class Trainer:
 
         None at learning rates too low for one step to ruin the weights.
         """
-        if self._probe is None:
+        if self._final_batch is None:
             return None
-        bounds = elbo(self.state.weights, self._probe, seed=self.seed, validate=False).elbo
+        bounds = elbo(self.state.weights, self._final_batch, seed=self.seed, validate=False).elbo
         return float(bounds.mean(dtype=torch.float64).nan_to_num(-math.inf, -math.inf, -math.inf))
 
 

@@ -13,6 +13,7 @@ MAX_WIDTH = 2**20
 MAX_PARAMETERS = 2**30
 _LAYERS = ("encoder.0", "fc_mu", "fc_logvar", "decoder.0", "decoder.2")
 KEYS = tuple(f"{layer}.{part}" for layer in _LAYERS for part in ("weight", "bias"))
+Sizes = tuple[int, int, int]
 
 
 def parameter_shapes(input_dim: int, hidden_dim: int, latent_dim: int) -> dict[str, tuple[int, ...]]:
@@ -102,7 +103,7 @@ class VaeWeights:
         return cls.of(state_dict, device, dtype)
 
     @functools.cached_property
-    def sizes(self) -> tuple[int, int, int]:
+    def sizes(self) -> Sizes:
         """(input_dim, hidden_dim, latent_dim)."""
         hidden_dim, input_dim = self.encoder.weight.shape
         return input_dim, hidden_dim, self.decoder.weight.shape[1]

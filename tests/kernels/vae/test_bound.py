@@ -6,7 +6,7 @@ import torch
 
 from mixwell_kernels import InputError, LimitError, VaeWeights, elbo
 from mixwell_kernels.runtime import backend_for
-from mixwell_kernels.vae import batched, fused
+from mixwell_kernels.vae import coding, fused
 from tests import philox
 from tests.kernels.vae.networks import Reference, problem
 
@@ -55,8 +55,8 @@ def test_a_network_too_wide_for_one_block_is_batched(device):
 
 
 def test_a_seed_gives_each_row_its_noise_however_rows_are_batched(device, path, monkeypatch):
-    monkeypatch.setattr(batched, "GPU_BATCH_BYTES", 1)
-    monkeypatch.setattr(batched, "CPU_BATCH_BYTES", 1)
+    monkeypatch.setattr(coding, "GPU_BATCH_BYTES", 1)
+    monkeypatch.setattr(coding, "CPU_BATCH_BYTES", 1)
     weights, x, _ = problem(37, (13, 9, 11), torch.float32, device)
     noise, pauses = philox.normals(7, philox.LATENT_NOISE, 37, 11), []
     expected = Reference(weights).terms(x, noise)

@@ -5,7 +5,7 @@ import torch
 from torch.distributions import Normal
 
 from mixwell_kernels import InputError, LimitError
-from mixwell_kernels.vae import batched, coding
+from mixwell_kernels.vae import coding
 from mixwell_kernels.vae.likelihood import log_likelihood
 from tests import philox
 from tests.kernels.vae.networks import Reference, problem
@@ -14,8 +14,8 @@ from tests.kernels.vae.networks import Reference, problem
 @pytest.fixture
 def small_batches(monkeypatch):
     """Of 16 rows."""
-    monkeypatch.setattr(batched, "GPU_BATCH_BYTES", 1)
-    monkeypatch.setattr(batched, "CPU_BATCH_BYTES", 1)
+    monkeypatch.setattr(coding, "GPU_BATCH_BYTES", 1)
+    monkeypatch.setattr(coding, "CPU_BATCH_BYTES", 1)
 
 
 @pytest.mark.parametrize(("n", "batches"), [(1, 1), (5, 3), (37, 21)])

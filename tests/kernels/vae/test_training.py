@@ -7,7 +7,7 @@ import torch
 from mixwell_kernels import InputError, LimitError, elbo
 from mixwell_kernels.runtime import backend_for
 from mixwell_kernels.vae import step, training
-from mixwell_kernels.vae.packed import TrainingState
+from mixwell_kernels.vae.step import TrainingState
 from mixwell_kernels.vae.training import Epoch, Trainer, shuffled, training_warnings
 from tests import philox
 from tests.kernels.vae.networks import Reference, problem

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mixwell_kernels import VaeWeights, elbo
-from mixwell_kernels.vae.packed import TrainingState
+from mixwell_kernels.vae.step import TrainingState
 from mixwell_kernels.vae.training import Trainer
 from mixwell_server.resources.vae import Vae
 from mixwell_server.store.snapshot import Snapshot
