@@ -1,32 +1,17 @@
 """Self-normalised importance sampling between two Gaussian mixtures, in one pass."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from mixwell_kernels.checks import (
-    FLOAT_TYPES,
-    check_finite,
-    check_range,
-    check_tensor,
-    resolve_seed,
-)
+from mixwell_kernels.checks import FLOAT_TYPES, check_finite, check_range, check_tensor, resolve_seed
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
-from mixwell_kernels.importance.layout import Layout, choose_layout
-from mixwell_kernels.importance.tables import suits_float32, table_of
-from mixwell_kernels.runtime import (
-    Backend,
-    Kernel,
-    aligned,
-    backend_for,
-    mailbox_for,
-    precision_name,
-    select_device,
-)
+from mixwell_kernels.importance.layout import plan_of, suits_float32, table_of
+from mixwell_kernels.runtime import Kernel, aligned, backend_for, mailbox_for, precision_name, select_device
 
 MAX_SAMPLES = 10**12
 MAX_DIM = 1024
@@ -36,7 +21,6 @@ MAX_MATRIX_ENTRIES = 2**26  # components x dim x dim, for full and tied covarian
 # Multiply-adds in one launch: some tens of milliseconds, so that a long call can be stopped.
 GPU_LAUNCH_WORK = 1 << 35
 CPU_LAUNCH_WORK = 1 << 29
-_CPU_BLOCKS = 256  # not the core count, so that a result does not depend on it
 _CPU_BLOCK_WORK = 1 << 19
 _SCALAR_WORK = 16  # a component's exponential and bookkeeping, in multiply-adds
 
@@ -46,7 +30,7 @@ _ROUNDING = 1e-3
 
 @dataclass(frozen=True)
 class ImportanceEstimate:
-    mean: torch.Tensor  # (dim,), float64, on the device that ran
+    mean: Tensor  # (dim,), float64, on the device that ran
     ess: float  # (sum of weights)^2 / sum of squared weights
     log_evidence: float  # the log of the mean weight
     n: int
@@ -89,7 +73,7 @@ def ess_warnings(ess: float, n: int) -> list[str]:
 def importance(
     target: Mixture,
     proposal: Mixture,
-    samples: torch.Tensor | None = None,
+    samples: Tensor | None = None,
     n: int | None = None,
     *,
     seed: int | None = None,
@@ -125,7 +109,7 @@ def importance(
 
 
 def resolve_source(
-    dim: int, samples: torch.Tensor | None, n: int | None, seed: int | None, device: torch.device | str | None
+    dim: int, samples: Tensor | None, n: int | None, seed: int | None, device: torch.device | str | None
 ) -> tuple[int, int | None, torch.device]:
     """The number of samples, the seed of those that are to be drawn, and where the work runs."""
     if samples is not None and n is None:
@@ -148,7 +132,7 @@ class FusedProblem:
         self,
         target: Mixture,
         proposal: Mixture,
-        samples: torch.Tensor | None,
+        samples: Tensor | None,
         n: int | None,
         seed: int | None,
         device: torch.device | str | None,
@@ -161,7 +145,7 @@ class FusedProblem:
         self.dtype, self.backend = _choose_dtype(target, proposal, stored, dtype), backend_for(device)
         self.precision = precision_name(self.dtype)
         dense = not target.diagonal, not proposal.diagonal
-        self.plan = _plan(self.backend, target.dim, dense, self.dtype, stored)
+        self.plan = plan_of(self.backend, target.dim, dense, self.dtype, stored)
         padded = self.plan.layout.padded
         p, q = (table_of(mixture, self.backend.device, self.dtype, padded) for mixture in (target, proposal))
         self.target, self.proposal = p, q
@@ -177,9 +161,7 @@ class FusedProblem:
         budget = GPU_LAUNCH_WORK if self.backend.gpu else CPU_LAUNCH_WORK
         return blocks, blocks * tile * max(1, budget // (work * blocks * tile))
 
-    def launch(
-        self, kernel: Kernel, blocks: int, begin: int, end: int, **outputs: torch.Tensor | None
-    ) -> None:
+    def launch(self, kernel: Kernel, blocks: int, begin: int, end: int, **outputs: Tensor | None) -> None:
         layout, p, q = self.plan.layout, self.target, self.proposal
         outputs = dict.fromkeys(("records", "log_weights", "offsets")) | outputs
         kernel(
@@ -195,24 +177,6 @@ class FusedProblem:
             f"the importance weights overflow {self.precision}: the samples are too many standard deviations "
             "from the target or the proposal. Check their scales and locations"
         )
-
-
-@dataclass(frozen=True)
-class _Plan:
-    layout: Layout
-    accumulate: Kernel
-    finish: Kernel
-    most_blocks: int
-
-
-@functools.lru_cache(128)
-def _plan(
-    backend: Backend, dim: int, dense: tuple[bool, bool], dtype: torch.dtype, stored: torch.dtype | None
-) -> _Plan:
-    layout = choose_layout(backend.gpu, dim, *dense, dtype, stored)
-    accumulate, finish = (backend.kernel(layout.program, name) for name in ("accumulate", "finish"))
-    blocks = backend.processors * accumulate.resident_blocks(layout.threads) if backend.gpu else _CPU_BLOCKS
-    return _Plan(layout, accumulate, finish, blocks)
 
 
 def _work(mixture: Mixture) -> int:

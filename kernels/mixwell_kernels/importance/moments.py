@@ -45,22 +45,14 @@ class Moments:
         rows, width = values.shape
         if backend.gpu:
             lanes = max(1, min(4 * backend.processors * _GPU_THREADS // width, rows // _LANE_VALUES[True]))
-            shape = -(-lanes * width // _GPU_THREADS), _GPU_THREADS, 0
+            grid = -(-lanes * width // _GPU_THREADS), _GPU_THREADS, 0
         else:
             lanes = max(1, min(_CPU_LANES, rows * width // _LANE_VALUES[False]))
-            shape = lanes, 1, 8 * _SUMS * width
+            grid = lanes, 1, 8 * _SUMS * width
         sums = centre.new_empty(lanes, _SUMS, width)
         kernel = backend.kernel(program(values.dtype), "moments")
-        kernel(
-            *shape,
-            values=values,
-            weights=weights,
-            centre=centre,
-            sums=sums,
-            rows=rows,
-            width=width,
-            lanes=lanes,
-        )
+        tensors = {"values": values, "weights": weights, "centre": centre, "sums": sums}
+        kernel(*grid, **tensors, rows=rows, width=width, lanes=lanes)
         return cls(sums.sum(0), centre, log_unit)
 
     def plus(self, other: "Moments | None") -> "Moments":

@@ -8,6 +8,8 @@ from mixwell_kernels.runtime import Backend, Program
 
 NOISE_PROGRAM = Program.of("importance/noise.cu")
 _PASS_ELEMENTS = 1 << 22
+_FEWEST, _MOST_OWN_DRAWS = 100, 8192
+_NOISE = 7  # standard errors
 
 
 class Proposal:
@@ -51,10 +53,6 @@ class Proposal:
             white = offsets.mul_(whiteners[:, None]) if self._diagonal else offsets @ whiteners.mT
             total = total.logaddexp((log_peaks[:, None] - 0.5 * white.square_().sum(2)).logsumexp(0))
         return total
-
-
-_FEWEST, _MOST_OWN_DRAWS = 100, 8192
-_NOISE = 7  # standard errors
 
 
 class SampleCheck:

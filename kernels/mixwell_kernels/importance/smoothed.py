@@ -1,8 +1,8 @@
 """Pareto-smoothed importance sampling: between two mixtures, for a model, or from log weights."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -59,19 +59,13 @@ def weigh_mixture(
 
     def moved(estimates: Estimates) -> Estimates:
         mean, log_evidence = estimates.mean + origin.cpu(), estimates.log_evidence + problem.log_constant
-        estimates = dataclasses.replace(estimates, mean=mean, log_evidence=log_evidence)
-        return _allow_for_rounding(estimates, problem.dtype, target.dim)
+        return replace(estimates, mean=mean, log_evidence=log_evidence)
 
-    raw = moved(result.raw)
+    raw, resampled = moved(result.raw), None if result.resampled is None else result.resampled + origin
     checked = ImportanceEstimate(raw.mean, raw.ess, raw.log_evidence, n, problem.precision, None, target)
-    return dataclasses.replace(
-        result,
-        raw=raw,
-        smoothed=moved(result.smoothed),
-        resampled=None if result.resampled is None else result.resampled + origin,
-        precision=problem.precision,
-        warnings=checked.warnings + _tail_warnings(result),
-    )
+    warnings = checked.warnings + _tail_warnings(result)
+    result = replace(result, raw=raw, smoothed=moved(result.smoothed), resampled=resampled, warnings=warnings)
+    return _allow_for_rounding(result, problem.dtype, target.dim)
 
 
 def weigh_model(
@@ -88,8 +82,8 @@ def weigh_model(
     target, backend = density.target, density.backend
     estimate.check_same_dimension(target.dim, proposal.dim)
     n = estimate.resolve_source(target.dim, samples, n, wanted.seed, backend.device)[0]
-    width = target.dim + sum(target.model.variables[name].size for name in variables)
-    rows = min(batch_rows(backend, 16 * width), density.points_between_checks)
+    sizes = [target.model.variables[name].size for name in variables]
+    rows = min(batch_rows(backend, 16 * (target.dim + sum(sizes))), density.points_between_checks)
     source, tally = Proposal(proposal, backend), Tally(backend, n, wanted)
     undefined = torch.zeros((), dtype=torch.int64, device=backend.device)
     check = SampleCheck(proposal, backend)
@@ -118,17 +112,10 @@ def weigh_model(
     warnings = check.warnings(source) + ess_warnings(result.raw.ess, n) + _tail_warnings(result)
     if count := int(undefined):
         warnings.append(f"the target's log density is NaN at {count:,} of {n:,} samples, which got no weight")
-    sizes = [target.model.variables[name].size for name in variables]
     for name, variances in zip(variables, result.raw.variance[target.dim :].split(sizes), strict=True):
         if not variances.isfinite().all():
             warnings.append(f"{name} is NaN or overflows at some samples, so its estimates are not finite")
-    return dataclasses.replace(
-        result,
-        raw=_allow_for_rounding(result.raw, density.dtype, target.dim),
-        smoothed=_allow_for_rounding(result.smoothed, density.dtype, target.dim),
-        precision=precision_name(density.dtype),
-        warnings=warnings,
-    )
+    return _allow_for_rounding(replace(result, warnings=warnings), density.dtype, target.dim)
 
 
 def psis(
@@ -159,13 +146,16 @@ def psis(
         result = tally.finish()
     except UnusableWeightsError:
         raise InputError("log_weights are all -inf; at least one sample must have some weight") from None
-    return dataclasses.replace(result, warnings=ess_warnings(result.raw.ess, n) + _tail_warnings(result))
+    return replace(result, warnings=ess_warnings(result.raw.ess, n) + _tail_warnings(result))
 
 
-def _allow_for_rounding(estimates: Estimates, dtype: torch.dtype, dim: int) -> Estimates:
-    """An exact proposal leaves no sampling error, but the log densities are still rounded."""
-    least = _LEAST_ERROR + 4 * torch.finfo(dtype).eps * (abs(estimates.log_evidence) + dim)
-    return dataclasses.replace(estimates, log_evidence_error=max(estimates.log_evidence_error, least))
+def _allow_for_rounding(result: SmoothedEstimate, dtype: torch.dtype, dim: int) -> SmoothedEstimate:
+    """An exact proposal leaves no sampling error, but the log densities are still rounded to `dtype`."""
+    widened = []
+    for estimates in result.raw, result.smoothed:
+        least = _LEAST_ERROR + 4 * torch.finfo(dtype).eps * (abs(estimates.log_evidence) + dim)
+        widened.append(replace(estimates, log_evidence_error=max(estimates.log_evidence_error, least)))
+    return replace(result, raw=widened[0], smoothed=widened[1], precision=precision_name(dtype))
 
 
 def _tail_warnings(result: SmoothedEstimate) -> list[str]:

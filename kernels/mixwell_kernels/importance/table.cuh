@@ -1,4 +1,4 @@
-// A Gaussian mixture as the kernels read it (tables.py writes it). Rows are padded with zeros
+// A Gaussian mixture as the kernels read it (layout.py writes it). Rows are padded with zeros
 // from DIM to PADDED values.
 //
 // A mean is split into its nearest `real` and a small remainder. Subtracting the first from a

@@ -8,15 +8,16 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.importance.moments import Estimates, Moments
 from mixwell_kernels.importance.pareto import smooth_tail, tail_length, trusted_k
-from mixwell_kernels.importance.reservoir import MAX_RESAMPLED, Reservoir
 from mixwell_kernels.runtime import Backend
 
+MAX_RESAMPLED = 1 << 27
 _BATCH_BYTES = {True: 64 << 20, False: 4 << 20}  # on a GPU, and on the CPU
 _ROW_BYTES = 32  # a row's log weight and weight, with working copies
 
@@ -69,6 +70,33 @@ def batch_rows(backend: Backend, row_bytes: int) -> int:
     return max(1, _BATCH_BYTES[backend.gpu] // max(row_bytes, _ROW_BYTES))
 
 
+class _Reservoir:
+    """Resamples in one pass: after each batch, every place holds an independent draw from all rows so far."""
+
+    def __init__(self, count: int, like: torch.Tensor, seed: int) -> None:
+        self.values = like.new_empty(count, like.shape[1])
+        self.rows = torch.empty(count, dtype=torch.int64, device=like.device)
+        self._random = np.random.Generator(np.random.Philox(seed))
+        self._log_total = -math.inf
+
+    def offer(self, rows: _Rows, weights: torch.Tensor, log_unit: float) -> None:
+        """`weights` are in units of exp(log_unit)."""
+        mass = float(weights.sum())
+        if not mass > 0:
+            return
+        log_mass = math.log(mass) + log_unit
+        self._log_total = float(np.logaddexp(self._log_total, log_mass))
+        taken = self._random.binomial(len(self.rows), min(1, math.exp(log_mass - self._log_total)))
+        if not taken:
+            return
+        # In integers, since a GPU's running sum of floats differs from run to run.
+        ends = (weights / mass * 2.0**61).long().cumsum(0)
+        places = torch.from_numpy(self._random.choice(len(self.rows), taken, replace=False)).to(ends.device)
+        points = torch.from_numpy(self._random.integers(int(ends[-1]), size=taken)).to(ends.device)
+        chosen = torch.searchsorted(ends, points, right=True)
+        self.values[places], self.rows[places] = rows.values[chosen], rows.numbers[chosen]
+
+
 class Tally:
     """Takes `n` rows in order. A log weight of -inf is a weight of zero."""
 
@@ -80,7 +108,7 @@ class Tally:
         self._heavy: list[_Rows] = []
         self._light: Moments | None = None
         self._centre: torch.Tensor | None = None
-        self._reservoir: Reservoir | None = None
+        self._reservoir: _Reservoir | None = None
         self._log_weights = torch.empty(n * wanted.log_weights, dtype=torch.float64, device=backend.device)
 
     def add(self, values: torch.Tensor, log_weights: torch.Tensor) -> None:
@@ -129,8 +157,8 @@ class Tally:
 
     def _offer(self, rows: _Rows, weights: torch.Tensor, log_unit: float) -> None:
         if count := self._wanted.resample:
-            self._reservoir = self._reservoir or Reservoir(count, rows.values, self._wanted.seed)
-            self._reservoir.offer(rows.values, rows.numbers, weights, log_unit)
+            self._reservoir = self._reservoir or _Reservoir(count, rows.values, self._wanted.seed)
+            self._reservoir.offer(rows, weights, log_unit)
 
     def finish(self) -> SmoothedEstimate:
         if self._centre is None:

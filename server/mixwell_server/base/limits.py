@@ -3,7 +3,7 @@
 from mixwell.wire.codec import MAX_AXES
 from mixwell_kernels.compiler import limits as compiler
 from mixwell_kernels.importance import estimate
-from mixwell_kernels.importance.reservoir import MAX_RESAMPLED
+from mixwell_kernels.importance.tally import MAX_RESAMPLED
 from mixwell_kernels.mcmc import chains
 from mixwell_kernels.mcmc.samplers import hmc, nuts
 from mixwell_kernels.mixture.limits import LIMITS as GMM_LIMITS
