@@ -5,7 +5,6 @@ distance with a few draws and no matrices.
 """
 
 import numpy as np
-import torch
 
 from mixwell_kernels.runtime import Program
 from mixwell_kernels.vi.evaluator import Evaluator
@@ -41,9 +40,8 @@ def approach(evaluator: Evaluator, q: Approximation, random: np.random.Generator
     host[-sizes[-1] :] = matched_noise(random, _DRAWS, dim).ravel()
     state = evaluator.to_device(host)
     control, vectors, noise = state.split_with_sizes(sizes)
-    points, slopes, values = torch.empty(
-        (2 * dim + 1) * _DRAWS, dtype=torch.float64, device=backend.device
-    ).split_with_sizes([_DRAWS * dim, _DRAWS * dim, _DRAWS])
+    workspace = state.new_empty((2 * dim + 1) * _DRAWS)
+    points, slopes, values = workspace.split_with_sizes([_DRAWS * dim, _DRAWS * dim, _DRAWS])
     points, slopes = points.view(_DRAWS, dim), slopes.view(_DRAWS, dim)
     decide = backend.kernel(program(backend.gpu), "approach").bind(
         1, _THREADS[backend.gpu], control=control, vectors=vectors, noise=noise,

@@ -70,17 +70,19 @@ def assess(fit: Fit, check_cancelled: CheckCancelled = never_cancelled) -> Asses
             f"The density is not finite at {n - len(finite):,} of {n:,} draws of the fit, which the "
             f"ELBO leaves out: {fit.target.model.explain(failing)}. Declare each parameter's true support."
         )
-    if weighted and weighted.reliable:
-        warnings += _correction_warnings(fit, weighted.smoothed, pareto_k)
+    trusted = weighted if weighted and weighted.reliable else None
+    if trusted:
+        warnings += _correction_warnings(fit, trusted.smoothed, pareto_k)
     else:
+        richer = "family='mixture' or more components" if fit.state.options.dense else "family='fullrank'"
         warnings.append(
             f"k-hat is {pareto_k:.2f}, above {trusted_k(n):.2f}: the fit misses part of the posterior "
-            f"and is probably too narrow, so do not trust its spread. {_remedy(fit)}"
+            f"and is probably too narrow, so do not trust its spread. Try {richer}, reparameterise the "
+            "model, or sample it with init=fit."
         )
-    missed = _moment_warnings(fit)
-    if not missed and weighted and weighted.reliable:
-        missed = _mass_warnings(fit, weighted.raw)
-    return Assessment(elbo, error, pareto_k, warnings + missed)
+    if miss := _missed_mean(fit) or (trusted and _missed_mass(fit, trusted.raw)):
+        warnings.append(f"{miss}: it misses a mode. Use family='mixture' with enough components.")
+    return Assessment(elbo, error, pareto_k, warnings)
 
 
 def _correction_warnings(fit: Fit, corrected: Estimates, pareto_k: float) -> list[str]:
@@ -105,11 +107,6 @@ def _correction_warnings(fit: Fit, corrected: Estimates, pareto_k: float) -> lis
     ]
 
 
-def _remedy(fit: Fit) -> str:
-    richer = "family='mixture' or more components" if fit.state.options.dense else "family='fullrank'"
-    return f"Try {richer}, reparameterise the model, or sample it with init=fit."
-
-
 def _status_warnings(fit: Fit) -> list[str]:
     state = fit.state
     runaway = fit.target.model.coordinate_name(state.approximation.runaway() or 0)
@@ -127,25 +124,19 @@ def _status_warnings(fit: Fit) -> list[str]:
     return [f"The fit has not converged after {state.steps:,} steps. {reason}"] if reason else []
 
 
-def _moment_warnings(fit: Fit) -> list[str]:
+def _missed_mean(fit: Fit) -> str | None:
     """Against a target's exact mean. A mode that the draws never reach leaves no trace in k-hat."""
     if fit.target.moments is None or fit.state.status != "converged":
-        return []
+        return None
     (mean, deviations), q = (moment.numpy() for moment in fit.target.moments), fit.state.approximation
     miss = float(np.abs((q.weights @ q.means - mean) / deviations).max())
     if miss <= _MISSED:
-        return []
-    return [
-        f"The fit's mean is {miss:.2g} standard deviations from the target's exact one: it misses a mode. "
-        "Use family='mixture' with enough components."
-    ]
+        return None
+    return f"The fit's mean is {miss:.2g} standard deviations from the target's exact one"
 
 
-def _mass_warnings(fit: Fit, raw: Estimates) -> list[str]:
+def _missed_mass(fit: Fit, raw: Estimates) -> str | None:
     """A target whose moments are known is normalised, so the mean weight is the mass that the fit reaches."""
     if fit.target.moments is None or raw.log_evidence + 2 * _NOISE * raw.log_evidence_error > -_MISSED_MASS:
-        return []
-    return [
-        f"The fit's draws never reach about {-math.expm1(raw.log_evidence):.0%} of the target's mass: it "
-        "misses a mode. Use family='mixture' with enough components."
-    ]
+        return None
+    return f"The fit's draws never reach about {-math.expm1(raw.log_evidence):.0%} of the target's mass"

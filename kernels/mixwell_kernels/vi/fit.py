@@ -97,22 +97,18 @@ class Fit:
             points, warnings = _checked_init(init, density.target.dim, options), []
         with np.errstate(all="ignore"):
             if options.components == 1:
-                at = narrow_start(objective, points[0], options.dense)
+                at = narrow_start(objective, points[0])
             else:
                 single = _objective(evaluator, Options("fullrank" if options.dense else "meanfield"), seed, 0)
                 random = _random(seed, _SEARCH_STREAM)
-                q, found = mixture_start(
-                    single, points, init is None, options.components, options.dense, random
-                )
+                q, found = mixture_start(single, points, init is None, options.components, random)
                 at, warnings = objective(q), warnings + found
                 while not math.isfinite(at.value) and q.runaway() is None:
                     at = objective(q := replace(q, scales=q.scales / 4))
         if not math.isfinite(at.value):
             raise no_start(evaluator, points[0])
-        state = FitState(
-            options, seed, density.team, at.approximation, (at.value,), warnings, path=density.path
-        )
-        fit = cls(evaluator, state)
+        q, team, path = at.approximation, density.team, density.path
+        fit = cls(evaluator, FitState(options, seed, team, q, (at.value,), warnings, path=path))
         fit._current = objective, at
         return fit
 

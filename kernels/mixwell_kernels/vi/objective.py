@@ -44,7 +44,7 @@ class Objective:
 
     def __init__(self, evaluator: Evaluator, noise: Array, dense: bool) -> None:
         self.evaluator, self._half, dim = evaluator, noise, evaluator.dim
-        self.count = 2 * len(noise)
+        self.count, self.dense = 2 * len(noise), dense
         self._matrices = dense or (dim <= MAX_CURVATURE_DIM and 4 * dim <= self.count)
         self._identity = np.eye(dim) if self._matrices else np.ones(dim)
         self._lower = np.tri(dim) if dense else None

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.importance.proposal import Proposal
@@ -26,14 +27,15 @@ _SAME, _APART = 1.0, 4.0  # standard deviations
 _PROBES = 512
 
 
-def narrow_start(objective: Objective, point: Array, dense: bool) -> Evaluation:
+def narrow_start(objective: Objective, point: Array) -> Evaluation:
     """Narrowed until its draws are not far below the point: not past an overflow, nor out on a plateau.
 
     Its value is -inf if none has a finite ELBO.
     """
     tried = []
     for deviation in _FIRST_DEVIATIONS:
-        tried.append(at := objective(Approximation.around(point, np.full_like(point, deviation), dense)))
+        at = objective(Approximation.around(point, np.full_like(point, deviation), objective.dense))
+        tried.append(at)
         if at.peak - (at.value - at.approximation.entropy) < _FAR_BELOW + len(point):
             break
     return max(tried, key=lambda at: at.value)
@@ -63,13 +65,13 @@ def no_start(evaluator: Evaluator, point: Array) -> InputError:
 
 
 def mixture_start(
-    objective: Objective, points: Array, search: bool, count: int, dense: bool, random: np.random.Generator
+    objective: Objective, points: Array, search: bool, count: int, random: Generator
 ) -> tuple[Approximation, list[str]]:
     """Fits one Gaussian from each of `points`, and with `search` from many more, and joins the best."""
     evaluator = objective.evaluator
     modes: list[Evaluation] = []
     for point in points:
-        _add_mode(objective, point, dense, modes, _FIRST_SEARCH_STEPS)
+        _add_mode(objective, point, modes, _FIRST_SEARCH_STEPS)
     if not modes:
         raise no_start(evaluator, points[0])
     if search:
@@ -107,11 +109,11 @@ def _together(modes: list[Evaluation]) -> Approximation:
     return Approximation(means, scales, values - values.max())
 
 
-def _search(objective: Objective, modes: list[Evaluation], count: int, random: np.random.Generator) -> None:
+def _search(objective: Objective, modes: list[Evaluation], count: int, random: Generator) -> None:
     """Climbs from random points, then from the highest of many that the known modes do not explain."""
     evaluator, first = objective.evaluator, modes[0].approximation
     for point in _scattered(evaluator, first, _STARTS + _STARTS_PER_COMPONENT * count, random):
-        _add_mode(objective, point, first.dense, modes, _SEARCH_STEPS)
+        _add_mode(objective, point, modes, _SEARCH_STEPS)
     for _ in range(count + 1):
         known, best = len(modes), max(modes, key=lambda mode: mode.value)
         points = _scattered(evaluator, best.approximation, _SCREENED, random)
@@ -121,14 +123,14 @@ def _search(objective: Objective, modes: list[Evaluation], count: int, random: n
         heights = torch.where(log_p - log_q > best.value + _NEGLIGIBLE, log_p, -math.inf).cpu().numpy()
         for place in np.argsort(-heights, kind="stable")[:_STARTS_PER_COMPONENT]:
             if heights[place] > -math.inf:
-                _add_mode(objective, points[place], first.dense, modes, _SEARCH_STEPS)
+                _add_mode(objective, points[place], modes, _SEARCH_STEPS)
         if len(modes) == known:
             break
     if len(modes) < count:
         _search_nearby(objective, modes, random)
 
 
-def _search_nearby(objective: Objective, modes: list[Evaluation], random: np.random.Generator) -> None:
+def _search_nearby(objective: Objective, modes: list[Evaluation], random: Generator) -> None:
     """A narrow mode beside a wide one rules a small basin, which only very many points can hit."""
     evaluator, best = objective.evaluator, max(modes, key=lambda mode: mode.value)
     q, count = best.approximation, min(_MOST_NEARBY, evaluator.rows, _NEARBY_ELEMENTS // evaluator.dim + 1)
@@ -140,10 +142,10 @@ def _search_nearby(objective: Objective, modes: list[Evaluation], random: np.ran
     excess = (evaluator(on_device)[0] - log_q - best.value).cpu().numpy()
     for place in np.argsort(-excess, kind="stable")[:_STARTS_PER_COMPONENT]:
         if excess[place] > 1:
-            _add_mode(objective, points[place], q.dense, modes, _SEARCH_STEPS)
+            _add_mode(objective, points[place], modes, _SEARCH_STEPS)
 
 
-def _scattered(evaluator: Evaluator, mode: Approximation, count: int, random: np.random.Generator) -> Array:
+def _scattered(evaluator: Evaluator, mode: Approximation, count: int, random: Generator) -> Array:
     """A quarter each: where chains start; much further out; around a mode, in its own units; and on the
     line from that mode through the origin, where mirrored and shrunken modes lie."""
     quarter = count // 4
@@ -156,9 +158,9 @@ def _scattered(evaluator: Evaluator, mode: Approximation, count: int, random: np
     return np.concatenate([usual, further, around, along])
 
 
-def _add_mode(objective: Objective, point: Array, dense: bool, modes: list[Evaluation], steps: int) -> None:
+def _add_mode(objective: Objective, point: Array, modes: list[Evaluation], steps: int) -> None:
     """Gives up as soon as the climb arrives at a known mode."""
-    at = narrow_start(objective, point, dense)
+    at = narrow_start(objective, point)
     history: list[Pair] = []
     for _ in range(steps if math.isfinite(at.value) else 0):
         step = climb(objective, at, history, _SEARCH_TOLERANCE)
@@ -181,9 +183,7 @@ def _distances(first: Approximation, second: Approximation) -> list[float]:
     return [float(np.linalg.norm(white)) for white in whitened]
 
 
-def _with_another_component(
-    evaluator: Evaluator, q: Approximation, random: np.random.Generator
-) -> Approximation:
+def _with_another_component(evaluator: Evaluator, q: Approximation, random: Generator) -> Approximation:
     """A light one, towards the draw at which q falls furthest short of the target."""
     proposal = Proposal(q.mixture(), evaluator.density.backend)
     points, log_q = proposal.draw(int(random.integers(2**63)), 0, _PROBES)
