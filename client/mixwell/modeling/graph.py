@@ -110,10 +110,8 @@ class Value:
 
     def __getitem__(self, key: Any) -> "Value":
         """Along the first axis: by an integer, a slice or an array of indices."""
-        if not isinstance(key, int | slice):
-            return self.take(key)
-        if isinstance(key, slice):
-            return self.sliced(0, key)
+        if not isinstance(key, int):
+            return self.sliced(0, key) if isinstance(key, slice) else self.take(key)
         if not self.ndim or not -self.shape[0] <= key < self.shape[0]:
             raise ModelError(f"index {key} is out of range for shape {self.shape}; indices start at 0")
         return self.narrow(0, key % self.shape[0], 1).reshape(self.shape[1:])
@@ -176,17 +174,17 @@ class Value:
 
     def diagonal(self) -> "Value":
         """Of each square matrix in the last two axes."""
-        n = self._order("diagonal")
+        n = self._matrix_size("diagonal")
         return self.reshape((*self.shape[:-2], n * n)).take(np.arange(n) * (n + 1), -1)
 
     def cholesky(self) -> "Value":
         """The lower factor of each matrix, from its lower triangle. Without one, the density is zero."""
-        self._order("cholesky")
+        self._matrix_size("cholesky")
         return self.graph.node("cholesky", [self], (), self.shape)
 
     def triangular_solve(self, other: Any, lower: bool = True, unit_diagonal: bool = False) -> "Value":
         """x with `self @ x == other`, reading one triangle of `self`. `other` is a vector or (..., n, k)."""
-        n, other = self._order("triangular_solve"), self.graph.value(other)
+        n, other = self._matrix_size("triangular_solve"), self.graph.value(other)
         if other.ndim == 1:
             column = self.triangular_solve(other.reshape((other.size, 1)), lower, unit_diagonal)
             return column.reshape(column.shape[:-1])
@@ -199,16 +197,16 @@ class Value:
 
     def inverse(self) -> "Value":
         """Of any square matrices, by elimination with pivoting. `cholesky` is quicker where it applies."""
-        self._order("inverse")
+        self._matrix_size("inverse")
         return self.graph.node("inverse", [self], (), self.shape)
 
     def slogdet(self) -> tuple["Value", "Value"]:
         """The sign of each determinant, and the logarithm of its size."""
-        self._order("slogdet")
+        self._matrix_size("slogdet")
         sign, size = (self.graph.node(op, [self], (), self.shape[:-2]) for op in ("det_sign", "log_abs_det"))
         return sign, size
 
-    def _order(self, op: str) -> int:
+    def _matrix_size(self, op: str) -> int:
         if self.ndim < 2 or self.shape[-1] != self.shape[-2]:
             raise ModelError(f"{op} needs square matrices in the last two axes, not shape {self.shape}")
         return self.shape[-1]
@@ -277,9 +275,8 @@ class Graph(Target):
             if operand.graph is not self:
                 raise ModelError("a value of another graph was used; make all values from one Graph")
             return operand
-        if isinstance(operand, int | float) and (
-            not math.isfinite(operand) or (abs(operand) <= 4 and operand % 0.5 == 0)
-        ):
+        is_number = isinstance(operand, int | float)
+        if is_number and (not math.isfinite(operand) or (abs(operand) <= 4 and operand % 0.5 == 0)):
             return self.node("constant", [], (), (), value=float(operand))
         array = as_array("an operand", operand)
         key = array.dtype, array.shape, array.tobytes()

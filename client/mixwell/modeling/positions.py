@@ -54,9 +54,7 @@ def from_init(
         free = unconstrain({name: np.full((chains, *shapes[name]), x, float) for name, x in arrays.items()})
     for name in shapes:
         if not np.isfinite(free[name]).all():
-            support = f", {supports[name]}" if supports else ""
-            raise InvalidArgumentError(
-                f"init[{name!r}] is not strictly inside its support{support}; move it in"
-            )
+            support = f"its support, {supports[name]}" if supports else "its support"
+            raise InvalidArgumentError(f"init[{name!r}] is not strictly inside {support}; move it in")
     positions = np.concatenate([free[name].reshape(chains, -1) for name in shapes], 1, dtype=np.float64)
     return positions if counts else positions[0]

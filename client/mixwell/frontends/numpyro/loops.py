@@ -7,13 +7,13 @@ share it out between threads. Otherwise each latent, read by the counter, would 
 """
 
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from mixwell.frontends.numpyro import equations as eq
-from mixwell.modeling.graph import Graph, Value
+from mixwell.modeling.graph import Graph
 from mixwell.modeling.indexing import flip, narrow, select
 from mixwell.modeling.tensors import Tensor, broadcast, concat, known, reshape, scan
 
@@ -26,12 +26,6 @@ class BodyTranslator(Protocol):
     def call(self, jaxpr: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]: ...
     def apply(self, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]: ...
     def compute(self, equations: list[Any], outputs: list[Any], values: dict[Any, Tensor]) -> None: ...
-
-
-class _Needs(NamedTuple):
-    equations: list[Any]
-    carries: list[Any]  # the unsettled ones
-    live: set[Any]  # every variable that is read
 
 
 class Scan:
@@ -59,25 +53,22 @@ class Scan:
                 break
             settled = [x for x in carries if self._has(self._next[x])]
             of_data = [x for x in carries if self._reads_data_alone(x)]
-            if settled:
-                for carry in settled:
-                    self._settle(carry, self._all_steps(self._next[carry]))
-            elif of_data:
-                self._run_in_jax(of_data)
-            else:
-                self._run_in_graph(carries)
+            for carry in settled:
+                self._settle(carry, self._all_steps(self._next[carry]))
+            if not settled:
+                self._run_loop(of_data or carries, in_jax=bool(of_data))
         results = [functools.partial(self._final, carry) for carry in self._first]
         results += [lambda x=x: self._in_order(self._all_steps(x)) for x in stacked]  # type: ignore[misc]
         return [result() if used else None for result, used in zip(results, wanted, strict=True)]
 
-    def _needs(self, outputs: list[Any]) -> _Needs:
-        """What the outputs need, through any number of steps."""
+    def _needs(self, outputs: list[Any]) -> tuple[list[Any], list[Any], set[Any]]:
+        """The equations, unsettled carries and variables that the outputs need, over any number of steps."""
         carries: list[Any] = []
         while True:
             targets = outputs + [self._next[x] for x in carries]
             equations, live = eq.needed(self._body.eqns, targets, [*self._fixed, *self._series])
             if carries == (found := [x for x in self._first if x in live and x not in self._series]):
-                return _Needs(equations, carries, live)
+                return equations, carries, live
             carries = found
 
     def _has(self, atom: Any) -> bool:
@@ -110,33 +101,27 @@ class Scan:
         given = [values[x] for values in (self._fixed, self._series) for x in live if x in values]
         return known(*given, *(self._first[x] for x in carries))
 
-    def _run_in_jax(self, carries: list[Any]) -> None:
+    def _run_loop(self, carries: list[Any], in_jax: bool) -> None:
+        """Settles these carries: JAX runs a loop over data alone, and any other becomes a graph's scan."""
         equations, _, live = self._needs(carries)
-        read_series = [x for x in self._series if x in live]
+        following, read_series = [self._next[x] for x in carries], [x for x in self._series if x in live]
 
         def step(state: list[Any], entries: list[Any]) -> tuple[list[Any], list[Any]]:
             values = self._fixed | dict(zip(carries + read_series, state + entries, strict=True))
-            for equation in equations:
-                results = eq.bind(equation, *(eq.value_of(x, values) for x in equation.invars))
-                values.update(zip(equation.outvars, results, strict=True))
-            return (state := [eq.value_of(self._next[x], values) for x in carries]), state
-
-        first, series = [self._first[x] for x in carries], [self._series[x] for x in read_series]
-        for carry, steps in zip(carries, jax.lax.scan(step, first, series, self._length)[1], strict=True):
-            self._settle(carry, eq.on_host(steps))
-
-    def _run_in_graph(self, carries: list[Any]) -> None:
-        following, live = [self._next[x] for x in carries], self._needs(carries).live
-        read_series = [x for x in self._series if x in live]
-
-        def step(state: list[Value], entries: list[Value]) -> tuple[list[Value], list[Value]]:
-            values = self._fixed | dict(zip(carries + read_series, state + entries, strict=True))
-            self._translator.compute(self._body.eqns, following, values)
+            if in_jax:
+                for equation in equations:
+                    results = eq.bind(equation, *(eq.value_of(x, values) for x in equation.invars))
+                    values.update(zip(equation.outvars, results, strict=True))
+            else:
+                self._translator.compute(self._body.eqns, following, values)
             return (state := [eq.value_of(x, values) for x in following]), state
 
         first, series = [self._first[x] for x in carries], [self._series[x] for x in read_series]
-        last, steps = scan(self._translator.graph, step, first, series, self._length)
-        self._last.update(zip(carries, last, strict=True))
+        if in_jax:
+            steps = [eq.on_host(x) for x in jax.lax.scan(step, first, series, self._length)[1]]
+        else:
+            last, steps = scan(self._translator.graph, step, first, series, self._length)
+            self._last.update(zip(carries, last, strict=True))
         for carry, values in zip(carries, steps, strict=True):
             self._settle(carry, values)
 

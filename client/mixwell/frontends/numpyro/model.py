@@ -70,12 +70,7 @@ class NumPyroModel(TracedModel):
             sites = _sites(model)
             fixed = {name: s["value"] for name, s in sites.items() if s["type"] in ("param", "mutable")}
             self._model = lambda: handlers.seed(NoKeys(handlers.substitute(model, data=fixed)), 0)()
-            latent = {name: site for name, site in sites.items() if _is_latent(site)}
-            if not latent:
-                raise ModelError(
-                    "the model has no latent sample site, so there is nothing to sample; add one"
-                )
-            layout = {name: _free_shape(site) for name, site in latent.items()}
+            layout = {name: _free_shape(site) for name, site in sites.items() if _is_latent(site)}
             translator, observed = _translated(self._model, sites, layout)
         density = jax.jit(lambda q: -potential_energy(self._model, (), {}, split(q, layout)))
         with_gradient = jax.jit(jax.value_and_grad(density))
@@ -88,7 +83,7 @@ class NumPyroModel(TracedModel):
                     value, slopes = density(position), position * np.nan
             return float(value), np.asarray(slopes)
 
-        shapes = {name: jnp.shape(site["value"]) for name, site in latent.items()}
+        shapes = {name: jnp.shape(sites[name]["value"]) for name in layout}
         labels = Labels(dims=_dims(sites), observed=observed)
         return Trace(translator.graph, layout, shapes, labels, evaluate, translator.single_precision)
 
@@ -206,6 +201,8 @@ def _translated(
     model: Callable[[], Any], sites: Sites, layout: dict[str, Shape]
 ) -> tuple[Translator, dict[str, Array]]:
     """Also the observed data. Values that hold imputed latents are not data."""
+    if not layout:
+        raise ModelError("the model has no latent sample site, so there is nothing to sample; add one")
     observed = {name: np.array(site["value"]) for name, site in sites.items() if _is_likelihood(site)}
     keys: list[tuple[str, bool]] = []  # a site's name, and whether the output is its density
 
@@ -226,15 +223,15 @@ def _translated(
     for (name, density), atom in zip(keys, jaxpr.outvars, strict=True):
         translator.site = name if name in sites else name[1 : -len("_log_det")]
         translator.compute(jaxpr.eqns, [atom], values)
-        if not density:
-            if name not in observed:
-                graph.derived(name, lift(graph, equations.value_of(atom, values)))
-            elif not known(value := equations.value_of(atom, values)) and varies(value):
-                del observed[name]
-            continue
-        role = graph_pb2.TERM_ROLE_UNSPECIFIED if name in sites else graph_pb2.TERM_ROLE_JACOBIAN
-        role = graph_pb2.TERM_ROLE_LIKELIHOOD if name in sites and _is_likelihood(sites[name]) else role
-        add_term(graph, translator.site, equations.value_of(atom, values), role)
+        value = equations.value_of(atom, values)
+        if density:
+            role = graph_pb2.TERM_ROLE_UNSPECIFIED if name in sites else graph_pb2.TERM_ROLE_JACOBIAN
+            role = graph_pb2.TERM_ROLE_LIKELIHOOD if name in sites and _is_likelihood(sites[name]) else role
+            add_term(graph, translator.site, value, role)
+        elif name not in observed:
+            graph.derived(name, lift(graph, value))
+        elif not known(value) and varies(value):
+            del observed[name]
     return translator, observed
 
 

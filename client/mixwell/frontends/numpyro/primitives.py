@@ -38,6 +38,8 @@ ELEMENTWISE = {
     "le_to": "le",
     "eq_to": "eq",
 }
+_REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "and": "all", "or": "any"}
+_RUNNING = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "logsumexp": "logaddexp"}
 
 
 def _shape(equation: Any) -> Shape:
@@ -160,9 +162,8 @@ def _windows(
     follows = dict(zip(kept, window_axes, strict=True))
     follows |= {axis: batch_axes[place] for axis, place in zip(batched, index_batched, strict=True)}
     grids = np.indices(result, sparse=True)
-    coordinates = [
-        grids[follows[axis]] if axis in follows else np.zeros((), int) for axis in range(len(shape))
-    ]
+    zero = np.zeros((), int)
+    coordinates = [grids[follows[axis]] if axis in follows else zero for axis in range(len(shape))]
     clip = getattr(equation.params["mode"], "name", "") == "CLIP"
     for column, axis in enumerate(indexed):
         start = reshape(narrow(indices, indices.ndim - 1, column, column + 1), spread)
@@ -187,9 +188,8 @@ def _dot(equation: Any, a: Tensor, b: Tensor) -> Value:
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         groups = [[axis] for axis in batch] + ([free, list(summed)] if left else [list(summed), free])
         lengths = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        return lift(
-            tensors.graph_of(a, b), reshape(transpose(x, [axis for g in groups for axis in g]), lengths)
-        )
+        order = [axis for group in groups for axis in group]
+        return lift(tensors.graph_of(a, b), reshape(transpose(x, order), lengths))
 
     summed, batch = equation.params["dimension_numbers"]
     product = as_matrices(a, summed[0], batch[0], True) @ as_matrices(b, summed[1], batch[1], False)
@@ -255,19 +255,13 @@ LAYOUT: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **LAYOUT,
     **{name: _elementwise(ours) for name, ours in ELEMENTWISE.items()},
-    **{f"reduce_{kind}": _reduction(kind) for kind in ("sum", "max", "min")},
+    **{f"reduce_{name}": _reduction(kind) for name, kind in _REDUCTIONS.items()},
+    **{f"cum{name}": functools.partial(_running, op) for name, op in _RUNNING.items()},
     **dict.fromkeys(["and", "or", "xor", "not"], _logic),
     **dict.fromkeys(["scatter", "scatter-add", "scatter_add", "scatter-sub", "scatter_sub"], _scatter),
     **dict.fromkeys(["copy", "copy_p", "real", "conj", "name", "reduce_precision"], lambda _, x: x),
     **dict.fromkeys(["device_put", "optimization_barrier"], lambda _, *operands: list(operands)),
     "reduce_prod": lambda equation, x: reductions.product_over(x, equation.params["axes"]),
-    "reduce_and": _reduction("all"),
-    "reduce_or": _reduction("any"),
-    "cumsum": functools.partial(_running, "add"),
-    "cumprod": functools.partial(_running, "mul"),
-    "cummax": functools.partial(_running, "maximum"),
-    "cummin": functools.partial(_running, "minimum"),
-    "cumlogsumexp": functools.partial(_running, "logaddexp"),
     "argmax": lambda equation, x: reductions.argmax(x, *equation.params["axes"]),
     "argmin": lambda equation, x: reductions.argmax(-x, *equation.params["axes"]),
     "add": _add,

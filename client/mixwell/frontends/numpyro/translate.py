@@ -30,9 +30,7 @@ class Translator:
         self._line = Place()
         self._in_library = False
 
-    def call(
-        self, jaxpr: Any, inputs: Sequence[Tensor], wanted: Sequence[bool] | None = None
-    ) -> list[Tensor]:
+    def call(self, jaxpr: Any, inputs: list[Tensor], wanted: list[bool] | None = None) -> list[Tensor]:
         """The outputs, with None for those that are not wanted."""
         jaxpr, values = eq.opened(jaxpr)
         values.update(zip(jaxpr.invars, inputs, strict=True))

@@ -32,6 +32,7 @@ from mixwell.modeling.traced import Trace, TracedModel, add_term
 from mixwell.v1 import graph_pb2
 
 _ROLES = {True: graph_pb2.TERM_ROLE_LIKELIHOOD, False: graph_pb2.TERM_ROLE_UNSPECIFIED}  # by whether observed
+_compile = functools.partial(pytensor.function, on_unused_input="ignore", allow_input_downcast=True)
 _flags_lock = threading.RLock()
 _AFTERWARDS = ". Or remove this Deterministic, and compute it from the draws"
 
@@ -94,17 +95,14 @@ class PyMCModel(TracedModel):
         given = {rv: rv.type() for rv in model.free_RVs}
         free = []
         for rv, value in given.items():
-            transform = model.rvs_to_transforms[rv]
-            if transform is not None:
+            if (transform := model.rvs_to_transforms[rv]) is not None:
                 unconstrained = transform.forward(value, *rv.owner.inputs)
                 again = _plain(transform.backward(unconstrained, *rv.owner.inputs))
                 value = pt.switch(pt.allclose(again, _plain(value), atol=1e-5), _plain(unconstrained), np.nan)
             free.append(_plain(value))
         with _in_python(), _explaining("init"):
             outputs = replace_rvs_by_values(free, rvs_to_values=given)
-            function = pytensor.function(
-                list(given.values()), outputs, on_unused_input="ignore", allow_input_downcast=True
-            )
+            function = _compile(list(given.values()), outputs)
             chains = [function(*point) for point in zip(*values.values(), strict=True)]
         return dict(zip(values, map(np.stack, zip(*chains, strict=True)), strict=True))
 
@@ -184,9 +182,7 @@ def _evaluator(rewritten: FunctionGraph, terms: int, layout: dict[str, Shape]) -
     except (NotImplementedError, NullTypeGradError):
         slopes = [pt.full_like(x, np.nan) for x in free]
     mode = Mode("py", RewriteDatabaseQuery(["fast_compile", "stabilize"]))
-    function = pytensor.function(
-        free, [total, *slopes], mode, on_unused_input="ignore", allow_input_downcast=True
-    )
+    function = _compile(free, [total, *slopes], mode)
 
     def evaluate(position: Array) -> tuple[float, Array]:
         with _in_python(), _explaining("the model"):

@@ -88,11 +88,10 @@ def _subtensor(node: Any, x: Tensor, *indices: Any) -> Tensor:
 def _inc_subtensor(node: Any, x: Tensor, updates: Tensor, *indices: Any) -> Tensor:
     coordinates, shape = numpy_coordinates(x.shape, _key(node, indices))
     updates = broadcast(reshape(updates, np.shape(updates)[max(np.ndim(updates) - len(shape), 0) :]), shape)
-    if node.op.set_instead_of_inc:
-        return write(x, coordinates, updates, add=False)
-    if getattr(node.op, "ignore_duplicates", False):
+    add = not node.op.set_instead_of_inc
+    if add and getattr(node.op, "ignore_duplicates", False):
         return write(x, coordinates, read(x, coordinates, shape) + updates, add=False)
-    return write(x, coordinates, updates, add=True)
+    return write(x, coordinates, updates, add)
 
 
 def _copies(count: int | None) -> Rule:
@@ -205,9 +204,8 @@ def _if_else(node: Any, condition: Tensor, *branches: Tensor) -> list[Tensor]:
 # These allow leading axes, so they serve inside a Blockwise.
 BLOCKWISE: dict[str, Rule] = {
     **dict.fromkeys(["Dot", "BatchedDot", "StructuredDot"], _dot),
-    **dict.fromkeys(
-        ["ExtractDiag", "Repeat", "Split", "PermuteRowElements", "JoinDims", "SplitDims"], _copies(1)
-    ),
+    **dict.fromkeys(["ExtractDiag", "Repeat", "PermuteRowElements"], _copies(1)),
+    **dict.fromkeys(["Split", "JoinDims", "SplitDims"], _copies(1)),
     **dict.fromkeys(["FillDiagonal", "FillDiagonalOffset"], _copies(2)),
     "BlockDiagonal": _copies(None),
     "Cholesky": lambda node, a: matrices.cholesky(a, core_op(node).lower),
@@ -225,10 +223,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"], _subtensor),
     **dict.fromkeys(["IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"], _inc_subtensor),
     **dict.fromkeys(["ZeroGrad", "DisconnectedGrad"], lambda _, x: x.apply("stop_gradient")),
-    **dict.fromkeys(
-        ["TypeCastingOp", "ViewOp", "DeepCopyOp", "SpecifyShape", "CpuContiguous"], lambda _, x, *shape: x
-    ),
-    **dict.fromkeys(["TensorFromScalar", "ScalarFromTensor"], lambda _, x: x),
+    **dict.fromkeys(["TypeCastingOp", "ViewOp", "DeepCopyOp", "SpecifyShape"], lambda _, x, *shape: x),
+    **dict.fromkeys(["CpuContiguous", "TensorFromScalar", "ScalarFromTensor"], lambda _, x: x),
     **dict.fromkeys(["SortOp", "ArgSortOp"], _sort),
     "Elemwise": lambda node, *operands: scalar_operation(node.op.scalar_op, node, list(operands)),
     "ScalarOp": lambda node, *operands: scalar_operation(node.op, node, list(operands)),

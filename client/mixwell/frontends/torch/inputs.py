@@ -64,7 +64,7 @@ class DataFlow:
     """Knows which tensors were computed from which named data."""
 
     def __init__(self) -> None:
-        self.warnings: dict[str, None] = {}  # in order, each once
+        self.warnings: list[str] = []
         self._origins: dict[int, tuple[str, torch.Tensor]] = {}  # the tensor keeps its address in use
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
@@ -87,16 +87,13 @@ class DataFlow:
             if (name := self.origin(tensor)) is None or not tensor.numel():
                 continue
             if op in _INDEXING and tensor.dtype in (torch.int32, torch.int64) and tensor.min() < 0:
-                self._warn(
+                self.warnings.append(
                     f"{place}: an index made from {name!r} is {int(tensor.min())}, which counts from the "
                     "end. If it marks a missing category, drop those rows."
                 )
             size = unexpanded(tensor).numel()
             if size > 2 and op not in _INDEXING and getattr(result, "shape", None) == (size, size):
-                self._warn(
+                self.warnings.append(
                     f"{place}: the {size} values of {name!r} are broadcast to {size} x {size}, as happens "
                     f"when shape ({size}, 1) meets ({size},). Unless you want all pairs, flatten the column."
                 )
-
-    def _warn(self, message: str) -> None:
-        self.warnings[message] = None

@@ -8,15 +8,20 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from mixwell.frontends.torch.recorder import Recorder, Requirement, here
+from mixwell.frontends.torch.recorder import Recorder, here
 from mixwell.modeling.graph import Value
 
 StepFunction = Callable[[Any, Any], tuple[Any, Any]]
+Tensors = list[torch.Tensor]
 
 
 def _is_numbers(value: Any) -> bool:
     """A list of numbers is one array; a tuple of them is several."""
     return isinstance(value, list) and bool(value) and all(isinstance(x, int | float) for x in value)
+
+
+def _describe(shapes: dict[str, tuple[int, ...]]) -> str:
+    return ", ".join(f"carry{path} of shape {shape}" for path, shape in shapes.items()) or "no carry"
 
 
 class _Tree:
@@ -34,7 +39,7 @@ class _Tree:
                     raise here().error(f"scan's {name}{path} is a {type(leaf).__name__}; use tensors")
                 self.tensors[path] = torch.from_numpy(array.copy())
 
-    def unflatten(self, tensors: list[torch.Tensor]) -> Any:
+    def unflatten(self, tensors: Tensors) -> Any:
         by_path = dict(zip(self.tensors, tensors, strict=True))
         return self._spec.unflatten([by_path.get(path) for path in self._paths])
 
@@ -52,27 +57,20 @@ class _Scan:
             )
         self._steps = int(steps)
 
-    def _entries(self, at: int) -> list[torch.Tensor]:
+    def _entries(self, at: int) -> Tensors:
         return [x[at] if self._steps else x.new_zeros(x.shape[1:]) for x in self._sequences]
 
-    def _advance(
-        self, carries: list[torch.Tensor], entries: list[torch.Tensor]
-    ) -> tuple[list[torch.Tensor], _Tree]:
+    def _advance(self, carries: Tensors, entries: Tensors) -> tuple[Tensors, _Tree]:
         returned = self._step(self._init.unflatten(carries), self._xs.unflatten(entries))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise here().error("scan's step must return (carry, output); the output may be None")
         following = _Tree("carry", returned[0]).tensors
-        had, got = (
-            {path: tuple(x.shape) for path, x in tree.items()} for tree in (self._init.tensors, following)
-        )
+        had = {path: tuple(x.shape) for path, x in self._init.tensors.items()}
+        got = {path: tuple(x.shape) for path, x in following.items()}
         if had != got:
-            had_text, got_text = (
-                ", ".join(f"carry{path} of shape {shape}" for path, shape in shapes.items()) or "no carry"
-                for shapes in (had, got)
-            )
             raise here().error(
-                f"scan's step is given {had_text}, and returns {got_text}; give init the structure and "
-                "shapes that the step returns"
+                f"scan's step is given {_describe(had)}, and returns {_describe(got)}; give init the "
+                "structure and shapes that the step returns"
             )
         return [following[path] for path in had], _Tree("output", returned[1])
 
@@ -96,8 +94,8 @@ class _Scan:
             first_entries = self._entries(-1 if self._reverse else 0)
             carried = list(map(recorder.stand_in, self._starts, carries))
             following, output = self._advance(carried, list(map(recorder.stand_in, first_entries, entries)))
-            seen.append((following, output, [x.name for x in recorder.requirements.values()]))
-            conditions = [x.condition for x in recorder.requirements.values()]
+            seen.append((following, output, [name for name, _ in recorder.requirements.values()]))
+            conditions = [condition for _, condition in recorder.requirements.values()]
             outputs = [recorder.value(x) for x in output.tensors.values()]
             return [recorder.value(x) for x in following], outputs + conditions
 
@@ -110,7 +108,7 @@ class _Scan:
             recorder.requirements, recorder.open_scans = outer_requirements, recorder.open_scans - 1
         ((following, output, checks),) = seen
         for name, condition in zip(checks, stacked[len(output.tensors) :], strict=True):
-            recorder.requirements[condition.node] = Requirement(name, condition)
+            recorder.requirements[condition.node] = name, condition
         carries = list(map(recorder.stand_in, following, lasts))
         outputs = list(map(recorder.stand_in, output.tensors.values(), stacked))
         return self._init.unflatten(carries), output.unflatten(outputs)

@@ -1,4 +1,4 @@
-"""ATen's operators that move elements about, as graph nodes.
+"""ATen's operators that move elements about, as graph nodes, and indexing by a scan's step.
 
 A rule takes a `Call`, then ATen's own arguments, with tensors as they are. An index reaches the graph as
 places, so that new data of the same shapes compile nothing.

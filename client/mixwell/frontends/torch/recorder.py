@@ -11,7 +11,7 @@ import os
 import sys
 import traceback
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -39,13 +39,9 @@ _READS = {
     **dict.fromkeys(["item", "tolist", "__float__", "__int__", "__index__", "__complex__"], _NUMBER),
     **dict.fromkeys(["numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_"], _ARRAY),
 }
+_UNKNOWN = "it is not among the supported operations; write it with those in docs/models.md"
 _IN_SCAN = " (in a scan's step, so are the carry and the entries of xs)"
 _BUILDERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-
-
-class Requirement(NamedTuple):
-    name: str
-    condition: Value
 
 
 def locate(frames: Frames) -> Place:
@@ -69,7 +65,7 @@ class Recorder(TorchDispatchMode):
         self.memory = Memory(graph)
         self.flow = DataFlow()
         self.refusal: MixwellError | None = None
-        self.requirements: dict[int, Requirement] = {}  # by the condition's node
+        self.requirements: dict[int, tuple[str, Value]] = {}  # each name and condition, by its node
         self.rounded = False  # some value passed through less than float64
         self.factored = False  # a matrix was factored, which magnifies rounding by its condition number
         self.open_scans = 0
@@ -184,9 +180,7 @@ class Recorder(TorchDispatchMode):
         rule = arithmetic.RULES.get("logical_or" if logical and name == "add" else name)
         rule = rule or (arithmetic.BITWISE.get(name) if logical else None)
         if rule is None:
-            raise Unsupported(
-                "it is not among the supported operations; write it with those in docs/models.md"
-            )
+            raise Unsupported(_UNKNOWN)
 
         def converted(operand: Any) -> Any:
             return self.value(operand) if isinstance(operand, torch.Tensor) else operand
@@ -202,7 +196,7 @@ class Recorder(TorchDispatchMode):
             owners = (frame.f_locals.get("self") for frame in frames)
             owner = next((o for o in owners if isinstance(o, torch.distributions.Distribution)), None)
             name = f"the check of {type(owner).__name__}'s arguments"
-            self.requirements.setdefault(condition.node, Requirement(name, condition))
+            self.requirements.setdefault(condition.node, (name, condition))
 
 
 class ReadGuard(TorchFunctionMode):
@@ -213,16 +207,16 @@ class ReadGuard(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, varies = getattr(func, "__name__", ""), self._recorder.memory.varies
+        kwargs, name, varies = kwargs or {}, getattr(func, "__name__", ""), self._recorder.memory.varies
         if name in ("__repr__", "__format__"):
             with _disable_current_modes():
-                return func(*args, **(kwargs or {}))
+                return func(*args, **kwargs)
         if name in ("__getitem__", "__setitem__") and self._recorder.open_scans:
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(varies(x) and is_scalar_index(x) for x in key):
                 return (get_item if name == "__getitem__" else set_item)(args[0], key, *args[2:])
         if name == "one_hot" and self._recorder.open_scans and any(map(varies, args)):
-            return self._one_hot(*args, **(kwargs or {}))
+            return self._one_hot(*args, **kwargs)
         if name in _READS and any(map(varies, args)):
             # torch's check of a covariance branches on its symmetry, which parameters' values do not change.
             if name == "__bool__" and _called_from(torch.distributions.constraints):
@@ -232,10 +226,10 @@ class ReadGuard(TorchFunctionMode):
                 return bool(args[0]._is_all_true())  # its one branch is a check of its argument
             self._recorder.refuse(_READS[name])
         if name in _BUILDERS:
-            listed = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
+            listed = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
             if any(map(varies, tree_leaves(listed))):
                 self._recorder.refuse("makes a tensor from a list of parameters; build it with torch.stack")
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
     def _one_hot(self, labels: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
         """torch's own reads the labels as Python numbers."""

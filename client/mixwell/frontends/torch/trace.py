@@ -51,10 +51,10 @@ def trace(
     example = torch.from_numpy(0.3 * random.standard_normal(dim))  # the position at which the functions run
 
     def record(function: Function) -> Any:
-        arguments = _copies(constrain(params, example)[0])
+        arguments = _cloned(constrain(params, example)[0])
         for name, tensor in arguments.items():
             recorder.memory.define(tensor, values[name])
-        for name, tensor in _copies(data).items():
+        for name, tensor in _cloned(data).items():
             arguments[name] = tensor
             if isinstance(tensor, torch.Tensor):
                 recorder.memory.name(name, tensor)
@@ -82,7 +82,7 @@ def trace(
             for name, tensor in reported.items():
                 graph.derived(name, recorder.value(tensor))
             probe = make_probe(evaluate, np.zeros(dim), random, tolerance, retry=False)
-    for warning in recorder.flow.warnings:
+    for warning in dict.fromkeys(recorder.flow.warnings):  # in order, each once
         graph.warn(warning)
     if not probe:
         graph.warn(
@@ -129,7 +129,7 @@ def _explain(data: dict[str, Any], error: Exception) -> str:
     return problem
 
 
-def _copies(data: dict[str, Any]) -> dict[str, Any]:
+def _cloned(data: dict[str, Any]) -> dict[str, Any]:
     """The user's code may write to its arguments."""
     return {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in data.items()}
 
@@ -172,7 +172,7 @@ def _evaluate(
 
     def log_density(position: torch.Tensor) -> torch.Tensor:
         values, log_jacobian = constrain(params, position)
-        terms = _terms(_call(log_prob, _copies(values | data)))
+        terms = _terms(_call(log_prob, _cloned(values | data)))
         return log_jacobian + sum(term.sum() for term in terms.values())
 
     unknown = np.full_like(point, math.nan)
