@@ -1,5 +1,6 @@
 """`mixwell demo`."""
 
+import functools
 import importlib.util
 import time
 from pathlib import Path
@@ -31,16 +32,15 @@ def demo(*, remote: Remote) -> None:
     path = Path(package.origin).with_name("data") / "penguins.csv"
     penguins = pandas.read_csv(path).dropna(subset=list(_MEASURES))
     console = Console(markup=False, highlight=False)
+    heading = functools.partial(console.print, style="bold")
     with console.status("Connecting"):
         mw = remote.connect()
     with mw:
         info = mw.info()
-        console.print(f"Mixwell {info.version} on {info.device}", style="bold")
+        heading(f"Mixwell {info.version} on {info.device}")
         console.print(f"{len(penguins)} penguins of Palmer Station (Gorman, Williams and Fraser 2014)")
 
-        console.print(
-            "\n1. A mixture of three Gaussians on four body measures, blind to species", style="bold"
-        )
+        heading("\n1. A mixture of three Gaussians on four body measures, blind to species")
         measures, began = penguins[list(_MEASURES)], time.perf_counter()
         with console.status("Compiling and fitting"):
             gmm = mw.fit_gmm(measures, n_components=3, seed=1)
@@ -56,9 +56,7 @@ def demo(*, remote: Remote) -> None:
         for warning in gmm.warnings:
             console.print(f"warning: {warning}", style="yellow")
 
-        console.print(
-            "\n2. Logistic regression of being male on the standardised measures, by NUTS", style="bold"
-        )
+        heading("\n2. Logistic regression of being male on the standardised measures, by NUTS")
         sexed = penguins.dropna(subset="sex")
         standard = sexed[list(_MEASURES)].apply(lambda column: (column - column.mean()) / column.std())
         target = Regression(np.column_stack([np.ones(len(sexed)), standard]), sexed["sex"] == "male")

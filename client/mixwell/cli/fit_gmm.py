@@ -1,6 +1,7 @@
 """`mixwell fit-gmm`."""
 
 import csv
+import itertools
 import json
 import re
 import sys
@@ -99,8 +100,7 @@ def fit_gmm(
         if not batch and isinstance(parts[0].result, MixwellError):
             raise type(parts[0].result)(f"{files[0]}: {parts[0].result}")
         if as_json:
-            reports = list(map(_report, parts))
-            print(json.dumps({"fits": reports} if batch else reports[0], indent=2))
+            print(json.dumps({"fits": list(map(_report, parts))} if batch else _report(parts[0]), indent=2))
         else:
             _print_parts(parts)
         try:
@@ -213,9 +213,7 @@ def _print_parts(parts: list[_Part]) -> None:
             if table.left_out:
                 reasons = (f"{name} ({why})" for name, why in table.left_out.items())
                 _say(f"columns left out: {', '.join(reasons)}")
-            for note in table.notes:
-                _say(note)
-            _say("")
+            _say("".join(f"{note}\n" for note in table.notes))
             described = table
         if not isinstance(gmm, GMM) or table is None:
             _say(f"{part.title}: error: {gmm}\n" if table else f"error: {gmm}\n")
@@ -227,9 +225,7 @@ def _print_parts(parts: list[_Part]) -> None:
         means = pd.DataFrame(np.column_stack([gmm.weights, gmm.means]), columns=["weight", *table.columns])
         _say(means.rename_axis(columns="component").to_string(float_format="{:.6g}".format))
         _say(f"{gmm.covariance_type} covariances, log-likelihood {gmm.log_likelihood:.3f}, BIC {gmm.bic:.3f}")
-        for warning in gmm.warnings:
-            _say(f"warning: {warning}")
-        _say("")
+        _say("".join(f"warning: {warning}\n" for warning in gmm.warnings))
         last = gmm
     if last:
         precisions = sorted({part.result.precision for part in parts if isinstance(part.result, GMM)})
@@ -244,16 +240,14 @@ def _as_text(cell: str) -> str:
 
 def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: str | None) -> None:
     """One line for each row of each table, in order. Rows that were left out have no label."""
-    by_table: dict[int, list[_Part]] = {}
-    for part in parts:
-        by_table.setdefault(id(part.table), []).append(part)
     named = any(part.table and part.table.row_names for part in parts)
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         writer = csv.writer(file)
         heading = ["file"] * many_files + ["row"] + ["name"] * named
         heading += [] if group_by is None else [_as_text(group_by)]
         writer.writerow([*heading, "label", "probability"])
-        for own in by_table.values():
+        for _, grouped in itertools.groupby(parts, lambda part: id(part.table)):
+            own = list(grouped)
             if (table := own[0].table) is None:
                 continue
             count = len(table.used)

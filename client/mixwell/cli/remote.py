@@ -1,11 +1,10 @@
 """The flags that say which server a command uses, and how to reach it."""
 
-import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, field, fields
+from inspect import Parameter, Signature, signature
+from typing import Any
 
 from typer import Option
 
@@ -13,34 +12,20 @@ from mixwell.connection import Connection, connect
 from mixwell.wire.channel import Tls, tls_from_environment
 
 
-def _flag(variable: str, meaning: str, *names: str, metavar: str | None = None) -> Any:
-    return Option(*names, envvar=variable, help=meaning, metavar=metavar, rich_help_panel="Server")
+def _flag(meaning: str, metavar: str | None = None, secret: bool = False) -> Any:
+    option = {"help": meaning, "metavar": metavar, "rich_help_panel": "Server"}
+    return field(default=None, repr=not secret, metadata=option)
 
 
 @dataclass(frozen=True)
 class Remote:
-    address: Annotated[
-        str | None,
-        _flag("MIXWELL_ADDRESS", "By default a private server; for status and jobs, 127.0.0.1:50051."),
-    ] = None
-    token: Annotated[
-        str | None, _flag("MIXWELL_TOKEN", "Prefer the variable: other users can see a command's flags.")
-    ] = dataclasses.field(default=None, repr=False)
-    tls: Annotated[
-        bool | None, _flag("MIXWELL_TLS", "Use TLS. Each of the next four implies it.", "--tls/--no-tls")
-    ] = None
-    tls_ca: Annotated[
-        str | None, _flag("MIXWELL_TLS_CA", "The server's certificate authority.", metavar="FILE")
-    ] = None
-    client_cert: Annotated[
-        str | None, _flag("MIXWELL_CLIENT_CERT", "Your certificate, for mutual TLS.", metavar="FILE")
-    ] = None
-    client_key: Annotated[
-        str | None, _flag("MIXWELL_CLIENT_KEY", "The key of --client-cert.", metavar="FILE")
-    ] = None
-    tls_server_name: Annotated[
-        str | None, _flag("MIXWELL_TLS_SERVER_NAME", "The name in the server's certificate.")
-    ] = None
+    address: str | None = _flag("By default a private server; for status and jobs, 127.0.0.1:50051.")
+    token: str | None = _flag("Prefer the variable: other users can see a command's flags.", secret=True)
+    tls: bool | None = _flag("Use TLS. Each of the next four implies it.")
+    tls_ca: str | None = _flag("The server's certificate authority.", "FILE")
+    client_cert: str | None = _flag("Your certificate, for mutual TLS.", "FILE")
+    client_key: str | None = _flag("The key of --client-cert.", "FILE")
+    tls_server_name: str | None = _flag("The name in the server's certificate.")
 
     def connect(self, default_address: str | None = None) -> Connection:
         tls = Tls(self.tls_ca, self.client_cert, self.client_key, self.tls_server_name).if_wanted(self.tls)
@@ -50,15 +35,17 @@ class Remote:
 
 
 def with_remote(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of `Remote` in place of the command's `remote` parameter."""
-    own, added = inspect.signature(command).parameters, inspect.signature(Remote).parameters
+    """Shows typer the fields of `Remote`, each with its variable, in place of the `remote` parameter."""
 
     @functools.wraps(command)
     def run(**flags: Any) -> None:
-        remote = Remote(**{name: flags.pop(name) for name in added})
+        remote = Remote(**{flag.name: flags.pop(flag.name) for flag in fields(Remote)})
         command(**flags, remote=remote)
 
-    parameters = [parameter for name, parameter in {**own, **added}.items() if name != "remote"]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    parameters = [own for own in signature(command).parameters.values() if own.name != "remote"]
+    for flag in fields(Remote):
+        option = Option(None, envvar=f"MIXWELL_{flag.name.upper()}", **flag.metadata)
+        parameters.append(Parameter(flag.name, Parameter.KEYWORD_ONLY, default=option, annotation=flag.type))
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

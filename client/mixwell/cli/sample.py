@@ -73,9 +73,8 @@ def _check_outputs(output: Path | None, plot: Path | None) -> None:
     for flag, path in ("--output", output), ("--plot", plot):
         suffixes = (".npz", ".nc") if flag == "--output" else (".png", ".svg", ".pdf")
         if path and (path.suffix not in suffixes or not path.parent.is_dir()):
-            raise InvalidArgumentError(
-                f"{flag} is {path}; name a {' or '.join(suffixes)} file in a folder that exists"
-            )
+            kinds = " or ".join(suffixes)
+            raise InvalidArgumentError(f"{flag} is {path}; name a {kinds} file in a folder that exists")
     if plot:
         import_extra("matplotlib", "plot").use("agg")
     if output and output.suffix == ".nc":
@@ -117,10 +116,8 @@ def _load(file: Path) -> Target:
 
 
 def _as_json(posterior: Posterior) -> dict[str, Any]:
-    rows = posterior.summary().to_dict("index")
-    summary = {
-        name: {key: x if np.isfinite(x) else None for key, x in row.items()} for name, row in rows.items()
-    }
+    table = posterior.summary()
+    summary = table.astype(object).where(np.isfinite(table), None).to_dict("index")
     facts = "divergences", "warnings", "seed", "device", "precision", "path"
     sizes = {"chains": posterior.num_chains, "draws": posterior.num_draws}
     return {"summary": summary, **sizes, **{name: getattr(posterior, name) for name in facts}}
@@ -129,9 +126,8 @@ def _as_json(posterior: Posterior) -> dict[str, Any]:
 def print_posterior(console: Console, posterior: Posterior, labels: list[str] | None = None) -> None:
     summary = posterior.summary()[list(_FORMATS)]
     shown = (summary.set_axis(labels) if labels else summary).head(_ROWS)
-    console.print(
-        shown.to_string(formatters={name: f.format for name, f in _FORMATS.items()}), soft_wrap=True
-    )
+    formatters = {name: pattern.format for name, pattern in _FORMATS.items()}
+    console.print(shown.to_string(formatters=formatters), soft_wrap=True)
     if len(summary) > _ROWS:
         console.print(f"{len(summary) - _ROWS:,} more rows are not shown; --json has them all.")
     seconds = posterior.warmup_seconds + posterior.sampling_seconds

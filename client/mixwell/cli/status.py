@@ -28,9 +28,9 @@ def status(as_json: AsJson = False, *, remote: Remote) -> None:
     if as_json:
         print(json.dumps({"address": mw.address, **asdict(info), "resources": resources, "jobs": states}))
         return
-    expiry = f", and expires after {_span(info.ttl_seconds)} without use" if info.ttl_seconds else ""
+    expiry = f", and expires after {_duration(info.ttl_seconds)} without use" if info.ttl_seconds else ""
     rows = {
-        "server": f"{mw.address}, Mixwell {info.version}, up for {_span(info.uptime_seconds)}",
+        "server": f"{mw.address}, Mixwell {info.version}, up for {_duration(info.uptime_seconds)}",
         "device": info.device,
         "memory": f"{info.free_memory / 2**30:,.1f} of {info.total_memory / 2**30:,.1f} GiB free",
         "state": ("on disk" if info.durable else "in memory only") + expiry,
@@ -84,7 +84,7 @@ def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items())) or "none"
 
 
-def _span(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 

@@ -127,9 +127,8 @@ def _check_quotes(lines: list[Line], separator: str, width: int, numeric: list[i
             continue
         for cell in line.cells:
             rows = [part.split(separator) for part in re.split(r"\r\n?|\n", cell)]
-            if len(rows) > 1 and any(
-                len(row) == width and mostly_numbers([row[j] for j in numeric]) for row in rows
-            ):
+            whole = (row for row in rows if len(row) == width)
+            if len(rows) > 1 and any(mostly_numbers([row[j] for j in numeric]) for row in whole):
                 raise InvalidArgumentError(
                     f"line {line.number} opens a quote that takes in the rows after it; close or remove "
                     "the quote, or take the line breaks out of that cell"
@@ -152,9 +151,7 @@ def _find_separator(text: str) -> str:
     for separator in _SEPARATORS.replace(",", "") if spaced else _SEPARATORS:
         lines = list(itertools.islice(_split_lines(start, separator), _SAMPLE_ROWS))
         lines = [line for line in lines if any(map(str.isdigit, "".join(line.cells)))]
-        widths = Counter(
-            len(line.cells) for line in lines if len(line.cells) > 1 and any(map(is_number, line.cells))
-        )
+        widths = Counter(len(cells) for _, cells in lines if len(cells) > 1 and any(map(is_number, cells)))
         if 2 * max(widths.values(), default=0) > len(lines):
             return separator
     return "\t"

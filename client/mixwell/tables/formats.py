@@ -80,9 +80,7 @@ def _read_parquet(path: Path) -> RawTable:
         table = parquet.ParquetFile(path).read()
     except ArrowException as error:
         raise InvalidArgumentError(f"it is no Parquet file ({error}); export it again") from None
-    names = [
-        "index" if name.startswith("__index_level_") else normalize_name(name) for name in table.column_names
-    ]
+    names = ["index" if x.startswith("__index_level_") else normalize_name(x) for x in table.column_names]
     return RawTable(names, list(map(_from_arrow, table.columns)))
 
 

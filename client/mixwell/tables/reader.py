@@ -74,11 +74,10 @@ class _TableBuilder:
         self._positions = np.array(raw.line_numbers or range(1, len(raw.columns[0]) + 1))
         names = [name or str(j) for j, name in enumerate(raw.names or [""] * len(raw.columns))]
         self._names = [f"{name}.{j}" if name in names[:j] else name for j, name in enumerate(names)]
-        named = {self._column_index("--columns", name) for name in options.columns or ()}
-        self._columns = [
-            (_without_unit(column) or column) if j in named else column
-            for j, column in enumerate(raw.columns)
-        ]
+        self._columns = list(raw.columns)
+        self._named = [self._column_index("--columns", name) for name in options.columns or ()]
+        for j in self._named:
+            self._columns[j] = _without_unit(raw.columns[j]) or raw.columns[j]
         self._numeric = [j for j, column in enumerate(self._columns) if _is_numeric(column)]
         self._decimal_marks = {
             j: find_decimal_mark(column)
@@ -90,13 +89,9 @@ class _TableBuilder:
         options = self._options
         group = None if options.group_by is None else self._column_index("--group-by", options.group_by)
         weight = None if options.weights is None else self._column_index("--weights", options.weights)
-        rejected: dict[int, str] = {}
-        if options.columns:
-            chosen = [self._column_index("--columns", name) for name in options.columns]
-        else:
-            others = [j for j in range(len(self._names)) if j not in (group, weight)]
-            rejected = {j: reason for j in others if (reason := self._reason_to_reject(j))}
-            chosen = [j for j in others if j not in rejected]
+        candidates = [] if self._named else [j for j in range(len(self._names)) if j not in (group, weight)]
+        rejected = {j: reason for j in candidates if (reason := self._reason_to_reject(j))}
+        chosen = self._named or [j for j in candidates if j not in rejected]
         if not chosen:
             raise InvalidArgumentError(
                 f"it has no column of measurements among {self._names}; name some with --columns"
@@ -119,10 +114,8 @@ class _TableBuilder:
         weights = None if weight is None else self._numbers(weight)
         groups = None if group is None else self._text(group)
         used = self._usable_rows(values, chosen, weights, groups)
-        columns, unit, notes = [self._names[j] for j in chosen], self._unit, self._notes
-        return Table(
-            values, columns, used, unit, self._positions, groups, weights, row_names, left_out, notes
-        )
+        names, unit, notes = [self._names[j] for j in chosen], self._unit, self._notes
+        return Table(values, names, used, unit, self._positions, groups, weights, row_names, left_out, notes)
 
     def _usable_rows(
         self, values: NDArray[Any], chosen: list[int], weights: NDArray[Any] | None, groups: list[str] | None
@@ -167,14 +160,12 @@ class _TableBuilder:
         labels = {cell for cell in set(column) if words.search(cell)} if self._unit == "line" else set()
         return np.array([cell in labels for cell in column] or [False] * len(self._positions))
 
-    def _column_index(self, flag: str, wanted: str) -> int:
+    def _column_index(self, flag: str, name: str) -> int:
         for key in normalize_name, _loose_name:
-            found = [j for j, name in enumerate(self._names) if key(name) == key(wanted)]
+            found = [j for j, each in enumerate(self._names) if key(each) == key(name)]
             if len(found) == 1:
                 return found[0]
-        raise InvalidArgumentError(
-            f"{flag} names {wanted!r}, which is not a column; choose from {self._names}"
-        )
+        raise InvalidArgumentError(f"{flag} names {name!r}, which is not a column; choose from {self._names}")
 
     def _reason_to_reject(self, j: int) -> str | None:
         """Why a column does not hold measurements; None if it does."""
