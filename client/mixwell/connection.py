@@ -53,7 +53,7 @@ class Connection(ChainCalls, DataCalls, GmmCalls, JobCalls, ImportanceCalls, Lat
         self._transport, self._server = transport, server
         # Handles hold the transport, so a private server lives for as long as any of them does.
         if server:
-            self._stop_server = weakref.finalize(transport, _stop_own, server, os.getpid())
+            self._stop_server = weakref.finalize(transport, server.stop)
 
     @property
     def address(self) -> str:
@@ -101,11 +101,6 @@ class Connection(ChainCalls, DataCalls, GmmCalls, JobCalls, ImportanceCalls, Lat
         self.close()
 
 
-def _stop_own(server: PrivateServer, parent: int) -> None:
-    if os.getpid() == parent:  # not in a forked copy of the client
-        server.stop()
-
-
 def connect(
     address: str | None = None,
     *,
@@ -123,7 +118,7 @@ def connect(
     """
     if address is not None and device is not None:
         raise InvalidArgumentError("device applies to a private server; leave out device or address")
-    token, patience = checked_token(token), checked_retry_seconds(retry_seconds)
+    token, retry_seconds = checked_token(token), checked_retry_seconds(retry_seconds)
     if address is None and device is None:
         address = os.environ.get("MIXWELL_ADDRESS") or None
     server = None
@@ -146,5 +141,5 @@ def connect(
             raise UnavailableError(f"{error}. {advice}") from None
         raise
     if not server:
-        connection._transport.outlast(patience)
+        connection._transport.enable_retries_and_leases(retry_seconds)
     return connection

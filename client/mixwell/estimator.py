@@ -17,7 +17,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from mixwell.calls.gmm import GMM, Choices, fit_quietly
+from mixwell.calls.gmm import GMM, FitSpec, fit_quietly
 from mixwell.connection import Connection, connect
 from mixwell.errors import InvalidArgumentError, emit
 from mixwell.modeling.targets import Mixture
@@ -100,14 +100,14 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             emit([f"init_params={self.init_params!r} has no effect: starts always come from k-means++"])
         count = as_count("n_components", self.n_components)
         kind = as_text("covariance_type", self.covariance_type)
-        choices = Choices(
+        spec = FitSpec(
             count, kind, self.n_init, self.max_iter, self.tol, self.reg_covar, self.missing, seed=self._seed()
         )
-        if init := self._mixture() if warm else self._given_start(X, sample_weight, choices):
-            choices = dataclasses.replace(choices, init=init, n_init=None)
-        gmm = self._fit(X, sample_weight, choices)
+        if init := self._mixture() if warm else self._given_start(X, sample_weight, spec):
+            spec = dataclasses.replace(spec, init=init, n_init=None)
+        gmm = self._fit(X, sample_weight, spec)
         assert gmm.log_likelihood is not None
-        self._take(gmm)
+        self._set_fitted(gmm)
         self.converged_, self.n_iter_ = gmm.converged, gmm.iterations
         self.lower_bound_ = gmm.log_likelihood / gmm._settings.rows_seen
         if self.verbose:
@@ -119,7 +119,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return self.fit(X, sample_weight=sample_weight)
         X, gmm = self._checked(X), self._gmm()
         try:
-            self._take(gmm.partial_fit(X, sample_weight=sample_weight))
+            self._set_fitted(gmm.partial_fit(X, sample_weight=sample_weight))
         finally:
             gmm.delete()
         return self
@@ -185,12 +185,12 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return int(self.random_state)
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _fit(self, X: NDArray[Any], sample_weight: Any, choices: Choices) -> GMM:
-        gmm = fit_quietly(self._connection()._transport, X, sample_weight, choices)
+    def _fit(self, X: NDArray[Any], sample_weight: Any, spec: FitSpec) -> GMM:
+        gmm = fit_quietly(self._connection()._transport, X, sample_weight, spec)
         gmm.delete()
         return gmm
 
-    def _given_start(self, X: NDArray[Any], sample_weight: Any, choices: Choices) -> Mixture | None:
+    def _given_start(self, X: NDArray[Any], sample_weight: Any, spec: FitSpec) -> Mixture | None:
         """The initial values that were given. As in scikit-learn, k-means supplies the others."""
         parts = [self.weights_init, self.means_init, None]
         if self.precisions_init is not None:
@@ -204,7 +204,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if all(part is None for part in parts):
             return None
         if any(part is None for part in parts):
-            rough = self._fit(X, sample_weight, dataclasses.replace(choices, n_init=1, max_iter=0))
+            rough = self._fit(X, sample_weight, dataclasses.replace(spec, n_init=1, max_iter=0))
             order = self._pairing(rough)
             covariances = rough.covariances if self.covariance_type == "tied" else rough.covariances[order]
             others = rough.weights[order], rough.means[order], covariances
@@ -219,8 +219,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
                 f"means_init has shape {means.shape}; it must be finite numbers of shape {rough.means.shape}"
             )
         spreads = np.ptp(np.vstack([means, rough.means]), axis=0)
-        scaled = rough.means / np.where(spreads > 0, spreads, 1), means / np.where(spreads > 0, spreads, 1)
-        return linear_sum_assignment([((scaled[0] - mean) ** 2).sum(1) for mean in scaled[1]])[1]
+        scales = np.where(spreads > 0, spreads, 1)
+        return linear_sum_assignment([((rough.means / scales - x) ** 2).sum(1) for x in means / scales])[1]
 
     @property
     def _fitted_type(self) -> str:
@@ -233,9 +233,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _gmm(self) -> GMM:
         check_is_fitted(self, "weights_")
         settings = getattr(self, "_settings", {}) | {"missing": self.missing}
-        return GMM._unkept(self._connection()._transport, self._mixture(), **settings)
+        return GMM._from_mixture(self._connection()._transport, self._mixture(), **settings)
 
-    def _take(self, gmm: GMM) -> None:
+    def _set_fitted(self, gmm: GMM) -> None:
         self.weights_, self.means_, self.covariances_ = gmm.weights, gmm.means, gmm.covariances
         self.warnings_, self._covariance_type = gmm.warnings, gmm.covariance_type
         seen, floors = gmm._settings.rows_seen, list(gmm._settings.floors)

@@ -43,11 +43,9 @@ class Labels:
     def axes(self, name: str, count: int, partial: bool) -> list[str]:
         """A likelihood is `partial`: it has only the first axes of a multivariate observation."""
         given = list(self.dims.get(name, ()))
-        if len(given) > count and not partial:
-            raise InvalidArgumentError(
-                f"dims[{name!r}] names {len(given)} axes of {count}; name at most those"
-            )
-        return [(axis < len(given) and given[axis]) or f"{name}_dim_{axis}" for axis in range(count)]
+        if (named := len(given)) > count and not partial:
+            raise InvalidArgumentError(f"dims[{name!r}] names {named} axes of {count}; name at most those")
+        return [(axis < named and given[axis]) or f"{name}_dim_{axis}" for axis in range(count)]
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -5,24 +5,15 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 
+_IN_CALLS = "chains", "gmm", "importance", "jobs", "seeded", "vae", "vae_results", "vi"
 # Each old module, and where its names are. Those in `mixwell.__all__` are found wherever they live, so
 # only a move of one of the others, such as `SeededArray`, needs an edit here.
 MOVED = {
-    "chains": "mixwell.calls.chains",
-    "channel": "mixwell.wire.channel",
-    "data": "mixwell.wire.data",
-    "gmm": "mixwell.calls.gmm",
-    "graph": "mixwell.modeling.graph",
-    "importance": "mixwell.calls.importance",
-    "jobs": "mixwell.calls.jobs",
+    **{name: f"mixwell.calls.{name}" for name in _IN_CALLS},
+    **{name: f"mixwell.modeling.{name}" for name in ("graph", "supports", "targets")},
+    **{name: f"mixwell.wire.{name}" for name in ("channel", "data")},
     "model": "mixwell.frontends",
-    "seeded": "mixwell.calls.seeded",
-    "supports": "mixwell.modeling.supports",
-    "targets": "mixwell.modeling.targets",
-    "vae": "mixwell.calls.vae",
-    "vae_results": "mixwell.calls.vae_results",
     "variational": "mixwell.calls.latent_draws",
-    "vi": "mixwell.calls.vi",
 }
 
 

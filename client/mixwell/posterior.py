@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from mixwell import export
 from mixwell.errors import MixwellError, NotFoundError, PreconditionError, UnavailableError, emit
-from mixwell.v1 import draws_pb2, tensor_pb2
+from mixwell.v1 import draws_pb2
 from mixwell.wire.handles import Handle
 from mixwell.wire.transport import Transport
 
 if TYPE_CHECKING:
     import pandas
-
 
 WHOLE_BYTES = 64 << 20  # draws up to this size arrive with the result
 _NO_SERVER = SimpleNamespace(closed=True)
@@ -25,10 +24,6 @@ Arrays = dict[str, NDArray[Any]]
 
 class UnknownVariableError(NotFoundError, KeyError):
     __str__ = Exception.__str__  # KeyError's would quote the message
-
-
-def read_named(transport: Transport, tensors: Iterable[tensor_pb2.NamedTensor]) -> Arrays:
-    return {entry.name: transport.array(entry.tensor) for entry in tensors}
 
 
 class Draws(Mapping[str, NDArray[Any]]):
@@ -117,9 +112,9 @@ class Posterior(Handle, Draws):
         if self._transport.closed:
             raise UnavailableError(f"these draws were left on the server: {self._lost}")
         reply = self._transport.call(request)
-        self._values |= read_named(self._transport, reply.variables)
-        self._likelihoods |= read_named(self._transport, reply.likelihoods)
-        self._stats |= read_named(self._transport, reply.statistics)
+        self._values |= self._transport.arrays(reply.variables)
+        self._likelihoods |= self._transport.arrays(reply.likelihoods)
+        self._stats |= self._transport.arrays(reply.statistics)
 
     def load(self) -> Self:
         """Bring all draws and statistics to the client."""

@@ -14,7 +14,7 @@ from mixwell.calls.vi import ViFit
 from mixwell.errors import InvalidArgumentError, LimitError, emit
 from mixwell.export import Labels
 from mixwell.modeling.targets import Target, encode_target
-from mixwell.posterior import Draws, Posterior, read_named
+from mixwell.posterior import Draws, Posterior
 from mixwell.v1 import chains_pb2 as pb
 from mixwell.wire.arguments import UINT32, as_count, as_names, as_number, as_seed, as_text, optional
 from mixwell.wire.handles import Calls, Handle, execution_fields
@@ -52,25 +52,25 @@ class Chains(Handle):
         self.count, self.dim, self.seed = message.count, message.dim, message.seed
         self.device, self.path = message.execution.device, message.execution.path
 
-    def _now(self) -> pb.Chains:
+    def _fetch_state(self) -> pb.Chains:
         return self._transport.call(pb.GetChainsRequest(id=self.id)).chains
 
     @property
     def iteration(self) -> int:
         """Transitions made by each chain so far, by any client, warm-up included."""
-        return self._now().iteration
+        return self._fetch_state().iteration
 
     @property
     def precision(self) -> str:
-        return self._now().execution.precision
+        return self._fetch_state().execution.precision
 
     @property
     def step_size(self) -> float:
-        return self._now().step_size
+        return self._fetch_state().step_size
 
     @property
     def warnings(self) -> list[str]:
-        return list(self._now().warnings)
+        return list(self._fetch_state().warnings)
 
     def step(self, n: int = 1) -> Step:
         """Make `n` transitions of every chain. With 0, only read the positions."""
@@ -78,10 +78,8 @@ class Chains(Handle):
         reply = pb.StepChainsResponse()
         positions = self._transport.call_for_array(request, reply, "positions")
         accepted, warnings = self._transport.array(reply.accepted), emit(reply.warnings)
-        ran = execution_fields(reply.execution)
-        return Step(
-            positions, accepted, reply.iteration, reply.divergences, **ran, seed=self.seed, warnings=warnings
-        )
+        report: dict[str, Any] = {"seed": self.seed, "warnings": warnings} | execution_fields(reply.execution)
+        return Step(positions, accepted, reply.iteration, reply.divergences, **report)
 
     def warmup(self, n: int | None = None, *, progress: bool | None = None) -> Self:
         """Adapt the step size and the metric. Many chains pool what they learn, and need fewer iterations."""
@@ -125,7 +123,7 @@ class Chains(Handle):
         progress: bool | None = None,
         until_enough: bool = False,
     ) -> Posterior:
-        wanted, limit = _goal(until_ess), as_count("max_draws", max_draws)
+        wanted, limit = _checked_until_ess(until_ess), as_count("max_draws", max_draws)
         more = optional(as_count, "draws", draws) or (min(DEFAULT_DRAWS, limit) if wanted else DEFAULT_DRAWS)
         notes = []
         try:
@@ -151,17 +149,14 @@ class Chains(Handle):
             if posterior is None:
                 raise
             posterior._describe()
-            if not posterior.num_draws:
+            if not (kept := posterior.num_draws):
                 raise
-            notes.append(
-                f"Sampling was interrupted; the result holds {posterior.num_draws:,} draws of each chain."
-            )
+            notes.append(f"Sampling was interrupted; the result holds {kept:,} draws of each chain.")
         assert posterior is not None
         if wanted and not posterior.min_ess >= wanted:
             notes.append(
-                f"The smallest effective sample size is {posterior.min_ess:.0f} after "
-                f"{posterior.num_draws:,} "
-                f"draws, short of until_ess={wanted:g}. Raise max_draws, or reparameterise the model."
+                f"The smallest effective sample size is {posterior.min_ess:.0f} after {posterior.num_draws:,}"
+                f" draws, short of until_ess={wanted:g}. Raise max_draws, or reparameterise the model."
             )
         return posterior._deliver(notes)
 
@@ -182,11 +177,10 @@ class Chains(Handle):
         with contextlib.closing(self._transport.stream(request, release=True)) as replies:
             for reply in replies:
                 emit(reply.warnings)
-                values = read_named(self._transport, reply.variables)
-                yield Draws(values, read_named(self._transport, reply.statistics))
+                yield Draws(self._transport.arrays(reply.variables), self._transport.arrays(reply.statistics))
 
 
-def _goal(until_ess: Any) -> float:
+def _checked_until_ess(until_ess: Any) -> float:
     if until_ess is not None and not 0 < as_number("until_ess", until_ess) < math.inf:
         raise InvalidArgumentError(f"until_ess is {until_ess}; it must be positive and finite")
     return float(until_ess or 0)
@@ -227,7 +221,7 @@ class ChainCalls(Calls):
             thin=as_count("thin", thin),
             variables=as_names(variables),
         )
-        _goal(until_ess)
+        _checked_until_ess(until_ess)
         with progress_bar("Compiling", 1, progress) as update:
             created = self._create(target, chains, sampler, init, seed, precision, plan)
             update(1, "")

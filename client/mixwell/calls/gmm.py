@@ -1,5 +1,6 @@
 """Gaussian mixtures: fitting them, and using a fit."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -33,7 +34,7 @@ class GMM(Target):
         self._read(message)
 
     @classmethod
-    def _unkept(cls, transport: Transport, mixture: Mixture, **settings: Any) -> Self:
+    def _from_mixture(cls, transport: Transport, mixture: Mixture, **settings: Any) -> Self:
         """One that is no resource: like a fit from a batch, it sends its parameters with each call."""
         names = "weights", "means", "covariances"
         tensors = {name: codec.encode(as_array(name, getattr(mixture, name))) for name in names}
@@ -195,10 +196,8 @@ class GmmCalls(Calls):
         `reg_covar` is added to each variance; by default there is a floor in each column's own units.
         `missing="marginalize"` treats NaN cells as missing.
         """
-        choices = Choices(
-            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed
-        )
-        gmm = fit_quietly(self._transport, X, sample_weight, choices)
+        spec = FitSpec(n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed)
+        gmm = fit_quietly(self._transport, X, sample_weight, spec)
         emit(gmm.warnings)
         return gmm
 
@@ -227,7 +226,7 @@ def check_init_columns(init: Any, names: list[str]) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Choices:
+class FitSpec:
     """The arguments of `fit_gmm` that say how to fit, as the user gave them."""
 
     n_components: Any
@@ -241,12 +240,11 @@ class Choices:
     seed: Any = None
 
     def encode(self, send: Sender, names: list[str]) -> pb.GmmOptions:
-        init = self.init
-        if self.n_components is None and init is None:
+        if self.n_components is None and self.init is None:
             raise InvalidArgumentError(
                 "n_components is missing; give a number, or a range such as range(1, 9) to choose by BIC"
             )
-        check_init_columns(init, names)
+        check_init_columns(self.init, names)
         counts = _listed("n_components", self.n_components)
         kinds = _listed("covariance_type", self.covariance_type)
         return pb.GmmOptions(
@@ -257,16 +255,16 @@ class Choices:
             tol=optional(as_number, "tol", self.tol),
             reg_covar=optional(as_number, "reg_covar", self.reg_covar),
             missing=as_text("missing", self.missing),
-            init=None if init is None else encode_target("init", init, send),
+            init=None if self.init is None else encode_target("init", self.init, send),
             seed=as_seed(self.seed),
             column_names=names,
         )
 
 
-def fit_quietly(transport: Transport, X: Any, sample_weight: Any, choices: Choices) -> GMM:
+def fit_quietly(transport: Transport, X: Any, sample_weight: Any, spec: FitSpec) -> GMM:
     """The caller emits the fit's warnings."""
     with transport.sending() as send:
-        options = choices.encode(send, column_names(X))
+        options = spec.encode(send, column_names(X))
         weights = send.optional("sample_weight", sample_weight)
         request = pb.FitGmmRequest(x=send("X", X), sample_weight=weights, options=options)
         return GMM(transport, transport.call(request).gmm)
@@ -277,7 +275,6 @@ def _listed(name: str, value: Any) -> list[Any]:
         return []
     if isinstance(value, str | bytes) or not np.iterable(value):
         return [value]
-    choices = [choice for choice, _ in zip(value, range(_MOST_CHOICES), strict=False)]
-    if not choices:
+    if not (listed := list(itertools.islice(value, _MOST_CHOICES))):
         raise InvalidArgumentError(f"{name} is empty; give at least one value")
-    return choices
+    return listed

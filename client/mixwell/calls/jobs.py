@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.calls.gmm import GMM, Choices, check_init_columns, column_names
+from mixwell.calls.gmm import GMM, FitSpec, check_init_columns, column_names
 from mixwell.errors import DataLossError, InvalidArgumentError, MixwellError, NotFoundError, emit, error_for
 from mixwell.modeling.targets import Target
 from mixwell.v1 import jobs_pb2 as pb
@@ -90,9 +90,8 @@ class Job(Handle):
         warned = [(index, fit) for index, fit in enumerate(results) if isinstance(fit, GMM) and fit.warnings]
         if warned:
             index, fit = warned[0]
-            emit(
-                [f"{len(warned):,} of {len(results):,} fits list warnings. Entry {index}: {fit.warnings[0]}"]
-            )
+            share = f"{len(warned):,} of {len(results):,}"
+            emit([f"{share} fits list warnings. Entry {index}: {fit.warnings[0]}"])
         return results
 
 
@@ -125,11 +124,9 @@ class JobCalls(Calls):
             )
         names = list(map(column_names, datasets))
         shared = len(set(map(tuple, names))) == 1
-        choices = Choices(
-            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed
-        )
+        spec = FitSpec(n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed)
         with self._transport.sending() as send:
-            options = choices.encode(send, names[0] if shared else [])
+            options = spec.encode(send, names[0] if shared else [])
             packer = _Packer(send)
             entries = [packer.entry(X, weight, init) for X, weight in zip(datasets, weights, strict=True)]
             request = pb.SubmitGmmBatchRequest(tables=packer.finish(), entries=entries, options=options)
@@ -192,11 +189,11 @@ class _Packer:
         return self._tables
 
     def _add(self, name: str, value: Any) -> pb.TableSlice:
-        array = value if isinstance(value, Uploaded) else as_array(name, value)
-        if isinstance(array, Uploaded):
-            if array.id not in self._uploads:
-                self._uploads[array.id] = self._whole(name, array)
-            return self._uploads[array.id]
+        if isinstance(value, Uploaded):
+            if value.id not in self._uploads:
+                self._uploads[value.id] = self._whole(name, value)
+            return self._uploads[value.id]
+        array = as_array(name, value)
         if array.ndim not in (1, 2) or array.nbytes >= _TABLE_BYTES:
             return self._whole(name, array)
         key = array.dtype, array.shape[1:]

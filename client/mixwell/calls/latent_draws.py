@@ -35,10 +35,8 @@ class LatentCalls(Calls):
         (components,) or (rows, components); None means equal weights.
         """
         transport, seed = self._transport, as_seed(seed)
-        with transport.sending() as send:
-            tensors = {"mu": send("mu", mu), "log_var": send("log_var", log_var)}
-            logits = send.optional("logits", logits)
-            reply = transport.call(variational_pb2.ReparameterizeRequest(**tensors, logits=logits, seed=seed))
+        arrays = {"mu": mu, "log_var": log_var} | ({} if logits is None else {"logits": logits})
+        reply = transport.call_with(variational_pb2.ReparameterizeRequest(seed=seed), **arrays)
         z, log_q = transport.array(reply.z), transport.array(reply.log_q)
         components = transport.array(reply.components) if reply.HasField("components") else None
         return LatentDraws(z, log_q, components, seed, **execution_fields(reply.execution))

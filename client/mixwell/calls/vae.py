@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from mixwell.calls.progress import progress_bar
 from mixwell.calls.vae_results import Elbo, Encoding, History, LogLikelihood, VaeArray, VaeFit
 from mixwell.errors import InvalidArgumentError, PreconditionError, emit
-from mixwell.v1 import tensor_pb2
 from mixwell.v1 import vae_pb2 as pb
 from mixwell.wire.arguments import as_count, as_number, as_seed, as_text
 from mixwell.wire.handles import Calls, Handle, execution_fields
@@ -50,18 +49,17 @@ class Vae(Handle):
             raise InvalidArgumentError(
                 f"validation is {validation}; split the data, and pass the held-out rows"
             )
-        request = pb.FitVaeRequest(
-            id=self.id,
-            epochs=(epochs := as_count("epochs", epochs)),
-            batch_size=as_count("batch_size", batch_size),
-            learning_rate=as_number("learning_rate", learning_rate),
-            seed=as_seed(seed),
-        )
-        reply = None
         with self._transport.sending() as send:
-            x, validation = send("X", X), send.optional("validation", validation)
-            request.MergeFrom(pb.FitVaeRequest(x=x, validation=validation))
-            replies = self._transport.stream(request)
+            request = pb.FitVaeRequest(
+                id=self.id,
+                epochs=(epochs := as_count("epochs", epochs)),
+                batch_size=as_count("batch_size", batch_size),
+                learning_rate=as_number("learning_rate", learning_rate),
+                seed=as_seed(seed),
+                x=send("X", X),
+                validation=send.optional("validation", validation),
+            )
+            replies, reply = self._transport.stream(request), None
             try:
                 with progress_bar("Training", epochs, progress) as update, contextlib.closing(replies):
                     for reply in replies:
@@ -72,12 +70,12 @@ class Vae(Handle):
                 if reply is None:
                     raise
                 first = reply.vae.epochs - reply.done
-                history = History(*(trace[first : first + request.epochs] for trace in self.history()))
+                history = History(*(trace[first : first + epochs] for trace in self.history()))
                 if not len(history.elbo):
                     raise
                 notes = [
-                    f"Training was interrupted after {len(history.elbo):,} of {request.epochs:,} epochs. The "
-                    "VAE keeps those; call fit again to go on."
+                    f"Training was interrupted after {len(history.elbo):,} of {epochs:,} epochs. "
+                    "The VAE keeps those; call fit again to go on."
                 ]
         held_out = None if validation is None else history.validation_elbo
         ran = execution_fields(reply.execution)
@@ -97,45 +95,35 @@ class Vae(Handle):
         """
         if not isinstance(tf32, bool | np.bool_):
             raise InvalidArgumentError(f"tf32 is {tf32!r}; it must be True or False")
-        transport, seed = self._transport, as_seed(seed)
-        with transport.sending() as send:
-            reply = transport.call(
-                pb.ComputeElboRequest(id=self.id, x=send("x", x), seed=seed, tf32=bool(tf32))
-            )
-        elbo, recon, kl = map(transport.array, (reply.elbo, reply.recon, reply.kl))
-        return Elbo(elbo, recon, kl, seed, **execution_fields(reply.execution))
+        request = pb.ComputeElboRequest(id=self.id, seed=as_seed(seed), tf32=bool(tf32))
+        reply = self._transport.call_with(request, x=x)
+        elbo, recon, kl = map(self._transport.array, (reply.elbo, reply.recon, reply.kl))
+        return Elbo(elbo, recon, kl, request.seed, **execution_fields(reply.execution))
 
     def log_likelihood(self, x: Any, n: int = 1000, *, seed: int | None = None) -> LogLikelihood:
         """Each row's log p(x) in nats, estimated from `n` importance-weighted draws of its posterior.
 
         In expectation it is a lower bound, which starts at the ELBO and tightens as `n` grows.
         """
-        transport, n, seed = self._transport, as_count("n", n), as_seed(seed)
-        with transport.sending() as send:
-            reply = transport.call(pb.ComputeLogLikelihoodRequest(id=self.id, x=send("x", x), n=n, seed=seed))
-        result = LogLikelihood.made(transport.array(reply.log_likelihood), seed, reply.execution)
-        result.ess = transport.array(reply.ess)
+        request = pb.ComputeLogLikelihoodRequest(id=self.id, n=as_count("n", n), seed=as_seed(seed))
+        reply = self._transport.call_with(request, x=x)
+        estimates, ess = map(self._transport.array, (reply.log_likelihood, reply.ess))
+        result = LogLikelihood.made(estimates, request.seed, reply.execution)
+        result.ess = ess
         return result
 
     def encode(self, x: Any) -> Encoding:
         """Each row's posterior, as `mu, log_var`."""
-        with self._transport.sending() as send:
-            reply = self._transport.call(pb.EncodeVaeRequest(id=self.id, x=send("x", x)))
+        reply = self._transport.call_with(pb.EncodeVaeRequest(id=self.id), x=x)
         return Encoding(self._transport.array(reply.mu), self._transport.array(reply.log_var))
 
     def decode(self, z: Any) -> NDArray[Any]:
         """The Bernoulli means at latent points (rows, latent_dim)."""
-        return self._decode("z", z)
+        return self._transport.array(self._transport.call_with(pb.DecodeVaeRequest(id=self.id), z=z).means)
 
     def reconstruct(self, x: Any) -> NDArray[Any]:
         """The Bernoulli means at each row's posterior mean."""
-        return self._decode("x", x)
-
-    def _decode(self, name: str, rows: Any) -> NDArray[Any]:
-        with self._transport.sending() as send:
-            request = pb.DecodeVaeRequest(id=self.id)
-            getattr(request, name).CopyFrom(send(name, rows))
-            return self._transport.array(self._transport.call(request).means)
+        return self._transport.array(self._transport.call_with(pb.DecodeVaeRequest(id=self.id), x=x).means)
 
     def sample(self, n: int, *, seed: int | None = None) -> VaeArray:
         """New rows, (n, input_dim): the Bernoulli means at draws from the prior."""
@@ -149,8 +137,7 @@ class Vae(Handle):
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """The weights, under the keys that `create_vae` takes."""
-        reply = self._transport.call(pb.GetVaeWeightsRequest(id=self.id))
-        return {entry.name: self._transport.array(entry.tensor) for entry in reply.state_dict}
+        return self._transport.arrays(self._transport.call(pb.GetVaeWeightsRequest(id=self.id)).state_dict)
 
 
 def _progress_note(reply: pb.FitVaeResponse) -> str:
@@ -186,10 +173,8 @@ def _load_module(state_dict: Mapping[str, NDArray[Any]], module: Any) -> Any:
     if not isinstance(module, nn.Module):
         raise InvalidArgumentError(f"module is a {type(module).__name__}; pass a torch.nn.Module, or None")
     # torch would load the entries that fit before it complains of the others.
-    wanted, found = (
-        {key: tuple(value.shape) for key, value in entries.items()}
-        for entries in (tensors, module.state_dict())
-    )
+    wanted = {key: tuple(value.shape) for key, value in tensors.items()}
+    found = {key: tuple(value.shape) for key, value in module.state_dict().items()}
     if wrong := sorted(key for key in wanted | found if wanted.get(key) != found.get(key)):
         raise InvalidArgumentError(
             f"module differs from the VAE in {wrong}; its state dict must have the shapes {wanted}"
@@ -228,8 +213,8 @@ class VaeCalls(Calls):
         )
         with self._transport.sending() as send:
             for key, value in (state_dict or {}).items():
-                name, tensor = as_text("a key of state_dict", key), send(f"state_dict[{key!r}]", value)
-                request.state_dict.append(tensor_pb2.NamedTensor(name=name, tensor=tensor))
+                name = as_text("a key of state_dict", key)
+                request.state_dict.add(name=name, tensor=send(f"state_dict[{key!r}]", value))
             reply = self._transport.call(request)
         return Vae(self._transport, reply.vae, None if state_dict else request.seed)
 

@@ -25,7 +25,7 @@ class PrivateServer:
     """Listens on a socket that only this user can open, and exits when our end of its pipe closes."""
 
     def __init__(self, device: str | None) -> None:
-        command = server_command()
+        command, self._parent = server_command(), os.getpid()
         # A socket's path may have at most 107 bytes.
         short = len(os.fsencode(tempfile.gettempdir())) < 80
         self._folder = tempfile.mkdtemp(prefix="mixwell-", dir=None if short else "/tmp")
@@ -49,11 +49,12 @@ class PrivateServer:
             if line.startswith("serving "):
                 return
             output += line
-        raise PreconditionError(
-            f"the private server did not start: {output.strip() or 'see its error above'}"
-        )
+        cause = output.strip() or "see its error above"
+        raise PreconditionError(f"the private server did not start: {cause}")
 
     def stop(self) -> None:
+        if os.getpid() != self._parent:  # in a forked copy of the client
+            return
         self.process.terminate()
         try:
             self.process.communicate(timeout=_EXIT_SECONDS)

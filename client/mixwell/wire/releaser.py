@@ -16,7 +16,7 @@ RELEASER_REQUESTS = pb.DeleteResourceRequest, pb.LeaseResourcesRequest, pb.Relea
 _CALL_SECONDS = 10.0
 _RETRY_SECONDS = 1.0
 _RENEWALS = 4  # in the length of a lease
-_PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
+_TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
 
 
 class Releaser:
@@ -87,10 +87,10 @@ class Releaser:
             self._renewal = time.monotonic() + (reply.seconds / _RENEWALS if reply else _CALL_SECONDS)
 
     def _call(self, request: Any) -> Any:
-        """Raises only errors that may pass."""
+        """Raises only transient errors."""
         try:
             return self._methods[type(request)](request, timeout=_CALL_SECONDS, metadata=self._metadata)
         except grpc.RpcError as error:
-            if error.code().name in _PASSING:
+            if error.code().name in _TRANSIENT:
                 raise
             return None

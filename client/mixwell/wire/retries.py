@@ -38,18 +38,15 @@ def checked_retry_seconds(given: Any) -> float:
 
 @dataclass
 class Retries:
-    """One call's."""
+    """The retry state of one call."""
 
     address: str
     probe: Callable[[float], None]  # makes a trivial call, with this timeout
     metadata: Metadata
-    patience: float  # seconds
+    retry_seconds: float
     deadline: float | None
     _repeats: int = 0
     _received: int = 0
-
-    def time_left(self) -> float | None:
-        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.001)
 
     def wait(self, error: grpc.RpcError, received: int) -> Metadata:
         """Returns the repeat's metadata once the server answers, or raises the error as a MixwellError."""
@@ -64,7 +61,7 @@ class Retries:
         raise error_for(code, message) from None
 
     def _comes_back(self) -> bool:
-        end = min(time.monotonic() + self.patience, self.deadline or math.inf)
+        end = min(time.monotonic() + self.retry_seconds, self.deadline or math.inf)
         while (left := end - time.monotonic()) > 0:
             time.sleep(min(left, _jitter.uniform(0, 2 * _PAUSE_SECONDS)))
             try:

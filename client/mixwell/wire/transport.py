@@ -5,7 +5,7 @@ import itertools
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import grpc
@@ -45,13 +45,20 @@ class Transport:
         # Results that must fetch or free something before the connection ends.
         self.dependents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def outlast(self, retry_seconds: float) -> None:
+    def enable_retries_and_leases(self, retry_seconds: float) -> None:
         """The server is shared: wait for it when it goes away, and lease what should not outlive us."""
         self._retry_seconds, self.releaser.leasing = retry_seconds, True
 
     def call(self, request: Message, timeout: float | None = None) -> Any:
         """Send a unary request and return its response. `timeout` covers retries too."""
         return self._repeating(self._method(request), request, timeout)
+
+    def call_with(self, request: Message, **arrays: Any) -> Any:
+        """Like `call`, with each array sent in the request's field of the same name."""
+        with self.sending() as send:
+            for name, array in arrays.items():
+                getattr(request, name).CopyFrom(send(name, array))
+            return self.call(request)
 
     def call_for_array(self, request: Message, response: Message, field: str) -> NDArray[Any]:
         """Like `call`, into `response`, with fewer copies of the one large tensor that it returns."""
@@ -72,16 +79,16 @@ class Transport:
                 self.releaser.order("stream", request.request_id)
 
     def _repeating(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Any:
-        began = None if timeout is None else time.monotonic()
+        deadline = None if timeout is None else time.monotonic() + timeout
         metadata, retries = self._metadata, None
         while True:
             self._require_open()
             try:
                 return method(request, timeout=timeout, metadata=metadata)
             except grpc.RpcError as error:
-                retries = retries or self._retries(None if began is None else began + (timeout or 0))
+                retries = retries or self._retries(deadline)
                 metadata = retries.wait(error, received=0)
-                timeout = retries.time_left()
+                timeout = None if deadline is None else max(deadline - time.monotonic(), 0.001)
 
     def _resuming(self, start: Callable[[Any], Any]) -> Generator[Any, None, None]:
         metadata, retries, received = self._metadata, self._retries(), 0
@@ -124,6 +131,9 @@ class Transport:
             return self.download(tensor.data_id, tensor.dtype, tuple(tensor.shape))
         finally:
             self.release(tensor.data_id)
+
+    def arrays(self, tensors: Iterable[tensor_pb2.NamedTensor]) -> dict[str, NDArray[Any]]:
+        return {entry.name: self.array(entry.tensor) for entry in tensors}
 
     def upload(self, array: NDArray[Any], temporary: bool) -> data_pb2.Data:
         header = data_pb2.UploadHeader(dtype=codec.WIRE_TYPES[array.dtype], shape=array.shape)
@@ -205,10 +215,8 @@ class Sender:
         if isinstance(value, Uploaded):
             return tensor_pb2.Tensor(data_id=value.id)
         array = as_array(name, value)
-        if array.ndim > codec.MAX_AXES:
-            raise InvalidArgumentError(
-                f"{name} has {array.ndim} axes; reshape it to at most {codec.MAX_AXES}"
-            )
+        if (axes := array.ndim) > codec.MAX_AXES:
+            raise InvalidArgumentError(f"{name} has {axes} axes; reshape it to at most {codec.MAX_AXES}")
         if codec.fits_inline(array.nbytes, self._room):
             self._room -= array.nbytes
             return codec.encode(array)
