@@ -1,20 +1,28 @@
-"""Chains in groups, each with a seed, a step size and a metric of its own."""
+"""Chains in groups, each with a seed, a step size and a metric of its own.
+
+The units at the end of this file run on the workers. A group goes out and comes back with each.
+"""
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from mixwell_kernels.density.precision import SAMPLING_TOLERANCE
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.drivers.fused import next_launch_length
+from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.state import ChainState
 from mixwell_kernels.mcmc.trace import Trace, join_traces
-from mixwell_server.cluster import groups
+from mixwell_server.base.memory import require_memory
+from mixwell_server.cluster.context import UnitContext
 from mixwell_server.cluster.pool import Pool, Shared, Unit, describe_devices
 
 _ROUND_SECONDS = 1.0
@@ -45,7 +53,7 @@ class GroupedChains(Chains):
             (dataclasses.replace(state, seed=seed, positions=points, step_sizes=steps),)
             for seed, points, steps in zip(*parts, strict=True)
         ]
-        answers = pool.wait(check_cancelled, groups.START, wanted, chains._targets(count))
+        answers = pool.wait(check_cancelled, _START, wanted, chains._targets(count))
         chains._adopt(answers.values, answers.devices)
         return chains
 
@@ -59,7 +67,7 @@ class GroupedChains(Chains):
     def warm_up(self, iterations: int) -> Generator[Trace, None, None]:
         """One unit for each group. If it is stopped, the chains are as they were."""
         if iterations:
-            trace, _ = yield from self._move(groups.WARM_UP, iterations)
+            trace, _ = yield from self._move(_WARM_UP, iterations)
             yield trace
 
     def advance(
@@ -75,7 +83,7 @@ class GroupedChains(Chains):
         while done < iterations:
             length, kept_every = _next_round(min(self._round_length, iterations - done, most), done, thin)
             done += length
-            trace, seconds = yield from self._move(groups.ADVANCE, length, kept_every, done == iterations)
+            trace, seconds = yield from self._move(_ADVANCE, length, kept_every, done == iterations)
             self._round_length = next_launch_length(self._round_length, length, seconds, _ROUND_SECONDS)
             if after_last_launch and done == iterations:
                 after_last_launch()
@@ -86,14 +94,9 @@ class GroupedChains(Chains):
         """Also returns the slowest group's time. By the clock, rounds would shrink whenever units queue."""
         work = [(group, *arguments) for group in self.state.groups]
         with contextlib.closing(self._pool.run(unit, work, self._targets(len(work)))) as running:
-            while True:
-                try:
-                    next(running)
-                except StopIteration as end:
-                    answers = end.value
-                    break
+            while (answers := next(running)) is None:
                 yield Trace()
-        moved: list[groups.Moved] = answers.values
+        moved: list[_Moved] = answers.values
         trace = join_traces([each.trace for each in moved], side_by_side=True)
         if trace.draws is not None and trace.statistics is not None:
             draws, statistics = (x.to(self.backend.device) for x in (trace.draws, trace.statistics))
@@ -139,3 +142,70 @@ def _next_round(most: int, done: int, thin: int) -> tuple[int, int]:
         return most // thin * thin, thin
     to_next = thin - done % thin
     return (to_next, to_next) if most >= to_next else (most, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _Moved:
+    state: ChainState
+    accepted: torch.Tensor
+    trace: Trace
+    precision_warnings: list[str]
+    seconds: float = 0.0  # of sampling, without building the density
+
+
+def _start(context: UnitContext, wanted: ChainState) -> ChainState:
+    """The worker's device decides the path, the team and the precision."""
+    with context.cached(lambda spec: spec.build()) as target:
+        count, points = len(wanted.positions), wanted.positions.double()
+        backend, sampler = context.backend, wanted.sampler
+        chains = Chains.create(target, backend, count, sampler, wanted.seed, points, wanted.precision)
+        state = chains.state
+        state.chosen_start, state.informed, state.warnings = wanted.chosen_start, wanted.informed, []
+        if wanted.informed:
+            state.metric = _to_device(wanted, context.backend.device).metric
+            chains.choose_precision(SAMPLING_TOLERANCE)
+        chains.prepare().result()
+        return state
+
+
+def _warm_up(context: UnitContext, state: ChainState, iterations: int) -> _Moved:
+    with _cached_chains(context, state) as chains:
+        needed = chains.warm_up_bytes(iterations)
+        require_memory(context.backend.device, needed, "the warm-up", "use fewer chains")
+        traces = chains.warm_up(iterations)
+        counts = [Trace(t.iterations, t.steps, t.divergences, t.max_depth_hits) for t in traces]
+        return _Moved(chains.state, chains.accepted.clone(), join_traces(counts), [])
+
+
+def _advance(context: UnitContext, state: ChainState, iterations: int, thin: int, last: bool) -> _Moved:
+    with _cached_chains(context, state) as chains:
+        chains.prepare().result()
+        began = time.perf_counter()
+        trace = join_traces(list(chains.advance(iterations, thin)))
+        seconds = time.perf_counter() - began
+        warnings = chains.precision_warnings() if last else []
+        return _Moved(chains.state, chains.accepted.clone(), trace, warnings, seconds)
+
+
+@contextlib.contextmanager
+def _cached_chains(context: UnitContext, state: ChainState) -> Iterator[Chains]:
+    backend, state = context.backend, _to_device(state, context.backend.device)
+    state.team = state.team if backend.gpu else 1
+    layout = len(state.positions), state.path, state.team
+    with (
+        context.cached(lambda spec: spec.build()) as target,
+        context.cached(lambda _: Chains(target, backend, state), layout) as chains,
+    ):
+        chains.state = state
+        yield chains
+
+
+def _to_device(state: ChainState, device: torch.device) -> ChainState:
+    metric = Metric(*(getattr(state.metric, part.name).to(device) for part in dataclasses.fields(Metric)))
+    positions, step_sizes = state.positions.to(device), state.step_sizes.to(device)
+    return dataclasses.replace(state, positions=positions, step_sizes=step_sizes, metric=metric)
+
+
+_START = Unit("start_chains", _start)
+_WARM_UP = Unit("warm_up_chains", _warm_up)
+_ADVANCE = Unit("advance_chains", _advance)

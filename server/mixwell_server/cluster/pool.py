@@ -36,7 +36,7 @@ class Answers:
 
 
 Arguments = Sequence[tuple[Any, ...]]
-Running = Generator[None, None, Answers]
+Running = Generator[Answers | None, None, None]
 
 
 class Pool(ABC):
@@ -59,7 +59,7 @@ class Pool(ABC):
     def run(self, unit: Unit, arguments: Arguments, shared: Sequence[Shared] = ()) -> Running:
         """Call `unit` once for each of `arguments`, with the matching entry of `shared`, if there are any.
 
-        Yields every few hundredths of a second while it waits. Closing it cancels the units.
+        Yields None every few hundredths of a second, and at last the answers. Closing it cancels the units.
         """
 
     def wait(
@@ -69,10 +69,8 @@ class Pool(ABC):
         with contextlib.closing(self.run(unit, arguments, shared)) as running:
             while True:
                 check_cancelled()
-                try:
-                    next(running)
-                except StopIteration as end:
-                    return end.value
+                if answers := next(running):
+                    return answers
 
 
 @dataclass(frozen=True)
@@ -81,6 +79,10 @@ class Hardware:
 
     backend: Backend
     cluster: Pool | None = None
+
+    @property
+    def device_name(self) -> str:
+        return f"{self.backend.device} ({self.backend.name})"
 
 
 class LocalPool(Pool):
@@ -101,8 +103,8 @@ class LocalPool(Pool):
             inputs = (shared[index].key, shared[index].stored) if shared else ()
             context = UnitContext(self._backend, self._cache, *inputs)
             values.append(Payload.of(unit.function(context, *Payload.of(own).open())).open())
-            yield
-        return Answers(values, [f"{self._backend.device} ({self._backend.name})"] * len(values))
+            yield None
+        yield Answers(values, [Hardware(self._backend).device_name] * len(values))
 
 
 def describe_devices(devices: Sequence[str]) -> str:

@@ -10,13 +10,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
+from prometheus_client import Counter, Gauge
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixwell.errors import MixwellError, PreconditionError
 from mixwell.version import __version__
 from mixwell_kernels import KernelError
-from mixwell_server.cluster import metrics
+from mixwell_kernels.runtime import statistics
+from mixwell_server.base.metrics import FORWARDED
 from mixwell_server.cluster.context import Payload
 from mixwell_server.cluster.pool import Answers, Arguments, Pool, Running, Shared, Unit
 from mixwell_server.cluster.worker import Outcome, perform
@@ -24,9 +26,19 @@ from mixwell_server.cluster.worker import Outcome, perform
 RETRIES = 3
 _POLL_SECONDS = 0.05
 _COUNT_SECONDS = 1.0
+_NODE_DIGITS = 12  # of a node's id, in a label
 # Ray would hide all but a task's own GPU, which binds a reused process to the first one that it had.
 _ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 _log = logging.getLogger("mixwell_server.cluster.ray_pool")
+
+# From what each unit reports. docs/cluster.md lists them.
+WORKERS = Gauge("mixwell_ray_workers", "GPUs of the Ray cluster, or its CPUs if units run on those.")
+OPEN_UNITS = Gauge("mixwell_ray_open_units", "Units that wait for a worker, or run.")
+UNITS = Counter("mixwell_ray_units", "Units that came back.", ["kind", "node"])
+BUSY = Counter("mixwell_ray_busy_seconds", "Time that workers spent on those units.", ["node"])
+STARTS = Counter("mixwell_ray_worker_starts", "Worker processes that answered for the first time.", ["node"])
+MEMORY = Gauge("mixwell_ray_memory_bytes", "The device of a node's last unit.", ["node", "state"])
+_reported_nodes: set[str] = set()
 
 
 def _task(version: str, work: Payload, key: str, shared: Payload | None) -> Outcome:
@@ -67,7 +79,7 @@ class RayPool(Pool):
         return len(self._workers)
 
     def share(self, value: Any) -> Shared:
-        with _translated():
+        with _translating_errors():
             return Shared(ray.put(Payload.of(value)))
 
     def run(self, unit: Unit, arguments: Arguments, shared: Sequence[Shared] = ()) -> Running:
@@ -75,30 +87,30 @@ class RayPool(Pool):
         values, devices = [None] * len(arguments), [""] * len(arguments)
         began, slowest = time.monotonic(), 0.0
         try:
-            with _translated():
+            with _translating_errors():
                 for index, own in enumerate(arguments):
                     inputs = (shared[index].key, shared[index].stored) if shared else ("", None)
                     task = self._task.options(scheduling_strategy=self._strategy(index, shared))
                     pending[task.remote(__version__, Payload.of((unit.function, own)), *inputs)] = index
-                    metrics.OPEN_UNITS.inc()
+                    OPEN_UNITS.inc()
             while pending:
-                with _translated():
+                with _translating_errors():
                     ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_POLL_SECONDS)
                     outcomes: list[Outcome] = ray.get(ready)
                 for reference, outcome in zip(ready, outcomes, strict=True):
                     index = pending.pop(reference)
-                    metrics.note_unit(unit.label, outcome)
+                    _note_unit(unit.label, outcome)
                     if isinstance(value := outcome.value.open(), Exception):
                         raise value
                     values[index], devices[index] = value, f"{outcome.device} on Ray"
                     slowest = max(slowest, outcome.seconds)
                 if pending:
-                    yield
+                    yield None
         finally:
             for reference in pending:
-                metrics.OPEN_UNITS.dec()
+                OPEN_UNITS.dec()
                 ray.cancel(reference)
-        return Answers(values, devices, time.monotonic() - began - slowest)
+        yield Answers(values, devices, time.monotonic() - began - slowest)
 
     def _strategy(self, index: int, shared: Sequence[Shared]) -> Any:
         """Parts with inputs of their own ask for the same node each time, since those are cached there."""
@@ -115,7 +127,7 @@ class RayPool(Pool):
             if node["Alive"]
             for _ in range(int(min(node["Resources"].get(name, 0) for name in needs)))
         )
-        metrics.note_workers(self._workers)
+        _note_workers(self._workers)
 
     def _keep_counting(self) -> None:
         while True:
@@ -127,7 +139,7 @@ class RayPool(Pool):
 
 
 @contextlib.contextmanager
-def _translated() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     try:
         yield
     except exceptions.RayTaskError as error:
@@ -138,3 +150,28 @@ def _translated() -> Iterator[None]:
         raise MemoryError(f"on the Ray cluster: {error}") from error
     except (exceptions.WorkerCrashedError, exceptions.NodeDiedError) as error:
         raise RuntimeError(f"Ray lost the same unit of work {RETRIES + 1} times: {error}") from error
+
+
+def _note_unit(kind: str, outcome: Outcome) -> None:
+    node = outcome.node[:_NODE_DIGITS]
+    OPEN_UNITS.dec()
+    UNITS.labels(kind, node).inc()
+    BUSY.labels(node).inc(outcome.seconds)
+    STARTS.labels(node).inc(outcome.first_of_process)
+    for state, size in outcome.memory._asdict().items():
+        MEMORY.labels(node, state).set(size)
+    _reported_nodes.add(node)
+    for counter, count in zip(FORWARDED, outcome.counts, strict=True):
+        counter.inc(count)
+    for name, added in outcome.compiling.items():
+        vars(statistics)[name] += added
+
+
+def _note_workers(nodes: Sequence[str]) -> None:
+    """`nodes` has each worker's. One that has gone has no memory to report."""
+    WORKERS.set(len(nodes))
+    for node in _reported_nodes - {node[:_NODE_DIGITS] for node in nodes}:
+        _reported_nodes.discard(node)
+        for state in "free", "total":
+            with contextlib.suppress(KeyError):
+                MEMORY.remove(node, state)
