@@ -50,14 +50,10 @@ class Admission:
 
 class Core:
     def __init__(
-        self,
-        backend: Backend,
-        retention: Retention,
-        state_dir: Path | None = None,
-        cluster: Pool | None = None,
+        self, backend: Backend, retention: Retention, folder: Path | None = None, cluster: Pool | None = None
     ) -> None:
         self.hardware = Hardware(backend, cluster)
-        self.store = Store(state_dir) if state_dir else None
+        self.store = Store(folder) if folder else None
         self.registry = Registry(self.hardware, self.store, retention)
         self.ledger = Ledger(self.store)
         self.time_slices = TimeSlices(2 if backend.gpu else max(2, backend.processors // 4))

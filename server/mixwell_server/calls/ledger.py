@@ -1,7 +1,7 @@
 """Remembers requests by id, so that a repeat takes no further effect."""
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +54,7 @@ class Ledger:
         disk = store.space().total if store else 0
         scale = min(1, _DISK_SHARE * disk / sum(rooms)) if disk else 1
         self._small, self._large, self._blocks = (_MessageCache(int(scale * room)) for room in rooms)
-        self._forgotten = store.forgotten if store else None
+        self._forgotten = store.forgotten if store else deque(maxlen=0)  # without a store, nobody reads it
         self._lock = threading.Lock()
 
     def recall(self, rows: Iterable[RequestRow], messages: Iterable[tuple[RequestKey, Message]]) -> None:
@@ -91,8 +91,7 @@ class Ledger:
                 key, oldest = self._records.popitem(last=False)
             self._drop_blocks(oldest)
             self._drop(self._small, oldest, ANSWER)
-            if self._forgotten is not None:
-                self._forgotten.append((key, None))
+            self._forgotten.append((key, None))
         return record
 
     def message(self, record: RequestRecord, number: int) -> bytes | None:
@@ -158,5 +157,4 @@ class Ledger:
         cache.free_bytes += len(content) + _OVERHEAD_BYTES
         if number != ANSWER:
             record.block_bytes -= len(content) + _OVERHEAD_BYTES
-        if self._forgotten is not None:
-            self._forgotten.append((record.key, number))
+        self._forgotten.append((record.key, number))

@@ -24,17 +24,9 @@ from mixwell.errors import DataLossError, LimitError, NotFoundError, Preconditio
 from mixwell_server.base import metrics
 from mixwell_server.base.memory import HOST, Space, require_memory
 from mixwell_server.store import index as tables
+from mixwell_server.store import snapshot
 from mixwell_server.store.index import Index, Message, Parts, RequestKey, RequestRow, ResourceRow, files_of
-from mixwell_server.store.snapshot import (
-    CHANGING,
-    FORMAT_VERSION,
-    LazyParts,
-    Snapshot,
-    joined,
-    read_snapshot,
-    sync,
-    write_snapshot,
-)
+from mixwell_server.store.snapshot import CHANGING, FORMAT_VERSION, LazyParts, Snapshot, sync
 
 _RESERVE_BYTES = 1 << 20  # given up on a full disk, where a delete would find no room for its own record
 _LOCK_SECONDS = 1.0  # a killed server may take a moment to let go
@@ -125,7 +117,7 @@ class Store:
         try:
             for path, checksum in paths:
                 require_memory(HOST, path.stat().st_size, f"the saved state of {resource_id}", "try later")
-                snapshots.append(read_snapshot(path, checksum))
+                snapshots.append(snapshot.read_snapshot(path, checksum))
         except (OSError, SafetensorError, ValueError, TypeError) as error:
             self._parts(resource_id)  # it may have been deleted meanwhile
             metrics.STATE_ERRORS.labels("damaged").inc()
@@ -134,7 +126,7 @@ class Store:
                 f"{resource_id} is damaged on the server's disk: {path.name} cannot be read ({error}). "
                 "Restore that file from a backup, or delete the resource; no other is affected"
             ) from None
-        return joined(snapshots)
+        return snapshot.joined(snapshots)
 
     def _parts(self, resource_id: str) -> Parts:
         with self._lock:
@@ -189,7 +181,8 @@ class Store:
                 continue
             file = f"{change.row.id}.{name}.{secrets.token_hex(4)}.safetensors"
             written.append(file)
-            parts[name] = tables.PartFile(file, write_snapshot(self._files / file, build(), change.row))
+            checksum = snapshot.write_snapshot(self._files / file, build(), change.row)
+            parts[name] = tables.PartFile(file, checksum)
         return parts
 
     def _record_or_make_room(
@@ -208,11 +201,7 @@ class Store:
         return self._record(staged, deleted, request, [])
 
     def _record(
-        self,
-        staged: Staged,
-        deleted: Sequence[str],
-        request: RequestRow | None,
-        forgotten: Iterable[Forgotten],
+        self, staged: Staged, deleted: Sequence[str], request: RequestRow | None, forgotten: list[Forgotten]
     ) -> set[str]:
         """Returns the files that no longer count."""
         index, obsolete = self._index, set[str]()
