@@ -1,4 +1,4 @@
-"""`mixwell serve`: signals and start-up errors."""
+"""`mixwell serve`: flags, logging and start-up errors."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import logging
 import os
-import signal
 import sys
 from typing import Any
 
@@ -38,7 +37,9 @@ def serve(**flags: Any) -> None:
         settings = dataclasses.replace(settings, **_PRIVATE)
     try:
         start_logging(settings.log_format, settings.log_level)
-        status = asyncio.run(_run(settings))
+        from mixwell_server import server  # once logging captures the warnings of its imports
+
+        status = asyncio.run(server.serve(settings))
     except (MixwellError, KernelError) as error:
         print(error if private else f"error: {error}", file=sys.stdout if private else sys.stderr)
         raise typer.Exit(1) from None
@@ -47,28 +48,6 @@ def serve(**flags: Any) -> None:
             os.rmdir(os.path.dirname(settings.listen.removeprefix("unix:")))
     logging.shutdown()
     os._exit(status)  # a handler's thread may be waiting for a compiler
-
-
-async def _run(settings: Settings) -> int:
-    from mixwell_kernels.runtime import backend_for, select_device
-    from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
-    from mixwell_server import preload, server
-    from mixwell_server.access.policy import Access
-    from mixwell_server.base import metrics
-    from mixwell_server.cluster.joining import join
-
-    keep_numpy_to_one_thread()
-    backend = backend_for(select_device(settings.device))
-    access = Access(settings)
-    cluster = join(settings)
-    metrics.watch_runtime(backend)
-    preload.start_preloading(backend.device)
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in signal.SIGTERM, signal.SIGINT:
-        loop.add_signal_handler(number, stop.set)
-    if settings.private:
-        loop.add_reader(sys.stdin, stop.set)  # the client never writes: readable means that it has ended
-    return await server.serve(backend, cluster, settings, access, stop)
 
 
 if __name__ == "__main__":

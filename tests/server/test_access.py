@@ -24,7 +24,7 @@ from mixwell_server.access.policy import Access
 from mixwell_server.access.tokens import parse_tokens
 from mixwell_server.access.watched import Watched
 from mixwell_server.base.settings import Settings
-from mixwell_server.rpc.services import SERVICES
+from mixwell_server.rpc.dispatch import SERVICES
 from tests.authority import Authority
 from tests.serving import SERVE, eventually, running_server
 

@@ -17,7 +17,7 @@ import mixwell as mx
 from mixwell.v1 import chains_pb2
 from mixwell_server.base.memory import HOST
 from mixwell_server.resources.resource import Resource
-from mixwell_server.rpc import services  # noqa: F401 (defines every kind of resource)
+from mixwell_server.rpc import dispatch  # noqa: F401 (defines every kind of resource)
 from mixwell_server.store.index import Index
 from mixwell_server.store.snapshot import FORMAT_VERSION, joined, read_snapshot
 from tests.server.restarts import restartable

@@ -19,7 +19,7 @@ from mixwell_server.base.limits import LIMITS
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
 from mixwell_server.jobs.job import Job
-from mixwell_server.resources.data import Data
+from mixwell_server.resources.resource import Data
 from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc import dispatch
 from tests.server.restarts import restartable

@@ -16,8 +16,7 @@ import mixwell as mx
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire import codec
 from mixwell_kernels.compiler import OPERATIONS
-from mixwell_server.rpc.services import SERVICES
-from mixwell_server.rpc.status import status_of
+from mixwell_server.rpc.dispatch import SERVICES, status_of
 from tests.densities import density_of, message_of, spec_of
 from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, pixels, table

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import mixwell as mx
 from mixwell.v1 import chains_pb2, data_pb2, resources_pb2, tensor_pb2
 from mixwell_server.base.settings import is_local
-from mixwell_server.rpc.services import SERVICES
+from mixwell_server.rpc.dispatch import SERVICES
 
 ROOT = Path(__file__).parents[2]
 FLOAT32 = tensor_pb2.D_TYPE_FLOAT32

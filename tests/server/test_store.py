@@ -15,7 +15,7 @@ from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
 from mixwell_server.rebuild import rebuild
 from mixwell_server.resources.chains import ChainSet
-from mixwell_server.resources.data import Data
+from mixwell_server.resources.resource import Data
 from mixwell_server.resources.retention import Retention, parse_duration
 from mixwell_server.store.index import Index, Message, RequestRow
 from mixwell_server.store.snapshot import Snapshot, read_snapshot, write_snapshot

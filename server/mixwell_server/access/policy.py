@@ -13,6 +13,7 @@ from mixwell_server.access import tls
 from mixwell_server.access.tokens import TokenCheck, admitted_owner, parse_tokens
 from mixwell_server.access.watched import Watched
 from mixwell_server.base import metrics
+from mixwell_server.base.logs import Context
 from mixwell_server.base.settings import Settings, is_local
 
 ANONYMOUS = "anonymous"
@@ -51,7 +52,7 @@ class Access:
     def interceptors(self, methods: Iterable[str]) -> list[grpc.aio.ServerInterceptor]:
         return [TokenCheck(self._tokens, methods)] if self._tokens else []
 
-    def owner_of(self, context: grpc.aio.ServicerContext[Any, Any]) -> str:
+    def owner_of(self, context: Context) -> str:
         """For a call that got past the handshake and the interceptors."""
         if self._tokens:
             return admitted_owner.get()

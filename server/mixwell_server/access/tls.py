@@ -8,6 +8,7 @@ import grpc
 
 from mixwell.wire.certificates import check_authorities, check_key_pair
 from mixwell_server.access.watched import Watched
+from mixwell_server.base.logs import Context
 
 
 def watch_certificates(cert: str, key: str, client_ca: str | None) -> Watched[Any]:
@@ -33,7 +34,7 @@ def server_credentials(certificates: Watched[Any], mutual: bool) -> grpc.ServerC
     return grpc.dynamic_ssl_server_credentials(in_use, changed, require_client_authentication=mutual)
 
 
-def certificate_owner(context: grpc.aio.ServicerContext[Any, Any]) -> str:
+def certificate_owner(context: Context) -> str:
     """The common name; else the first alternative name; else a digest, which no renewal keeps."""
     facts: Any = context.auth_context()
     for name in *facts.get("x509_common_name", ()), *facts.get("x509_subject_alternative_name", ()):

@@ -13,7 +13,7 @@ from grpc_health.v1 import health
 from mixwell.errors import InvalidArgumentError
 from mixwell_server.access.watched import Watched
 from mixwell_server.base import metrics
-from mixwell_server.base.logs import CallLog
+from mixwell_server.base.logs import CallLog, Context
 
 MIN_TOKEN_LENGTH = 16
 _LINE = re.compile(r"(\w[\w.@+-]{0,127})\s*[:=,\s]\s*([!#-&(-~]+)")  # no quotes
@@ -79,7 +79,7 @@ class TokenCheck(grpc.aio.ServerInterceptor):
             else "token is missing, and this server needs one; pass token= or --token, or set MIXWELL_TOKEN"
         )
 
-        async def refuse(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        async def refuse(_: object, context: Context) -> None:
             code = grpc.StatusCode.UNAUTHENTICATED
             metrics.RPC_CALLS.labels(method).inc()
             metrics.RPC_ERRORS.labels(method, code.name).inc()

@@ -13,7 +13,6 @@ import secrets
 import threading
 import time
 from datetime import UTC, datetime
-from typing import Any
 
 import grpc
 
@@ -30,6 +29,8 @@ _CODE_LEVELS = {"UNAUTHENTICATED": logging.WARNING, "INTERNAL": logging.ERROR, "
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _STANDARD.add("_ray_timestamp_ns")  # importing Ray adds it to every record
 _calls = logging.getLogger("mixwell_server.calls")
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 def start_logging(style: str, level: str) -> None:
@@ -109,13 +110,7 @@ class CallLog:
         self._ok, self._failed = _RateLimit(_OK_LINES_PER_SECOND), _RateLimit(_FAILED_LINES_PER_SECOND)
 
     def ended(
-        self,
-        context: grpc.aio.ServicerContext[Any, Any],
-        owner: str,
-        request_id: str,
-        seconds: float,
-        code: str = "OK",
-        error: str = "",
+        self, context: Context, owner: str, request_id: str, seconds: float, code: str = "OK", error: str = ""
     ) -> None:
         limit = self._ok if code == "OK" else self._failed
         if not (self._every_call or limit.take()):

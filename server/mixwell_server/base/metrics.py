@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 
 import torch
-from prometheus_client import REGISTRY, Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mixwell_kernels.runtime import Backend, statistics
+from mixwell_kernels.runtime import statistics
 from mixwell_server.base.memory import Space, memory_of
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -39,25 +39,23 @@ VAE_TRAINING_ROWS = Counter("mixwell_vae_training_rows", "Rows that VAEs were tr
 FORWARDED = (EM_ROWS,)  # what a Ray worker counts on these is added to the server's
 
 
-class _Runtime(Collector):
+class RuntimeCollector(Collector):
     """Figures that the kernel runtime keeps itself, read at each scrape."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("mixwell_compiles", "Programs compiled.", statistics.compiles)
-        yield CounterMetricFamily(
-            "mixwell_compile_seconds", "Time spent compiling.", statistics.compile_seconds
-        )
+        seconds = statistics.compile_seconds
+        yield CounterMetricFamily("mixwell_compile_seconds", "Time spent compiling.", seconds)
         yield CounterMetricFamily("mixwell_kernel_cache_hits", "Programs found on disk.", statistics.hits)
-        device = self._backend.device
-        free, total = memory_of(device)
+        free, total = memory_of(self._device)
         memory = GaugeMetricFamily("mixwell_device_memory_bytes", "Device memory.", labels=["state"])
         memory.add_metric(["free"], free)
         memory.add_metric(["total"], total)
-        if device.type == "cuda":
-            memory.add_metric(["allocated"], torch.cuda.memory_allocated(device))
+        if self._device.type == "cuda":
+            memory.add_metric(["allocated"], torch.cuda.memory_allocated(self._device))
         yield memory
 
 
@@ -68,7 +66,3 @@ def watch_load(calls: Callable[[], int], jobs: Callable[[], int], disk: Callable
         STATE_ERRORS.labels(cause)
     STATE_DISK.labels("free").set_function(lambda: disk().free if disk else 0)
     STATE_DISK.labels("total").set_function(lambda: disk().total if disk else 0)
-
-
-def watch_runtime(backend: Backend) -> None:
-    REGISTRY.register(_Runtime(backend))

@@ -47,7 +47,7 @@ class Transaction:
         self._deleted: list[Handle] = []
         self._held: list[Handle] = []
         self._changed: list[Handle] = []  # left `hold` since the last commit, and still locked
-        self._after_commit: list[Callable[[], None]] = []
+        self.after_commit: list[Callable[[], None]] = []
         now = time.monotonic()
         self._slice_ends, self._save_due = now + SHORT_SECONDS, now + _SAVE_SECONDS
 
@@ -110,23 +110,18 @@ class Transaction:
 
     def _raise_if_stopped(self) -> None:
         if self._stopped:
-            kind, message = self._stopped
-            raise kind(message)
+            kind, reason = self._stopped
+            raise kind(reason)
         for handle in self._held:
             if handle.deleted:
                 raise NotFoundError(f"{handle.id} was deleted while this call ran")
 
-    def stop(
-        self, kind: type[MixwellError] = CancelledError, message: str = "the call was cancelled"
-    ) -> None:
+    def stop(self, kind: type[MixwellError] = CancelledError, reason: str = "the call was cancelled") -> None:
         """Make the next `check_cancelled` raise."""
-        self._stopped = self._stopped or (kind, message)
+        self._stopped = self._stopped or (kind, reason)
         for handle in self._held.copy():
             if (resource := handle.resource) is not None:
                 resource.interrupt()
-
-    def after_commit(self, action: Callable[[], None]) -> None:
-        self._after_commit.append(action)
 
     @property
     def holding(self) -> bool:
@@ -199,7 +194,7 @@ class Transaction:
             raise
         if record and row:
             self.core.ledger.note_commit(record, row)
-        actions = self._after_commit
+        actions = self.after_commit
         self._forget_changes()
         for action in actions:
             action()
@@ -213,4 +208,4 @@ class Transaction:
     def _forget_changes(self) -> None:
         for handle in self._changed:
             handle.lock.release()
-        self._added, self._deleted, self._changed, self._after_commit = [], [], [], []
+        self._added, self._deleted, self._changed, self.after_commit = [], [], [], []

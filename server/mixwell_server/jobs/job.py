@@ -5,6 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,13 +13,12 @@ import torch
 from mixwell.errors import PreconditionError
 from mixwell_kernels import InputError
 from mixwell_server.cluster.pool import Hardware
-from mixwell_server.jobs.turn import Refusal, Turn
-from mixwell_server.jobs.work import KINDS, Work
+from mixwell_server.jobs.work import KINDS, Refusal, Turn, Work
 from mixwell_server.resources.resource import Resource
 from mixwell_server.store import forms
 from mixwell_server.store.folder import DiskError
-from mixwell_server.store.forms import JSON, Attributes, Choice, Fixed, Form, Nested, Span, Via
-from mixwell_server.store.snapshot import LazyParts
+from mixwell_server.store.forms import JSON, Attributes, Fixed, Form, Nested, Scope, Span, Via
+from mixwell_server.store.snapshot import LazyParts, Snapshot
 
 _MAX_DEVICE_FAULTS = 3
 _TURN_BYTES = 1 << 28  # for each worker
@@ -63,31 +63,37 @@ _TABLES = Via(
 _REFUSAL = Via(Nested(forms.fields_of(Refusal)), key="refusal")
 
 
+@dataclass
+class _ResultOrRefusal:
+    form: Form  # of a result
+
+    def write(self, value: Any, key: str, scope: Scope) -> None:
+        (_REFUSAL if isinstance(value, Refusal) else self.form).write(value, key, scope)
+
+    def read(self, key: str, scope: Scope) -> Any:
+        return (_REFUSAL if "refusal" in scope.fields else self.form).read(key, scope)
+
+
 @functools.cache
 def _form(kind: str) -> Form:
     if kind not in KINDS:
         raise PreconditionError(f"the job is of the kind {kind!r}, which this release lacks; upgrade Mixwell")
-    work = KINDS[kind]
-    result = Choice(
-        lambda value: _REFUSAL if isinstance(value, Refusal) else work.result_form,
-        lambda fields: _REFUSAL if "refusal" in fields else work.result_form,
-    )
+    work, result = KINDS[kind], _ResultOrRefusal(KINDS[kind].result_form)
 
     def segment(first: int, end: int) -> Form:
         return forms.Items({f"result.{index}": Nested(result, f"{index}.") for index in range(first, end)})
 
-    return Attributes(
-        {
-            "work.kind": Via(JSON, omit_empty=True),
-            "submitted": Via(Fixed(forms.Items({"work": work.form, "entries": _ENTRIES})), key="entries"),
-            "tables": Via(Fixed(_TABLES), omit_empty=True),
-            "segments": Via(forms.Growing(segment), key="results"),
-            "state": Via(JSON, str, State),
-            "error": JSON,
-            "device_faults": Via(JSON, key="strikes"),
-            "crash_count": Via(JSON, key="deaths", omit_empty=True),
-        }
-    )
+    attributes: dict[str, Form] = {
+        "work.kind": Via(JSON, omit_empty=True),
+        "submitted": Via(Fixed(forms.Items({"work": work.form, "entries": _ENTRIES})), key="entries"),
+        "tables": Via(Fixed(_TABLES), omit_empty=True),
+        "segments": Via(forms.Growing(segment), key="results"),
+        "state": Via(JSON, str, State),
+        "error": JSON,
+        "device_faults": Via(JSON, key="strikes"),
+        "crash_count": Via(JSON, key="deaths", omit_empty=True),
+    }
+    return Attributes(attributes)
 
 
 class Job(Resource):
@@ -95,7 +101,6 @@ class Job(Resource):
     or a restart between two of them, gives the same results."""
 
     kind = "job"
-    form = Choice(lambda job: _form(job.work.kind), lambda fields: _form(fields.get("kind", "")))
     uses_device = False
 
     def __init__(self, work: Work[Any, Any], entries: list[Entry], tables: list[torch.Tensor]) -> None:
@@ -113,13 +118,13 @@ class Job(Resource):
         self._unsaved_results: list[Any] = []
 
     @classmethod
-    def from_saved(
-        cls, hardware: Hardware, submitted: Any, tables: list[torch.Tensor], kind: str = "", **progress: Any
-    ) -> Self:
+    def restore(cls, snapshot: Snapshot, hardware: Hardware) -> Self:
         """A job that has not ended goes on once it is given to the runner."""
-        work, entries = submitted
-        job = cls(work, entries, tables)
-        vars(job).update(progress)
+        scope = Scope(snapshot.fields, snapshot.tensors, hardware.backend.device)
+        saved = _form(snapshot.fields.get("kind", "")).read("", scope)
+        work, entries = saved.pop("submitted")
+        job = cls(work, entries, saved.pop("tables"))
+        vars(job).update({name: value for name, value in saved.items() if name != "kind"})
         job.results = list(itertools.chain(*job.segments.values()))
         job.failed = _count_refusals(job.results)
         return job
@@ -129,8 +134,9 @@ class Job(Resource):
         return self.work, self.entries
 
     def parts(self) -> LazyParts:
+        """A job has no one `form`: each kind of work has its own."""
         with self.changed:
-            return super().parts()
+            return forms.parts_of(_form(self.work.kind), self)
 
     @property
     def busy(self) -> bool:
@@ -163,7 +169,7 @@ class Job(Resource):
         results = self.results + self._unsaved_results
         spans = itertools.pairwise([*range(first, len(results), _RESULTS_PER_PART), len(results)])
         try:
-            self._change(
+            self.update(
                 save,
                 results=results,
                 segments=self.segments | {span: results[slice(*span)] for span in spans},
@@ -179,18 +185,15 @@ class Job(Resource):
 
     def end(self, state: State, save: Save, error: str = "") -> None:
         """Does nothing to a job that has ended already."""
-        self._change(save, state=state, error=error)
+        self.update(save, state=state, error=error)
 
     def count_device_fault(self, fault: str, save: Save) -> None:
         if (faults := self.device_faults + 1) < _MAX_DEVICE_FAULTS:
-            self._change(save, device_faults=faults)
+            self.update(save, device_faults=faults)
         else:
             self.end(State.FAILED, save, f"the device failed in {faults} turns of it in a row: {fault}")
 
-    def set_crash_count(self, count: int, save: Save) -> None:
-        self._change(save, crash_count=count)
-
-    def _change(self, save: Save, **values: Any) -> None:
+    def update(self, save: Save, **values: Any) -> None:
         """Set these attributes and save, or neither."""
         with self.changed:
             if self.ended:

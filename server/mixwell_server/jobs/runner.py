@@ -14,7 +14,7 @@ from mixwell_server.base.faults import Faults
 from mixwell_server.base.limits import MAX_UNFINISHED_JOBS
 from mixwell_server.base.time_slices import TimeSlices
 from mixwell_server.jobs.job import Job, Save, State
-from mixwell_server.jobs.turn import Turn
+from mixwell_server.jobs.work import Turn
 from mixwell_server.resources.registry import Handle, Registry
 from mixwell_server.store.folder import DiskError
 
@@ -102,7 +102,7 @@ class Runner:
                 if self._faults.fatal:
                     run.job.count_device_fault(self._faults.fatal, run.save)
                 if (crashes := run.resumed_crash_count) is not None and run.job.crash_count > crashes:
-                    run.job.set_crash_count(crashes, run.save)
+                    run.job.update(run.save, crash_count=crashes)
 
     def _saver(self, handle: Handle) -> Save:
         return lambda: self._registry.commit([handle])
@@ -180,7 +180,7 @@ class Runner:
         try:
             if run.resumed_crash_count == job.crash_count:  # counted first: a dying process saves nothing
                 with contextlib.suppress(DiskError):
-                    job.set_crash_count(job.crash_count + 1, run.save)
+                    job.update(run.save, crash_count=job.crash_count + 1)
             turn = Turn(self._registry.hardware, check_cancelled)
             job.take_turn(run.count, turn, run.save)
             run.resumed_crash_count = None

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Generator, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.mcmc.chains import Chains
@@ -19,7 +19,7 @@ from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.cluster.pool import Hardware, LocalPool
 from mixwell_server.resources.resource import TARGET_SPEC, Resource
 from mixwell_server.store import forms
-from mixwell_server.store.forms import DEVICE_TENSOR, JSON, Attributes, Each, Form, Nested, Via, fields_of
+from mixwell_server.store.forms import DEVICE_TENSOR, JSON, Each, Form, Nested, Via, fields_of
 
 
 def _state_form(groups: Form) -> Form:
@@ -41,15 +41,13 @@ _STATE = _state_form(groups=Each(_state_form(groups=JSON), "group-{}/"))
 
 class ChainSet(Resource):
     kind = "chains"
-    form = Attributes(
-        {
-            "spec": TARGET_SPEC,
-            "chains.state": _STATE,
-            "chains.accepted": DEVICE_TENSOR,
-            "before_warm_up": Via(Nested(_STATE, "before/"), key="before", omit_empty=True),
-            "warmup_seconds": JSON,
-        }
-    )
+    form: ClassVar = {
+        "spec": TARGET_SPEC,
+        "chains.state": _STATE,
+        "chains.accepted": DEVICE_TENSOR,
+        "before_warm_up": Via(Nested(_STATE, "before/"), key="before", omit_empty=True),
+        "warmup_seconds": JSON,
+    }
 
     def __init__(self, spec: TargetSpec, chains: Chains, warmup_seconds: float = 0.0) -> None:
         self.spec, self.chains, self.warmup_seconds = spec, chains, warmup_seconds
@@ -57,11 +55,6 @@ class ChainSet(Resource):
         self.brief_iterations = 0  # of the last step, if that took next to no time
         # While the last thing that the chains did is part of a warm-up: their state before it.
         self.before_warm_up: ChainState | None = None
-
-    @property
-    def device(self) -> str:
-        """Where the chains last ran, if they do not run on the server's own."""
-        return self.chains.state.group_devices
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -77,11 +70,11 @@ class ChainSet(Resource):
     def interrupt(self) -> None:
         self.chains.cancel_flag.set()
 
-    def mirror(self) -> None:
-        self.mirrored.queue(self.chains.state.positions, self.chains.accepted)
-
     def advance(self, iterations: int, thin: int = 0, mirror: bool = False) -> Iterator[Trace]:
-        for trace in self.chains.advance(iterations, thin, after_last_launch=self.mirror if mirror else None):
+        def to_host() -> None:
+            self.mirrored.queue(self.chains.state.positions, self.chains.accepted)
+
+        for trace in self.chains.advance(iterations, thin, after_last_launch=to_host if mirror else None):
             self._count(trace)
             self.before_warm_up = None
             if trace.divergences:
@@ -129,5 +122,5 @@ class ChainSet(Resource):
 
 
 def _copy(state: ChainState) -> ChainState:
-    changing = {"positions": state.positions.clone(), "step_sizes": state.step_sizes.clone()}
-    return dataclasses.replace(state, **changing, warnings=list(state.warnings))  # type: ignore[arg-type]
+    positions, step_sizes = state.positions.clone(), state.step_sizes.clone()
+    return dataclasses.replace(state, positions=positions, step_sizes=step_sizes, warnings=[*state.warnings])

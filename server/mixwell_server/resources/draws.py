@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 
@@ -77,7 +77,7 @@ _RECORD = forms.fields_of(
     warnings=LIST,
     extra_statistics=Via(LIST, omit_empty=True),
 )
-Segment = tuple[torch.Tensor, torch.Tensor]  # the values and the statistics of a span of draws
+Segments = dict[Span, tuple[torch.Tensor, torch.Tensor]]  # the values and the statistics of each span
 
 
 def _segment_form(first: int, end: int) -> forms.Form:
@@ -86,19 +86,19 @@ def _segment_form(first: int, end: int) -> forms.Form:
 
 class Draws(Resource):
     kind = "draws"
-    form = forms.Attributes(
-        {
-            "spec": TARGET_SPEC,
-            "record": forms.Nested(_RECORD),
-            "segments": Via(forms.Growing(_segment_form), key="draws"),
-        }
-    )
+    form: ClassVar = {
+        "spec": TARGET_SPEC,
+        "record": forms.Nested(_RECORD),
+        "segments": Via(forms.Growing(_segment_form), key="draws"),
+    }
 
     def __init__(
         self, spec: TargetSpec, target: Target, record: Record, values: torch.Tensor, statistics: torch.Tensor
     ) -> None:
-        self.spec, self.target, self.record = spec, target, record
+        self.spec, self.target, self.record, self.chains = spec, target, record, len(values)
         self.variables = {x: target.model.variables[x] for x in choose_variables(target, record.chosen)}
+        terms = [] if record.chosen else target.model.terms  # they need the positions
+        self.likelihoods = {term.name: term.node.shape for term in terms if term.role == "likelihood"}
         # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
         self._values, self._statistics = values, statistics
         self._summary: tuple[int, torch.Tensor, list[str]] | None = None
@@ -116,18 +116,8 @@ class Draws(Resource):
         return cls(source.spec, chains.target, record, values, statistics)
 
     @property
-    def chains(self) -> int:
-        return len(self._values)
-
-    @property
     def dtype(self) -> torch.dtype:
         return self._values.dtype
-
-    @property
-    def likelihoods(self) -> dict[str, tuple[int, ...]]:
-        """Their shapes. They need the positions."""
-        terms = [] if self.record.chosen else self.target.model.terms
-        return {term.name: term.node.shape for term in terms if term.role == "likelihood"}
 
     def make_room(self, source: ChainSet, more: int) -> None:
         if source.id != self.record.chains_id:
@@ -148,11 +138,10 @@ class Draws(Resource):
         record, began = self.record, time.perf_counter()
         record.warmup_seconds, record.warnings = source.warmup_seconds, list(source.chains.state.warnings)
         rest = -done % thin  # to the next draw that is kept
-        for trace in itertools.chain(
-            source.advance(rest, rest) if rest else (), source.advance(draws * thin - done - rest, thin)
-        ):
+        to_next_draw = source.advance(rest, rest) if rest else ()
+        for trace in itertools.chain(to_next_draw, source.advance(draws * thin - done - rest, thin)):
             self._append(trace)
-            record.device = source.device
+            record.device = source.chains.state.group_devices
             now = time.perf_counter()
             record.sampling_seconds, began = record.sampling_seconds + now - began, now
             yield trace
@@ -181,11 +170,9 @@ class Draws(Resource):
         return values[..., start : start + node.size].reshape(*values.shape[:2], *node.shape)
 
     def read_likelihood(self, name: str) -> torch.Tensor:
-        if name not in self.likelihoods:
-            raise NotFoundError(
-                f"the draws have no likelihood {name!r}; choose from {list(self.likelihoods)}"
-            )
-        return self._computed(name, torch.Size(self.likelihoods[name]).numel(), terms=True)
+        if name not in (shapes := self.likelihoods):
+            raise NotFoundError(f"the draws have no likelihood {name!r}; choose from {list(shapes)}")
+        return self._computed(name, torch.Size(shapes[name]).numel(), terms=True)
 
     def _computed(self, name: str, size: int, terms: bool) -> torch.Tensor:
         positions = self._values[:, : self.record.count]
@@ -231,7 +218,7 @@ class Draws(Resource):
         return element_name(name, node.shape, row - starts[place])
 
     @property
-    def segments(self) -> dict[Span, Segment]:
+    def segments(self) -> Segments:
         """The draws in the parts in which they are saved. Those since the last save make a new one."""
         if len(self._cuts) == 1 or self._cuts[-1] < self.record.count:
             self._cuts.append(self.record.count)
@@ -241,9 +228,7 @@ class Draws(Resource):
         }
 
     @classmethod
-    def from_saved(
-        cls, hardware: Hardware, spec: TargetSpec, record: Record, segments: dict[Span, Segment]
-    ) -> Self:
+    def from_saved(cls, hardware: Hardware, spec: TargetSpec, record: Record, segments: Segments) -> Self:
         columns = zip(*segments.values(), strict=True)
         values, statistics = (torch.cat(parts, 1).to(hardware.backend.device) for parts in columns)
         draws = cls(spec, spec.build(), record, values, statistics)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from mixwell_kernels import InputError
+from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.columns import FLOOR_SHARE
 from mixwell_kernels.mixture.engine import Watch
@@ -21,7 +23,7 @@ from mixwell_kernels.mixture.step import check_reg_covar, update
 from mixwell_kernels.runtime import precision_name
 from mixwell_server.base import metrics
 from mixwell_server.resources.resource import Resource
-from mixwell_server.store.forms import HOST_TENSOR, JSON, TUPLE, Attributes, Each, Nested, fields_of
+from mixwell_server.store.forms import HOST_TENSOR, JSON, TUPLE, Each, Nested, fields_of
 
 _REPLACED = "the pieces so far have a better optimum than the first one led to; the components have changed"
 
@@ -67,15 +69,13 @@ class GmmState:
     @classmethod
     def given(cls, mixture: Mixture, settings: Settings, floors: Sequence[float] = ()) -> "GmmState":
         """With no data to go by, the default floors take their units from the components."""
-        if floors:
-            if len(floors) != mixture.dim or not all(0 < floor < math.inf for floor in floors):
-                raise InputError(
-                    f"floors must be {mixture.dim} positive numbers, one for each column, or none"
-                )
-            return cls(mixture, torch.tensor(floors, dtype=torch.float64), settings)
-        scales = mixture.scales**2
-        variances = mixture.weights @ (scales if mixture.diagonal else scales.sum(2))
-        return cls(mixture, FLOOR_SHARE * variances, settings)
+        if not floors:
+            scales = mixture.scales**2
+            variances = mixture.weights @ (scales if mixture.diagonal else scales.sum(2))
+            return cls(mixture, FLOOR_SHARE * variances, settings)
+        if len(floors) != mixture.dim or not all(0 < floor < math.inf for floor in floors):
+            raise InputError(f"floors must be {mixture.dim} positive numbers, one for each column, or none")
+        return cls(mixture, torch.tensor(floors, dtype=torch.float64), settings)
 
     @classmethod
     def fitted(cls, fit: Fit, options: FitOptions, missing: str) -> "GmmState":
@@ -98,7 +98,7 @@ GMM_STATE = fields_of(
 _EARLY_ROWS = fields_of(EarlyRows, values=HOST_TENSOR, weights=HOST_TENSOR)
 
 
-def counting_rows(check_cancelled: Callable[[], None]) -> Watch:
+def counting_rows(check_cancelled: CheckCancelled) -> Watch:
     """What EM calls between launches, with the rows that it has read."""
 
     def watch(rows: int) -> None:
@@ -114,7 +114,7 @@ def mixture_tensors(mixture: Mixture) -> dict[str, torch.Tensor]:
 
 class Gmm(Resource):
     kind = "gmm"
-    form = Attributes({"state": GMM_STATE, "early": Nested(_EARLY_ROWS, "early_", as_list=("due", "seed"))})
+    form: ClassVar = {"state": GMM_STATE, "early": Nested(_EARLY_ROWS, "early_", as_list=("due", "seed"))}
     uses_device = False
 
     def __init__(self, state: GmmState, early: EarlyRows | None = None) -> None:
@@ -167,7 +167,6 @@ class Gmm(Resource):
             state.settings.column_names,
         )
         settings = dataclasses.replace(state.settings, rows_seen=seen)
-        ran = precision_name(result.precision), result.path
-        return GmmState(
-            result.mixture, state.floors, settings, None, tuple(warnings), *ran
-        ), result.log_likelihood
+        precision = precision_name(result.precision)
+        new = GmmState(result.mixture, state.floors, settings, None, tuple(warnings), precision, result.path)
+        return new, result.log_likelihood

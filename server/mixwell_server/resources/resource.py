@@ -1,10 +1,13 @@
-"""What every kind of server-side state has: an id, an owner and a saved form."""
+"""What every kind of server-side state has (an id, an owner and a saved form), and plain data."""
 
 from typing import Any, ClassVar, Self
 
+import torch
+
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_server.cluster.pool import Hardware
-from mixwell_server.store.forms import Fixed, Form, Nested, Scope, TensorDict, Via, fields_of, parts_of
+from mixwell_server.store import forms
+from mixwell_server.store.forms import Attributes, Fixed, Form, Nested, TensorDict, Via, fields_of
 from mixwell_server.store.snapshot import LazyParts, Snapshot, joined
 
 TARGET_SPEC = Via(Fixed(Nested(fields_of(TargetSpec, tensors=TensorDict("")), "target/")), key="target")
@@ -15,7 +18,7 @@ class Resource:
     with one restored from its snapshot, which must behave as the saved one would have, bit for bit."""
 
     kind: ClassVar[str]
-    form: ClassVar[Form]  # of the attributes that are saved; reading it gives the keywords of `from_saved`
+    form: ClassVar[dict[str, Form]]  # of the attributes that are saved, which `from_saved` gets as keywords
     uses_device: ClassVar[bool] = True  # whether it may hold device memory between calls
     id: str
     owner: str
@@ -37,17 +40,33 @@ class Resource:
         """From any thread: have the call that holds it come to its next `check_cancelled` soon."""
 
     def parts(self) -> LazyParts:
-        return parts_of(self.form, self)
+        return forms.parts_of(Attributes(self.form), self)
 
     def snapshot(self) -> Snapshot:
         return joined(part() for part in self.parts().values())
 
     @classmethod
     def restore(cls, snapshot: Snapshot, hardware: Hardware) -> Self:
-        scope = Scope(snapshot.fields, snapshot.tensors, hardware.backend.device)
-        return cls.from_saved(hardware, **cls.form.read("", scope))
+        scope = forms.Scope(snapshot.fields, snapshot.tensors, hardware.backend.device)
+        return cls.from_saved(hardware, **Attributes(cls.form).read("", scope))
 
     @classmethod
     def restored_bytes(cls, snapshot: Snapshot) -> int:
         """Roughly the device memory that `restore` takes."""
         return cls.uses_device * sum(tensor.nbytes for tensor in snapshot.tensors.values())
+
+
+class Data(Resource):
+    """An uploaded tensor, or a result that waits to be downloaded. It never changes. It lives in host memory,
+    and gains a device copy when a kernel first needs one."""
+
+    kind = "data"
+    form: ClassVar = {"host": forms.HOST_TENSOR, "temporary": forms.JSON}
+
+    def __init__(self, host: torch.Tensor, temporary: bool = False) -> None:
+        self.host, self.temporary = host, temporary
+        self.resident: torch.Tensor | None = None  # the device copy, checked to be finite
+
+    @classmethod
+    def restored_bytes(cls, snapshot: Snapshot) -> int:
+        return 0

@@ -40,7 +40,3 @@ def parse_duration(flag: str, text: str, least: float = 0.1) -> float:
             f"{flag} is {text!r}; give a time of at least {least:g}s, such as 90s, 15m, 12h or 30d"
         )
     return seconds
-
-
-def parse_duration_or_off(flag: str, text: str) -> float | None:
-    return None if text == "off" else parse_duration(flag, text)

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
 from mixwell_kernels import VaeWeights
-from mixwell_kernels.vae.packed import LAYERS, TrainingState
+from mixwell_kernels.vae.step import LAYERS, TrainingState
 from mixwell_kernels.vae.training import Epoch
 from mixwell_kernels.vae.weights import KEYS
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.resource import Resource
-from mixwell_server.store.forms import COPIED_TENSOR, DEVICE_TENSOR, HOST_TENSOR, JSON, Attributes, Items, Via
+from mixwell_server.store.forms import COPIED_TENSOR, DEVICE_TENSOR, HOST_TENSOR, JSON, Items, Via
 
 
 def history_table(history: Sequence[Epoch]) -> torch.Tensor:
@@ -32,14 +32,12 @@ class Vae(Resource):
     """Its state lives on the device. Training replaces that whole, so readers take no lock."""
 
     kind = "vae"
-    form = Attributes(
-        {
-            "state.weights": _WEIGHTS,
-            "state.moments": Items({f"moments.{layer}": DEVICE_TENSOR for layer in LAYERS}),
-            "state.steps": JSON,
-            "history": Via(HOST_TENSOR, history_table, _epochs),
-        }
-    )
+    form: ClassVar = {
+        "state.weights": _WEIGHTS,
+        "state.moments": Items({f"moments.{layer}": DEVICE_TENSOR for layer in LAYERS}),
+        "state.steps": JSON,
+        "history": Via(HOST_TENSOR, history_table, _epochs),
+    }
 
     def __init__(self, state: TrainingState, history: Iterable[Epoch] = ()) -> None:
         self.state, self.history = state, list(history)
@@ -49,13 +47,10 @@ class Vae(Resource):
         return self.state.weights
 
     def record(self, state: TrainingState, epoch: Epoch) -> None:
-        """Take one more epoch."""
         self.history.append(epoch)
         self.state = state
 
     @classmethod
-    def from_saved(
-        cls, hardware: Hardware, weights: Any, history: Sequence[Epoch] = (), **optimizer: Any
-    ) -> Self:
+    def from_saved(cls, hardware: Hardware, weights: Any, history: Sequence[Epoch] = (), **adam: Any) -> Self:
         weights = VaeWeights.of(dict(zip(KEYS, weights, strict=True)), hardware.backend.device)
-        return cls(TrainingState(weights, epochs=len(history), **optimizer), history)
+        return cls(TrainingState(weights, epochs=len(history), **adam), history)

@@ -1,6 +1,6 @@
 """A variational fit that lives between calls."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from mixwell_kernels.vi.options import Options
 from mixwell_server.base import metrics
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.resource import TARGET_SPEC, Resource
-from mixwell_server.store.forms import COPIED_TENSOR, LIST, Attributes, Nested, Via, fields_of
+from mixwell_server.store.forms import COPIED_TENSOR, LIST, Nested, Via, fields_of
 
 _ARRAY = Via(COPIED_TENSOR, lambda array: torch.from_numpy(np.array(array, np.float64)), torch.Tensor.numpy)
 _STATE = fields_of(
@@ -31,7 +31,7 @@ _STATE = fields_of(
 
 class ViFit(Resource):
     kind = "vi"
-    form = Attributes({"spec": TARGET_SPEC, "fit.state": _STATE})
+    form: ClassVar = {"spec": TARGET_SPEC, "fit.state": _STATE}
 
     def __init__(self, spec: TargetSpec, fit: Fit) -> None:
         self.spec, self.fit = spec, fit

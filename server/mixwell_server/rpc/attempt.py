@@ -8,13 +8,19 @@ import asyncio
 import contextlib
 import functools
 import logging
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mixwell.errors import CancelledError, MixwellError
+from mixwell.errors import CancelledError, InvalidArgumentError, MixwellError
+from mixwell.wire.retries import RESUME
+from mixwell_server.base.logs import Context
 from mixwell_server.base.threads import ThreadPool
-from mixwell_server.rpc.call import Call
+from mixwell_server.calls.ledger import ANSWER
+from mixwell_server.rpc.call import Call, already_applied
 
+_POLL_SECONDS = 0.01
+_threads = ThreadPool()
 _log = logging.getLogger("mixwell_server.rpc.attempt")
 
 
@@ -28,12 +34,43 @@ class Attempt:
     _started = _working = _detached = False
     _last: bytes | None = None
 
-    def __init__(self, call: Call, threads: ThreadPool) -> None:
-        self.call, self._threads = call, threads
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    async def claim(self, method: str, serialised: bytes, context: Context) -> list[bytes] | None:
+        """Decide what a request that has an id gets: a first attempt, a resumed one, or the earlier answer.
+
+        Returns earlier messages to send again. If there is still work to do, sets `call.record`.
+        """
+        if not (call := self.call).request_id:
+            return None
+        ledger, fingerprint = call.core.ledger, zlib.crc32(serialised, zlib.crc32(method.encode()))
+        record, new = ledger.open(call.owner, call.request_id, fingerprint)
+        received = None if new else received_before(context)
+        while not new and (record.running or not record.took_effect):
+            # The caller has given the earlier attempt up, although its connection may still look alive here.
+            if received is not None and record.interrupt:
+                record.interrupt()
+            await asyncio.sleep(_POLL_SECONDS)
+            record, new = ledger.open(call.owner, call.request_id, fingerprint)
+        if new:
+            call.record = record
+            return None
+        if (answer := ledger.message(record, ANSWER)) is not None:
+            return [answer]
+        if received is None:
+            raise already_applied(call)
+        missed = [ledger.message(record, number) for number in range(received, record.blocks)]
+        if None in missed or (record.progress is None and not (record.finished and record.blocks)):
+            raise already_applied(call)
+        if record.progress is not None:
+            record.running, call.record = True, record
+            call.resumed = call.progress = record.progress
+        return [message for message in missed if message is not None]
 
     def answer(self, handler: Callable[..., Any], *arguments: Any) -> asyncio.Future[bytes]:
         """Run a handler to its response, and commit."""
-        return self._run(functools.partial(self._answer, handler, *arguments))
+        return self._run(self._answer, handler, *arguments)
 
     def answer_here(self, handler: Callable[..., Any], *arguments: Any) -> bytes:
         """The same on this thread, for work that is shorter than handing it to another."""
@@ -51,7 +88,7 @@ class Attempt:
 
     def advance(self, responses: Iterator[Any]) -> asyncio.Future[list[bytes]]:
         """Run a stream's handler to its next messages, and commit what they acknowledge."""
-        return self._run(functools.partial(self._advance, map(_serialised, responses)))
+        return self._run(self._advance, map(_serialised, responses))
 
     def _advance(self, responses: Iterator[bytes]) -> list[bytes]:
         call, messages = self.call, []
@@ -87,19 +124,19 @@ class Attempt:
         elif not self._working:
             self._abandon()
 
-    def _run(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
+    def _run(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
 
         def task() -> None:
             try:
-                loop.call_soon_threadsafe(self._settle, future, work(), None)
+                loop.call_soon_threadsafe(self._settle, future, work(*arguments), None)
             except Exception as error:
                 self._fail(error)
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(self._settle, future, None, error)
 
-        self._threads.submit(task)
+        _threads.submit(task)
         self._started = self._working = True
         return future
 
@@ -117,7 +154,7 @@ class Attempt:
     def _abandon(self) -> None:
         task = functools.partial(self._fail, CancelledError())
         try:
-            self._threads.submit(task)
+            _threads.submit(task)
         except MemoryError:
             task()
 
@@ -142,3 +179,13 @@ class Attempt:
         if close:
             close()
         self.call.end()
+
+
+def received_before(context: Context) -> int | None:
+    """The messages that a reconnecting caller already has; None unless it asks to resume."""
+    for name, value in context.invocation_metadata() or ():
+        if name == RESUME and isinstance(value, str):
+            if not (value.isdecimal() and len(value) < 19):
+                raise InvalidArgumentError(f"{RESUME} is {value[:40]!r}; give the count of messages received")
+            return int(value)
+    return None

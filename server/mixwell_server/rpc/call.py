@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from google.protobuf.message import Message
 
-from mixwell.errors import InvalidArgumentError
-from mixwell.v1 import resources_pb2, tensor_pb2
+from mixwell.errors import InvalidArgumentError, MixwellError, error_for
+from mixwell.v1 import resources_pb2
+from mixwell.v1 import tensor_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_finite
 from mixwell_kernels.density.precision import PRECISIONS
@@ -20,9 +21,8 @@ from mixwell_kernels.runtime import precision_name
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
-from mixwell_server.resources.data import Data
 from mixwell_server.resources.registry import Handle
-from mixwell_server.resources.resource import Resource
+from mixwell_server.resources.resource import Data, Resource
 
 _PROGRESS_SECONDS = 0.1
 
@@ -41,7 +41,7 @@ class Call(Transaction):
         self._room = codec.INLINE_BYTES
         self._last_report = time.monotonic()
 
-    def host_tensor(self, name: str, message: tensor_pb2.Tensor) -> torch.Tensor:
+    def host_tensor(self, name: str, message: pb.Tensor) -> torch.Tensor:
         """A request's tensor as it was sent, on the CPU, unchecked. It may be shared: do not write to it."""
         if message.data_id:
             return self.get(Data, message.data_id).host
@@ -49,7 +49,7 @@ class Call(Transaction):
             raise InvalidArgumentError(f"{name} is missing; send a tensor for it")
         return torch.from_numpy(codec.decode(name, message))
 
-    def tensor(self, name: str, message: tensor_pb2.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def tensor(self, name: str, message: pb.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A request's tensor on the device, checked to be finite. It may be shared: do not write to it.
 
         Without `dtype`, floats keep their precision and everything else becomes float64.
@@ -67,7 +67,7 @@ class Call(Transaction):
             data.resident = resident
         return resident
 
-    def encode(self, tensor: torch.Tensor) -> tensor_pb2.Tensor:
+    def encode(self, tensor: torch.Tensor) -> pb.Tensor:
         """A response's tensor: inline while the message has room, else held for download."""
         if self._takes_inline(tensor):
             return codec.encode(tensor.numpy(force=True))
@@ -78,8 +78,8 @@ class Call(Transaction):
         self.downloads.append(self.find(Data, held.id))
         return codec.encode(host.numpy(), held.id)
 
-    def encode_named(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> list[tensor_pb2.NamedTensor]:
-        return [tensor_pb2.NamedTensor(name=name, tensor=self.encode(tensor)) for name, tensor in tensors]
+    def encode_named(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> list[pb.NamedTensor]:
+        return [pb.NamedTensor(name=name, tensor=self.encode(tensor)) for name, tensor in tensors]
 
     def serialise_with(self, response: Message, field: str, tensor: torch.Tensor) -> bytes:
         """`response` with one more tensor, whose bytes are copied once and not three times."""
@@ -111,16 +111,10 @@ class Call(Transaction):
             self._last_report = now
         return due
 
-    @property
-    def device_name(self) -> str:
-        return f"{self.device} ({self.backend.name})"
-
-    def execution(
-        self, precision: torch.dtype | str, path: str = "fused", device: str = ""
-    ) -> tensor_pb2.Execution:
+    def execution(self, dtype: torch.dtype | str, path: str = "fused", device: str = "") -> pb.Execution:
         """`device` is for work that did not run on the server's own."""
-        name = precision_name(precision)
-        return tensor_pb2.Execution(device=device or self.device_name, precision=name, path=path)
+        device = device or self.core.hardware.device_name
+        return pb.Execution(device=device, precision=precision_name(dtype), path=path)
 
 
 def describe(held: Resource | Handle) -> resources_pb2.Resource:
@@ -132,11 +126,13 @@ def set_fields(message: Any, *names: str) -> dict[str, Any]:
     return {name: getattr(message, name) for name in names if message.HasField(name)}
 
 
-_CHOICES = PRECISIONS | {"": None}
-
-
 def decode_precision(precision: str) -> torch.dtype | None:
     """None leaves the choice to the server."""
-    if precision not in _CHOICES:
+    if precision and precision not in PRECISIONS:
         raise InvalidArgumentError(f'precision is {precision[:80]!r}; use "auto", "float32" or "float64"')
-    return _CHOICES[precision]
+    return PRECISIONS.get(precision)
+
+
+def already_applied(call: Call) -> MixwellError:
+    cause = f"request {call.request_id!r} already took effect, wholly or in part, and its answer is not held"
+    return error_for("ABORTED", f"{cause}; get the resource to see its state")

@@ -26,8 +26,7 @@ from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, choose_variables, require_room
 from mixwell_server.resources.vi_fit import ViFit
-from mixwell_server.rpc.call import Call, describe, set_fields
-from mixwell_server.rpc.repeats import already_applied
+from mixwell_server.rpc.call import Call, already_applied, describe, set_fields
 from mixwell_server.rpc.targets import decode_probe, decode_target, model_warnings
 
 _DEFAULT_CHAINS = {True: 64, False: 4}  # on a GPU, where more cost no time, and on the CPU
@@ -38,22 +37,22 @@ _COORDINATE_BYTES = 48  # a float64 position and gradient, with working copies
 def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChainsResponse:
     sampler = _decode_sampler(request.sampler)
     init = call.optional_tensor("init", request)
+    planned, precision = request.HasField("plan"), request.precision or "auto"
     # Chains with no plan are for stepping, and a step takes less time than a trip to a worker.
-    cluster = call.cluster if request.HasField("plan") else None
+    cluster = call.cluster if planned else None
     given = len(init) if init is not None and init.ndim == 2 else None
     count = request.count or (_DEFAULT_CHAINS[(cluster or call.backend).gpu] if given is None else given)
     check_range("chains", count, 1, MAX_CHAINS)
     spec, probe = decode_target(call, request.target), decode_probe(call, request.target)
     target = spec.build()
     require_memory(call.device, count * target.dim * _COORDINATE_BYTES, f"{count:,} chains", "use fewer")
-    if request.HasField("plan"):
-        plan, dtype = request.plan, likely_dtype(request.precision or "auto", call.backend)
+    if planned:
+        plan, dtype = request.plan, likely_dtype(precision, call.backend)
         check_range("draws times thin", plan.draws * (plan.thin or 1), 0, MAX_ITERATIONS)
         require_room(target, plan.variables, count, plan.draws, dtype, call.device)
-    precision = request.precision or "auto"
-    if request.init_fit_id and init is not None:
-        raise InvalidArgumentError("both init and init_fit_id are set; leave one out")
     if request.init_fit_id:
+        if init is not None:
+            raise InvalidArgumentError("both init and init_fit_id are set; leave one out")
         fitted = call.get(ViFit, request.init_fit_id).fit.state.approximation
         chains = chains_from_fit(fitted, target, call.backend, count, sampler, request.seed, precision)
     else:
@@ -66,7 +65,7 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     else:
         chains.prepare().result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
-    rounding = [] if request.HasField("plan") else chains.precision_warnings()
+    rounding = [] if planned else chains.precision_warnings()
     response = pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(spec, chains))))
     response.chains.warnings.extend(rounding)
     return response
@@ -107,14 +106,14 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
                 call.check_cancelled()
         # Every HMC transition costs the same, but a NUTS tree can be a hundred times its last.
         if mirror and chains.state.sampler.fixed_steps and time.perf_counter() - began < _BRIEF_SECONDS:
-            held.brief_iterations = 0 if held.device else left
+            held.brief_iterations = 0 if chains.state.group_devices else left
         transitions, depth = chains.count * request.iterations, chains.state.sampler.depth_limit
         response = pb.StepChainsResponse(
             accepted=codec.encode(held.mirrored.arrays[1]) if mirror else call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
             warnings=sampler_warnings(transitions, divergences, max_depth_hits, depth),
-            execution=call.execution(chains.dtype, chains.state.path, held.device),
+            execution=call.execution(chains.dtype, chains.state.path, chains.state.group_devices),
         )
         if mirror:
             return codec.serialise_with(response, "positions", held.mirrored.arrays[0])
@@ -260,6 +259,6 @@ def _describe(call: Call, held: ChainSet) -> pb.Chains:
         step_size=state.step_sizes.median().item(),
         metric_rank=int(state.metric.stretches.count_nonzero()),
         team=state.team,
-        execution=call.execution(chains.dtype, chains.state.path, held.device),
+        execution=call.execution(chains.dtype, state.path, state.group_devices),
         warnings=state.warnings,
     )

@@ -11,24 +11,17 @@ from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
 from mixwell_server.base.limits import MAX_TENSOR_BYTES
 from mixwell_server.base.memory import HOST, require_memory, reserve
-from mixwell_server.resources.data import Data
+from mixwell_server.resources.resource import Data
 from mixwell_server.rpc.call import Call, describe
 
 
 class Upload:
     """A cancelled upload looks like a normal end of stream, so only the byte count tells them apart."""
 
-    def __init__(self, call: Call, header: pb.UploadHeader) -> None:
-        dtype, shape, size = codec.layout("the upload", header.dtype, header.shape)
-        if size > MAX_TENSOR_BYTES:
-            raise LimitError(
-                f"the upload has {size:,} bytes, past the limit of {MAX_TENSOR_BYTES:,}; split it"
-            )
-        require_memory(HOST, size, "the upload")
-        self._call, self._temporary = call, header.temporary
-        self._array = np.empty(shape, dtype)
-        self._content, self._filled = codec.bytes_of(self._array), 0
-        reserve(self, size)
+    def __init__(self, call: Call, array: np.ndarray, temporary: bool) -> None:
+        self._call, self._array, self._temporary = call, array, temporary
+        self._content, self._filled = codec.bytes_of(array), 0
+        reserve(self, array.nbytes)
 
     def receive(self, serialised: bytes) -> None:
         chunk = codec.unframe_chunk(serialised)
@@ -62,7 +55,11 @@ class Upload:
 def upload_data(call: Call, first: pb.UploadDataRequest) -> Upload:
     if not first.HasField("header"):
         raise InvalidArgumentError("the upload has no header; send one as the first message")
-    return Upload(call, first.header)
+    dtype, shape, size = codec.layout("the upload", first.header.dtype, first.header.shape)
+    if size > MAX_TENSOR_BYTES:
+        raise LimitError(f"the upload has {size:,} bytes, past the limit of {MAX_TENSOR_BYTES:,}; split it")
+    require_memory(HOST, size, "the upload")
+    return Upload(call, np.empty(shape, dtype), first.header.temporary)
 
 
 def download_data(call: Call, request: pb.DownloadDataRequest) -> Iterator[bytes]:

@@ -1,8 +1,8 @@
 """Runs handlers off the event loop, with metrics, statuses, request ids and cancellation.
 
-A handler is a plain function named after its RPC: `StepChains` is `step_chains(call, request)`.
-It returns a response, or for a streaming RPC yields responses. A stream holds a thread
-only while it computes, so a slow reader holds none. A handler may return serialised bytes.
+NAME.proto is served by rpc/NAME.py. A handler is a plain function named after its RPC: `StepChains` is
+`step_chains(call, request)`. It returns a response or its serialised bytes, or for a streaming RPC yields
+responses. A stream holds a thread only while it computes, so a slow reader holds none.
 
 One kind of call stays on the event loop: on an otherwise idle server, one that its module says will take a
 millisecond or two, as `is_brief_step_chains(call, request)` does. In a virtual machine, waking a thread and
@@ -11,54 +11,61 @@ then the loop would cost as much as the call.
 
 import asyncio
 import contextlib
+import logging
 import re
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from importlib import import_module
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
+from grpc import StatusCode
 
-from mixwell.errors import error_for
+from mixwell import v1
+from mixwell.errors import MixwellError, error_for
+from mixwell_kernels import InputError, LimitError, ToolchainError
 from mixwell_server.base import metrics
 from mixwell_server.base.limits import UPLOAD_STALL_SECONDS
-from mixwell_server.base.logs import CallLog
-from mixwell_server.base.threads import ThreadPool
+from mixwell_server.base.logs import CallLog, Context
+from mixwell_server.base.memory import is_out_of_memory
 from mixwell_server.calls.core import Core
-from mixwell_server.rpc import repeats
-from mixwell_server.rpc.attempt import Attempt
+from mixwell_server.rpc.attempt import Attempt, received_before
 from mixwell_server.rpc.call import Call
-from mixwell_server.rpc.status import status_of
 
 _READER_POLL_SECONDS = 0.002, 0.1
 # Calls that get through to a full server, since they are how it empties.
 _FREEING = {"DeleteResource", "CancelJob", "LeaseResources", "ReleaseStream", "DownloadData", "GetInfo"}
+# Clients refuse trailers past 8 KiB, and escaping can treble a message's bytes.
+_MAX_STATUS_BYTES = 2000
+_log = logging.getLogger("mixwell_server.rpc.status")
 
-Context = grpc.aio.ServicerContext[bytes, bytes]
+SERVICES = [
+    (service, import_module(f"mixwell_server.rpc.{stubs.name.removesuffix('_pb2')}"))
+    for stubs in iter_modules(v1.__path__)
+    for service in import_module(f"mixwell.v1.{stubs.name}").DESCRIPTOR.services_by_name.values()
+]
+OwnerOf = Callable[[Context], str]
 
 
-class Dispatcher:
-    """What all methods share."""
-
-    def __init__(self, core: Core, owner_of: Callable[[Context], str]) -> None:
-        self.core, self.owner_of, self.threads = core, owner_of, ThreadPool()
-
-    def bind(self, service: ServiceDescriptor, handlers: ModuleType) -> grpc.GenericRpcHandler:
-        bound = {method.name: _Method(self, method, handlers).grpc_handler() for method in service.methods}
-        return grpc.method_handlers_generic_handler(service.full_name, bound)
+def service_handler(core: Core, owner_of: OwnerOf, service: ServiceDescriptor, handlers: ModuleType) -> Any:
+    bound = {each.name: _Method(core, owner_of, each, handlers).grpc_handler() for each in service.methods}
+    return grpc.method_handlers_generic_handler(service.full_name, bound)
 
 
 class _Method:
-    def __init__(self, dispatcher: Dispatcher, descriptor: MethodDescriptor, handlers: ModuleType) -> None:
-        self._dispatcher, self._descriptor, self._core = dispatcher, descriptor, dispatcher.core
-        function = re.sub(r"(?<!^)(?=[A-Z])", "_", descriptor.name).lower()
+    def __init__(self, core: Core, owner_of: OwnerOf, method: MethodDescriptor, handlers: ModuleType) -> None:
+        self._core, self._owner_of, self._descriptor = core, owner_of, method
+        function = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
         self._handler: Callable[..., Any] = getattr(handlers, function)
         self._is_brief: Callable[[Call, Any], bool] | None = getattr(handlers, f"is_brief_{function}", None)
-        self._parse: Callable[[bytes], Any] = GetMessageClass(descriptor.input_type).FromString
-        self._name, self._frees = descriptor.name, descriptor.name in _FREEING
+        self._parse: Callable[[bytes], Any] = GetMessageClass(method.input_type).FromString
+        self._name, self._frees = method.name, method.name in _FREEING
         self._log = CallLog(self._name)
         self._calls = metrics.RPC_CALLS.labels(self._name)
         self._seconds = metrics.RPC_SECONDS.labels(self._name)
@@ -76,8 +83,8 @@ class _Method:
     def _serving(self, context: Context) -> Iterator[Attempt]:
         start = time.perf_counter()
         self._calls.inc()
-        call = Call(self._core, self._dispatcher.owner_of(context))
-        attempt, outcome, message = Attempt(call, self._dispatcher.threads), "OK", ""
+        call = Call(self._core, self._owner_of(context))
+        attempt, outcome, message = Attempt(call), "OK", ""
         try:
             yield attempt
         except asyncio.CancelledError:
@@ -119,7 +126,7 @@ class _Method:
         with self._serving(context) as attempt:
             call = attempt.call
             request = self._admit(call, serialised)
-            if call.request_id and (earlier := await repeats.claim(call, self._name, serialised, context)):
+            if earlier := await attempt.claim(self._name, serialised, context):
                 return self._counted(earlier[0])
             if self._is_brief and self._core.has_only_one_call() and self._is_brief(call, request):
                 return self._counted(attempt.answer_here(self._handler, call, request))
@@ -130,8 +137,8 @@ class _Method:
         with self._serving(context) as attempt:
             call = attempt.call
             request = self._admit(call, serialised)
-            call.received = repeats.received_before(context) or 0
-            earlier = await repeats.claim(call, self._name, serialised, context) if call.request_id else None
+            call.received = received_before(context) or 0
+            earlier = await attempt.claim(self._name, serialised, context)
             attempt.allow_interruption()
             for message in earlier or ():
                 await self._send(context, message)
@@ -155,7 +162,7 @@ class _Method:
                 async with asyncio.timeout(UPLOAD_STALL_SECONDS) as stall_timeout:
                     first = await anext(messages, b"")
                     request = self._admit(call, first)
-                    if call.request_id and (earlier := await repeats.claim(call, self._name, first, context)):
+                    if earlier := await attempt.claim(self._name, first, context):
                         return self._counted(earlier[0])
                     attempt.allow_interruption()
                     receiver = self._handler(call, request)
@@ -169,3 +176,30 @@ class _Method:
                 raise error_for("DEADLINE_EXCEEDED", message) from None
             return self._counted(await attempt.answer(receiver.finish))
         return b""
+
+
+def status_of(error: BaseException, fatal: str = "") -> tuple[StatusCode, str]:
+    """`fatal` is what the device said, if it has failed."""
+    message = str(error)
+    match error:
+        case MixwellError():
+            code = StatusCode[error.code]
+        case LimitError():
+            code = StatusCode.RESOURCE_EXHAUSTED
+        case InputError():
+            code = StatusCode.INVALID_ARGUMENT
+        case ToolchainError():
+            code = StatusCode.FAILED_PRECONDITION
+        case DecodeError():
+            code, message = StatusCode.INVALID_ARGUMENT, f"the request is not a valid message: {error}"
+        case _ if fatal:
+            # Not UNAVAILABLE: clients would repeat the call, and it may be the cause.
+            code = StatusCode.INTERNAL
+            message = f"the server's device failed during this call ({fatal}); the server must restart"
+        case _ if is_out_of_memory(error):
+            code = StatusCode.RESOURCE_EXHAUSTED
+            message = f"the server ran out of memory; use a smaller size, or delete resources ({error})"
+        case _:
+            _log.error("a call failed unexpectedly", exc_info=error)
+            code, message = StatusCode.INTERNAL, f"a fault in the server: {type(error).__name__}: {error}"
+    return code, message.encode(errors="replace")[:_MAX_STATUS_BYTES].decode(errors="ignore")

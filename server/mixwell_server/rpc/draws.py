@@ -29,10 +29,7 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
 
 def read_draws(call: Call, request: pb.ReadDrawsRequest) -> pb.ReadDrawsResponse:
     with call.hold(Draws, request.id) as draws:
-        return pb.ReadDrawsResponse(
-            variables=call.encode_named((name, draws.read(name)) for name in request.variables),
-            likelihoods=call.encode_named(
-                (name, draws.read_likelihood(name)) for name in request.likelihoods
-            ),
-            statistics=call.encode_named(draws.statistics().items() if request.statistics else ()),
-        )
+        variables = call.encode_named((name, draws.read(name)) for name in request.variables)
+        likelihoods = call.encode_named((name, draws.read_likelihood(name)) for name in request.likelihoods)
+        statistics = call.encode_named(draws.statistics().items() if request.statistics else ())
+        return pb.ReadDrawsResponse(variables=variables, likelihoods=likelihoods, statistics=statistics)

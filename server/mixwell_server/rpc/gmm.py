@@ -8,6 +8,7 @@ import torch
 
 from mixwell.v1 import gmm_pb2 as pb
 from mixwell.v1 import target_pb2
+from mixwell.v1.resources_pb2 import Resource
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture import fitting, scoring
@@ -17,8 +18,8 @@ from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.cluster.mixtures import fit_split
-from mixwell_server.resources.data import Data
 from mixwell_server.resources.gmm import Gmm, GmmState, Report, Settings, counting_rows, mixture_tensors
+from mixwell_server.resources.resource import Data
 from mixwell_server.rpc.call import Call, describe, set_fields
 from mixwell_server.rpc.targets import decode_mixture
 
@@ -28,7 +29,7 @@ _DEFAULT_DECAY = 0.6
 def create_gmm(call: Call, request: pb.CreateGmmRequest) -> pb.CreateGmmResponse:
     mixture, sent = decode_mixture(call, "parameters", request.parameters), request.settings
     Shape.of(mixture)
-    reg_covar = _optional(sent, "reg_covar")
+    reg_covar = sent.reg_covar if sent.HasField("reg_covar") else None
     settings = Settings(reg_covar, sent.missing or "error", tuple(sent.column_names), sent.rows_seen)
     state = dataclasses.replace(
         GmmState.given(mixture, settings, tuple(sent.floors)),
@@ -51,12 +52,12 @@ def _decode_report(message: pb.GmmReport) -> Report:
 
 def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:
     options, missing = decode_options(call, request.options), request.options.missing or "error"
-    cluster = call.cluster
+    cluster, watch = call.cluster, counting_rows(call.check_cancelled)
     rows = _rows(call, request, missing, cluster.split_rows if cluster else math.inf)
     if cluster and len(rows) >= cluster.split_rows:
-        fit = fit_split(cluster, rows, options, call.device, counting_rows(call.check_cancelled))
+        fit = fit_split(cluster, rows, options, call.device, watch)
     else:
-        fit = fitting.fit(rows, options, call.device, counting_rows(call.check_cancelled))
+        fit = fitting.fit(rows, options, call.device, watch)
     return pb.FitGmmResponse(gmm=_encode_gmm(call, call.add(Gmm(GmmState.fitted(fit, options, missing)))))
 
 
@@ -67,8 +68,8 @@ def get_gmm(call: Call, request: pb.GetGmmRequest) -> pb.GetGmmResponse:
 def step_gmm(call: Call, request: pb.StepGmmRequest) -> pb.StepGmmResponse:
     with call.hold(Gmm, request.id) as gmm:
         rows = _rows(call, request, request.missing or gmm.state.settings.missing)
-        watch = counting_rows(call.check_cancelled)
-        before = gmm.step(rows, _optional(request, "reg_covar"), call.device, watch)
+        reg_covar = request.reg_covar if request.HasField("reg_covar") else None
+        before = gmm.step(rows, reg_covar, call.device, counting_rows(call.check_cancelled))
         call.changed_state = True
         return pb.StepGmmResponse(gmm=_encode_gmm(call, gmm), log_likelihood=before)
 
@@ -83,7 +84,7 @@ def partial_fit_gmm(call: Call, request: pb.PartialFitGmmRequest) -> pb.PartialF
 
 
 def score_gmm(call: Call, request: pb.ScoreGmmRequest) -> pb.ScoreGmmResponse:
-    mixture, missing = _source(call, request.gmm)
+    mixture, missing = _mixture_of(call, request.gmm)
     rows = _rows(call, request, request.missing or missing)
     size = len(rows) * (16 + request.probabilities * mixture.components * rows.values.element_size())
     for place in {HOST, rows.values.device}:
@@ -96,7 +97,7 @@ def score_gmm(call: Call, request: pb.ScoreGmmRequest) -> pb.ScoreGmmResponse:
 
 
 def sample_gmm(call: Call, request: pb.SampleGmmRequest) -> pb.SampleGmmResponse:
-    mixture, _ = _source(call, request.gmm)
+    mixture, _ = _mixture_of(call, request.gmm)
     check_range("n", request.n, 1, MAX_DRAWS)
     for place in {HOST, call.device}:
         require_memory(place, 8 * request.n * (mixture.dim + 1), "the draws", "draw fewer at a time")
@@ -116,14 +117,11 @@ def decode_options(call: Call, message: pb.GmmOptions) -> FitOptions:
     )
 
 
-def encode_state(call: Call, state: GmmState) -> pb.Gmm:
+def encode_state(call: Call, state: GmmState, resource: Resource | None = None) -> pb.Gmm:
     tensors = {name: call.encode(tensor) for name, tensor in mixture_tensors(state.mixture).items()}
-    report = None
-    if state.report:
-        candidates = [pb.GmmCandidate(**vars(row)) for row in state.report.candidates]
-        fields: dict[str, Any] = {**vars(state.report), "candidates": candidates}
-        report = pb.GmmReport(**fields)
+    report: Any = state.report and vars(state.report) | {"candidates": [*map(vars, state.report.candidates)]}
     return pb.Gmm(
+        resource=resource,
         parameters=target_pb2.MixtureTarget(covariance_type=state.mixture.covariance_type, **tensors),
         settings=pb.GmmSettings(**vars(state.settings), floors=state.floors.tolist()),
         report=report,
@@ -133,16 +131,10 @@ def encode_state(call: Call, state: GmmState) -> pb.Gmm:
 
 
 def _encode_gmm(call: Call, gmm: Gmm) -> pb.Gmm:
-    message = encode_state(call, gmm.state)
-    message.resource.CopyFrom(describe(gmm))
-    return message
+    return encode_state(call, gmm.state, describe(gmm))
 
 
-def _optional(message: Any, name: str) -> Any:
-    return getattr(message, name) if message.HasField(name) else None
-
-
-def _source(call: Call, source: pb.GmmSource) -> tuple[Mixture, str]:
+def _mixture_of(call: Call, source: pb.GmmSource) -> tuple[Mixture, str]:
     """The mixture, and what it does about missing cells."""
     if source.HasField("id"):
         state = call.get(Gmm, source.id).state

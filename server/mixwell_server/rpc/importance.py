@@ -55,7 +55,8 @@ def _from_weights(call: Call, request: Request) -> Response:
         raise InvalidArgumentError("log_weights takes the place of target, proposal and n; leave those out")
     _refuse_options(request, "log_weights")
     decode_precision(request.precision)
-    log_weights, (samples, _) = call.host_tensor("log_weights", request.log_weights), _source(call, request)
+    log_weights = call.host_tensor("log_weights", request.log_weights)
+    samples, _ = _samples_and_n(call, request)
     if samples is not None and samples.ndim == 1:
         samples = samples[:, None]
     dim = 0 if samples is None else samples.shape[-1]
@@ -68,22 +69,16 @@ def _from_weights(call: Call, request: Request) -> Response:
 
 
 def _for_mixture(call: Call, request: Request) -> Response:
-    target, proposal = _decode(call, "target", request.target), _proposal(call, request)
-    (samples, n), dtype = _source(call, request), decode_precision(request.precision)
+    target, proposal = _named_mixture(call, "target", request.target), _proposal(call, request)
+    (samples, n), dtype = _samples_and_n(call, request), decode_precision(request.precision)
+    where: dict[str, Any] = {"device": call.device, "dtype": dtype}
+    check = call.check_cancelled
     if not request.skip_diagnostics or request.resample or request.return_weights:
         _refuse_options(request, "a Gaussian or a mixture")
         wanted = _wanted(call, request, n if samples is None else len(samples), target.dim)
-        options: dict[str, Any] = {
-            "device": call.device,
-            "dtype": dtype,
-            "check_cancelled": call.check_cancelled,
-        }
-        result = weigh_mixture(target, proposal, samples, n, wanted=wanted, **options)
+        result = weigh_mixture(target, proposal, samples, n, wanted=wanted, check_cancelled=check, **where)
         return _encode(call, request, result, _Columns.of_x(target.dim), "fused")
-    estimate = importance(
-        target, proposal, samples, n,
-        seed=request.seed, device=call.device, dtype=dtype, between_launches=call.check_cancelled,
-    )  # fmt: skip
+    estimate = importance(target, proposal, samples, n, seed=request.seed, between_launches=check, **where)
     figures = {name: getattr(estimate, name) for name in ("ess", "log_evidence", "n", "warnings")}
     return Response(mean=call.encode(estimate.mean), **figures, execution=call.execution(estimate.precision))
 
@@ -91,8 +86,8 @@ def _for_mixture(call: Call, request: Request) -> Response:
 def _for_model(call: Call, request: Request) -> Response:
     _refuse_options(request, "")
     target, probe = decode_target(call, request.target).build(), decode_probe(call, request.target)
-    proposal, (samples, n) = _proposal(call, request), _source(call, request)
-    variables, computed, width = _place(target.model, choose_variables(target, request.variables))
+    proposal, (samples, n) = _proposal(call, request), _samples_and_n(call, request)
+    variables, computed, width = _columns_of(target.model, choose_variables(target, request.variables))
     wanted = _wanted(call, request, n if samples is None else len(samples), width)
     exact = compile_for_points(target, call.backend)
     if probe:
@@ -113,13 +108,11 @@ def _refuse_options(request: Request, source: str) -> None:
             "diagnostics=False applies to a Gaussian or mixture target, without resample or return_weights; "
             "leave it out"
         )
-    if source and set(request.variables) - {"x"}:
-        raise InvalidArgumentError(
-            f"variables is {list(request.variables)}, but {source} has only 'x'; leave it out"
-        )
+    if source and set(names := list(request.variables)) - {"x"}:
+        raise InvalidArgumentError(f"variables is {names}, but {source} has only 'x'; leave it out")
 
 
-def _place(model: Model, names: Sequence[str]) -> tuple[list[pb.EstimatedVariable], list[str], int]:
+def _columns_of(model: Model, names: Sequence[str]) -> tuple[list[pb.EstimatedVariable], list[str], int]:
     """Each variable's columns, the variables that are not simply coordinates, and the number of columns."""
     variables, computed, width = [], [], model.graph.dim
     for name in names:
@@ -133,7 +126,7 @@ def _place(model: Model, names: Sequence[str]) -> tuple[list[pb.EstimatedVariabl
     return variables, computed, width
 
 
-def _source(call: Call, request: Request) -> tuple[torch.Tensor | None, int | None]:
+def _samples_and_n(call: Call, request: Request) -> tuple[torch.Tensor | None, int | None]:
     samples = call.tensor("samples", request.samples) if request.HasField("samples") else None
     if samples is not None and not samples.ndim:
         raise InvalidArgumentError("samples is one number; it must have shape (n, dim)")
@@ -152,13 +145,13 @@ def _wanted(call: Call, request: Request, n: int | None, width: int, log_weights
 
 def _proposal(call: Call, request: Request) -> Mixture:
     if not request.proposal_id:
-        return _decode(call, "proposal", request.proposal)
+        return _named_mixture(call, "proposal", request.proposal)
     if request.HasField("proposal"):
         raise InvalidArgumentError("both proposal and proposal_id are set; leave one out")
     return call.get(ViFit, request.proposal_id).fit.state.approximation.mixture()
 
 
-def _decode(call: Call, name: str, message: target_pb2.Target) -> Mixture:
+def _named_mixture(call: Call, name: str, message: target_pb2.Target) -> Mixture:
     """Says which of the two densities is at fault."""
     try:
         return decode_mixture(call, name, message)

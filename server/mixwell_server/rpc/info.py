@@ -13,7 +13,7 @@ _STARTED = time.monotonic()
 
 def get_info(call: Call, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
     free, total = memory_of(call.device)
-    device, cluster = call.device_name, call.cluster
+    device, cluster = call.core.hardware.device_name, call.cluster
     if cluster:
         device += f", and {'cuda' if cluster.gpu else 'cpu'} on Ray x {cluster.workers()}"
     return pb.GetInfoResponse(

@@ -10,7 +10,7 @@ from mixwell_kernels.mixture.rows import check_missing
 from mixwell_server.base.limits import MAX_JOB_ENTRIES
 from mixwell_server.jobs.job import Entry, Job, Slice
 from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
-from mixwell_server.jobs.turn import Refusal
+from mixwell_server.jobs.work import Refusal
 from mixwell_server.resources.gmm import GmmState
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.gmm import decode_options, encode_state
@@ -65,7 +65,7 @@ def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJo
 
 def _submit(call: Call, job: Job) -> pb.Job:
     handle = call.find(Job, call.add(job).id)
-    call.after_commit(lambda: call.core.runner.submit(job, handle))
+    call.after_commit.append(lambda: call.core.runner.submit(job, handle))
     return _encode_job(call, job)
 
 
@@ -87,19 +87,17 @@ def _entry(name: str, message: pb.BatchEntry, tables: list[torch.Tensor], gone: 
 
 
 def _slice(name: str, message: pb.TableSlice, tables: list[torch.Tensor]) -> Slice:
-    if message.table >= len(tables):
-        raise InvalidArgumentError(
-            f"{name} names table {message.table}, but the request has {len(tables)}; send it"
-        )
+    if (index := message.table) >= len(tables):
+        raise InvalidArgumentError(f"{name} names table {index}, but the request has {len(tables)}; send it")
     if not message.HasField("rows"):
-        return Slice(message.table)
-    table = tables[message.table]
+        return Slice(index)
+    table = tables[index]
     if table.ndim == 0 or message.first_row + message.rows > table.shape[0]:
         raise InvalidArgumentError(
             f"{name} ends at row {message.first_row + message.rows:,}, but its table has shape "
             f"{tuple(table.shape)}; correct first_row or rows"
         )
-    return Slice(message.table, message.first_row, message.rows)
+    return Slice(index, message.first_row, message.rows)
 
 
 def _encode_job(call: Call, job: Job) -> pb.Job:

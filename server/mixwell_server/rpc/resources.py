@@ -19,11 +19,8 @@ def list_resources(call: Call, request: pb.ListResourcesRequest) -> pb.ListResou
         after = float.fromhex(request.page_token or "0")
     except (ValueError, OverflowError):
         raise InvalidArgumentError("page_token is not one that this server gave; start with none") from None
-    found = [
-        resource
-        for resource in call.registry.owned_by(call.owner)
-        if request.kind in ("", resource.kind) and resource.create_time > after
-    ]
+    owned = call.registry.owned_by(call.owner)
+    found = [handle for handle in owned if request.kind in ("", handle.kind) and handle.create_time > after]
     page = found[: min(request.page_size or _PAGE_SIZE, _PAGE_SIZE)]
     token = page[-1].create_time.hex() if len(page) < len(found) else ""
     return pb.ListResourcesResponse(resources=map(describe, page), next_page_token=token)

@@ -45,10 +45,9 @@ def decode_target(call: Call, target: pb.Target) -> TargetSpec:
 def decode_probe(call: Call, target: pb.Target) -> Probe | None:
     if not target.graph.HasField("probe"):
         return None
-    probe = target.graph.probe
-    names = "positions", "values", "gradients"
-    parts = (call.host_tensor(f"the probe's {name}", getattr(probe, name)) for name in names)
-    return Probe(next(parts), next(parts), next(parts), probe.tolerance)
+    probe, names = target.graph.probe, ("positions", "values", "gradients")
+    tensors = {name: call.host_tensor(f"the probe's {name}", getattr(probe, name)) for name in names}
+    return Probe(**tensors, tolerance=probe.tolerance)
 
 
 def decode_mixture(call: Call, name: str, target: pb.Target) -> Mixture:

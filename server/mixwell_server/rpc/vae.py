@@ -12,10 +12,10 @@ from mixwell_kernels import VaeWeights, elbo
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.runtime import precision_name
 from mixwell_kernels.vae import coding, training
-from mixwell_kernels.vae.batched import workspace_bytes
+from mixwell_kernels.vae.coding import workspace_bytes
 from mixwell_kernels.vae.draws import MAX_ROWS
 from mixwell_kernels.vae.likelihood import MAX_DRAWS, likelihood_bytes, log_likelihood
-from mixwell_kernels.vae.packed import TrainingState
+from mixwell_kernels.vae.step import TrainingState
 from mixwell_kernels.vae.training import MAX_BATCH_SIZE, MAX_EPOCHS, Epoch, Trainer
 from mixwell_kernels.vae.weights import parameter_shapes
 from mixwell_server.base import metrics
@@ -55,7 +55,7 @@ def compute_elbo(call: Call, request: pb.ComputeElboRequest) -> pb.ComputeElboRe
     x = call.tensor("x", request.x, weights.dtype)
     rows = _rows(x)
     require_memory(call.device, workspace_bytes(call.backend, weights, rows), "the ELBO", "send fewer rows")
-    check_cancelled = _checker(call, request.id)
+    check_cancelled = _cancel_check(call, request.id)
     result = elbo(weights, x, seed=request.seed, tf32=request.tf32, between_batches=check_cancelled)
     metrics.ELBO_ROWS.inc(rows)
     terms = call.encode_fields(result, "elbo", "recon", "kl")
@@ -107,7 +107,7 @@ def encode_vae(call: Call, request: pb.EncodeVaeRequest) -> pb.EncodeVaeResponse
     weights = call.get(Vae, request.id).weights
     x = call.tensor("x", request.x, weights.dtype)
     _require_room(call, weights, _rows(x), 3 * weights.sizes[2], "the posteriors")
-    mean, log_var = coding.encode(weights, x, _checker(call, request.id))
+    mean, log_var = coding.encode(weights, x, _cancel_check(call, request.id))
     execution = call.execution(weights.dtype, "batched")
     return pb.EncodeVaeResponse(mu=call.encode(mean), log_var=call.encode(log_var), execution=execution)
 
@@ -116,7 +116,7 @@ def decode_vae(call: Call, request: pb.DecodeVaeRequest) -> pb.DecodeVaeResponse
     weights, source = call.get(Vae, request.id).weights, request.WhichOneof("source")
     if source is None:
         raise InvalidArgumentError("there is nothing to decode; set one of z, x and n")
-    check_cancelled, row_values = _checker(call, request.id), weights.sizes[0] + 2 * weights.sizes[2] + 3
+    check_cancelled, row_values = _cancel_check(call, request.id), weights.sizes[0] + 2 * weights.sizes[2] + 3
     if source == "n":
         check_range("n", request.n, 1, MAX_ROWS)
         _require_room(call, weights, request.n, row_values, "the samples")
@@ -137,7 +137,7 @@ def compute_log_likelihood(
     x = call.tensor("x", request.x, weights.dtype)
     size = likelihood_bytes(call.backend, weights, _rows(x), request.n)
     require_memory(call.device, size, "the log-likelihood", "send fewer rows")
-    result = log_likelihood(weights, x, request.n, request.seed, _checker(call, request.id))
+    result = log_likelihood(weights, x, request.n, request.seed, _cancel_check(call, request.id))
     metrics.IMPORTANCE_SAMPLES.inc(len(x) * request.n)
     return pb.ComputeLogLikelihoodResponse(
         log_likelihood=call.encode(result.values),
@@ -172,7 +172,7 @@ def _require_room(call: Call, weights: VaeWeights, rows: int, row_values: int, w
     require_memory(call.device, size, what, "ask for fewer rows")
 
 
-def _checker(call: Call, vae_id: str) -> Callable[[], None]:
+def _cancel_check(call: Call, vae_id: str) -> Callable[[], None]:
     def check_cancelled() -> None:
         call.check_cancelled()
         call.get(Vae, vae_id)  # raises once the VAE is deleted
@@ -186,8 +186,6 @@ def _encode_history(call: Call, history: Sequence[Epoch]) -> pb.VaeHistory:
 
 
 def _describe(vae: Vae) -> pb.Vae:
-    sizes: dict[str, Any] = dict(
-        zip(("input_dim", "hidden_dim", "latent_dim"), vae.weights.sizes, strict=True)
-    )
-    precision = precision_name(vae.weights.dtype)
+    names, precision = ("input_dim", "hidden_dim", "latent_dim"), precision_name(vae.weights.dtype)
+    sizes: dict[str, Any] = dict(zip(names, vae.weights.sizes, strict=True))
     return pb.Vae(resource=describe(vae), precision=precision, epochs=vae.state.epochs, **sizes)

@@ -55,8 +55,9 @@ def step_vi_fit(call: Call, request: pb.StepViFitRequest) -> Iterator[pb.StepViF
             call.check_cancelled()
             if call.report_due():
                 yield pb.StepViFitResponse(steps=fit.state.steps, elbo=fit.state.trace[-1])
-        last = pb.StepViFitResponse(steps=fit.state.steps, elbo=fit.state.trace[-1])
-        last.fit.CopyFrom(_describe(call, held))
+        last = pb.StepViFitResponse(
+            steps=fit.state.steps, elbo=fit.state.trace[-1], fit=_describe(call, held)
+        )
     yield last
 
 

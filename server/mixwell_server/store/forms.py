@@ -175,29 +175,12 @@ class Each:
 
     def write(self, value: Any, key: str, scope: Scope) -> None:
         scope.fields[key] = [{} for _ in value]
-        for item, inner in zip(value, self._scopes(key, scope), strict=True):
-            self.form.write(item, key, inner)
+        for index, item in enumerate(value):
+            self.form.write(item, key, scope.inner(scope.fields[key][index], self.prefix.format(index)))
 
     def read(self, key: str, scope: Scope) -> tuple[Any, ...]:
-        return tuple(self.form.read(key, inner) for inner in self._scopes(key, scope))
-
-    def _scopes(self, key: str, scope: Scope) -> list[Scope]:
-        items = enumerate(scope.fields.get(key, ()))
-        return [scope.inner(own, self.prefix.format(index)) for index, own in items]
-
-
-@dataclass
-class Choice:
-    """One of several forms, told from the value when writing and from the saved fields when reading."""
-
-    for_value: Callable[[Any], Form]
-    for_fields: Callable[[dict[str, Any]], Form]
-
-    def write(self, value: Any, key: str, scope: Scope) -> None:
-        self.for_value(value).write(value, key, scope)
-
-    def read(self, key: str, scope: Scope) -> Any:
-        return self.for_fields(scope.fields).read(key, scope)
+        objects = enumerate(scope.fields.get(key, ()))
+        return tuple(self.form.read(key, scope.inner(own, self.prefix.format(at))) for at, own in objects)
 
 
 @dataclass

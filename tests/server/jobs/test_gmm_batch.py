@@ -8,7 +8,7 @@ from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_server.jobs.job import Entry, Job, Slice, State
 from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
-from mixwell_server.jobs.turn import Refusal, Turn
+from mixwell_server.jobs.work import Refusal, Turn
 from mixwell_server.resources.gmm import Gmm
 from tests.mixtures import random_mixture, rows_from
 from tests.server.saving import on, through_json

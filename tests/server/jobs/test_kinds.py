@@ -13,8 +13,7 @@ from mixwell_server.calls.transaction import Transaction
 from mixwell_server.cluster.pool import LocalPool
 from mixwell_server.jobs import job as job_module
 from mixwell_server.jobs.job import Entry, Job, Slice, State
-from mixwell_server.jobs.turn import Refusal, Turn
-from mixwell_server.jobs.work import KINDS, Work
+from mixwell_server.jobs.work import KINDS, Refusal, Turn, Work
 from mixwell_server.store.forms import HOST_TENSOR, JSON, Attributes
 from tests.server.saving import on, through_json
 from tests.server.test_store import opened

@@ -1,11 +1,12 @@
 """The job that fits a mixture to each of many data sets."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mixwell_kernels import InputError
+from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.fitting import fit_batch
 from mixwell_kernels.mixture.options import FitOptions
@@ -55,7 +56,7 @@ class GmmBatch(Work[Rows, GmmState], kind=""):  # in format 1, a job that names 
         return prepared.values.nbytes
 
     def compute(
-        self, inputs: Sequence[Rows], backend: Backend, check_cancelled: Callable[[], None]
+        self, inputs: Sequence[Rows], backend: Backend, check_cancelled: CheckCancelled
     ) -> list[GmmState | InputError]:
         return [
             fit if isinstance(fit, InputError) else GmmState.fitted(fit, self.options, self.missing)
