@@ -26,7 +26,7 @@ from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.runtime import backend_for, select_device
 from mixwell_kernels.vi.assessment import draw_batches
-from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
+from mixwell_kernels.vi.evaluator import Evaluator, keep_numpy_to_one_thread
 from mixwell_kernels.vi.fit import Fit, FitState
 from mixwell_kernels.vi.options import Options
 from tests.densities import density_of
@@ -49,7 +49,7 @@ def timed_fit(compiled: Density, family: str, seed: int) -> list[tuple[float, Fi
 
 
 def judged(compiled: Density, state: FitState) -> float:
-    batches = draw_batches(Fit.of(compiled, state), JUDGING_DRAWS, 0)
+    batches = draw_batches(Fit(Evaluator(compiled), state), JUDGING_DRAWS, 0)
     return float(torch.cat([log_p - log_q for _, log_p, log_q in batches]).mean())
 
 

@@ -27,11 +27,8 @@ class Metric:
     def low_rank(cls, scales: torch.Tensor, directions: torch.Tensor, stretches: torch.Tensor) -> "Metric":
         """Pads the rank to whole groups, on the device of the scales."""
         extra, device = -len(stretches) % GROUP, scales.device
-        return cls(
-            scales,
-            pad(directions, (0, 0, 0, extra)).to(device).contiguous(),
-            pad(stretches, (0, extra)).to(device),
-        )
+        directions = pad(directions, (0, 0, 0, extra)).to(device).contiguous()
+        return cls(scales, directions, pad(stretches, (0, extra)).to(device))
 
     def to(self, dtype: torch.dtype) -> "Metric":
         """From float64, in which metrics are made."""

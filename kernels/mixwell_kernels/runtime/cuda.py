@@ -51,9 +51,8 @@ class CudaKernel(Kernel):
             module = _checked(driver.cuModuleLoadData(cubin))
             weakref.finalize(self, _unload, self._context, module).atexit = False
             self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
-            static = _checked(
-                driver.cuFuncGetAttribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function)
-            )
+            declared = _FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+            static = _checked(driver.cuFuncGetAttribute(declared, self._function))
             dynamic = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, dynamic, backend.shared_limit - static))
 

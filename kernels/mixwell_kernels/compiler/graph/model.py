@@ -1,8 +1,6 @@
 """A model: a graph with named parameters, terms and variables."""
 
-import functools
 import math
-import operator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -43,7 +41,7 @@ class Model:
         return self._total([t.node.apply(Op.LOGICAL_NOT) for t in self.terms if t.role == "requirement"])
 
     def _total(self, nodes: list[Node]) -> Node:
-        return functools.reduce(operator.add, (node.total() for node in nodes), self.graph.constant(0.0))
+        return sum((node.total() for node in nodes), self.graph.constant(0.0))
 
     def coordinate_name(self, coordinate: int) -> str:
         name, node = next((name, x) for name, x in self.parameters.items() if coordinate < x.offset + x.size)

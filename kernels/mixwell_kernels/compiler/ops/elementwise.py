@@ -89,10 +89,6 @@ def _simple_power(x: Node, exponent: Node) -> Node | None:
     return x.apply(Op.POW, power - 1) * x if power else x.graph.constant(1.0)
 
 
-def _reciprocal_gradient(g: Node, y: Node, _: Node) -> Parts:
-    return [-(g * y) * y]
-
-
 def _pow_gradient(g: Node, out: Node, x: Node, y: Node) -> list[Node]:
     return [y.where(g * y * x.apply(Op.POW, y - 1.0), 0.0), g * out.apply(Op.XLOGY, x)]
 
@@ -209,7 +205,7 @@ ELEMENTWISE: dict[Op | Kind, Elementwise] = {
     Op.SUB: _defined(2, lambda x, y: x + -y),
     Op.DIV: _defined(2, lambda x, y: x * y.apply(Op.RECIPROCAL)),
     Op.RECIPROCAL: Elementwise(
-        1, torch.reciprocal, "1 / {0}", _reciprocal_gradient, "mw::fast_reciprocal({0})", 4
+        1, torch.reciprocal, "1 / {0}", lambda g, y, _: [-(g * y) * y], "mw::fast_reciprocal({0})", 4
     ),
     Op.POW: Elementwise(2, torch.pow, "mw::pow({0}, {1})", _pow_gradient, cost=60, definition=_simple_power),
     Op.SQRT: _unary(torch.sqrt, "sqrt", lambda x, y: y.apply(Op.RECIPROCAL) * 0.5, 4, fast=True),

@@ -156,9 +156,8 @@ class _Triangular(_Factoring):
         count = math.prod(node.shape[:-2])
         variable = lowering.scalars.variable(count, 0) if count > 1 else None
         batch = lowering.scalars.unflatten(variable or 0, node.shape[:-2])
-        return elements.Iteration(
-            variable, [(*batch, *at) for at in itertools.product(*map(range, node.shape[-2:]))]
-        )
+        places = itertools.product(*map(range, node.shape[-2:]))
+        return elements.Iteration(variable, [(*batch, *at) for at in places])
 
     def step_work(self, node: Node) -> float:
         return node.size * node.inputs[0].shape[-1]

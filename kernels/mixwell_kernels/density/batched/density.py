@@ -173,9 +173,8 @@ class BatchedDensity(Density):
         compiling = self.prepare(self.evaluate_kernel)
         space = self.workspace(min(len(positions), self.capacity))
         kernel = compiling.result()
-        for at, value, gradient in zip(
-            *(x.split(self.capacity) for x in (positions, values, gradients)), strict=True
-        ):
+        parts = (x.split(self.capacity) for x in (positions, values, gradients))
+        for at, value, gradient in zip(*parts, strict=True):
             space.active.zero_()[: len(at)] = 1
             kernel(*self.grid(len(at)), **space.arguments, positions=at, values=value, gradients=gradient)
             for launch in space.launches:

@@ -27,9 +27,8 @@ def batched_team(target: Target, chains: int, backend: Backend) -> int:
     useful, most = max(target.dim / 2, code.instructions / 6), MAX_BLOCK
     # A cluster's barriers are slow, and a scan or a factorisation has one at every step.
     if has_clusters(backend) and target.dim >= 4 * MAX_BLOCK and not code.stepwise:
-        most = min(
-            tiling.MAX_CLUSTER * tiling.CLUSTER_BLOCK, max(most, backend.processors * MAX_BLOCK // chains)
-        )
+        largest_cluster = tiling.MAX_CLUSTER * tiling.CLUSTER_BLOCK
+        most = min(largest_cluster, max(most, backend.processors * MAX_BLOCK // chains))
     team = 32
     while team < useful and 2 * team <= most:
         team *= 2

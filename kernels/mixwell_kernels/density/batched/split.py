@@ -18,14 +18,7 @@ import numpy as np
 from mixwell_kernels.compiler import ELEMENTWISE, VIEWS, Model, Node, Op, ancestors, gradients
 from mixwell_kernels.density.batched import row_function
 from mixwell_kernels.density.batched.conditions import checked_by_row, failures
-from mixwell_kernels.density.batched.row_function import (
-    Column,
-    Effect,
-    Predictor,
-    RowFunction,
-    Setting,
-    Shared,
-)
+from mixwell_kernels.density.batched.row_function import Column, Effect, Predictor, RowFunction, Shared
 
 MIN_ROWS = 256
 _MAX_INPUTS = 96  # of one row
@@ -63,14 +56,12 @@ class Likelihood:
         self.leaves = inputs_of(function, value, violations)
         self.predictors, self.effects = self._of_kind(Predictor), self._of_kind(Effect)
         self.shared, self.columns = self._of_kind(Shared), self._of_kind(Column)
-        self.settings = self._of_kind(Setting)
+        self.settings = self._of_kind(row_function.Setting)
         self.varying: list[Predictor | Shared | Effect] = [*self.predictors, *self.shared, *self.effects]
         self.coefficients = sum(predictor.node.size for predictor in self.predictors)
         self.slopes = gradients(value, [self.leaves[source] for source in self.varying], model.host)
         self.matrices = list(dict.fromkeys(predictor.matrix for predictor in self.predictors))
-        self.groupings: list[row_function.Picks] = list(
-            dict.fromkeys(effect.groups for effect in self.effects)
-        )
+        self.groupings: list[row_function.Picks] = list(dict.fromkeys(x.groups for x in self.effects))
         nodes = ancestors([value, violations, *self.slopes])
         self.instructions = sum(ELEMENTWISE[node.op].cost for node in nodes if node.inputs)
         self.branches = any(node.op is Op.WHERE for node in nodes)
@@ -120,9 +111,8 @@ def split_model(model: Model) -> Split:
         by_rows[part.rows].append(part)
     likelihoods: list[Likelihood] = []
     for rows in sorted(by_rows, reverse=True):
-        if likelihoods and (
-            rows < _MIN_ROW_SHARE * likelihoods[0].rows or len(likelihoods) == _MAX_LIKELIHOODS
-        ):
+        too_short = likelihoods and rows < _MIN_ROW_SHARE * likelihoods[0].rows
+        if too_short or len(likelihoods) == _MAX_LIKELIHOODS:
             rest += by_rows[rows]
             continue
         function = RowFunction(rows, model.host)
@@ -135,12 +125,9 @@ def split_model(model: Model) -> Split:
                 sums[part.counts_violations] += term
         if any(total.literal != 0 for total in sums.values()):
             likelihoods.append(Likelihood(function, sums[False], sums[True], model))
-    value, violations = (
-        functools.reduce(
-            operator.add, (x.total for x in rest if x.counts_violations == kind), model.graph.constant(0.0)
-        )
-        for kind in (False, True)
-    )
+    zero = model.graph.constant(0.0)
+    value = sum((part.total for part in rest if not part.counts_violations), zero)
+    violations = sum((part.total for part in rest if part.counts_violations), zero)
     return Split(model, likelihoods, value, violations)
 
 
