@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from mixwell_kernels.density.target import Target
+from mixwell_kernels.errors import LimitError
 from mixwell_kernels.runtime import Backend, Kernel, Program
 
 _INSTRUCTIONS_BETWEEN_CHECKS = {True: 1 << 35, False: 1 << 30}  # tens of milliseconds, on a GPU and a CPU
@@ -99,6 +100,13 @@ class Density(ABC):
     @abstractmethod
     def direction_cost(self, chains: int, step: StepCost) -> float:
         """What one direction of a low-rank metric adds to a leapfrog step, as a share of its time."""
+
+    def require_memory(self, needed: int, what: str, remedy: str, share: float = 0.9) -> None:
+        """Refuses more than `share` of what is free."""
+        if needed > 1 << 24 and needed > share * (free := self.backend.memory().available):
+            raise LimitError(
+                f"{what} would take {needed / 2**30:.2f} GiB, and {free / 2**30:.2f} GiB is free; {remedy}"
+            )
 
     @functools.cached_property
     def points_between_checks(self) -> int:

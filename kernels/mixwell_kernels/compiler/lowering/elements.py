@@ -9,15 +9,8 @@ import itertools
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from mixwell_kernels.compiler.graph.nodes import (
-    OPERATIONS,
-    Attributes,
-    Node,
-    Operation,
-    Shape,
-    ancestors,
-    row_major_strides,
-)
+from mixwell_kernels.compiler.graph import nodes
+from mixwell_kernels.compiler.graph.nodes import Attributes, Node, Shape, ancestors, row_major_strides
 from mixwell_kernels.compiler.graph.op import LEAVES, VIEWS, Op
 from mixwell_kernels.compiler.lowering.scalars import Expr, Index, Kind, Region, Routine, Scalars, free
 
@@ -35,7 +28,7 @@ class Iteration(NamedTuple):
     elements: list[Element]  # that one turn of it covers
 
 
-class TensorOperation(Operation):
+class TensorOperation(nodes.Operation):
     """All the rules of one operation: those of `Operation`, and these."""
 
     def element(self, lowering: "Lowering", node: Node, at: Element) -> Requests[Expr]:
@@ -59,7 +52,7 @@ class TensorOperation(Operation):
         return max(node.size, node.inputs[0].size)
 
 
-RULES = cast(dict[Op, TensorOperation], OPERATIONS)
+RULES = cast(dict[Op, TensorOperation], nodes.OPERATIONS)
 for _leaf in LEAVES:  # every pass reads these itself
     TensorOperation().register(_leaf)
 

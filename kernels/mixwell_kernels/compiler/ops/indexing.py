@@ -9,14 +9,8 @@ from torch import Tensor
 
 from mixwell_kernels.compiler.graph.nodes import Attributes, Node, Parts, Shape, replaced
 from mixwell_kernels.compiler.graph.op import Op
-from mixwell_kernels.compiler.lowering.elements import (
-    MAX_UNROLLED,
-    AlongAxis,
-    Element,
-    Lowering,
-    Requests,
-    require,
-)
+from mixwell_kernels.compiler.lowering import elements
+from mixwell_kernels.compiler.lowering.elements import AlongAxis, Element, Lowering, Requests, require
 from mixwell_kernels.compiler.lowering.scalars import Expr, Grouping, Index, Kind, Region
 
 
@@ -164,7 +158,8 @@ class Scatter(_Indexed, op=Op.SCATTER):
         return node.inputs[1].varies or lowering.is_private(node)
 
     def is_stored(self, lowering: Lowering, node: Node) -> bool:
-        return node.size // node.shape[node.axis] <= MAX_UNROLLED // 2 and not self._compares(lowering, node)
+        columns = node.size // node.shape[node.axis]
+        return columns <= elements.MAX_UNROLLED // 2 and not self._compares(lowering, node)
 
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
         scalars, (source, index), (axis, groups) = lowering.scalars, node.inputs, node.attributes

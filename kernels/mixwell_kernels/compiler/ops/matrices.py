@@ -14,15 +14,7 @@ from torch import Tensor
 from mixwell_kernels.compiler.graph.nodes import Attributes, Fold, Node, Parts, Shape, ancestors
 from mixwell_kernels.compiler.graph.op import VIEWS, Op
 from mixwell_kernels.compiler.lowering import elements
-from mixwell_kernels.compiler.lowering.elements import (
-    RULES,
-    TINY,
-    Element,
-    Lowering,
-    Requests,
-    TensorOperation,
-    require,
-)
+from mixwell_kernels.compiler.lowering.elements import TINY, Element, Lowering, Requests, TensorOperation
 from mixwell_kernels.compiler.lowering.scalars import Expr, Region, Routine, Scalars
 from mixwell_kernels.compiler.ops.reductions import MAX_UNROLLED_TERMS
 
@@ -37,7 +29,7 @@ class MatMul(TensorOperation, op=Op.MATMUL):
     def shape(self, shapes: list[Shape], attributes: Attributes) -> Shape:
         a, b = shapes
         fits = len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2] and not attributes
-        require(fits, "it needs shapes (..., m, k) and (..., k, n), and no attributes")
+        elements.require(fits, "it needs shapes (..., m, k) and (..., k, n), and no attributes")
         return (*a[:-1], b[-1])
 
     def work(self, inputs: list[Node], out: Node, varies: bool) -> int:
@@ -94,7 +86,9 @@ class _StateProducts:
         for each in ancestors([node], self._of_states):
             if each not in self._of_states:
                 self._of_states[each] = each.op is Op.HISTORY or any(self._of_states[x] for x in each.inputs)
-                in_place = each.varies and each.size > TINY and not RULES[each.op].is_stored(lowering, each)
+                in_place = (
+                    each.varies and each.size > TINY and not elements.RULES[each.op].is_stored(lowering, each)
+                )
                 product = each.op is Op.MATMUL and self._of_states[each]
                 if in_place and (product or not self._products.isdisjoint(each.inputs)):
                     self._products.add(each)
@@ -119,7 +113,7 @@ class _Factoring(TensorOperation):
     def shape(self, shapes: list[Shape], attributes: Attributes) -> Shape:
         shape = shapes[0]
         fits = len(shape) >= 2 and shape[-1] == shape[-2] > 0 and not attributes
-        require(fits, "it needs a shape (..., n, n) with n above 0, and no attributes")
+        elements.require(fits, "it needs a shape (..., n, n) with n above 0, and no attributes")
         return shape
 
     def simplified(self, inputs: list[Node], attributes: Attributes, shape: Shape) -> Node | None:
@@ -216,7 +210,9 @@ class TriangularSolve(_Triangular, op=Op.TRIANGULAR_SOLVE):
 
     def shape(self, shapes: list[Shape], attributes: Attributes) -> Shape:
         fits = super().shape(shapes, ())[:-1] == shapes[1][:-1] and attributes in ((0,), (1,))
-        require(fits, "it needs shapes (..., n, n) and (..., n, k), and one attribute, lower, of 0 or 1")
+        elements.require(
+            fits, "it needs shapes (..., n, n) and (..., n, k), and one attribute, lower, of 0 or 1"
+        )
         return shapes[1]
 
     def simplified(self, inputs: list[Node], attributes: Attributes, shape: Shape) -> Node | None:

@@ -9,14 +9,7 @@ from torch import Tensor
 from mixwell_kernels.compiler.graph.nodes import Attributes, Node, Parts, Shape, replaced
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering import elements
-from mixwell_kernels.compiler.lowering.elements import (
-    TINY,
-    Element,
-    Lowering,
-    Requests,
-    TensorOperation,
-    require,
-)
+from mixwell_kernels.compiler.lowering.elements import Element, Lowering, Requests, TensorOperation, require
 from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, free
 
 MAX_TOTALS = 64  # a reduction with more outputs than this does not keep them in registers
@@ -51,7 +44,7 @@ class _Reduction(TensorOperation):
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
         scalars, (source,), axes = lowering.scalars, node.inputs, list(node.attributes)
         shared, fixed = self.is_total(lowering, node), elements.is_fixed(at)
-        tiny = fixed and source.size <= 2 * TINY
+        tiny = fixed and source.size <= 2 * elements.TINY
         in_place = fixed if shared else elements.in_shared_loop(at)
         if not ((fixed and lowering.is_small(node)) or tiny or in_place):
             return (yield from lowering.from_memory(node, at))

@@ -16,14 +16,7 @@ from mixwell_kernels.compiler.graph.nodes import Node, row_major_strides
 from mixwell_kernels.compiler.graph.op import VIEWS, Op
 from mixwell_kernels.compiler.graph.recurrence import AllSteps, Recurrence, histories_of, scan
 from mixwell_kernels.compiler.lowering import elements
-from mixwell_kernels.compiler.lowering.elements import (
-    RULES,
-    TINY,
-    Element,
-    Lowering,
-    Requests,
-    TensorOperation,
-)
+from mixwell_kernels.compiler.lowering.elements import RULES, Element, Lowering, Requests, TensorOperation
 from mixwell_kernels.compiler.lowering.scalars import Expr, Index, Kind, Region, Scalars
 
 # One member runs a scan alone, from its registers, if a step is within these sizes.
@@ -149,7 +142,9 @@ class Loop(TensorOperation, Propagating, op=Op.RECURRENCE):
             started = yield from lowering.filled(start, states.region, offset, states.strides)
             needed.append(started)
             registers: dict[Element, Expr] = {}
-            for at in itertools.product(*map(range, carry.shape)) if private or carry.size <= TINY else ():
+            for at in (
+                itertools.product(*map(range, carry.shape)) if private or carry.size <= elements.TINY else ()
+            ):
                 registers[at] = scalars.make(Kind.CARRY, [states.load(scalars, first, at, started), variable])
             arguments.carries[carry] = _Carry(states, before, started, registers)
         for carry, following in zip(loop.carries, loop.following, strict=True):

@@ -9,14 +9,8 @@ from torch import Tensor
 from mixwell_kernels.compiler.graph.gradient import Propagating, Sweep
 from mixwell_kernels.compiler.graph.nodes import Attributes, Node, Parts, Shape, replaced
 from mixwell_kernels.compiler.graph.op import Op
-from mixwell_kernels.compiler.lowering.elements import (
-    AlongAxis,
-    Element,
-    Lowering,
-    Requests,
-    TensorOperation,
-    require,
-)
+from mixwell_kernels.compiler.lowering import elements
+from mixwell_kernels.compiler.lowering.elements import AlongAxis, Element, Lowering, Requests, require
 from mixwell_kernels.compiler.lowering.scalars import Expr
 
 
@@ -37,7 +31,7 @@ def before_squeeze(at: tuple[Any, ...], shape: Shape, original: Shape) -> tuple[
     return tuple(next(positions) if n > 1 else 0 for n in original)
 
 
-class _View(TensorOperation):
+class _View(elements.TensorOperation):
     def simplified(self, inputs: list[Node], attributes: Attributes, shape: Shape) -> Node | None:
         (x,) = inputs
         if shape == x.shape:

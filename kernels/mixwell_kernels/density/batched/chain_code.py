@@ -71,9 +71,8 @@ def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
         parts.append(f"namespace {name} {{\nusing Vector = InPlace;\n{code.text}\n}}")
     text = "\n".join([*parts, rounding])
     scratch = aligned(max(before.scratch, after.scratch))
-    return ChainCode(
-        team, text, before, after, settings, cost, stepwise, padded, inputs_at, adjoints_at, scratch
-    )
+    layout = padded, inputs_at, adjoints_at, scratch
+    return ChainCode(team, text, before, after, settings, cost, stepwise, *layout)
 
 
 def _rounding(split: Split) -> tuple[str, list[float]]:
@@ -106,9 +105,7 @@ def _rounding(split: Split) -> tuple[str, list[float]]:
             flat = int(np.ravel_multi_index(known.at, known.source.shape)) if known.at else 0
             leaves[leaf] = f"arena[{known.source.offset + flat}]"
     lines, names = statements(leaves, list(exact.values()))
-    terms = "".join(
-        f" + rounding_of(arena, {place}, {name})" for place, name in zip(exact, names, strict=True)
-    )
+    terms = "".join(f" + rounding_of(arena, {at}, {name})" for at, name in zip(exact, names, strict=True))
     opening = "MW_INLINE double rounding(const real* arena, const double* settings) {"
     body = ["  if (sizeof(*arena) == 8) return 0;", "  using real = double;", *lines, f"  return 0{terms};"]
     return "\n".join([opening, *body, "}"]), settings

@@ -18,7 +18,6 @@ from mixwell_kernels.density.batched.passes import Passes
 from mixwell_kernels.density.batched.split import Split, split_model
 from mixwell_kernels.density.batched.tiling import CLUSTER_BLOCK, MAX_BLOCK, capacity_for, has_clusters
 from mixwell_kernels.density.target import Target
-from mixwell_kernels.errors import LimitError
 from mixwell_kernels.runtime import Backend, Kernel, Launch, Program
 
 _EXCHANGE_THREADS = 256
@@ -110,12 +109,6 @@ class BatchedDensity(Density):
 
     def direction_cost(self, chains: int, step: StepCost) -> float:
         return direction_seconds(self.target.dim, chains, self.backend) / self.round_seconds(chains)
-
-    def require_memory(self, needed: int, what: str, remedy: str) -> None:
-        if needed > 1 << 24 and needed > 0.9 * (free := self.backend.memory()[0]):
-            raise LimitError(
-                f"{what} would take {needed / 2**30:.2f} GiB, and {free / 2**30:.2f} GiB is free; {remedy}"
-            )
 
     @functools.cached_property
     def _fixed(self) -> _FixedArguments:

@@ -7,7 +7,6 @@ import torch
 
 from mixwell_kernels.density.base import Density, KernelSpec, StepCost, usual_points
 from mixwell_kernels.density.target import Target
-from mixwell_kernels.errors import LimitError
 from mixwell_kernels.runtime import Backend, Program
 
 _SMALL_TEAM_BLOCK = 64
@@ -76,12 +75,7 @@ class FusedDensity(Density):
 
     @functools.cached_property
     def _tables(self) -> dict[str, torch.Tensor]:
-        needed = self._code.table_bytes
-        if needed > 1 << 24 and needed > (free := self.backend.memory()[0]) // 2:
-            raise LimitError(
-                f"the model's data would take {needed / 2**30:.2f} GiB, and {free / 2**30:.2f} GiB is free; "
-                "use less data"
-            )
+        self.require_memory(self._code.table_bytes, "the model's data", "use less data", share=0.5)
         constants, indices = self._code.pack()
         device = self.backend.device
         return {"constants": constants.to(self.dtype).to(device), "indices": indices.to(device)}

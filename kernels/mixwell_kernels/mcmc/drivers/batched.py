@@ -60,9 +60,8 @@ class _Ring:
         iteration_bytes = positions.nbytes * (1 if tuners is None else 2) + chains * 8 * (columns + 3)
         self.length = min(max(_RING_BYTES // iteration_bytes, _MIN_RING), _MAX_RING, run.iterations)
         space = density.workspace(chains, _DRIVER_VECTORS + sampler.vectors + sampler.stack_vectors)
-        density.require_memory(
-            2 * self.length * iteration_bytes, f"the latest draws of {chains:,} chains", "use fewer"
-        )
+        needed = 2 * self.length * iteration_bytes
+        density.require_memory(needed, f"the latest draws of {chains:,} chains", "use fewer")
         self.limit = positions.new_full((1,), self.length, dtype=torch.int32)
         self._run = run
         self._draws = positions.new_empty(chains, self.length, dim)
