@@ -7,7 +7,7 @@ from typing import Any
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell.export import import_extra
-from mixwell.modeling.probe import probed_message
+from mixwell.modeling.probe import encode_probe, with_probe
 from mixwell.modeling.supports import Support, unconstrain_all
 from mixwell.modeling.targets import Target
 from mixwell.modeling.traced import TracedModel
@@ -51,7 +51,7 @@ class Model(Target):
         from mixwell.frontends.torch.trace import trace
 
         graph, probe = trace(self.log_prob, self.params, self.data, self.derived)
-        return probed_message(graph, probe, send)
+        return with_probe(graph._target_message(send), encode_probe(probe, send))
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         return unconstrain_all(self.params, values)

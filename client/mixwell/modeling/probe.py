@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mixwell.modeling.graph import Graph
 from mixwell.modeling.positions import Array
-from mixwell.v1 import target_pb2
+from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.transport import Sender
 
 # The value and gradient at a position. A slope that the library lacks is NaN. None leaves the point out.
@@ -57,10 +56,14 @@ def make_probe(
     return Probe(positions, values, gradients, tolerance)
 
 
-def probed_message(graph: Graph, probe: Probe | None, send: Sender) -> target_pb2.Target:
-    target = graph._target_message(send)
-    if probe:
-        for name in "positions", "values", "gradients":
-            getattr(target.graph.probe, name).CopyFrom(send(name, getattr(probe, name)))
-        target.graph.probe.tolerance = probe.tolerance
+def encode_probe(probe: Probe | None, send: Sender) -> graph_pb2.Probe | None:
+    if probe is None:
+        return None
+    tensors = {name: send(name, getattr(probe, name)) for name in ("positions", "values", "gradients")}
+    return graph_pb2.Probe(**tensors, tolerance=probe.tolerance)
+
+
+def with_probe(target: target_pb2.Target, probe: graph_pb2.Probe | None) -> target_pb2.Target:
+    if probe is not None:
+        target.graph.probe.CopyFrom(probe)
     return target

@@ -1,16 +1,19 @@
 """`Target`, a model that is not yet compiled, and the built-in ones. They need no torch on the client."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mixwell.errors import InvalidArgumentError
 from mixwell.export import Labels
 from mixwell.modeling.supports import Real, Support, positive, unconstrain_all
-from mixwell.v1 import target_pb2
+from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.arguments import as_array, as_number, as_text
 from mixwell.wire.transport import Sender
+
+# Computes a target's probe, which may take a second, on any thread. None if no point could be evaluated.
+PendingProbe = Callable[[Sender], graph_pb2.Probe | None]
 
 
 class Target(ABC):
@@ -18,6 +21,10 @@ class Target(ABC):
 
     @abstractmethod
     def _target_message(self, send: Sender) -> target_pb2.Target: ...
+
+    def _message_without_probe(self, send: Sender) -> tuple[target_pb2.Target, PendingProbe | None]:
+        """A target whose probe is slow leaves it for later."""
+        return self._target_message(send), None
 
     def _labels(self) -> Labels:
         """Dims, coords and data for ArviZ, as of the last `_target_message`."""
@@ -34,12 +41,23 @@ def _vector(name: str, values: Mapping[str, Any]) -> Support:
 
 
 def encode_target(name: str, target: Any, send: Sender) -> target_pb2.Target:
+    return _as_target(name, target)._target_message(send)
+
+
+def encode_target_without_probe(
+    name: str, target: Any, send: Sender
+) -> tuple[target_pb2.Target, PendingProbe | None]:
+    """The probe can then be computed while the server compiles. With None, the message is complete."""
+    return _as_target(name, target)._message_without_probe(send)
+
+
+def _as_target(name: str, target: Any) -> Target:
     if not isinstance(target, Target):
         raise InvalidArgumentError(
             f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted "
             "GMM, or wrap another library's model with from_pymc or from_numpyro"
         )
-    return target._target_message(send)
+    return target
 
 
 @dataclass(frozen=True, eq=False)

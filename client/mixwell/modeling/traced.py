@@ -1,9 +1,10 @@
 """The base of targets that are traced from another library's model, with that library's own transforms."""
 
+import functools
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from mixwell.export import Labels
 from mixwell.modeling import probe
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.positions import Array, Shape, from_init
-from mixwell.modeling.targets import Target
+from mixwell.modeling.targets import PendingProbe, Target
 from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.transport import Sender
@@ -30,7 +31,7 @@ class Trace:
     layout: dict[str, Shape]  # the unconstrained shape of each parameter, in a position's order
     shapes: dict[str, Shape]  # the constrained shapes
     labels: Labels
-    evaluate: probe.Evaluate
+    evaluate: probe.Evaluate  # runs later, on any thread, so it uses copies and none of the user's code
     single_precision: bool  # the library rounds some value to float32
     start: Array | None = None
 
@@ -64,16 +65,21 @@ class TracedModel(Target):
             digest.update(_as_bytes(entry))
         if digest.digest() != self._digest:
             trace = self._make_trace()
-            self._probe = _probe_of(trace)
-            self._trace, self._digest = trace, digest.digest()
+            get_probe = functools.cache(functools.partial(_probe_of, trace))
+            _refuse_missing_values(trace.labels, get_probe)
+            self._trace, self._get_probe, self._digest = trace, get_probe, digest.digest()
         return self._trace
 
     def _target_message(self, send: Sender) -> target_pb2.Target:
-        trace = self._refresh()
-        target = probe.probed_message(trace.graph, self._probe, send)
+        target, pending = self._message_without_probe(send)
+        return probe.with_probe(target, pending(send))
+
+    def _message_without_probe(self, send: Sender) -> tuple[target_pb2.Target, PendingProbe]:
+        trace, get_probe = self._refresh(), self._get_probe
+        target = trace.graph._target_message(send)
         if trace.start is not None:
             target.graph.start.extend(trace.start)
-        return target
+        return target, lambda send: probe.encode_probe(get_probe(), send)
 
     def _labels(self) -> Labels:
         return self._trace.labels
@@ -92,19 +98,23 @@ def _as_bytes(entry: Any) -> bytes:
 
 
 def _probe_of(trace: Trace) -> probe.Probe | None:
-    """Refuses a model whose missing values leave it no density at any point."""
     factored = any(node.op in _FACTORISATIONS for node in trace.graph._message.nodes)
     tolerance = probe.ROUNDED if factored else probe.EXACT
     tolerance = probe.SINGLE_PRECISION if trace.single_precision else tolerance
     start = np.zeros(sum(map(math.prod, trace.layout.values()))) if trace.start is None else trace.start
-    made = probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance)
-    for name, array in (trace.labels.constant | trace.labels.observed).items():
-        if made and not np.isfinite(made.values).any() and array.dtype.kind == "f" and np.isnan(array).any():
+    return probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance)
+
+
+def _refuse_missing_values(labels: Labels, get_probe: Callable[[], probe.Probe | None]) -> None:
+    """If they leave the model no density at any point. Only data that hold NaN need the probe this early."""
+    for name, array in (labels.constant | labels.observed).items():
+        if array.dtype.kind != "f" or not np.isnan(array).any():
+            continue
+        if (made := get_probe()) and not np.isfinite(made.values).any():
             raise ModelError(
                 f"the density is not finite, and {name}{np.argwhere(np.isnan(array))[0].tolist()} is NaN; "
                 "drop or fill the missing values"
             )
-    return made
 
 
 def add_term(graph: Graph, name: str, term: Tensor, role: graph_pb2.TermRole) -> None:
