@@ -1,3 +1,5 @@
+from mixwell.v1 import draws_pb2 as _draws_pb2
+from mixwell.v1 import graph_pb2 as _graph_pb2
 from mixwell.v1 import resources_pb2 as _resources_pb2
 from mixwell.v1 import target_pb2 as _target_pb2
 from mixwell.v1 import tensor_pb2 as _tensor_pb2
@@ -45,7 +47,7 @@ class Chains(_message.Message):
     def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., count: _Optional[int] = ..., dim: _Optional[int] = ..., iteration: _Optional[int] = ..., seed: _Optional[int] = ..., step_size: _Optional[float] = ..., metric_rank: _Optional[int] = ..., team: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CreateChainsRequest(_message.Message):
-    __slots__ = ("request_id", "target", "count", "sampler", "init", "seed", "precision", "plan", "init_fit_id")
+    __slots__ = ("request_id", "target", "count", "sampler", "init", "seed", "precision", "plan", "init_fit_id", "probe_follows")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +57,7 @@ class CreateChainsRequest(_message.Message):
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     INIT_FIT_ID_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     target: _target_pb2.Target
     count: int
@@ -64,7 +67,8 @@ class CreateChainsRequest(_message.Message):
     precision: str
     plan: SamplingPlan
     init_fit_id: str
-    def __init__(self, request_id: _Optional[str] = ..., target: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., count: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., init: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., seed: _Optional[int] = ..., precision: _Optional[str] = ..., plan: _Optional[_Union[SamplingPlan, _Mapping]] = ..., init_fit_id: _Optional[str] = ...) -> None: ...
+    probe_follows: bool
+    def __init__(self, request_id: _Optional[str] = ..., target: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., count: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., init: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., seed: _Optional[int] = ..., precision: _Optional[str] = ..., plan: _Optional[_Union[SamplingPlan, _Mapping]] = ..., init_fit_id: _Optional[str] = ..., probe_follows: bool = ...) -> None: ...
 
 class SamplingPlan(_message.Message):
     __slots__ = ("draws", "thin", "variables")
@@ -81,6 +85,18 @@ class CreateChainsResponse(_message.Message):
     CHAINS_FIELD_NUMBER: _ClassVar[int]
     chains: Chains
     def __init__(self, chains: _Optional[_Union[Chains, _Mapping]] = ...) -> None: ...
+
+class VerifyChainsRequest(_message.Message):
+    __slots__ = ("id", "probe")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    probe: _graph_pb2.Probe
+    def __init__(self, id: _Optional[str] = ..., probe: _Optional[_Union[_graph_pb2.Probe, _Mapping]] = ...) -> None: ...
+
+class VerifyChainsResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class GetChainsRequest(_message.Message):
     __slots__ = ("id",)
@@ -155,14 +171,16 @@ class SampleChainsRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., id: _Optional[str] = ..., draws: _Optional[int] = ..., thin: _Optional[int] = ..., variables: _Optional[_Iterable[str]] = ..., draws_id: _Optional[str] = ...) -> None: ...
 
 class SampleChainsResponse(_message.Message):
-    __slots__ = ("draws_id", "done", "divergences")
+    __slots__ = ("draws_id", "done", "divergences", "layout")
     DRAWS_ID_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     DIVERGENCES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     draws_id: str
     done: int
     divergences: int
-    def __init__(self, draws_id: _Optional[str] = ..., done: _Optional[int] = ..., divergences: _Optional[int] = ...) -> None: ...
+    layout: _draws_pb2.DrawsLayout
+    def __init__(self, draws_id: _Optional[str] = ..., done: _Optional[int] = ..., divergences: _Optional[int] = ..., layout: _Optional[_Union[_draws_pb2.DrawsLayout, _Mapping]] = ...) -> None: ...
 
 class StreamChainsRequest(_message.Message):
     __slots__ = ("request_id", "id", "draws", "thin", "variables", "block")

@@ -15,6 +15,30 @@ class DrawnValue(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class DrawsArray(_message.Message):
+    __slots__ = ("name", "dtype", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: _tensor_pb2.DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DrawsLayout(_message.Message):
+    __slots__ = ("chains", "draws", "block_draws", "variables", "statistics")
+    CHAINS_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_DRAWS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    chains: int
+    draws: int
+    block_draws: int
+    variables: _containers.RepeatedCompositeFieldContainer[DrawsArray]
+    statistics: _containers.RepeatedCompositeFieldContainer[DrawsArray]
+    def __init__(self, chains: _Optional[int] = ..., draws: _Optional[int] = ..., block_draws: _Optional[int] = ..., variables: _Optional[_Iterable[_Union[DrawsArray, _Mapping]]] = ..., statistics: _Optional[_Iterable[_Union[DrawsArray, _Mapping]]] = ...) -> None: ...
+
 class GetDrawsRequest(_message.Message):
     __slots__ = ("id",)
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -22,7 +46,7 @@ class GetDrawsRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class GetDrawsResponse(_message.Message):
-    __slots__ = ("resource", "chains", "draws", "variables", "likelihoods", "summary", "summary_columns", "divergences", "gradient_evaluations", "warnings", "execution", "seed", "warmup_seconds", "sampling_seconds")
+    __slots__ = ("resource", "chains", "draws", "variables", "likelihoods", "summary", "summary_columns", "divergences", "gradient_evaluations", "warnings", "execution", "seed", "warmup_seconds", "sampling_seconds", "layout")
     RESOURCE_FIELD_NUMBER: _ClassVar[int]
     CHAINS_FIELD_NUMBER: _ClassVar[int]
     DRAWS_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +61,7 @@ class GetDrawsResponse(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     WARMUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     resource: _resources_pb2.Resource
     chains: int
     draws: int
@@ -51,7 +76,8 @@ class GetDrawsResponse(_message.Message):
     seed: int
     warmup_seconds: float
     sampling_seconds: float
-    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., chains: _Optional[int] = ..., draws: _Optional[int] = ..., variables: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., summary: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., summary_columns: _Optional[_Iterable[str]] = ..., divergences: _Optional[int] = ..., gradient_evaluations: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., seed: _Optional[int] = ..., warmup_seconds: _Optional[float] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
+    layout: DrawsLayout
+    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., chains: _Optional[int] = ..., draws: _Optional[int] = ..., variables: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., summary: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., summary_columns: _Optional[_Iterable[str]] = ..., divergences: _Optional[int] = ..., gradient_evaluations: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., seed: _Optional[int] = ..., warmup_seconds: _Optional[float] = ..., sampling_seconds: _Optional[float] = ..., layout: _Optional[_Union[DrawsLayout, _Mapping]] = ...) -> None: ...
 
 class ReadDrawsRequest(_message.Message):
     __slots__ = ("id", "variables", "likelihoods", "statistics")
@@ -74,3 +100,29 @@ class ReadDrawsResponse(_message.Message):
     likelihoods: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
     statistics: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
     def __init__(self, variables: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., statistics: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ...) -> None: ...
+
+class FollowDrawsRequest(_message.Message):
+    __slots__ = ("id", "draws", "variables", "statistics", "precision", "first_block", "block_stride", "offset")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_STRIDE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    draws: int
+    variables: _containers.RepeatedScalarFieldContainer[str]
+    statistics: bool
+    precision: str
+    first_block: int
+    block_stride: int
+    offset: int
+    def __init__(self, id: _Optional[str] = ..., draws: _Optional[int] = ..., variables: _Optional[_Iterable[str]] = ..., statistics: bool = ..., precision: _Optional[str] = ..., first_block: _Optional[int] = ..., block_stride: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class FollowDrawsResponse(_message.Message):
+    __slots__ = ("chunk",)
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    def __init__(self, chunk: _Optional[bytes] = ...) -> None: ...

@@ -52,7 +52,7 @@ class Transaction:
         self._slice_ends, self._save_due = now + SHORT_SECONDS, now + _SAVE_SECONDS
 
     def add(self, resource: R) -> R:
-        self._raise_if_stopped()  # a caller that has gone would never learn the id
+        self.raise_if_stopped()  # a caller that has gone would never learn the id
         self._added.append(self.registry.add(resource, self.owner))
         return resource
 
@@ -77,7 +77,7 @@ class Transaction:
             self._wait_for(handle)
         self._held.append(handle)
         try:
-            self._raise_if_stopped()
+            self.raise_if_stopped()
             yield self.registry.load(kind, handle)
         finally:
             self._held.remove(handle)
@@ -96,7 +96,7 @@ class Transaction:
         began = time.monotonic()
         try:
             while not handle.lock.acquire(timeout=_LOCK_POLL_SECONDS):
-                self._raise_if_stopped()
+                self.raise_if_stopped()
         finally:
             _waiting_calls.release()
         self._slice_ends += time.monotonic() - began
@@ -104,11 +104,11 @@ class Transaction:
     def check_cancelled(self) -> None:
         """Call between launches. Raises once the caller has gone, or a held resource is deleted. A call
         that has run for a while also waits here for a time slice."""
-        self._raise_if_stopped()
+        self.raise_if_stopped()
         if time.monotonic() > self._slice_ends:
-            self._slice_ends = self.core.time_slices.acquire(self, self._raise_if_stopped)
+            self._slice_ends = self.core.time_slices.acquire(self, self.raise_if_stopped)
 
-    def _raise_if_stopped(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self._stopped:
             kind, reason = self._stopped
             raise kind(reason)
@@ -153,7 +153,7 @@ class Transaction:
     def finish(self, answer: bytes | None) -> None:
         """The last commit. A repeat of the request gets `answer`."""
         if not (self.record or self.changed_state or self._deleted):
-            self._raise_if_stopped()  # nobody could ask again for the ids of what it made
+            self.raise_if_stopped()  # nobody could ask again for the ids of what it made
         if not self.answers_from_progress:
             self.progress = None
         self._commit(None if answer is None else Message(ANSWER, answer), finished=True)

@@ -6,6 +6,10 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, ClassVar, Self
 
+import torch
+
+from mixwell_kernels.density.choice import choose_placement, compile_density
+from mixwell_kernels.density.probe import Probe
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import Metric
@@ -66,6 +70,16 @@ class ChainSet(Resource):
         except Exception:
             chains.state, chains.accepted, self.before_warm_up = state, accepted, before
             raise
+
+    def verify(self, probe: Probe) -> None:
+        chains = self.chains
+        if not chains.state.groups:
+            probe.verify(chains.density(torch.float64))
+            return
+        # Groups have their workers' paths and teams. This is the density that found their starting points.
+        target, backend = chains.target, chains.backend
+        placement = choose_placement(target, chains.count, backend, chains.state.sampler.step_cost)
+        probe.verify(compile_density(target, backend, placement, chains.count, torch.float64))
 
     def interrupt(self) -> None:
         self.chains.cancel_flag.set()

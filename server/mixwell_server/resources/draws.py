@@ -1,21 +1,25 @@
 """Draws that stay on the device, with their diagnostics."""
 
 import bisect
+import contextlib
 import itertools
+import math
+import threading
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 import torch
 
-from mixwell.errors import InvalidArgumentError, NotFoundError
+from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionError
 from mixwell_kernels.compiler import element_name
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc import advice, diagnostics
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
 from mixwell_server.base.memory import require_memory
+from mixwell_server.base.staging import mark_queued_work
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.resource import TARGET_SPEC, Resource
@@ -24,6 +28,9 @@ from mixwell_server.store.forms import COPIED_TENSOR, JSON, LIST, Span, Via
 
 INDEPENDENT_STATISTICS = ("lp", "log_q")  # the target's log density, and the fit's
 _REMEDY = "take fewer draws, raise thin, choose fewer variables, or stream them"
+_BLOCK_VALUES = 1 << 22
+_STATISTICS_VALUES = 8  # as many float32 values take the room of one draw's statistics
+_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -85,6 +92,8 @@ def _segment_form(first: int, end: int) -> forms.Form:
 
 
 class Draws(Resource):
+    """Other threads may read the draws that `wait_for` gives them while the call that holds it adds more."""
+
     kind = "draws"
     form: ClassVar = {
         "spec": TARGET_SPEC,
@@ -103,6 +112,16 @@ class Draws(Resource):
         self._values, self._statistics = values, statistics
         self._summary: tuple[int, torch.Tensor, list[str]] | None = None
         self._cuts = [0]  # where the saved parts begin and end
+        # The last bit of a constrained value can depend on how many are computed together. So every way of
+        # reading them computes the same blocks, of this many draws.
+        width = max(values.shape[2], sum(node.size for node in self.variables.values()))
+        self.block_draws = max(1, _BLOCK_VALUES // (self.chains * (width + _STATISTICS_VALUES)))
+        if not record.chosen:
+            # This caches what depends on data alone, which must be done before two CUDA streams share it.
+            target.outputs(list(self.variables), values[:, :0])
+        self._arrival = threading.Condition()  # held to change the tensors, their count or the next two
+        self._wait_for_writes = mark_queued_work(values.device)
+        self._growing = False
 
     @classmethod
     def empty(cls, source: ChainSet, variables: Sequence[str]) -> Self:
@@ -119,6 +138,11 @@ class Draws(Resource):
     def dtype(self) -> torch.dtype:
         return self._values.dtype
 
+    @property
+    def room(self) -> int:
+        """The draws in each chain once `fill` has ended."""
+        return self._values.shape[1]
+
     def make_room(self, source: ChainSet, more: int) -> None:
         if source.id != self.record.chains_id:
             raise InvalidArgumentError(f"{self.id} came from other chains; leave draws_id out to start anew")
@@ -128,7 +152,20 @@ class Draws(Resource):
         values = self._values.new_empty(self.chains, room, self._values.shape[2], dtype=dtype)
         statistics = self._statistics.new_empty(self.chains, room, self._statistics.shape[2])
         values[:, :kept], statistics[:, :kept] = self._values[:, :kept], self._statistics[:, :kept]
-        self._values, self._statistics = values, statistics
+        with self._arrival:
+            self._values, self._statistics = values, statistics
+            self._wait_for_writes = mark_queued_work(values.device)
+
+    @contextlib.contextmanager
+    def growing(self) -> Iterator[None]:
+        """Meanwhile, `wait_for` expects more draws."""
+        self._growing = True
+        try:
+            yield
+        finally:
+            with self._arrival:
+                self._growing = False
+                self._arrival.notify_all()
 
     def fill(self, source: ChainSet, draws: int, thin: int, done: int = 0) -> Generator[Trace, None, None]:
         """Sample into the room that was made. Stopping at any yield keeps the draws so far.
@@ -158,38 +195,80 @@ class Draws(Resource):
             chosen = record.chosen and self.target.outputs(record.chosen, trace.draws)
             self._values[:, place] = _side_by_side(chosen) if chosen else trace.draws
             self._statistics[:, place] = trace.statistics
-            record.count = place.stop
+            with self._arrival:
+                record.count, self._wait_for_writes = place.stop, mark_queued_work(self._values.device)
+                self._arrival.notify_all()
 
-    def read(self, name: str) -> torch.Tensor:
+    def wait_for(self, first: int, end: int, check: Callable[[], None]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The kept values and statistics of these draws, once the device has written them."""
+        with self._arrival:
+            while self.record.count < end and self._growing:
+                self._arrival.wait(_POLL_SECONDS)
+                check()
+            if self.record.count < end:
+                raise PreconditionError(
+                    f"{self.id} has {self.record.count:,} draws of each chain, and no call is making more; "
+                    "ask for no more than those"
+                )
+            values, statistics, wait_for_writes = self._values, self._statistics, self._wait_for_writes
+        wait_for_writes()
+        return values[:, first:end], statistics[:, first:end]
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """In one draw."""
         if name not in self.variables:
             raise NotFoundError(f"the draws have no variable {name!r}; choose from {list(self.variables)}")
-        values, node = self._values[:, : self.record.count], self.variables[name]
+        return tuple(self.variables[name].shape)
+
+    def variable(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """From some of the kept values."""
         if not self.record.chosen:
-            return self._computed(name, node.size, terms=False)
+            return self.target.outputs([name], values.contiguous())[0]
+        node = self.variables[name]
         start = sum(self.variables[x].size for x in self.record.chosen[: self.record.chosen.index(name)])
         return values[..., start : start + node.size].reshape(*values.shape[:2], *node.shape)
+
+    def read(self, name: str) -> torch.Tensor:
+        shape, values = self.shape_of(name), self._values[:, : self.record.count]
+        if self.record.chosen or self.record.count <= self.block_draws:
+            return self._whole(name)
+        self._require_room_for(name, shape)
+        result = values.new_empty(*values.shape[:2], *shape)
+        for first in range(0, self.record.count, self.block_draws):
+            block = slice(first, first + self.block_draws)
+            result[:, block] = self.variable(name, values[:, block])
+        return result
+
+    def _whole(self, name: str) -> torch.Tensor:
+        if not self.record.chosen:
+            self._require_room_for(name, self.shape_of(name))
+        return self.variable(name, self._values[:, : self.record.count])
 
     def read_likelihood(self, name: str) -> torch.Tensor:
         if name not in (shapes := self.likelihoods):
             raise NotFoundError(f"the draws have no likelihood {name!r}; choose from {list(shapes)}")
-        return self._computed(name, torch.Size(shapes[name]).numel(), terms=True)
+        self._require_room_for(name, shapes[name])
+        return self.target.outputs([name], self._values[:, : self.record.count], terms=True)[0]
 
-    def _computed(self, name: str, size: int, terms: bool) -> torch.Tensor:
-        positions = self._values[:, : self.record.count]
-        needed = self.chains * self.record.count * size * self.dtype.itemsize
-        require_memory(positions.device, needed, f"the values of {name!r}", "take fewer draws")
-        return self.target.outputs([name], positions, terms)[0]
+    def _require_room_for(self, name: str, shape: Sequence[int]) -> None:
+        needed = self.chains * self.record.count * math.prod(shape) * self.dtype.itemsize
+        require_memory(self._values.device, needed, f"the values of {name!r}", "take fewer draws")
 
-    def statistics(self) -> dict[str, torch.Tensor]:
+    def statistics(self, kept: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
+        """By name: of all draws, or from some of the kept statistics."""
+        kept = self._statistics[:, : self.record.count] if kept is None else kept
         if self.record.independent:
-            return dict(zip(INDEPENDENT_STATISTICS, self._statistics.unbind(2), strict=True))
-        return split_statistics(self._statistics[:, : self.record.count], self.record.extra_statistics)
+            return dict(zip(INDEPENDENT_STATISTICS, kept.unbind(2), strict=True))
+        return split_statistics(kept, self.record.extra_statistics)
+
+    def statistic_types(self) -> dict[str, torch.dtype]:
+        return {name: x.dtype for name, x in self.statistics(self._statistics[:, :0]).items()}
 
     def summary(self) -> tuple[torch.Tensor, list[str]]:
         """The table of diagnostics.COLUMNS, and every warning."""
         record = self.record
         if self._summary is None or self._summary[0] != record.count:
-            table = diagnostics.summarize(_side_by_side([self.read(name) for name in self.variables]))
+            table = diagnostics.summarize(_side_by_side([self._whole(name) for name in self.variables]))
             if record.independent:  # there is no mixing to judge
                 return table, record.warnings
             statistics = self.statistics()

@@ -189,6 +189,13 @@ class Registry:
         with self._changing_lifetimes:
             self._set_lifetimes([handle], Lifetime.KEPT)
 
+    def make_lasting(self, handle: Handle) -> None:
+        """Of a temporary resource, whose lock the caller holds."""
+        with self._changing_lifetimes:
+            self._set_lifetimes([handle], Lifetime.LASTING)
+        if not handle.stored:  # a full disk lets a temporary one go unsaved
+            self.commit([handle])
+
     def _set_lifetimes(self, handles: list[Handle], lifetime: Lifetime) -> None:
         if self._store and handles:
             self._store.set_lifetimes([handle.row()._replace(lifetime=lifetime) for handle in handles])

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import logging
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from mixwell.errors import CancelledError, InvalidArgumentError, MixwellError
@@ -86,15 +86,17 @@ class Attempt:
         self._end()
         return answer
 
-    def advance(self, responses: Iterator[Any]) -> asyncio.Future[list[bytes]]:
+    def advance(self, responses: Iterator[Any]) -> asyncio.Future[Iterable[bytes]]:
         """Run a stream's handler to its next messages, and commit what they acknowledge."""
-        return self._run(self._advance, map(_serialised, responses))
+        return self._run(self._advance, responses)
 
-    def _advance(self, responses: Iterator[bytes]) -> list[bytes]:
+    def _advance(self, responses: Iterator[Any]) -> Iterable[bytes]:
         call, messages = self.call, []
         call.start_message()
-        for message in responses:
-            messages.append(message)
+        for response in responses:
+            if isinstance(response, Iterator):
+                return response
+            messages.append(message := _serialised(response))
             if not call.last_message_suffices:
                 call.send_block(message)
                 if call.record:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mixwell.errors import InvalidArgumentError, NotFoundError
+from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionError
 from mixwell.v1 import chains_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
@@ -25,9 +25,11 @@ from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, choose_variables, require_room
+from mixwell_server.resources.retention import Lifetime
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, already_applied, describe, set_fields
-from mixwell_server.rpc.targets import decode_probe, decode_target, model_warnings
+from mixwell_server.rpc.draws import encode_layout
+from mixwell_server.rpc.targets import decode_probe, decode_probe_of, decode_target, model_warnings
 
 _DEFAULT_CHAINS = {True: 64, False: 4}  # on a GPU, where more cost no time, and on the CPU
 _BRIEF_SECONDS = 0.002
@@ -66,9 +68,26 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         chains.prepare().result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
     rounding = [] if planned else chains.precision_warnings()
-    response = pb.CreateChainsResponse(chains=_describe(call, call.add(ChainSet(spec, chains))))
+    made = ChainSet(spec, chains)
+    made.temporary = request.probe_follows
+    response = pb.CreateChainsResponse(chains=_describe(call, call.add(made)))
     response.chains.warnings.extend(rounding)
     return response
+
+
+def verify_chains(call: Call, request: pb.VerifyChainsRequest) -> pb.VerifyChainsResponse:
+    with call.hold(ChainSet, request.id) as held:
+        if probe := decode_probe_of(call, request):
+            held.verify(probe)
+        call.raise_if_stopped()
+        if (handle := call.find(ChainSet, request.id)).lifetime == Lifetime.TEMPORARY:
+            call.registry.make_lasting(handle)
+    return pb.VerifyChainsResponse()
+
+
+def _require_verified(call: Call, chains_id: str) -> None:
+    if call.find(ChainSet, chains_id).lifetime == Lifetime.TEMPORARY:
+        raise PreconditionError(f"{chains_id} was made with probe_follows; call VerifyChains first")
 
 
 def get_chains(call: Call, request: pb.GetChainsRequest) -> pb.GetChainsResponse:
@@ -86,6 +105,7 @@ def is_brief_step_chains(call: Call, request: pb.StepChainsRequest) -> bool:
 
 
 def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
+    _require_verified(call, request.id)
     with call.hold(ChainSet, request.id) as held:
         began, held.brief_iterations = time.perf_counter(), 0
         chains, call.answers_from_progress = held.chains, True
@@ -121,6 +141,7 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
 
 
 def warm_up_chains(call: Call, request: pb.WarmUpChainsRequest) -> Iterator[pb.WarmUpChainsResponse]:
+    _require_verified(call, request.id)
     with call.hold(ChainSet, request.id) as held:
         if call.resumed and not (held.before_warm_up and held.chains.state.iteration == call.resumed[0]):
             raise already_applied(call)
@@ -137,17 +158,21 @@ def warm_up_chains(call: Call, request: pb.WarmUpChainsRequest) -> Iterator[pb.W
 
 
 def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.SampleChainsResponse]:
+    _require_verified(call, request.id)
     thin = request.thin or 1
     draws_id, done, divergences = call.resumed or (request.draws_id, 0, 0)
     with call.hold(ChainSet, request.id) as held:
         held.chains.check_iterations("draws times thin", request.draws * thin - done)
         draws_id = draws_id or call.add(Draws.empty(held, request.variables)).id
-        with call.hold(Draws, draws_id) as draws:
+        with call.hold(Draws, draws_id) as draws, draws.growing():
             draws.make_room(held, request.draws - done // thin)
             call.advanced(draws_id, done, divergences)
             if draws_id != request.draws_id and not call.resumed:
                 call.save()  # the first message acknowledges the new id
-            yield pb.SampleChainsResponse(draws_id=draws_id, done=done, divergences=divergences)
+            layout = encode_layout(draws, draws.room)
+            yield pb.SampleChainsResponse(
+                draws_id=draws_id, done=done, divergences=divergences, layout=layout
+            )
             with contextlib.closing(draws.fill(held, request.draws, thin, done)) as traces:
                 for trace in traces:
                     done, divergences = done + trace.iterations, divergences + trace.divergences
@@ -160,6 +185,7 @@ def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.Sa
 
 
 def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.StreamChainsResponse]:
+    _require_verified(call, request.id)
     call.last_message_suffices, thin, moments = False, request.thin or 1, RunningMoments()
     if call.received and not call.resumed:
         raise already_applied(call)

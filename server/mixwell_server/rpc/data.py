@@ -62,10 +62,10 @@ def upload_data(call: Call, first: pb.UploadDataRequest) -> Upload:
     return Upload(call, np.empty(shape, dtype), first.header.temporary)
 
 
-def download_data(call: Call, request: pb.DownloadDataRequest) -> Iterator[bytes]:
+def download_data(call: Call, request: pb.DownloadDataRequest) -> Iterator[Iterator[bytes]]:
     content = codec.bytes_of(call.get(Data, request.id).host.numpy())
     check_range("offset", request.offset, 0, len(content))
-    yield from codec.frame_chunks(content[request.offset :])
+    yield codec.frame_chunks(content[request.offset :])
 
 
 def get_data(call: Call, request: pb.GetDataRequest) -> pb.GetDataResponse:

@@ -2,7 +2,8 @@
 
 NAME.proto is served by rpc/NAME.py. A handler is a plain function named after its RPC: `StepChains` is
 `step_chains(call, request)`. It returns a response or its serialised bytes, or for a streaming RPC yields
-responses. A stream holds a thread only while it computes, so a slow reader holds none.
+responses. A stream holds a thread only while it computes, so a slow reader holds none. One that changes
+nothing may yield an iterator of serialised messages, which the event loop runs through as it sends them.
 
 One kind of call stays on the event loop: on an otherwise idle server, one that its module says will take a
 millisecond or two, as `is_brief_step_chains(call, request)` does. In a virtual machine, waking a thread and

@@ -1,9 +1,22 @@
 """DrawsService."""
 
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from mixwell.v1 import draws_pb2 as pb
+from mixwell.v1 import tensor_pb2
+from mixwell.wire import codec
 from mixwell_kernels.mcmc.diagnostics import COLUMNS
+from mixwell_server.base.memory import HOST, require_memory
+from mixwell_server.base.staging import stage, staging_buffer
 from mixwell_server.resources.draws import Draws
-from mixwell_server.rpc.call import Call, describe
+from mixwell_server.rpc.call import Call, decode_precision, describe
+
+_WORKING_COPIES = 6  # of a block, some of them in float64
 
 
 def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
@@ -24,6 +37,7 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
             seed=record.seed,
             warmup_seconds=record.warmup_seconds,
             sampling_seconds=record.sampling_seconds,
+            layout=encode_layout(draws, record.count),
         )
 
 
@@ -33,3 +47,54 @@ def read_draws(call: Call, request: pb.ReadDrawsRequest) -> pb.ReadDrawsResponse
         likelihoods = call.encode_named((name, draws.read_likelihood(name)) for name in request.likelihoods)
         statistics = call.encode_named(draws.statistics().items() if request.statistics else ())
         return pb.ReadDrawsResponse(variables=variables, likelihoods=likelihoods, statistics=statistics)
+
+
+def follow_draws(call: Call, request: pb.FollowDrawsRequest) -> Iterator[Iterator[bytes]]:
+    """It neither holds the draws nor takes a time slice, so the sampler never waits for it."""
+    draws = call.get(Draws, request.id)
+    dtype, length = decode_precision(request.precision) or draws.dtype, draws.block_draws
+    size = sum(math.prod(draws.shape_of(name)) for name in request.variables) * dtype.itemsize
+    size += request.statistics * sum(each.itemsize for each in draws.statistic_types().values())
+    block_bytes = draws.chains * min(length, request.draws) * size
+    del draws  # a stalled reader pins nothing to the device
+    if not block_bytes:
+        return
+    require_memory(call.device, _WORKING_COPIES * block_bytes, "a block of draws", "read fewer variables")
+    require_memory(HOST, block_bytes, "a block of draws", "read fewer variables")
+    skipped, offset = divmod(request.offset, block_bytes)
+    firsts = range(request.first_block * length, request.draws, (request.block_stride or 1) * length)
+    with staging_buffer(call.device, block_bytes) as buffer:
+        for first in firsts[skipped:]:
+            end = min(first + length, request.draws)
+            yield codec.frame_chunks(_stage_block(call, request, first, end, dtype, buffer)[offset:])
+            offset = 0
+
+
+def _stage_block(
+    call: Call, request: pb.FollowDrawsRequest, first: int, end: int, dtype: torch.dtype, buffer: torch.Tensor
+) -> NDArray[np.uint8]:
+    draws = call.get(Draws, request.id)
+    values, statistics = draws.wait_for(first, end, call.raise_if_stopped)
+
+    def arrays() -> Iterator[torch.Tensor]:
+        adjacent = values if draws.record.chosen else values.contiguous()  # once, for all the variables
+        for name in request.variables:
+            yield draws.variable(name, adjacent).to(dtype)
+        if request.statistics:
+            yield from draws.statistics(statistics).values()
+
+    return stage(call.device, arrays(), buffer)
+
+
+def encode_layout(draws: Draws, count: int) -> pb.DrawsLayout:
+    layout = pb.DrawsLayout(chains=draws.chains, draws=count, block_draws=draws.block_draws)
+    dtype = _wire_type(draws.dtype)
+    for name, node in draws.variables.items():
+        layout.variables.add(name=name, dtype=dtype, shape=node.shape)
+    for name, own in draws.statistic_types().items():
+        layout.statistics.add(name=name, dtype=_wire_type(own))
+    return layout
+
+
+def _wire_type(dtype: torch.dtype) -> "tensor_pb2.DType":
+    return codec.WIRE_TYPES[torch.empty(0, dtype=dtype).numpy().dtype]

@@ -1,7 +1,7 @@
 """Target messages to the kernels' own types."""
 
 from mixwell.errors import InvalidArgumentError
-from mixwell.v1 import graph_pb2
+from mixwell.v1 import chains_pb2, graph_pb2
 from mixwell.v1 import target_pb2 as pb
 from mixwell_kernels.compiler import check_graph_size
 from mixwell_kernels.density.probe import Probe
@@ -43,9 +43,13 @@ def decode_target(call: Call, target: pb.Target) -> TargetSpec:
 
 
 def decode_probe(call: Call, target: pb.Target) -> Probe | None:
-    if not target.graph.HasField("probe"):
+    return decode_probe_of(call, target.graph)
+
+
+def decode_probe_of(call: Call, message: graph_pb2.Graph | chains_pb2.VerifyChainsRequest) -> Probe | None:
+    if not message.HasField("probe"):
         return None
-    probe, names = target.graph.probe, ("positions", "values", "gradients")
+    probe, names = message.probe, ("positions", "values", "gradients")
     tensors = {name: call.host_tensor(f"the probe's {name}", getattr(probe, name)) for name in names}
     return Probe(**tensors, tolerance=probe.tolerance)
 

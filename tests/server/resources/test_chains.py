@@ -2,9 +2,16 @@ import pytest
 import torch
 
 from examples.eight_schools import model as SCHOOLS
+from mixwell_kernels import InputError
+from mixwell_kernels.density.probe import Probe
+from mixwell_kernels.density.spec import TargetSpec
+from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mcmc.chains import Chains
+from mixwell_kernels.mcmc.samplers import SAMPLERS
 from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import backend_for
+from mixwell_server.cluster.chains import GroupedChains
+from mixwell_server.cluster.pool import LocalPool
 from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws
 from tests.densities import message_of, spec_of
@@ -48,3 +55,15 @@ def test_saved_batched_chains_stay_on_their_path_with_the_same_bits(real_device)
     draws = sampled(twin, 10)
     assert torch.equal(sampled(original, 10).read("q"), draws.read("q"))
     assert through_json(draws, real_device).record.path == "batched"
+
+
+def test_a_probe_is_checked_against_chains_in_groups():
+    backend = backend_for(torch.device("cpu"))
+    spec = TargetSpec.of_mixture(Mixture.gaussian(torch.zeros(1), None))
+    whole = Chains.create(spec.build(), backend, 4, SAMPLERS["nuts"](), 0)
+    held = ChainSet(spec, GroupedChains.split(spec, whole, LocalPool(backend), lambda: None))
+    point = torch.ones(1, 1, dtype=torch.float64)
+    value = torch.distributions.Normal(0 * point, 1).log_prob(point)[0]
+    held.verify(Probe(point, value, -point, 1e-8))
+    with pytest.raises(InputError, match="at a test point"):
+        held.verify(Probe(point, value + 1, -point, 1e-8))
