@@ -1,5 +1,6 @@
 """Draws, with their diagnostics."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -10,16 +11,18 @@ from numpy.typing import NDArray
 
 from mixwell import export
 from mixwell.errors import MixwellError, NotFoundError, PreconditionError, UnavailableError, emit
+from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import draws_pb2
+from mixwell.wire.delivery import Arrays, Delivery, arrives_whole
 from mixwell.wire.handles import Handle
 from mixwell.wire.transport import Transport
 
 if TYPE_CHECKING:
     import pandas
 
-WHOLE_BYTES = 64 << 20  # draws up to this size arrive with the result
+_LIKELIHOOD_BYTES = 64 << 20  # up to this size, it is loaded before a private server ends
+_POLL_SECONDS = 0.1
 _NO_SERVER = SimpleNamespace(closed=True)
-Arrays = dict[str, NDArray[Any]]
 
 
 class UnknownVariableError(NotFoundError, KeyError):
@@ -60,7 +63,7 @@ class Draws(Mapping[str, NDArray[Any]]):
 
 
 class Posterior(Handle, Draws):
-    """The result of sampling. Large sets of draws stay on the server until they are first read."""
+    """The result of sampling. Very large sets of draws stay on the server until they are first read."""
 
     def __init__(self, transport: Transport, draws_id: str, chains: Any, one_shot: bool) -> None:
         """`chains` are the `Chains` that can extend it, or None."""
@@ -71,10 +74,12 @@ class Posterior(Handle, Draws):
         self._likelihoods: Arrays = {}
         self._lost = "the connection was closed first; call load() before closing it"
 
-    def _describe(self) -> None:
-        reply = self._transport.call(draws_pb2.GetDrawsRequest(id=self.id))
+    def _describe(self, progress: bool | None = None) -> None:
+        with waiting("Summary", progress):
+            reply = self._transport.call(draws_pb2.GetDrawsRequest(id=self.id))
         self._values, self._stats, self._likelihoods = {}, {}, {}
         self._summary, self._columns = self._transport.array(reply.summary), list(reply.summary_columns)
+        self._layout = reply.layout
         self._likelihood_shapes = {value.name: tuple(value.shape) for value in reply.likelihoods}
         self.shapes = {value.name: tuple(value.shape) for value in reply.variables}
         self.num_chains: int = reply.chains
@@ -90,31 +95,52 @@ class Posterior(Handle, Draws):
         self.sampling_seconds: float = reply.sampling_seconds
         self._transport.dependents[id(self)] = self
 
-    def _deliver(self, notes: Sequence[str] = ()) -> Self:
+    def _deliver(
+        self, notes: Sequence[str] = (), early: Delivery | None = None, progress: bool | None = None
+    ) -> Self:
+        """`early` began while the draws were made. If it failed, they are read again."""
+        notes = list(notes)
+        try:
+            if early and early.layout == self._layout:
+                with contextlib.suppress(MixwellError):
+                    self._receive(early, progress)
+            elif early:  # another client has added draws
+                early.cancel()
+            if not self._stats and arrives_whole(self._layout):
+                with contextlib.suppress(MemoryError):  # they stay on the server
+                    self._fetch(self.shapes, True, progress)
+        except KeyboardInterrupt:
+            notes.append("Fetching was interrupted; the draws stay on the server until they are read.")
         self.warnings = emit([*notes, *self.warnings])
-        return self.load() if self._bytes(self.shapes) <= WHOLE_BYTES else self
+        return self
 
     def _bytes(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
         values = sum(map(math.prod, shapes.values()))
         return self.num_chains * self.num_draws * values * np.dtype(self.precision).itemsize
 
     def _fetch(
-        self, variables: Iterable[str] = (), likelihoods: Iterable[str] = (), stats: bool = False
+        self, variables: Iterable[str] = (), stats: bool = False, progress: bool | None = None
     ) -> None:
-        request = draws_pb2.ReadDrawsRequest(
-            id=self.id,
-            variables=[name for name in variables if name not in self._values],
-            likelihoods=[name for name in likelihoods if name not in self._likelihoods],
-            statistics=stats and not self._stats,
-        )
-        if not (request.variables or request.likelihoods or request.statistics):
-            return
+        missing, stats = {name for name in variables if name not in self._values}, stats and not self._stats
+        if missing or stats:
+            self._require_server()
+            self._receive(Delivery(self._transport, self.id, self._layout, missing, stats), progress)
+
+    def _receive(self, delivery: Delivery, progress: bool | None) -> None:
+        total = delivery.size >> 20
+        try:
+            with progress_bar("Fetching", total, progress, brief=True) as update:
+                while not delivery.wait(_POLL_SECONDS):
+                    update(delivery.received >> 20, "MiB")
+                update(total, "MiB")
+        finally:
+            delivery.cancel()
+        self._values |= delivery.values
+        self._stats |= delivery.statistics
+
+    def _require_server(self) -> None:
         if self._transport.closed:
             raise UnavailableError(f"these draws were left on the server: {self._lost}")
-        reply = self._transport.call(request)
-        self._values |= self._transport.arrays(reply.variables)
-        self._likelihoods |= self._transport.arrays(reply.likelihoods)
-        self._stats |= self._transport.arrays(reply.statistics)
 
     def load(self) -> Self:
         """Bring all draws and statistics to the client."""
@@ -133,7 +159,10 @@ class Posterior(Handle, Draws):
 
     def log_likelihood(self) -> Arrays:
         """Each likelihood term's elements at every draw, computed on the server."""
-        self._fetch(likelihoods=self._likelihood_shapes)
+        if missing := [name for name in self._likelihood_shapes if name not in self._likelihoods]:
+            self._require_server()
+            reply = self._transport.call(draws_pb2.ReadDrawsRequest(id=self.id, likelihoods=missing))
+            self._likelihoods |= self._transport.arrays(reply.likelihoods)
         return self._likelihoods
 
     def summary(self) -> "pandas.DataFrame":
@@ -196,7 +225,7 @@ class Posterior(Handle, Draws):
             return
         try:
             self.load()
-            if self._bytes(self._likelihood_shapes) <= WHOLE_BYTES:
+            if self._bytes(self._likelihood_shapes) <= _LIKELIHOOD_BYTES:
                 self.log_likelihood()
         except (MixwellError, MemoryError) as error:
             self._lost = f"they could not be loaded before the private server ended ({error!r})"
@@ -210,7 +239,7 @@ class Posterior(Handle, Draws):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the draws and the summary, and no tie to a server."""
-        unlinked = {"_transport": _NO_SERVER, "_finalizer": None, "_chains": None}
+        unlinked = {"_transport": _NO_SERVER, "_finalizer": None, "_chains": None, "_layout": None}
         return vars(self.load()) | unlinked | {"_lost": "they were not loaded when the result was pickled"}
 
     def __repr__(self) -> str:

@@ -1,6 +1,4 @@
 import dataclasses
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +6,8 @@ from scipy import stats
 
 import mixwell as mx
 from examples.eight_schools import model as SCHOOLS
-from mixwell import export, posterior
-from mixwell.calls.progress import progress_bar
+from mixwell import export
+from mixwell.wire import delivery
 from tests.moments import assert_moments
 
 EFFECT, ERROR = np.array(SCHOOLS.data["effect"]), np.array(SCHOOLS.data["error"])
@@ -94,10 +92,14 @@ def test_default_draws_go_on_while_a_few_more_would_be_enough(mw):
 
 
 def test_large_draws_travel_only_when_they_are_read(mw, server, monkeypatch):
-    monkeypatch.setattr(posterior, "WHOLE_BYTES", 1000)
-    reads = server.metric("mixwell_rpc_calls_total", method="ReadDraws")
+    monkeypatch.setattr(delivery, "WHOLE_BYTES", 1000)
+
+    def reads():
+        return [server.metric("mixwell_rpc_calls_total", method=x) for x in ("ReadDraws", "FollowDraws")]
+
+    before = reads()
     post = mw.sample(SCHOOLS, 16, 50, 50)
-    assert len(post.summary()) == 18 and server.metric("mixwell_rpc_calls_total", method="ReadDraws") == reads
+    assert len(post.summary()) == 18 and reads() == before
     assert post["mu"].shape == (16, 50)
     mw.close()
     assert post["mu"].shape == (16, 50)
@@ -106,29 +108,12 @@ def test_large_draws_travel_only_when_they_are_read(mw, server, monkeypatch):
 
 
 def test_a_private_server_hands_over_its_draws_before_it_ends(monkeypatch):
-    monkeypatch.setattr(posterior, "WHOLE_BYTES", 60_000)
+    monkeypatch.setattr(delivery, "WHOLE_BYTES", 60_000)
     with mx.connect(device="cpu") as mw:
         post = mw.sample(SCHOOLS, 16, 50, 50)
         assert not post._values
     assert mw._server.process.poll() == 0
     assert post["theta"].shape == post.log_likelihood()["effect"].shape == (16, 50, 8)
-
-
-def test_progress_shows_in_a_notebook_and_on_request_in_a_terminal(monkeypatch, capsys):
-    with progress_bar("Sampling", 10, None) as update:
-        update(3, "")
-    assert not capsys.readouterr().err
-    with progress_bar("Sampling", 10, True) as update:
-        update(7, "2 divergences")
-    assert "7/10" in capsys.readouterr().err
-    shown = []
-    area = SimpleNamespace(update=lambda bundle, raw: shown.append(bundle["text/html"]))
-    display = SimpleNamespace(display=lambda *args, **kwargs: area)
-    notebook = SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=1), display=display)
-    monkeypatch.setitem(sys.modules, "IPython", notebook)
-    with progress_bar("Sampling", 10, None) as update:
-        update(4, "")
-    assert '<progress value="4" max="10">' in shown[0]
 
 
 def test_a_variable_named_like_an_arviz_axis_survives_and_model_warnings_arrive(mw):

@@ -1,22 +1,25 @@
 """Markov chains on the server, and the calls that make them."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from mixwell.calls.progress import progress_bar
 from mixwell.calls.samplers import Sampler, encode_sampler
 from mixwell.calls.vi import ViFit
 from mixwell.errors import InvalidArgumentError, LimitError, emit
 from mixwell.export import Labels
-from mixwell.modeling.targets import Target, encode_target
+from mixwell.modeling.targets import Target, encode_target, encode_target_without_probe
 from mixwell.posterior import Draws, Posterior
+from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import chains_pb2 as pb
+from mixwell.v1 import graph_pb2
 from mixwell.wire.arguments import UINT32, as_count, as_names, as_number, as_seed, as_text, optional
+from mixwell.wire.delivery import EarlyDelivery
 from mixwell.wire.handles import Calls, Handle, execution_fields
 from mixwell.wire.transport import Transport
 
@@ -125,7 +128,7 @@ class Chains(Handle):
     ) -> Posterior:
         wanted, limit = _checked_until_ess(until_ess), as_count("max_draws", max_draws)
         more = optional(as_count, "draws", draws) or (min(DEFAULT_DRAWS, limit) if wanted else DEFAULT_DRAWS)
-        notes = []
+        notes, early = [], EarlyDelivery(self._transport)
         try:
             while more:
                 request = pb.SampleChainsRequest(id=self.id, draws=more, thin=thin, variables=variables)
@@ -136,29 +139,37 @@ class Chains(Handle):
                         if posterior is None:
                             posterior = Posterior(self._transport, reply.draws_id, self, one_shot=True)
                             posterior._thin = thin
+                        if reply.HasField("layout"):  # in each round, and after a retry, which may redo draws
+                            early.begin(reply.draws_id, reply.layout)
                         update(reply.done, f"{reply.divergences:,} divergences" if reply.divergences else "")
                 assert posterior is not None
-                posterior._describe()
+                early.start()
+                posterior._describe(progress)
                 more = _draws_needed(posterior, wanted, limit)
                 if until_enough and posterior.min_ess >= _HOPELESS_ESS:
                     more = _draws_needed(posterior, _DEFAULT_ESS, min(limit, _MOST_DEFAULT_DRAWS))
         except LimitError:
+            early.cancel()
             if not until_enough or posterior is None or not posterior.num_draws:
                 raise  # else there is no room for draws that nobody asked for
         except KeyboardInterrupt:
+            early.cancel()
             if posterior is None:
                 raise
-            posterior._describe()
+            posterior._describe(progress)
             if not (kept := posterior.num_draws):
                 raise
             notes.append(f"Sampling was interrupted; the result holds {kept:,} draws of each chain.")
+        except BaseException:
+            early.cancel()
+            raise
         assert posterior is not None
         if wanted and not posterior.min_ess >= wanted:
             notes.append(
                 f"The smallest effective sample size is {posterior.min_ess:.0f} after {posterior.num_draws:,}"
                 f" draws, short of until_ess={wanted:g}. Raise max_draws, or reparameterise the model."
             )
-        return posterior._deliver(notes)
+        return posterior._deliver(notes, early.delivery, progress)
 
     def stream(
         self, draws: int = DEFAULT_DRAWS, *, block: int | None = None, thin: int = 1, variables: Names = None
@@ -222,9 +233,7 @@ class ChainCalls(Calls):
             variables=as_names(variables),
         )
         _checked_until_ess(until_ess)
-        with progress_bar("Compiling", 1, progress) as update:
-            created = self._create(target, chains, sampler, init, seed, precision, plan)
-            update(1, "")
+        created = self._create(target, chains, sampler, init, seed, precision, plan, progress)
         made = Chains(self._transport, created, one_shot=True, labels=target._labels())
         try:
             made._warm_up(warmup, progress)
@@ -243,6 +252,7 @@ class ChainCalls(Calls):
         *,
         seed: int | None = None,
         precision: str = "auto",
+        progress: bool | None = None,
     ) -> Chains:
         """Place chains on a target: by default 64 on a GPU and 4 on the CPU, moved by NUTS.
 
@@ -250,26 +260,52 @@ class ChainCalls(Calls):
         or a VI fit, which also gives the first metric.
         `precision` is "auto", "float32" or "float64".
         """
-        message = self._create(target, chains, sampler, init, seed, precision, None)
+        message = self._create(target, chains, sampler, init, seed, precision, None, progress)
         emit(message.warnings)
         return Chains(self._transport, message, labels=target._labels())
 
     def _create(
-        self, target: Target, chains: Any, sampler: Any, init: Any, seed: Any, precision: str, plan: Any
+        self,
+        target: Target,
+        chains: Any,
+        sampler: Any,
+        init: Any,
+        seed: Any,
+        precision: str,
+        plan: pb.SamplingPlan | None,
+        progress: bool | None,
     ) -> pb.Chains:
         fit_id, init = (init.id, None) if isinstance(init, ViFit) else ("", init)
+        request = pb.CreateChainsRequest(
+            count=0 if chains is None else as_count("chains", chains, 1, UINT32),
+            sampler=encode_sampler(sampler),
+            seed=as_seed(seed),
+            precision=as_text("precision", precision),
+            init_fit_id=fit_id,
+            plan=plan,
+        )
         with self._transport.sending() as send:
-            request = pb.CreateChainsRequest(
-                count=0 if chains is None else as_count("chains", chains, 1, UINT32),
-                sampler=encode_sampler(sampler),
-                seed=as_seed(seed),
-                precision=as_text("precision", precision),
-                target=encode_target("target", target, send),
-                init=send.optional("init", target._unconstrain(init) if isinstance(init, Mapping) else init),
-                init_fit_id=fit_id,
-                plan=plan,
-            )
-            return self._transport.call(request).chains
+            with waiting("Tracing", progress):
+                message, pending_probe = encode_target_without_probe("target", target, send)
+                request.target.CopyFrom(message)
+                init = target._unconstrain(init) if isinstance(init, Mapping) else init
+                if init is not None:
+                    request.init.CopyFrom(send("init", init))
+            with waiting("Compiling", progress):
+                if pending_probe is None:
+                    return self._transport.call(request).chains
+                return self._create_while_probing(request, functools.partial(pending_probe, send))
+
+    def _create_while_probing(
+        self, request: pb.CreateChainsRequest, compute_probe: Callable[[], graph_pb2.Probe | None]
+    ) -> pb.Chains:
+        """The server compiles while the client computes the probe."""
+        transport, request.probe_follows = self._transport, True
+        with transport.calling(request, lambda reply: transport.release(reply.chains.resource.id)) as wait:
+            probe = compute_probe()
+            created = wait().chains
+            transport.call(pb.VerifyChainsRequest(id=created.resource.id, probe=probe))
+        return created
 
     def chains(self, id: str) -> Chains:
         """Existing chains, by their id."""
@@ -291,7 +327,8 @@ class ChainCalls(Calls):
                 positions=send("q", q),
                 precision=as_text("precision", precision),
             )
-            reply = self._transport.call(request)
+            with waiting("Compiling"):
+                reply = self._transport.call(request)
         return self._transport.array(reply.values), self._transport.array(reply.gradients)
 
     def source(self, target: Target) -> str:

@@ -13,6 +13,7 @@ from mixwell.errors import InvalidArgumentError, PreconditionError, emit
 from mixwell.export import element_labels
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.posterior import Draws
+from mixwell.progress import waiting
 from mixwell.v1 import importance_pb2 as pb
 from mixwell.wire.arguments import as_count, as_names, as_seed, as_text, optional
 from mixwell.wire.handles import Calls, execution_fields
@@ -85,6 +86,7 @@ class ImportanceCalls(Calls):
         diagnostics: bool = True,
         seed: int | None = None,
         precision: str = "auto",
+        progress: bool | None = None,
     ) -> ImportanceEstimate:
         """Estimate any target's moments and evidence by weighing draws from a proposal.
 
@@ -124,7 +126,8 @@ class ImportanceCalls(Calls):
             if weighed:
                 request.log_weights.CopyFrom(send("log_weights", log_weights))
             else:
-                request.target.CopyFrom(encode_target("target", target, send))
+                with waiting("Tracing", progress):
+                    request.target.CopyFrom(encode_target("target", target, send))
                 if isinstance(proposal, ViFit):
                     request.proposal_id = proposal.id
                 elif isinstance(proposal, Target):
@@ -136,7 +139,8 @@ class ImportanceCalls(Calls):
                     )
             if samples is not None:
                 request.samples.CopyFrom(send("samples", samples))
-            reply = self._transport.call(request)
+            with waiting("Compiling and weighing", progress):
+                reply = self._transport.call(request)
         return _decode(self._transport, reply, request.seed if request.n or request.resample else None)
 
 

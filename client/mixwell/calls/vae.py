@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.calls.progress import progress_bar
 from mixwell.calls.vae_results import Elbo, Encoding, History, LogLikelihood, VaeArray, VaeFit
 from mixwell.errors import InvalidArgumentError, PreconditionError, emit
+from mixwell.progress import progress_bar
 from mixwell.v1 import vae_pb2 as pb
 from mixwell.wire.arguments import as_count, as_number, as_seed, as_text
 from mixwell.wire.handles import Calls, Handle, execution_fields

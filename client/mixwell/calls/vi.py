@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.calls.progress import progress_bar
 from mixwell.errors import emit
 from mixwell.export import Labels
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.posterior import Posterior
+from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import vi_pb2 as pb
 from mixwell.wire.arguments import UINT32, as_count, as_seed, as_text, optional
 from mixwell.wire.handles import Calls, Handle
@@ -74,9 +74,9 @@ class ViFit(Handle):
         max_steps = optional(as_count, "max_steps", max_steps, 0)
         replies = self._transport.stream(pb.StepViFitRequest(id=self.id, max_steps=max_steps))
         try:
-            with progress_bar("Fitting", 1, progress) as update, contextlib.closing(replies):
+            with progress_bar("Fitting", None, progress) as update, contextlib.closing(replies):
                 for reply in replies:
-                    update(reply.HasField("fit"), f"step {reply.steps:,}, ELBO {reply.elbo:.6g}")
+                    update(reply.steps, f"step {reply.steps:,}, ELBO {reply.elbo:.6g}")
         except KeyboardInterrupt:
             return self._refresh()
         return self._read(reply.fit)
@@ -115,17 +115,20 @@ class ViCalls(Calls):
         `init` is an unconstrained point or a dict of constrained values; for a mixture, also several points.
         """
         budget = optional(as_count, "max_steps", max_steps, 0)
-        with progress_bar("Compiling", 1, progress) as update, self._transport.sending() as send:
-            request = pb.CreateViFitRequest(
-                family=as_text("family", family),
-                n_components=as_count("n_components", n_components, 1, UINT32),
-                covariance_type=optional(as_text, "covariance_type", covariance_type),
-                seed=as_seed(seed),
-                target=encode_target("target", target, send),
-                init=send.optional("init", target._unconstrain(init) if isinstance(init, Mapping) else init),
-            )
-            fit = ViFit(self._transport, self._transport.call(request).resource.id, target._labels())
-            update(1, "")
+        with self._transport.sending() as send:
+            with waiting("Tracing", progress):
+                request = pb.CreateViFitRequest(
+                    family=as_text("family", family),
+                    n_components=as_count("n_components", n_components, 1, UINT32),
+                    covariance_type=optional(as_text, "covariance_type", covariance_type),
+                    seed=as_seed(seed),
+                    target=encode_target("target", target, send),
+                    init=send.optional(
+                        "init", target._unconstrain(init) if isinstance(init, Mapping) else init
+                    ),
+                )
+            with waiting("Compiling", progress):
+                fit = ViFit(self._transport, self._transport.call(request).resource.id, target._labels())
         try:
             return fit.resume(budget, progress=progress)
         except BaseException:

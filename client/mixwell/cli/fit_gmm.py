@@ -14,12 +14,12 @@ import typer
 from numpy.typing import NDArray
 
 from mixwell.calls.gmm import GMM
-from mixwell.calls.progress import progress_bar
 from mixwell.cli.ellipses import MOST_PANELS, save_plot
 from mixwell.cli.remote import Remote
 from mixwell.connection import Connection
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.export import import_extra
+from mixwell.progress import progress_bar
 from mixwell.tables.reader import ReadOptions, Table, read_table
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")

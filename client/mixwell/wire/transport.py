@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from numpy.typing import NDArray
 
-from mixwell.errors import InvalidArgumentError, UnavailableError
+from mixwell.errors import CancelledError, InvalidArgumentError, UnavailableError
 from mixwell.v1 import data_pb2, info_pb2, tensor_pb2
 from mixwell.wire import codec
 from mixwell.wire.arguments import as_array
@@ -33,9 +33,6 @@ class Transport:
         self._upload: Any = channel.stream_unary(
             "/mixwell.v1.DataService/UploadData", None, data_pb2.UploadDataResponse.FromString
         )
-        self._download: Any = channel.unary_stream(
-            "/mixwell.v1.DataService/DownloadData", data_pb2.DownloadDataRequest.SerializeToString, None
-        )
         self._retry_seconds = 0.0
         # Once glibc has freed a block this large, it keeps smaller ones. Replies then cause no page faults.
         np.empty(4 * codec.CHUNK_BYTES, np.uint8)
@@ -52,6 +49,29 @@ class Transport:
     def call(self, request: Message, timeout: float | None = None) -> Any:
         """Send a unary request and return its response. `timeout` covers retries too."""
         return self._repeating(self._method(request), request, timeout)
+
+    @contextlib.contextmanager
+    def calling(self, request: Message, discard: Callable[[Any], None]) -> Iterator[Callable[[], Any]]:
+        """Like `call`, but the block runs while the server works, and gets a function that waits for the
+        response. If the block raises, the call is cancelled, or its response goes to `discard`."""
+        method = self._method(request)
+        self._require_open()
+        attempts = [method.future(request, metadata=self._metadata)]
+        begun = attempts.copy()
+
+        def attempt(request: Message, **options: Any) -> Any:
+            if begun:
+                return begun.pop().result()
+            attempts.append(method.future(request, **options))
+            return attempts[-1].result()
+
+        try:
+            yield lambda: self._repeating(attempt, request)
+        except BaseException:
+            last = attempts[-1]
+            if not last.cancel() and last.code() == grpc.StatusCode.OK:
+                discard(last.result())
+            raise
 
     def call_with(self, request: Message, **arrays: Any) -> Any:
         """Like `call`, with each array sent in the request's field of the same name."""
@@ -78,6 +98,27 @@ class Transport:
             if release:
                 self.releaser.order("stream", request.request_id)
 
+    def chunks(
+        self, request: Any, watch: Callable[[Any], None] = lambda call: None
+    ) -> Generator[NDArray[np.uint8], None, None]:
+        """Yield the bytes of a call that sends only chunks, counting them in `request.offset` for a repeat.
+
+        `watch` gets the gRPC call of each attempt, which any thread may cancel.
+        """
+        method = self._method(request, parse=False)
+
+        def start(metadata: Any) -> Any:
+            watch(call := method(request, metadata=metadata))
+            return call
+
+        with contextlib.closing(self._resuming(start)) as messages:
+            for serialised in messages:
+                chunk = codec.unframe_chunk(serialised)
+                if chunk is None:
+                    chunk = np.frombuffer(data_pb2.DownloadDataResponse.FromString(serialised).chunk, "u1")
+                request.offset += len(chunk)
+                yield chunk
+
     def _repeating(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Any:
         deadline = None if timeout is None else time.monotonic() + timeout
         metadata, retries = self._metadata, None
@@ -101,6 +142,8 @@ class Transport:
                     yield response
                 return
             except grpc.RpcError as error:
+                if responses.cancelled():  # by another thread of ours
+                    raise CancelledError("the call was cancelled") from None
                 metadata = retries.wait(error, received)
             finally:
                 responses.cancel()
@@ -154,14 +197,8 @@ class Transport:
         array = np.empty(shape, element)
         content, filled = codec.bytes_of(array), 0
 
-        def rest(metadata: Any) -> Any:
-            return self._download(data_pb2.DownloadDataRequest(id=data_id, offset=filled), metadata=metadata)
-
-        with contextlib.closing(self._resuming(rest)) as chunks:
-            for serialised in chunks:
-                chunk = codec.unframe_chunk(serialised)
-                if chunk is None:
-                    chunk = np.frombuffer(data_pb2.DownloadDataResponse.FromString(serialised).chunk, "u1")
+        with contextlib.closing(self.chunks(data_pb2.DownloadDataRequest(id=data_id))) as chunks:
+            for chunk in chunks:
                 content[filled : filled + len(chunk)] = chunk
                 filled += len(chunk)
         if filled != size:
