@@ -31,9 +31,12 @@ class Trace:
     layout: dict[str, Shape]  # the unconstrained shape of each parameter, in a position's order
     shapes: dict[str, Shape]  # the constrained shapes
     labels: Labels
-    evaluate: probe.Evaluate  # runs later, on any thread, so it uses copies and none of the user's code
+    evaluate: probe.Evaluate
     single_precision: bool  # the library rounds some value to float32
     start: Array | None = None
+    probe_can_wait: bool = (
+        True  # `evaluate` runs none of the user's code, and reads only copies of their data
+    )
 
 
 class TracedModel(Target):
@@ -66,6 +69,8 @@ class TracedModel(Target):
         if digest.digest() != self._digest:
             trace = self._make_trace()
             get_probe = functools.cache(functools.partial(_probe_of, trace))
+            if not trace.probe_can_wait:
+                get_probe()
             _refuse_missing_values(trace.labels, get_probe)
             self._trace, self._get_probe, self._digest = trace, get_probe, digest.digest()
         return self._trace

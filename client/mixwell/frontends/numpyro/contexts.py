@@ -5,27 +5,65 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax._src.dtypes
 import numpy as np
+from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
-_conversion_lock = threading.RLock()
+_patch_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def private_views() -> Iterator[None]:
+def on_cpu(double: bool) -> Iterator[None]:
+    """On the CPU, JAX takes no memory from a server on the same card."""
+    try:
+        device = jax.devices("cpu")[0]
+    except RuntimeError:
+        device = None
+    with _private_views(), jax.enable_x64(double), jax.default_device(device):
+        yield
+
+
+@contextlib.contextmanager
+def _private_views() -> Iterator[None]:
     """JAX remembers its copy of a NumPy array by identity, whichever precision it was made in.
 
     The user's 32-bit runs and this 64-bit one would break each other, so JAX is shown views here.
     """
     dtypes: Any = jax._src.dtypes
-    with _conversion_lock:
+    with _patch_lock:
         convert = dtypes.canonicalize_value
         dtypes.canonicalize_value = lambda x: convert(x.view() if type(x) is np.ndarray else x)
         try:
             yield
         finally:
             dtypes.canonicalize_value = convert
+
+
+@contextlib.contextmanager
+def deferred_checks() -> Iterator[list[tuple[Any, Any]]]:
+    """Lists each constraint and argument that a new distribution would check on this thread.
+
+    While a model is traced, NumPyro would skip the check of a traced argument, and compile that of any other.
+    """
+    checks: list[tuple[Any, Any]] = []
+    thread = threading.get_ident()
+
+    def defer(distribution: Any, strict: bool = True) -> None:
+        if strict or threading.get_ident() != thread:
+            validate(distribution, strict)
+            return
+        for name, value in distribution.get_args().items():
+            if not constraints.is_dependent(constraint := distribution.arg_constraints[name]):
+                checks.append((constraint, value))
+
+    with _patch_lock:
+        validate, Distribution.validate_args = Distribution.validate_args, defer
+        try:
+            yield checks
+        finally:
+            Distribution.validate_args = validate
 
 
 class NoKeys(Messenger):

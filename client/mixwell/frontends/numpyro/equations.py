@@ -1,21 +1,28 @@
 """What the translator needs of JAX's equations, across the releases that lay them out differently."""
 
+import importlib.util
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import numpyro
-import pandas
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
-from mixwell.modeling.refusals import Frames, Place, user_line
+from mixwell.modeling.refusals import Frames, Place, frames_of, user_line
 
-JAX, NUMPYRO, PANDAS = (os.path.dirname(module.__file__ or "") + os.sep for module in (jax, numpyro, pandas))
+
+def _folder_of(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    return os.path.dirname(spec.origin) + os.sep
+
+
+CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+JAX, NUMPYRO, PANDAS = map(_folder_of, ("jax", "numpyro", "pandas"))
 _LIBRARIES = JAX, NUMPYRO, PANDAS, os.path.join(os.path.dirname(os.__file__), "contextlib")
-_MODEL_CALLER = os.path.join(os.path.dirname(__file__), "model")
+_MODEL_CALLERS = tuple(os.path.join(os.path.dirname(__file__), name) for name in ("model", "reference"))
 _TYPED_IN = ("<string", "<stdin", "<ipython")  # any other "<...>" is generated code
 
 
@@ -48,6 +55,19 @@ def needed(equations: Sequence[Any], outputs: Iterable[Any], given: Iterable[Any
     return kept[::-1], live
 
 
+def nested(equations: Iterable[Any]) -> Iterator[Any]:
+    """These equations, and all that are inside them."""
+    for equation in equations:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from nested(inner.eqns)
+
+
+def called(equation: Any) -> Any:
+    """The jaxpr of one of the CALLS."""
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
 def bind(equation: Any, *inputs: Any) -> list[Any]:
     """Let JAX run an equation."""
     params = equation.primitive.get_bind_params(equation.params)
@@ -64,9 +84,15 @@ def scan_counts(equation: Any) -> tuple[int, int]:
     return len(constants), len(carries)
 
 
+def source_of(jaxpr: Any) -> tuple[str, str]:
+    """The name of the function that was traced, and its file and line."""
+    name, _, place = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info.partition(" at ")
+    return name, place
+
+
 def library_function(jaxpr: Any) -> str:
     """The name of the function that was traced, if it is JAX's own."""
-    name, _, place = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info.partition(" at ")
+    name, place = source_of(jaxpr)
     return name.lstrip("_") if place.startswith(JAX) else ""
 
 
@@ -77,6 +103,16 @@ def callers(equation: Any) -> Frames:
 
 def locate(frames: Frames) -> Place:
     """The innermost line of the model itself, and never that of the call to `from_numpyro`."""
-    inside = itertools.takewhile(lambda frame: not frame[0].startswith(_MODEL_CALLER), frames)
+    inside = itertools.takewhile(lambda frame: not frame[0].startswith(_MODEL_CALLERS), frames)
     written = ((path, line) for path, line in inside if path[:1] != "<" or path.startswith(_TYPED_IN))
     return user_line(written, _LIBRARIES)
+
+
+def explain(error: Exception) -> str:
+    problem = str(error).strip().partition("\n")[0][:400]
+    in_pandas = any(path.startswith(PANDAS) for path, _ in frames_of(error))
+    if in_pandas and "Tracer" in type(error).__name__ + problem:
+        return f"{problem} Give the model pandas data as arrays, with .to_numpy()"
+    if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
+        return f"{problem} Use jax.numpy on parameters, and jnp.where in place of `if`"
+    return problem

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from mixwell.frontends.numpyro import equations as eq
+from mixwell.frontends.numpyro.evaluate import evaluate_jaxpr
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.indexing import flip, narrow, select
 from mixwell.modeling.tensors import Tensor, broadcast, concat, known, reshape, scan
@@ -56,7 +57,7 @@ class Scan:
             for carry in settled:
                 self._settle(carry, self._all_steps(self._next[carry]))
             if not settled:
-                self._run_loop(of_data or carries, in_jax=bool(of_data))
+                self._run_loop(of_data or carries, of_data=bool(of_data))
         results = [functools.partial(self._final, carry) for carry in self._first]
         results += [lambda x=x: self._in_order(self._all_steps(x)) for x in stacked]  # type: ignore[misc]
         return [result() if used else None for result, used in zip(results, wanted, strict=True)]
@@ -101,14 +102,14 @@ class Scan:
         given = [values[x] for values in (self._fixed, self._series) for x in live if x in values]
         return known(*given, *(self._first[x] for x in carries))
 
-    def _run_loop(self, carries: list[Any], in_jax: bool) -> None:
-        """Settles these carries: JAX runs a loop over data alone, and any other becomes a graph's scan."""
+    def _run_loop(self, carries: list[Any], of_data: bool) -> None:
+        """Settles these carries. A loop over data alone runs now; any other becomes a graph's scan."""
         equations, _, live = self._needs(carries)
         following, read_series = [self._next[x] for x in carries], [x for x in self._series if x in live]
 
         def step(state: list[Any], entries: list[Any]) -> tuple[list[Any], list[Any]]:
             values = self._fixed | dict(zip(carries + read_series, state + entries, strict=True))
-            if in_jax:
+            if of_data:
                 for equation in equations:
                     results = eq.bind(equation, *(eq.value_of(x, values) for x in equation.invars))
                     values.update(zip(equation.outvars, results, strict=True))
@@ -117,8 +118,10 @@ class Scan:
             return (state := [eq.value_of(x, values) for x in following]), state
 
         first, series = [self._first[x] for x in carries], [self._series[x] for x in read_series]
-        if in_jax:
-            steps = [eq.on_host(x) for x in jax.lax.scan(step, first, series, self._length)[1]]
+        if of_data:
+            steps = evaluate_jaxpr(
+                jax.make_jaxpr(lambda: jax.lax.scan(step, first, series, self._length)[1])(), []
+            )
         else:
             last, steps = scan(self._translator.graph, step, first, series, self._length)
             self._last.update(zip(carries, last, strict=True))

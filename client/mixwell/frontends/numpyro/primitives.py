@@ -151,11 +151,9 @@ def _window(shape: Shape, starts: Sequence[Tensor], sizes: Shape) -> list[Tensor
     return [_checked(start, n - size, n) + grid for start, n, size, grid in axes]
 
 
-def _windows(
-    equation: Any, shape: Shape, indices: Tensor, result: Shape, numbers: Sequence[Sequence[int]]
-) -> list[Tensor]:
+def window_coordinates(equation: Any, shape: Shape, indices: Tensor, result: Shape) -> list[Tensor]:
     """The coordinates of a gather, or of the scatter that is its transpose."""
-    window_axes, collapsed, indexed, batched, index_batched = numbers
+    window_axes, collapsed, indexed, batched, index_batched = equation.params["dimension_numbers"]
     batch_axes = [axis for axis in range(len(result)) if axis not in window_axes]
     spread = [n if axis in batch_axes else 1 for axis, n in enumerate(result)]
     kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batched)]
@@ -173,12 +171,12 @@ def _windows(
 
 
 def _gather(equation: Any, x: Tensor, indices: Tensor) -> Tensor:
-    coordinates = _windows(equation, x.shape, indices, _shape(equation), equation.params["dimension_numbers"])
+    coordinates = window_coordinates(equation, x.shape, indices, _shape(equation))
     return read(x, coordinates, _shape(equation))
 
 
 def _scatter(equation: Any, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    coordinates = _windows(equation, x.shape, indices, updates.shape, equation.params["dimension_numbers"])
+    coordinates = window_coordinates(equation, x.shape, indices, updates.shape)
     kind = equation.primitive.name[len("scatter-") :]
     return write(x, coordinates, -updates if kind == "sub" else updates, add=bool(kind))
 
@@ -236,7 +234,7 @@ def _round(equation: Any, x: Value) -> Value:
     return elementwise("round_half_even" if equation.params["rounding_method"] else "round_half_away", x)
 
 
-# These take known arrays too, which spares JAX a compile for each.
+# These take known arrays too.
 LAYOUT: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "reshape": _reshape,

@@ -1,4 +1,4 @@
-"""Runs a jaxpr on tensors: JAX computes what depends on data alone, and the rest becomes nodes."""
+"""Runs a jaxpr on tensors: what depends on data alone is computed at once, and the rest becomes nodes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from mixwell.frontends.numpyro import equations as eq
+from mixwell.frontends.numpyro.evaluate import evaluate
 from mixwell.frontends.numpyro.loops import Scan
-from mixwell.frontends.numpyro.primitives import LAYOUT, RULES
+from mixwell.frontends.numpyro.primitives import RULES
 from mixwell.frontends.numpyro.whole_functions import whole_function
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.refusals import Place, Unsupported
 from mixwell.modeling.tensors import Tensor, broadcast, known, lift, where
 
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+_SHORT_FLOATS = frozenset(map(np.dtype, ("float32", "float16")))
 _MAX_ITERATIONS = 1000  # of a while loop
 _REMEDIES = {
     "while": "Use lax.scan or lax.fori_loop with a fixed number of steps",
@@ -48,9 +49,10 @@ class Translator:
 
     def apply(self, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
         name = equation.primitive.name
-        self.single_precision |= any(str(x.aval.dtype) in ("float32", "float16") for x in equation.outvars)
-        if known(*inputs) and not (name in LAYOUT and all(isinstance(x, np.ndarray) for x in inputs)):
-            return [eq.on_host(x) for x in eq.bind(equation, *inputs)]
+        if known(*inputs):
+            self.single_precision |= any(map(_rounds, eq.nested([equation])))
+            return evaluate(equation, inputs, wanted)
+        self.single_precision |= _rounds(equation)
         outer, line = self._line, eq.locate(eq.callers(equation))
         # The body of a library function keeps the line of whichever call traced it first.
         self._line = line if line.name and not (outer.name and self._in_library) else outer
@@ -70,8 +72,8 @@ class Translator:
         if name in RULES:
             results = RULES[name](equation, *inputs)
             return results if equation.primitive.multiple_results else [results]
-        if name in _CALLS:
-            return self._inline(equation, params.get("jaxpr") or params["call_jaxpr"], inputs, wanted)
+        if name in eq.CALLS:
+            return self._inline(equation, eq.called(equation), inputs, wanted)
         if name == "scan":
             return Scan(self, equation, inputs).run(wanted)
         if name == "cond":
@@ -121,6 +123,10 @@ class Translator:
                 return state
             state = self.call(params["body_jaxpr"], inputs[first:second] + state)
         raise _unsupported("while")
+
+
+def _rounds(equation: Any) -> bool:
+    return any(getattr(x.aval, "dtype", None) in _SHORT_FLOATS for x in equation.outvars)
 
 
 def _unsupported(name: str) -> Unsupported:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mixwell.frontends.numpyro.equations import JAX, NUMPYRO, bind, callers
+from mixwell.frontends.numpyro.equations import JAX, NUMPYRO, callers
+from mixwell.frontends.numpyro.evaluate import evaluate
 from mixwell.modeling.elementwise import elementwise
 from mixwell.modeling.graph import Value
 from mixwell.modeling.matrices import determinant
@@ -57,11 +58,11 @@ def _broadcast_plainly(shapes: list[Shape], result: Shape) -> bool:
 
 
 def _solve(equation: Any, a: Value, b: Value) -> Value | None:
-    """Under `vmap`, `b` may be a batch of vectors. Its shape cannot always tell, so JAX is asked."""
+    """Under `vmap`, `b` may be a batch of vectors. Its shape cannot always tell, so the call is tried."""
     shape, random = tuple(equation.outvars[0].aval.shape), np.random.default_rng(0)
     tried = [random.normal(size=x.aval.shape).astype(x.aval.dtype) for x in equation.invars]
     tried[0] += 4 * a.shape[-1] * np.eye(a.shape[-1])
-    (wanted,) = bind(equation, *tried)
+    (wanted,) = evaluate(equation, tried, [True])
     for columns in b.shape, (*b.shape, 1):
         with contextlib.suppress(ValueError):
             found = np.linalg.inv(tried[0]) @ tried[1].reshape(columns)

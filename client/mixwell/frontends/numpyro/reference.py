@@ -1,0 +1,89 @@
+"""JAX's own value and gradient of a traced density, for the probe."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mixwell.frontends.numpyro import equations as eq
+from mixwell.frontends.numpyro.contexts import on_cpu
+from mixwell.modeling.positions import Array, Shape, split
+from mixwell.modeling.refusals import refusing
+
+# The code runs about three times, so only the time to compile it matters.
+_QUICK_COMPILE = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+# Tried in order, since XLA refuses an option that it has dropped, as JAX 0.11 has this one.
+_OPTIONS = (_QUICK_COMPILE | {"xla_cpu_use_fusion_emitters": False}, _QUICK_COMPILE)
+_FACTORISATIONS = ("cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd")
+
+
+class Reference:
+    """Compiled at the first call. It keeps copies of the data, so the model may change before then."""
+
+    def __init__(self, jaxpr: Any, values: dict[Any, Any], layout: dict[str, Shape], double: bool) -> None:
+        """The density is the last output of `jaxpr`. `values` are its constants, and what was translated."""
+        self._parameters, self._output = jaxpr.invars, jaxpr.outvars[-1]
+        self._layout, self._double = layout, double
+        given = [*jaxpr.constvars, *_factors_of_data(jaxpr, values)]
+        self._equations, live = eq.needed(jaxpr.eqns, [self._output], given)
+        self._inputs = [x for x in given if x in live]
+        self._data = [values[x].copy() for x in self._inputs]
+
+    def needs_user_code(self) -> bool:
+        """Whether JAX will call a function of the user's, or read an array that one closes over."""
+        return any(map(_needs_user_code, eq.nested(self._equations)))
+
+    def __call__(self, position: Array) -> tuple[float, Array]:
+        with on_cpu(self._double), refusing(eq.locate, eq.explain):
+            value, slopes = self._compiled(position, self._data)
+            return float(value), np.asarray(slopes)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        arguments = np.zeros(sum(x.aval.size for x in self._parameters)), self._data
+        try:
+            lowered = jax.jit(jax.value_and_grad(self._density)).lower(*arguments)
+        except (ValueError, NotImplementedError):  # JAX lacks some slopes, such as betainc's
+            lowered = jax.jit(lambda q, data: (self._density(q, data), q * np.nan)).lower(*arguments)
+        for options in _OPTIONS:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                return lowered.compile(options)
+        return lowered.compile()
+
+    def _density(self, position: Any, data: list[Any]) -> Any:
+        inputs = [*split(position, self._layout).values(), *data]
+        values = dict(zip([*self._parameters, *self._inputs], inputs, strict=True))
+        for equation in self._equations:
+            results = eq.bind(equation, *(eq.value_of(atom, values) for atom in equation.invars))
+            values.update(zip(equation.outvars, results, strict=True))
+        return eq.value_of(self._output, values)
+
+
+def _factors_of_data(jaxpr: Any, values: dict[Any, Any]) -> list[Any]:
+    """The probe takes these from the translation. Computed twice, from matrices that differ by rounding,
+    they could differ by far more than its tolerance, or in the sign of an eigenvector."""
+    factors = []
+    for equation in jaxpr.eqns:
+        results = [x for x in equation.outvars if x in values]
+        if results and all(isinstance(values.get(x), np.ndarray) for x in eq.variables(equation.invars)):
+            factored = any(inner.primitive.name in _FACTORISATIONS for inner in eq.nested([equation]))
+            factors += results if factored else []
+    return factors
+
+
+def _needs_user_code(equation: Any) -> bool:
+    name = equation.primitive.name
+    if "callback" in name:
+        return True
+    if name not in eq.CALLS:
+        return False
+    body = eq.called(equation)
+    late = name.startswith("custom_") or len(eq.opened(body)[1]) > 0
+    return late and not eq.source_of(body)[1].startswith((eq.JAX, eq.NUMPYRO))

@@ -1,0 +1,173 @@
+"""Finds a model's sites, and makes NumPyro's checks of its arguments and data at a first point."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions, handlers
+
+from mixwell.errors import MixwellError, ModelError
+from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks
+from mixwell.frontends.numpyro.evaluate import evaluate_jaxpr
+from mixwell.modeling.positions import Shape
+
+Site = dict[str, Any]
+_FIRST_POINT_SCALES = (1.0, 0.1, 0.0)
+
+
+@dataclass(frozen=True)
+class Sites:
+    names: frozenset[str]
+    layout: dict[str, Shape]  # each latent's unconstrained shape
+    shapes: dict[str, Shape]  # and its constrained shape
+    dims: dict[str, tuple[str | None, ...]]
+    observed: dict[str, Any]  # the value of each likelihood
+    fixed: dict[str, Any]  # the value of each param and mutable site
+
+
+def find_sites(model: Callable[[], Any]) -> Sites:
+    """A bad choice of point is retried.
+
+    A run on plain arrays compiles every operation, so it is only for the models that tracing cannot settle.
+    There NumPyro itself raises the error of a failed check.
+    """
+    try:
+        sites = _by_tracing(model)
+    except MixwellError:
+        raise
+    except Exception:
+        sites = None
+    sites = sites or _by_running(model)
+    return dataclasses.replace(sites, observed={name: np.array(x) for name, x in sites.observed.items()})
+
+
+def _by_tracing(model: Callable[[], Any]) -> Sites | None:
+    """None if a check fails at every point, or if some site has an initial value to compute."""
+    random = np.random.default_rng(0)
+    found: list[Sites] = []
+
+    def outputs(scale: float, marker: Any) -> tuple[list[Any], dict[str, Any]]:
+        with deferred_checks() as checks:
+            trace = _run(NoKeys(model), scale, random)
+        checks += [(distributions.constraints.positive, x["scale"]) for x in trace.values() if _is_scaled(x)]
+        found.append(sites := _described(trace))
+        valid = [constraint(x) for constraint, x in checks if _in_trace_of(marker, (constraint, x))]
+        return valid, {name: x for name, x in sites.observed.items() if isinstance(x, jax.core.Tracer)}
+
+    for scale in _FIRST_POINT_SCALES:
+        jaxpr, shapes = jax.make_jaxpr(functools.partial(outputs, scale), return_shape=True)(False)
+        if (sites := found.pop()).fixed:
+            return None
+        valid, observed = jax.tree.unflatten(jax.tree.structure(shapes), evaluate_jaxpr(jaxpr, [False]))
+        if all(map(np.all, valid)):
+            return dataclasses.replace(sites, observed=sites.observed | observed)
+    return None
+
+
+def _is_scaled(site: Site) -> bool:
+    """`handlers.scale` checks any scale but a traced one."""
+    return isinstance(site.get("scale"), jax.core.Tracer)
+
+
+def _in_trace_of(marker: Any, values: Any) -> bool:
+    """False for what belongs to the body of a loop or a branch, which NumPyro does not check either."""
+    return all(x._trace is marker._trace for x in jax.tree.leaves(values) if isinstance(x, jax.core.Tracer))
+
+
+def _by_running(model: Callable[[], Any]) -> Sites:
+    random, seeded = np.random.default_rng(0), handlers.seed(model, 0)
+    for scale in _FIRST_POINT_SCALES[:-1]:
+        try:
+            return _described(_run(seeded, scale, random))
+        except ValueError as error:
+            if isinstance(error, MixwellError):
+                raise
+    return _described(_run(seeded, _FIRST_POINT_SCALES[-1], random))
+
+
+def _run(model: Callable[[], Any], scale: float, random: np.random.Generator) -> dict[str, Site]:
+    def choose(site: Site) -> Any:
+        _refuse_unsupported(site)
+        if not _is_latent(site):
+            return None
+        transform = distributions.biject_to(site["fn"].support)
+        shape = transform.inverse_shape(site["kwargs"].get("sample_shape", ()) + site["fn"].shape())
+        return transform(jnp.asarray(scale * random.uniform(0, 1, shape)))
+
+    trace = handlers.trace(handlers.substitute(model, substitute_fn=choose)).get_trace()
+    for site in trace.values():
+        _refuse_unsupported(site)
+    return trace
+
+
+def _described(trace: dict[str, Site]) -> Sites:
+    latents = {name: site for name, site in trace.items() if _is_latent(site)}
+    return Sites(
+        names=frozenset(trace),
+        layout={name: _free_shape(site) for name, site in latents.items()},
+        shapes={name: jnp.shape(site["value"]) for name, site in latents.items()},
+        dims=_dims(trace),
+        observed={name: site["value"] for name, site in trace.items() if _is_likelihood(site)},
+        fixed={name: site["value"] for name, site in trace.items() if site["type"] in ("param", "mutable")},
+    )
+
+
+def _is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def _free_shape(site: Site) -> Shape:
+    return tuple(distributions.biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"])))
+
+
+def _refuse_unsupported(site: Site) -> None:
+    name = site.get("name")
+    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+        raise ModelError(
+            f"the plate {name!r} subsamples {site['args'][1]} of {site['args'][0]}, and Mixwell needs the "
+            "exact density; remove subsample_size"
+        )
+    if site["type"] == "deterministic" and isinstance(site["value"], dict):
+        raise ModelError(f"the deterministic site {name!r} is a dict; give each of its arrays a site")
+    if not _is_latent(site):
+        return
+    fn = site["fn"]
+    while isinstance(fn, distributions.ExpandedDistribution | distributions.Independent):
+        fn = fn.base_dist
+    if isinstance(fn, distributions.Delta):
+        raise ModelError(f"the latent site {name!r} is a Delta; use numpyro.deterministic for it")
+    if fn.support.is_discrete:
+        raise ModelError(
+            f"the site {name!r} ({type(fn).__name__}) is a discrete latent, which has no gradient. Sum it "
+            "out, with MixtureSameFamily or logsumexp, or pass its data if it is meant to be observed"
+        )
+
+
+def _is_likelihood(site: Site) -> bool:
+    fn = site.get("fn")
+    while isinstance(fn, distributions.ExpandedDistribution | distributions.MaskedDistribution):
+        fn = fn.base_dist
+    return site["type"] == "sample" and site["is_observed"] and not isinstance(fn, distributions.Unit)
+
+
+def _dims(trace: dict[str, Site]) -> dict[str, tuple[str | None, ...]]:
+    """Axes are named after their plates."""
+    dims = {}
+    for name, site in trace.items():
+        if site["type"] not in ("sample", "deterministic"):
+            continue
+        shape = jnp.shape(site["value"])
+        batch = len(shape) - (site["fn"].event_dim if site["type"] == "sample" else 0)
+        names: list[str | None] = [None] * len(shape)
+        for plate in site.get("cond_indep_stack", ()):
+            if plate.dim is not None and batch + plate.dim >= 0 and shape[batch + plate.dim] == plate.size:
+                names[batch + plate.dim] = plate.name
+        if len(events := site.get("infer", {}).get("event_dims", ())) == len(shape) - batch:
+            names[batch:] = events
+        dims[name] = tuple(names)
+    return dims
