@@ -1,39 +1,28 @@
 """A PyMC model as a target."""
 
-import contextlib
-import functools
-import threading
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pymc
-import pytensor
 import pytensor.tensor as pt
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pymc.logprob.utils import replace_rvs_by_values
-from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.gradient import NullTypeGradError
-from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors
 
 from mixwell.errors import InvalidArgumentError, ModelError
 from mixwell.export import Labels
+from mixwell.frontends.pymc.contexts import explaining, in_python
+from mixwell.frontends.pymc.reference import Reference, compile_function
 from mixwell.frontends.pymc.translate import Translator
 from mixwell.modeling.graph import Graph
-from mixwell.modeling.positions import Array, Shape, join, split
-from mixwell.modeling.probe import Evaluate
-from mixwell.modeling.refusals import FROM_ZERO, Place, refusing
+from mixwell.modeling.positions import Array, join
 from mixwell.modeling.tensors import lift
 from mixwell.modeling.traced import Trace, TracedModel, add_term
 from mixwell.v1 import graph_pb2
 
 _ROLES = {True: graph_pb2.TERM_ROLE_LIKELIHOOD, False: graph_pb2.TERM_ROLE_UNSPECIFIED}  # by whether observed
-_compile = functools.partial(pytensor.function, on_unused_input="ignore", allow_input_downcast=True)
-_flags_lock = threading.RLock()
 _AFTERWARDS = ". Or remove this Deterministic, and compute it from the draws"
 
 
@@ -57,7 +46,7 @@ class PyMCModel(TracedModel):
     def _make_trace(self) -> Trace:
         model = self._model
         _refuse_unsupported(model)
-        with _in_python(), _explaining("the model"):
+        with in_python(), explaining("the model"):
             start = model.initial_point(random_seed=0)
             free = [model.rvs_to_values[rv] for rv in model.free_RVs]
             layout = {rv.name: start[x.name].shape for rv, x in zip(model.free_RVs, free, strict=True)}
@@ -73,21 +62,23 @@ class PyMCModel(TracedModel):
             values, shapes = dict(zip(rewritten.inputs, parameters + data, strict=True)), {}
             for place, (variable, output) in enumerate(zip(terms + reported, rewritten.outputs, strict=True)):
                 optional = place >= len(terms) + len(free)
-                with _explaining(f"the variable {variable.name!r}", _AFTERWARDS * optional):
+                with explaining(f"the variable {variable.name!r}", _AFTERWARDS * optional):
                     result = lift(graph, translator.compute(output, values))
                 if place >= len(terms):
                     graph.derived(variable.name, result)
                     shapes[variable.name] = result.shape
                 else:
                     add_term(graph, variable.name, result, _ROLES[variable in model.observed_RVs])
+            reference = Reference(rewritten, len(terms), layout, data)
             return Trace(
                 graph,
                 layout,
                 {name: shapes[name] for name in layout},
                 _labels(model),
-                _evaluator(rewritten, len(terms), layout),
+                reference,
                 single_precision=any(x.dtype != "float64" for x in free),
                 start=np.nan_to_num(join(start[x.name] for x in free), posinf=0, neginf=0),
+                probe_can_wait=not reference.needs_user_code(),
             )
 
     def _free_values(self, values: dict[str, Array]) -> dict[str, Array]:
@@ -100,40 +91,11 @@ class PyMCModel(TracedModel):
                 again = _plain(transform.backward(unconstrained, *rv.owner.inputs))
                 value = pt.switch(pt.allclose(again, _plain(value), atol=1e-5), _plain(unconstrained), np.nan)
             free.append(_plain(value))
-        with _in_python(), _explaining("init"):
+        with in_python(), explaining("init"):
             outputs = replace_rvs_by_values(free, rvs_to_values=given)
-            function = _compile(list(given.values()), outputs)
+            function = compile_function(list(given.values()), outputs)
             chains = [function(*point) for point in zip(*values.values(), strict=True)]
         return dict(zip(values, map(np.stack, zip(*chains, strict=True)), strict=True))
-
-
-@contextlib.contextmanager
-def _in_python() -> Iterator[None]:
-    """PyTensor would spend seconds compiling code that runs once. Its flags are process-wide."""
-    with _flags_lock, pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)
-        # PyTensor looks for BLAS once, and with no compiler it would settle on having none.
-        blas = vars(pytensor.config._config_var_dict["blas__ldflags"])
-        unsettled = "val" not in blas
-        try:
-            yield
-        finally:
-            if unsettled:
-                blas.pop("val", None)
-
-
-def _explaining(place: str, remedy: str = "") -> contextlib.AbstractContextManager[None]:
-    """The user's code has already run, so a refusal names a variable and not a line."""
-    return refusing(lambda _: Place(place), _explain, remedy)
-
-
-def _explain(error: Exception) -> str:
-    problem = str(error).partition("\nApply node")[0][:400]
-    if isinstance(error, IndexError):
-        return f"{problem}. {FROM_ZERO}"
-    if "broadcast" in problem:
-        return f"{problem} After pm.set_data, check that predictors and observations have the same length"
-    return problem
 
 
 def _shared(outputs: list[Any]) -> list[Any]:
@@ -171,25 +133,6 @@ def _refuse_unsupported(model: Any) -> None:
             raise ModelError(
                 f"the variable {variable.name!r} is a Simulator, which has no density; give it a likelihood"
             )
-
-
-def _evaluator(rewritten: FunctionGraph, terms: int, layout: dict[str, Shape]) -> Evaluate:
-    """PyTensor's own value and gradient, from the first outputs of a graph."""
-    total = functools.reduce(pt.add, (term.sum() for term in rewritten.outputs[:terms]))
-    free = rewritten.inputs[: len(layout)]
-    try:
-        slopes = pytensor.grad(total, free, disconnected_inputs="ignore")
-    except (NotImplementedError, NullTypeGradError):
-        slopes = [pt.full_like(x, np.nan) for x in free]
-    mode = Mode("py", RewriteDatabaseQuery(["fast_compile", "stabilize"]))
-    function = _compile(free, [total, *slopes], mode)
-
-    def evaluate(position: Array) -> tuple[float, Array]:
-        with _in_python(), _explaining("the model"):
-            value, *gradients = function(*split(position, layout).values())
-        return float(value), join(gradients)
-
-    return evaluate
 
 
 def _labels(model: Any) -> Labels:

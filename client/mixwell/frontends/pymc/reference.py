@@ -1,0 +1,72 @@
+"""PyTensor's own value and gradient of a model's density, for the probe."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+
+from mixwell.frontends.pymc.contexts import explaining, in_python
+from mixwell.frontends.pymc.operations import core_op
+from mixwell.modeling.positions import Array, Shape, join, split
+
+compile_function = functools.partial(pytensor.function, on_unused_input="ignore", allow_input_downcast=True)
+_LAST = 100  # a position among PyTensor's rewrites
+
+
+class Reference:
+    """Compiled at the first call. It keeps copies of the data, so the model may change before then."""
+
+    def __init__(self, graph: FunctionGraph, terms: int, layout: dict[str, Shape], data: list[Any]) -> None:
+        """The first `terms` outputs make up the density. The inputs are the parameters, then `data`."""
+        self._graph, self._terms, self._layout, self._data = graph, terms, layout, data
+        arrays = [x for x in graph.variables if isinstance(x, pt.TensorConstant) and x.ndim]
+        self._copies = [(x, pt.TensorConstant(x.type, x.data.copy())) for x in arrays if x.data.size > 1]
+
+    def needs_user_code(self) -> bool:
+        kinds = {type(op) for op in _operations(self._graph.apply_nodes)}
+        foreign = any(not kind.__module__.startswith(("pytensor", "pymc")) for kind in kinds)
+        return foreign or any(kind.__name__ == "FromFunctionOp" for kind in kinds)
+
+    def __call__(self, position: Array) -> tuple[float, Array]:
+        with in_python(), explaining("the model"):
+            value, *gradients = self._compiled(*split(position, self._layout).values(), *self._data)
+        return float(value), join(gradients)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        total = functools.reduce(pt.add, (term.sum() for term in self._graph.outputs[: self._terms]))
+        free, shared = self._graph.inputs[: len(self._layout)], self._graph.inputs[len(self._layout) :]
+        try:
+            slopes = pytensor.grad(total, free, disconnected_inputs="ignore")
+        except (NotImplementedError, NullTypeGradError):
+            slopes = [pt.full_like(x, np.nan) for x in free]
+        data = [x.type() for x in shared]
+        givens = [*zip(shared, data, strict=True), *self._copies]
+        mode = Mode("py", RewriteDatabaseQuery(["fast_compile", "stabilize"]))
+        mode = mode.register((in2out(_in_pairs), _LAST))
+        return compile_function([*free, *data], [total, *slopes], mode, givens=givens)
+
+
+@node_rewriter([pt.add, pt.mul])
+def _in_pairs(_: FunctionGraph, node: Any) -> list[Any] | None:
+    """PyTensor leaves a sum or product of two arrays to NumPy, but loops in Python over one of more."""
+    (result,) = node.outputs
+    if len(node.inputs) < 3 or not result.ndim:
+        return None
+    return [functools.reduce(node.op, [x.astype(result.dtype) for x in node.inputs])]
+
+
+def _operations(nodes: Iterable[Any]) -> Iterator[Any]:
+    """Those of inner graphs too."""
+    for node in nodes:
+        yield (op := core_op(node))
+        if (inner := getattr(op, "fgraph", None)) is not None:
+            yield from _operations(inner.apply_nodes)
