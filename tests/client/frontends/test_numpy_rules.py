@@ -18,7 +18,7 @@ ROWS = np.array([2, 0, 2, 1])
 UNARY = "neg abs sign square stop_gradient".split()  # noqa: SIM905
 BINARY = "add sub mul max min lt le gt ge eq ne".split()  # noqa: SIM905
 REAL_UNARY = """sqrt rsqrt cbrt exp exp2 expm1 log log1p floor ceil sin cos tan sinh cosh tanh asin acos atan
-    asinh acosh atanh is_finite logistic erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e
+    asinh acosh atanh is_finite logistic erf erfc erf_inv lgamma bessel_i0e bessel_i1e
     """.split()  # noqa: SIM905
 
 
@@ -41,6 +41,7 @@ def reals(x):
         *(getattr(lax, name)(x) for name in REAL_UNARY),
         *(function(*pairs(x)) for function in (lax.div, lax.rem, lax.pow, lax.atan2)),
         *(lax.round(x), jnp.round(x), x**-2, lax.pow(x, jnp.arange(len(x)) - 3), x[1:-2].astype("int32")),
+        lax.digamma(jnp.where(x == 0, 4, x)),
         lax.nextafter(x[1:5], x[-3]),
         jax.vmap(jax.grad(lambda y: jnp.tanh(y) + jnp.arcsin(y) + y))(x[5:10]),
     ]
@@ -121,6 +122,7 @@ def left_to_jax(x):
             jnp.fft.fft(x).real,
             x.astype("bfloat16").astype(x.dtype),
         ),
+        lax.digamma(0 * x),
         lax.fori_loop(0, 50_000, lambda _, total: total + 1, x),
     ]
 

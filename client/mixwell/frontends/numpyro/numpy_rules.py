@@ -44,7 +44,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "erfc": scipy.special.erfc,
     "erf_inv": scipy.special.erfinv,
     "lgamma": lambda x: np.where(np.isinf(x), np.inf, scipy.special.gammaln(x)),
-    "digamma": lambda x: np.where(x == 0, np.nan, scipy.special.digamma(x)),
     "bessel_i0e": scipy.special.i0e,
     "bessel_i1e": scipy.special.i1e,
 }
@@ -71,6 +70,12 @@ def _remainder(_: Any, x: Any, y: Any) -> Any:
 def _divide(equation: Any, x: Any, y: Any) -> Any:
     """Integers round towards zero."""
     return x / y if x.dtype.kind == "f" else (x - _remainder(equation, x, y)) // y
+
+
+def _digamma(_: Any, x: Any) -> Any:
+    if not x.all():
+        raise Unsupported("JAX's releases differ on digamma(0)")
+    return scipy.special.digamma(x)
 
 
 def _round(equation: Any, x: Any) -> Any:
@@ -232,6 +237,7 @@ NUMPY_RULES: dict[str, Rule] = {
     "device_put": lambda _, *operands: operands,
     "argmax": lambda equation, x: x.argmax(*equation.params["axes"]),
     "argmin": lambda equation, x: x.argmin(*equation.params["axes"]),
+    "digamma": _digamma,
     "div": _divide,
     "rem": _remainder,
     "integer_pow": lambda equation, x: x ** equation.params["y"],
