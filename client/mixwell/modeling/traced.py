@@ -17,6 +17,7 @@ from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.positions import Array, Shape, from_init
 from mixwell.modeling.targets import PendingProbe, Target
 from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal
+from mixwell.progress import waiting
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.transport import Sender
 
@@ -67,7 +68,8 @@ class TracedModel(Target):
         for entry in self._state():
             digest.update(_as_bytes(entry))
         if digest.digest() != self._digest:
-            trace = self._make_trace()
+            with waiting("Tracing"):
+                trace = self._make_trace()
             get_probe = functools.cache(functools.partial(_probe_of, trace))
             if not trace.probe_can_wait:
                 get_probe()

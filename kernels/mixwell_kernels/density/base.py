@@ -77,7 +77,7 @@ class Density(ABC):
 
     def source(self) -> str:
         """The generated code, for a user to read."""
-        return self.program(self.evaluate_kernel).text()
+        return self.program(self.evaluate_kernel).listing()
 
     def prepare(self, kernel: KernelSpec) -> Future[Kernel]:
         """Start compiling, so that several kernels can compile side by side."""

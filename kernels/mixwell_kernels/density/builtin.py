@@ -53,7 +53,7 @@ class _MixtureTarget(Target):
 
 
 class _DiagonalGaussianTarget(_MixtureTarget):
-    def code(self, team: int, gpu: bool) -> DensityCode:
+    def code(self, team: int, gpu: bool, scratch_limit: int | None = None) -> DensityCode:
         gaussian = self._mixture
         constants = torch.cat([gaussian.means[0], gaussian.whiteners[0].square(), gaussian.log_peaks])
         tables = constants, torch.zeros(1, dtype=torch.int32)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mixwell_kernels import compiler
 from mixwell_kernels.compiler import Interpreter, Lowered, Model, Statement
+from mixwell_kernels.runtime.loaded import Loaded, LoadedWriter
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,11 @@ class DensityCode:
     """C++ that defines `Density` (see vector.cuh), and the tables that it reads."""
 
     text: str
-    scratch: int  # reals for each team
+    scratch: int  # reals for each team, in shared memory
     table_bytes: int
     pack: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # float64 constants, int32 indices
+    workspace: int = 0  # more reals for each team, in device memory
+    loaded: Loaded | None = None
 
 
 class Target:
@@ -31,20 +34,34 @@ class Target:
         self.moments: tuple[torch.Tensor, torch.Tensor] | None = None  # exact means and deviations, if known
         self.start: NDArray[Any] | None = None  # a position that the model's author starts from
         self._interpreters = {torch.device("cpu"): model.host}
+        self._codes: dict[tuple[int, bool, int | None], DensityCode] = {}
+        self._instructions: dict[int, float] = {}
         self.analysed = functools.cache(lambda analysis: analysis(model))  # runs each analysis of it once
 
     @functools.cached_property
     def _loops(self) -> tuple[Lowered, list[Statement]]:
-        lowered = compiler.lower(self.model)
+        lowered = compiler.lower(self.model, *compiler.rewritten(self.model))
         return lowered, compiler.schedule([lowered.value, lowered.violations, lowered.stored_gradient])
 
-    def code(self, team: int, gpu: bool) -> DensityCode:
-        source = compiler.emit(*self._loops, self.model.host, team, gpu)
-        return DensityCode(source.text, source.scratch, source.tables.bytes, source.tables.pack)
+    def code(self, team: int, gpu: bool, scratch_limit: int | None = None) -> DensityCode:
+        """`scratch_limit` is in reals. What does not fit goes to the workspace."""
+        if (key := (team, gpu, scratch_limit)) not in self._codes:
+            whole = scratch_limit is not None and self.code(team, gpu)
+            self._codes[key] = whole if whole and whole.scratch <= (scratch_limit or 0) else self._emit(*key)
+        return self._codes[key]
+
+    def _emit(self, team: int, gpu: bool, scratch_limit: int | None) -> DensityCode:
+        source = compiler.emit(*self._loops, loaded := LoadedWriter(), team, gpu, scratch_limit)
+        tables, memory = source.tables, source.memory.totals
+        return DensityCode(
+            source.text, memory["scratch"], tables.bytes, tables.pack, memory["workspace"], loaded.finish()
+        )
 
     def instructions(self, team: int) -> float:
         """Roughly what one member of a team executes for one gradient."""
-        return compiler.instructions(self._loops[1], team) + 4 * self.dim / team
+        if team not in self._instructions:
+            self._instructions[team] = compiler.instructions(self._loops[1], team) + 4 * self.dim / team
+        return self._instructions[team]
 
     def initial_points(self, count: int, random: np.random.Generator) -> NDArray[Any]:
         points = random.uniform(-2, 2, (count, self.dim))

@@ -1,6 +1,7 @@
 """Many chains on one target."""
 
 import functools
+import os
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -29,6 +30,7 @@ MAX_CHAINS = 1 << 24
 MAX_ITERATIONS = (1 << 31) - 1  # over the chains' whole life
 _DRIVERS: dict[str, type[Driver[Any]]] = {"fused": FusedDriver, "batched": BatchedDriver}
 _PRECISION_POINTS = 64
+_SIDE_BY_SIDE = 4  # compiles: a sampler and a density in each precision
 
 
 class Chains:
@@ -82,7 +84,10 @@ class Chains:
         )
         chains = cls(target, backend, state)
         chains.prepare(likely)
-        chains.density(likely).prepare(chains.density(likely).evaluate_kernel)
+        for dtype in likely, torch.float64:
+            chains.density(dtype).prepare(chains.density(dtype).evaluate_kernel)
+        if precision == "auto" and len(os.sched_getaffinity(0)) >= _SIDE_BY_SIDE:
+            chains.prepare(torch.float64)  # a warm-up often needs it at first, and should not wait
         state.positions, state.warnings = find_start(chains.density(torch.float64), count, seed, init)
         chains.choose_precision(SAMPLING_TOLERANCE)
         return chains

@@ -43,7 +43,7 @@ MW_INLINE real leapfrog(Density& density, const Vector& strides, int steps, Vect
 }
 
 MW_KERNEL(hmc, HmcArgs, BLOCK) {
-  Density density(a.constants, a.indices, team_scratch(a.workspace));
+  Density density = team_density(a);
   Vector strides;
   strides.load(a.scales);
   FOR_OWNED(r) strides[r] *= real(a.step_size);

@@ -2,6 +2,7 @@
 
 import _ctypes
 import ctypes
+import itertools
 import os
 import platform
 import tempfile
@@ -13,10 +14,12 @@ import psutil
 import torch
 
 from mixwell_kernels.errors import ToolchainError
-from mixwell_kernels.runtime import cxx
+from mixwell_kernels.runtime import blas, cxx, loaded
 from mixwell_kernels.runtime.backend import Backend, Kernel, Memory
 from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
+
+_libraries = itertools.count()
 
 
 class _Launch(ctypes.Structure):
@@ -25,13 +28,17 @@ class _Launch(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in ("next", "blocks", "threads", "shared")]
 
 
+def _fill(library: ctypes.CDLL, symbol: str, content: bytes) -> None:
+    (ctypes.c_char * len(content)).in_dll(library, symbol).raw = content
+
+
 class CpuKernel(Kernel):
     def __init__(self, backend: "CpuBackend", program: Program, name: str) -> None:
         super().__init__(Signature(program, name, backend.device))
         self._backend = backend
-        # A private copy: another process may evict the cached file at any time. The loader knows
-        # libraries by path, so the name holds the key.
-        with tempfile.NamedTemporaryFile(prefix=f"mixwell-{program.key()[:16]}-", suffix=".so") as file:
+        # A private copy: it has loaded numbers of its own, and another process may evict the cached file.
+        # The loader knows libraries by path, so no name is used twice.
+        with tempfile.NamedTemporaryFile(prefix=f"mixwell-{next(_libraries)}-", suffix=".so") as file:
             file.write(backend.compile(program))
             file.flush()
             try:
@@ -41,6 +48,10 @@ class CpuKernel(Kernel):
                     f"a compiled kernel did not load ({error}); set TMPDIR to a folder that allows execution"
                 ) from error
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        if program.loaded:
+            _fill(library, loaded.SYMBOL, program.loaded.content())
+        if hasattr(library, blas.SYMBOL):
+            _fill(library, blas.SYMBOL, blas.addresses())
         self._function = library[name]
         self._function.argtypes, self._function.restype = [ctypes.c_char_p, ctypes.c_void_p], None
 

@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver
 
 from mixwell_kernels.errors import DeviceError, ToolchainError
-from mixwell_kernels.runtime import nvrtc
+from mixwell_kernels.runtime import loaded, nvrtc
 from mixwell_kernels.runtime.backend import Backend, HostBuffer, Kernel, Launch, Memory
 from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
@@ -42,6 +42,15 @@ def _unload(context: _Context, module: Any) -> None:
         driver.cuModuleUnload(module)
 
 
+def _fill(module: Any, content: bytes, device: int) -> None:
+    """It has finished when this returns, since the kernel may be launched on any stream."""
+    found = driver.cuModuleGetGlobal(module, loaded.SYMBOL.encode())
+    _checked(found)
+    stream = torch.cuda.Stream(device)
+    _checked(driver.cuMemcpyHtoDAsync(found[1], content, len(content), stream.cuda_stream))
+    stream.synchronize()
+
+
 class CudaKernel(Kernel):
     def __init__(self, backend: "CudaBackend", program: Program, name: str) -> None:
         super().__init__(Signature(program, name, backend.device))
@@ -51,6 +60,8 @@ class CudaKernel(Kernel):
             module = _checked(driver.cuModuleLoadData(cubin))
             weakref.finalize(self, _unload, self._context, module).atexit = False
             self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+            if program.loaded:
+                _fill(module, program.loaded.content(), self._index)
             declared = _FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
             static = _checked(driver.cuFuncGetAttribute(declared, self._function))
             dynamic = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

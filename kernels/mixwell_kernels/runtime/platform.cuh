@@ -11,6 +11,12 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
+// Declares the numbers that the loader fills in; see loaded.py.
+#define MW_LOADED(NUMBERS, SIZES)                                                           \
+  struct LoadedValues { double doubles[NUMBERS]; float floats[NUMBERS]; int sizes[SIZES]; }; \
+  MW_LOADED_STORAGE(12 * NUMBERS + 4 * SIZES + 8)                                            \
+  template <class T> MW_INLINE T number(int k) { return sizeof(T) == 4 ? T(mw_loaded.floats[k]) : T(mw_loaded.doubles[k]); }
+
 #ifdef __CUDACC__
 
 #define MW_GPU 1
@@ -20,6 +26,7 @@ using u64 = unsigned long long;
 #define MW_PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define MW_UNROLL_BY(n) MW_PRAGMA(unroll(n))
 #define MW_SIMD(...)
+#define MW_LOADED_STORAGE(bytes) extern "C" { __constant__ LoadedValues mw_loaded; }
 #define MW_KERNEL(name, Args, ...) \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Args a)
 
@@ -41,6 +48,10 @@ template <class T> MW_INLINE T* shared_memory() {
 #define MW_UNROLL
 #define MW_PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define MW_UNROLL_BY(n)
+// Defined where the compiler cannot see it, so that it is taken for a constant whose value is not known.
+#define MW_LOADED_STORAGE(bytes)                                                                       \
+  asm(".pushsection .bss\n.balign 8\n.globl mw_loaded\nmw_loaded:\n.zero " #bytes "\n.popsection"); \
+  extern "C" const LoadedValues mw_loaded;
 #define MW_KERNEL(name, Args, ...)                                                         \
   static void name##_block(const Args& a);                                                 \
   extern "C" __attribute__((visibility("default"))) void name(const Args* a, mw::Launch* launch) { \

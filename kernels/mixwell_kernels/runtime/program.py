@@ -3,10 +3,12 @@
 import functools
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+
+from mixwell_kernels.runtime.loaded import Loaded
 
 SOURCE_ROOT = Path(__file__).resolve().parent.parent
 C_TYPES = {
@@ -29,6 +31,7 @@ class Program:
     source: str
     constants: tuple[tuple[str, Constant], ...] = ()
     prelude: str = ""
+    loaded: Loaded | None = None  # the compiled code depends on how many numbers these are, and no more
 
     @classmethod
     def of(cls, source: str, prelude: str = "", **constants: Constant) -> "Program":
@@ -43,7 +46,15 @@ class Program:
                 lines.append(f"using {name} = {C_TYPES[value]};")
             else:
                 lines.append(f"#define {name} {int(value)}")
+        lines += [self.loaded.declaration()] if self.loaded else []
         return "\n".join([*lines, self.prelude, f'#include "{self.source}"', ""])
+
+    def with_values(self, loaded: Loaded | None) -> "Program":
+        return replace(self, loaded=loaded)
+
+    def listing(self) -> str:
+        """The source, with its loaded numbers, for a user to read."""
+        return self.text() + (self.loaded.listing() if self.loaded else "")
 
     def expanded(self) -> str:
         """The translation unit followed by every file that it can include."""

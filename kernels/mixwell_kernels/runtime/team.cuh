@@ -28,7 +28,7 @@ template <int SIZE, bool CONVERGED = false> struct Team {
 #endif
   }
 
-  // Reduces N values at once, in place: their shuffles overlap, and a block meets only twice.
+  // Reduces N values at once, in place: their shuffles overlap, and a block meets only two or three times.
   template <class T, int N, class Combine> static MW_INLINE void reduce(T (&values)[N], Combine combine) {
 #if MW_GPU
     MW_UNROLL
@@ -43,11 +43,16 @@ template <int SIZE, bool CONVERGED = false> struct Team {
         for (int i = 0; i < N; ++i) partial[lane() / 32][i] = values[i];
       }
       __syncthreads();
+      if constexpr (N > 8) {  // each is added up by one member, in the same order
+        for (int i = lane(); i < N; i += SIZE)
+          for (int warp = 1; warp < SIZE / 32; ++warp) partial[0][i] = combine(partial[0][i], partial[warp][i]);
+        __syncthreads();
+      }
       MW_UNROLL
       for (int i = 0; i < N; ++i) {
         values[i] = partial[0][i];
         MW_UNROLL
-        for (int warp = 1; warp < SIZE / 32; ++warp) values[i] = combine(values[i], partial[warp][i]);
+        for (int warp = 1; N <= 8 && warp < SIZE / 32; ++warp) values[i] = combine(values[i], partial[warp][i]);
       }
       __syncthreads();
     }

@@ -1,10 +1,9 @@
 // A chain's vectors, spread over its team, and the interface that a density implements.
 //
-// The program defines real, DIM, TEAM, IN_STEP, BLOCK, SCRATCH (reals for each team) and
-// SCRATCH_IS_SHARED, and before the sampler a
+// The program defines real, DIM, TEAM, IN_STEP and BLOCK, and before the sampler a
 //
 //   struct Density {
-//     Density(const real* constants, const int* indices, real* scratch);
+//     Density(const real* constants, const int* indices, real* scratch, real* workspace);
 //     // The whole team calls this. Sets the gradient and, if asked, returns the log density.
 //     double evaluate(const Vector& position, Vector& gradient, bool wants_value);
 //   };

@@ -86,8 +86,8 @@ def indexed_by_step(sequence):
             [
                 X,
                 NodeSpec("sum", (0,), (0,)),
-                NodeSpec("broadcast", (1,), (2000, 2000), (2000, 2000)),
-                NodeSpec("inverse", (2,), shape=(2000, 2000)),
+                NodeSpec("broadcast", (1,), (3300, 3300), (3300, 3300)),
+                NodeSpec("inverse", (2,), shape=(3300, 3300)),
             ],
             LimitError,
             "4,294,967,296 elements",
@@ -117,7 +117,11 @@ def test_code_depends_on_shapes_alone(team, gpu):
 
 def test_a_likelihood_and_its_gradient_are_one_pass_that_stores_nothing_per_row():
     code = hierarchical(0).code(32, True)
-    assert code.text.count("// 5000 rows") == 1 and code.scratch < 400
+    assert (
+        code.text.count("// rows") == 3
+        and code.text.count("mw::softplus(") == code.text.count("mw::sigmoid(") == 2
+        and code.scratch < 400
+    )
 
 
 def test_the_work_of_a_gather_does_not_depend_on_the_number_of_groups():

@@ -34,7 +34,7 @@ CASES = {
         lambda a: torch.stack([a[0], a[3] * a[0] + a[1]]),
     ),
     Op.MATMUL: (lambda a: a @ a, lambda a: a @ a),
-    Op.CHOLESKY: (lambda a: a.apply(Op.CHOLESKY), lambda a: torch.linalg.cholesky(a.tril() + a.tril(-1).T)),
+    Op.CHOLESKY: (lambda a: a.apply(Op.CHOLESKY), lambda a: torch.linalg.cholesky(mirrored(a))),
     Op.TRIANGULAR_SOLVE: (
         lambda a: a.apply(Op.TRIANGULAR_SOLVE, a * a, attributes=[0]),
         lambda a: torch.linalg.solve_triangular(a, a * a, upper=True),
@@ -42,9 +42,23 @@ CASES = {
     Op.INVERSE: (lambda a: a.apply(Op.INVERSE), torch.linalg.inv),
     Op.LOG_ABS_DET: (lambda a: a.apply(Op.LOG_ABS_DET), lambda a: a.slogdet().logabsdet),
     Op.DET_SIGN: (lambda a: (-a).apply(Op.DET_SIGN), lambda a: (-a).slogdet().sign),
+    Op.CHOLESKY_INVERSE: (lambda a: a.apply(Op.CHOLESKY_INVERSE), lambda a: mirrored(a).inverse()),
+    Op.CHOLESKY_LOG_DET: (lambda a: a.apply(Op.CHOLESKY_LOG_DET), lambda a: mirrored(a).logdet() / 2),
+    Op.CHOLESKY_SOLVE: (
+        lambda a: a.apply(Op.CHOLESKY_SOLVE, a * a),
+        lambda a: mirrored(a).inverse() @ (a * a),
+    ),
+    Op.MAHALANOBIS: (
+        lambda a: a.apply(Op.MAHALANOBIS, a),
+        lambda a: (a.T @ mirrored(a).inverse() @ a).diagonal()[None],
+    ),
 }
-# Only lowering makes the first. The others are the parts of a loop, which test_scans.py covers.
-WITHOUT_A_CASE = {Op.STORED, Op.ARGUMENT, Op.RECURRENCE, Op.HISTORY}
+# Only lowering makes the first two. The others are the parts of a loop, which test_scans.py covers.
+WITHOUT_A_CASE = {Op.STORED, Op.TRIANGULAR_INVERSE, Op.ARGUMENT, Op.RECURRENCE, Op.HISTORY}
+
+
+def mirrored(a):
+    return a.tril() + a.tril(-1).T
 
 
 def has_own(op, rule):

@@ -258,7 +258,7 @@ def test_a_python_loop_compiles_in_pieces(device, monkeypatch, steps):
 
 
 def test_a_loop_with_very_many_functions_calls_them_on_a_gpu(device, monkeypatch):
-    assert "call_" not in density_of(mx.Model(unrolled(12), {"x": mx.real(12)})).code(8, True).text
+    assert "= call_" not in density_of(mx.Model(unrolled(12), {"x": mx.real(12)})).code(8, True).text
     monkeypatch.setattr(pieces, "_MAX_INLINED", 200)
     assert "mw::tanh(v" not in check(unrolled(12), device, 8).code(8, True).text
 

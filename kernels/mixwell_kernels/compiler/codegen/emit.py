@@ -1,39 +1,36 @@
 """Writes scheduled loops as a C++ `Density`. Only numbers and the compiler's own names reach the text."""
 
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mixwell_kernels.compiler.codegen import pieces as long_code
+from mixwell_kernels.compiler.codegen.doubles import Doubles
+from mixwell_kernels.compiler.codegen.layout import Memory, Sizes
 from mixwell_kernels.compiler.codegen.pieces import Piece, check_length, cut, is_declared, is_long
 from mixwell_kernels.compiler.codegen.schedule import Loop, Statement, instructions
-from mixwell_kernels.compiler.codegen.tables import Tables
-from mixwell_kernels.compiler.graph.interpret import Interpreter
+from mixwell_kernels.compiler.codegen.tables import CPU_TILE, Tables
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering.lower import Lowered
-from mixwell_kernels.compiler.lowering.scalars import INTEGERS, Expr, Grouping, Kind, Region
+from mixwell_kernels.compiler.lowering.scalars import INTEGERS, Expr, Grouping, Kind, Operand, Region, Spare
 from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE
+from mixwell_kernels.runtime.loaded import LoadedWriter
 
-_CPU_TILE = 256
-_MAX_DOUBLES = 500  # operations that are repeated in double
+_MAX_FIXED_IN_SCAN = 4096  # in a scan's step, a size up to this is of its state and not of the data
 _GPU_TILE_INSTRUCTIONS = 200
-_HEADER = """\
-#include "compiler/ops/collective.cuh"
-#include "compiler/ops/distribution_functions.cuh"
-#include "compiler/ops/matrices.cuh"
-#include "compiler/ops/special.cuh"
-"""
+_MAX_COPIES = 8  # of one function
+_COSTLY = 60  # instructions
+_HEADERS = ("collective", "distribution_functions", "special")
 _DENSITY = """\
 struct Density {
   const real* __restrict__ constants;
   const int* __restrict__ indices;
-  real* scratch;
+  real *scratch, *workspace;
 
-  MW_INLINE Density(const real* constants, const int* indices, real* scratch)
-      : constants(constants), indices(indices), scratch(scratch) {}
+  MW_INLINE Density(const real* constants, const int* indices, real* scratch, real* workspace)
+      : constants(constants), indices(indices), scratch(scratch), workspace(workspace) {}
 
   MW_INLINE double evaluate(const Vector& position, Vector& gradient, bool) const {"""
 
@@ -41,7 +38,7 @@ struct Density {
 @dataclass(frozen=True)
 class Source:
     text: str
-    scratch: int  # reals for each team
+    memory: Memory
     tables: Tables
 
 
@@ -54,17 +51,19 @@ class _Passed(NamedTuple):
 
 
 def emit(
-    lowered: Lowered, statements: list[Statement], interpreter: Interpreter, team: int, gpu: bool
+    lowered: Lowered,
+    statements: list[Statement],
+    loaded: LoadedWriter,
+    team: int,
+    gpu: bool,
+    scratch_limit: int | None = None,
 ) -> Source:
-    return _Writer(Tables(interpreter, team, gpu), team, gpu).write(lowered, statements)
-
-
-def literal(value: float, kind: str) -> str:
-    if math.isfinite(value):
-        return f"{kind}({value!r})"
-    if math.isnan(value):
-        return f"mw::not_a_number<{kind}>()"
-    return f"({'-' * (value < 0)}mw::infinity<{kind}>())"
+    """`scratch_limit` is in reals. What does not fit goes to the workspace."""
+    model = lowered.model
+    shapes = [(*x.shape, x.size, x.offset) for x in model.parameters.values()]
+    sizes = Sizes(loaded, {model.graph.dim, *(n for shape in shapes for n in shape)})
+    writer = _Writer(Tables(model.host, sizes, team, gpu), sizes, Doubles.of(lowered.value), team, gpu)
+    return writer.write(lowered, statements, scratch_limit)
 
 
 def _type_of(expr: Expr) -> str:
@@ -77,53 +76,45 @@ def _function(op: Op) -> str:
     return f"MW_NOINLINE real call_{op}({', '.join(f'real {x}' for x in names)}) {{ return {body}; }}"
 
 
-def _value_arithmetic(value: Expr, ops: tuple[Op, ...]) -> list[Expr]:
-    """The last sums and products of the log density, and the totals in them. These run in double."""
-    found, pending = {value}, [value]
-    while pending:
-        expr = pending.pop()
-        fresh = set(expr.args) - found if expr.op in ops else set()
-        found |= fresh
-        pending += fresh
-    return sorted(expr for expr in found if expr.op in ops or (expr.op, expr.detail) == (Kind.TOTAL, Op.ADD))
-
-
 class _Writer:
-    def __init__(self, tables: Tables, team: int, gpu: bool) -> None:
-        self._tables, self._team, self._gpu = tables, team, gpu
+    def __init__(self, tables: Tables, sizes: Sizes, doubles: Doubles, team: int, gpu: bool) -> None:
+        self._tables, self._sizes, self._doubles, self._team, self._gpu = tables, sizes, doubles, team, gpu
         self._lines, self._depth = [_DENSITY], 2
-        self._regions: dict[Region, int] = {}
-        self._scratch = 0
-        self._doubles: set[Expr] = set()  # computed in double, whatever `real` is
+        self._memory = Memory(sizes)
+        self._headers = {f"compiler/ops/{name}.cuh" for name in _HEADERS}
+        self._in_scan = False
         self._called: set[Op] = set()  # operations that have a function, where an unrolled loop has many
         self._calling = False
         self._unsynced: set[Region] = set()  # written since the last sync
         self._alone = False  # only the first member runs the statements being written
         self._grouping: Grouping | None = None  # orders the rows of the shared loop being written
 
-    def write(self, lowered: Lowered, statements: list[Statement]) -> Source:
+    def write(self, lowered: Lowered, statements: list[Statement], scratch_limit: int | None) -> Source:
         check_length(statements)
-        doubles = _value_arithmetic(lowered.value, (Op.ADD, Op.MUL))
-        if len(doubles) > _MAX_DOUBLES:
-            doubles = _value_arithmetic(lowered.value, (Op.ADD,))
-        self._doubles = set(doubles)
-        self._line(f"position.store({self._memory(lowered.position)});")
+        last, self._function_counts = set(self._doubles.last), long_code.function_counts(statements)
+        self._memory.add(lowered.position, fixed=True)
+        self._line(f"position.store({self._memory.pointer(lowered.position)});")
         self._line("Team::sync();")
-        terms = [x for x in doubles if x.op is Kind.TOTAL]
-        operands = (arg for x in doubles if x.op is not Kind.TOTAL for arg in x.args)
-        terms += [arg for arg in operands if arg not in self._doubles]
+        terms = [arg for x in self._doubles.last for arg in x.args if arg not in last]
         self._statements(statements, [lowered.violations, *(terms or [lowered.value])])
         self._sync()  # also keeps the next evaluation's position from overtaking a slow reader
-        self._line(f"gradient.load({self._memory(lowered.gradient)});")
-        for expr in doubles:
-            if expr.op is not Kind.TOTAL:
-                form = ELEMENTWISE[expr.op].cpp.format(*map(self._double, expr.args))
-                self._line(f"const double w{expr.number} = {form};")
+        self._line(f"gradient.load({self._memory.pointer(lowered.gradient)});")
+
+        def double(expr: Expr) -> str:
+            return f"w{expr.number}" if expr in last else self._double(expr)
+
+        for expr in self._doubles.last:
+            self._line(
+                f"const double w{expr.number} = {ELEMENTWISE[expr.op].cpp.format(*map(double, expr.args))};"
+            )
         if lowered.violations.op is not Kind.LITERAL or lowered.violations.detail:
             self._line(f"if ({self._name(lowered.violations)} > 0) return -mw::infinity<double>();")
-        self._line(f"return {self._double(lowered.value)};")
-        text = "\n".join([_HEADER, *map(_function, sorted(self._called)), *self._lines, "  }", "};"])
-        return Source(text, self._scratch, self._tables)
+        self._line(f"return {double(lowered.value)};")
+        self._tables.finish()
+        self._memory.place(scratch_limit)
+        includes = [f'#include "{header}"' for header in sorted(self._headers)]
+        text = "\n".join([*includes, "", *map(_function, sorted(self._called)), *self._lines, "  }", "};"])
+        return Source(self._sizes.filled_in(text), self._memory, self._tables)
 
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -136,29 +127,28 @@ class _Writer:
         self._depth -= 1
         self._line(closing)
 
-    def _offset(self, region: Region) -> int:
-        if region not in self._regions:
-            self._regions[region] = self._scratch
-            self._scratch += region.size
-        return self._regions[region]
+    def _is_fixed(self, size: int) -> bool:
+        return self._sizes.is_fixed(size) or (self._in_scan and abs(size) <= _MAX_FIXED_IN_SCAN)
 
-    def _memory(self, region: Region, offset: int = 0) -> str:
-        return f"scratch + {self._offset(region) + offset}"
+    def _pointer(self, region: Region) -> str:
+        self._memory.add(region, self._is_fixed(region.size))
+        return self._memory.pointer(region)
 
     def _cell(self, expr: Expr) -> str:
+        fixed = self._memory.add(expr.region, self._is_fixed(expr.region.size))
         if expr.detail is None:
-            return f"scratch[{self._offset(expr.region)} + {self._name(expr.args[-1])}]"
-        return f"scratch[{self._offset(expr.region) + expr.detail}]"
+            return self._memory.cell(expr.region, self._name(expr.args[-1]))
+        return self._memory.cell(expr.region, str(expr.detail) if fixed else self._sizes(expr.detail))
 
     def _name(self, expr: Expr) -> str:
         if expr.op is Kind.LITERAL:
-            return literal(expr.detail, "real")
+            return self._sizes.loaded.number(expr.detail, "real")
         return f"{'i' if expr.op in INTEGERS else 'v'}{expr.number}"
 
     def _double(self, expr: Expr) -> str:
         if expr.op is Kind.LITERAL:
-            return literal(expr.detail, "double")
-        return f"w{expr.number}" if expr in self._doubles else f"double({self._name(expr)})"
+            return self._sizes.loaded.number(expr.detail, "double")
+        return f"w{expr.number}" if self._doubles.in_place(expr) else f"double({self._name(expr)})"
 
     def _sync(self) -> None:
         if not self._alone and not self._lines[-1].endswith("Team::sync();"):
@@ -182,7 +172,7 @@ class _Writer:
         counts, suffix = Counter[str](), len(self._lines)
         for expr in (expr for piece in pieces for expr in piece.exports):
             names = [(_type_of(expr), self._name(expr))]
-            names += [("double", self._double(expr))] * (expr.op is Kind.TOTAL and expr in self._doubles)
+            names += [("double", self._double(expr))] * self._doubles.in_place(expr)
             cells[expr] = [_Passed(kind, x, f"{kind}s{suffix}[{counts[kind]}]") for kind, x in names]
             counts.update(kind for kind, _ in names)
         arrays = {kind: f"{kind}s{suffix}" for kind in counts}
@@ -215,7 +205,11 @@ class _Writer:
                 self._member_loop(statement)
 
     def _statement(self, expr: Expr) -> None:
-        if is_declared(expr):
+        if expr in self._doubles.precise:
+            form = ELEMENTWISE[expr.op].cpp.format(*map(self._double, expr.args))
+            self._line(f"const double w{expr.number} = {form};")
+            self._line(f"const real v{expr.number} = real(w{expr.number});")
+        elif is_declared(expr):
             self._line(f"const {_type_of(expr)} {self._name(expr)} = {self._form(expr)};")
         elif expr.op is Kind.STORE:
             guard = "" if self._alone else "if (Team::lane() == 0) "
@@ -226,10 +220,24 @@ class _Writer:
                 self._sync()
         elif expr.op is Kind.ROUTINE:
             routine = expr.detail
-            regions = [*routine.regions, *[Region(routine.spare * self._team)] * bool(routine.spare)]
-            sizes, memory = ", ".join(str(int(n)) for n in routine.sizes), map(self._memory, regions)
-            self._line(f"{routine.name}<{sizes}>({', '.join(memory)});")
+            self._headers.add(routine.header)
+            template = f"<{', '.join(str(int(n)) for n in routine.template)}>" * bool(routine.template)
+            self._line(f"{routine.name}{template}({', '.join(map(self._argument, routine.arguments))});")
             self._sync()
+
+    def _argument(self, argument: Region | Spare | Operand | int) -> str:
+        if isinstance(argument, int):
+            return self._sizes(argument)
+        if isinstance(argument, Spare):
+            argument = Region(argument.reals + argument.per_member * self._team)
+            self._memory.add(argument, fixed=True)
+        if isinstance(argument, Region):
+            return self._pointer(argument)
+        source, offset, *_ = argument
+        start = self._pointer(source) if isinstance(source, Region) else self._tables.whole(source)
+        start += f" + {self._name(offset) if isinstance(offset, Expr) else self._sizes(offset)}"
+        strides = map(self._sizes, (argument.matrix, argument.row, argument.column))
+        return f"{{{start}, {', '.join(strides)}}}"
 
     def _form(self, expr: Expr) -> str:
         args = [self._name(arg) for arg in expr.args]
@@ -237,32 +245,38 @@ class _Writer:
             if self._calling and operation.cost > 1:
                 self._called.add(operation.op)
                 return f"call_{operation.op}({', '.join(args)})"
-            return (operation.loop_form if expr.free else operation.cpp).format(*args)
+            form = (operation.loop_form if expr.free else operation.cpp).format(*args)
+            if self._gpu and self._function_counts[operation.op] > _MAX_COPIES:
+                # In double, or for the costliest, the copies would take most of the time to compile.
+                self._called.add(operation.op)
+                call = f"call_{operation.op}({', '.join(args)})"
+                return call if operation.cost >= _COSTLY else f"sizeof(real) == 8 ? {call} : {form}"
+            return form
         match expr.op:
             case Kind.VARIABLE if self._grouping:
-                return f"indices[{self._tables.ordering(self._grouping, 'rows')} + at]"
+                return self._tables.ordering(self._grouping, "rows")
             case Kind.VARIABLE:
                 return "at"
             case Kind.AFFINE:
                 factors, offset = expr.detail
-                terms = [x if n == 1 else f"{n} * {x}" for n, x in zip(factors, args, strict=True)]
-                return " + ".join(terms + [str(offset)] * bool(offset))
-            case Kind.QUOTIENT | Kind.REMAINDER:
-                return f"int(u32({args[0]}) {'/' if expr.op is Kind.QUOTIENT else '%'} {expr.detail}u)"
+                terms = [
+                    x if n == 1 else f"{self._sizes(n)} * {x}" for n, x in zip(factors, args, strict=True)
+                ]
+                return " + ".join([*terms, self._sizes(offset)] if offset else terms)
+            case Kind.QUOTIENT:
+                return self._sizes.quotient(args[0], expr.detail)
+            case Kind.REMAINDER:
+                return (
+                    f"{args[0]} - {self._sizes(expr.detail)} * {self._sizes.quotient(args[0], expr.detail)}"
+                )
             case Kind.LOAD:
                 return self._cell(expr)
             case Kind.DATUM | Kind.LOOKUP:
-                offset, axes = self._tables.entry(expr, self._grouping)
-                address = str(offset)
-                for place, variable in enumerate(axes):
-                    stride = math.prod(later.extent for later in axes[place + 1 :])
-                    turn = "at" if variable.shared else self._name(variable)
-                    address += f" + {turn}" if stride == 1 else f" + {stride} * {turn}"
-                return f"{'indices' if expr.op is Kind.LOOKUP else 'constants'}[{address}]"
+                return self._tables.entry(expr, self._grouping, self._name)
         raise AssertionError(f"{expr.op!r} has no value")
 
     def _start(self, result: Expr, name: str) -> None:
-        self._line(f"real {name} = {literal(0.0 if result.detail is Op.ADD else -math.inf, 'real')};")
+        self._line(f"real {name} = {'0' if result.detail is Op.ADD else '-mw::infinity<real>()'};")
 
     def _accumulate(self, result: Expr, name: str) -> None:
         term = self._name(result.args[0])
@@ -281,8 +295,8 @@ class _Writer:
             self._start(result, self._name(result))
         self._vectorise(loop, [self._name(result) for result in loop.results])
         if self._gpu:
-            self._line(f"MW_UNROLL_BY({self._gpu_tile(loop)})")
-        with self._block(f"for (int {turn} = 0; {turn} < {loop.variable.extent}; ++{turn})"):
+            self._line(f"MW_UNROLL_BY({self._gpu_tile(loop, most=8)})")
+        with self._block(f"for (int {turn} = 0; {turn} < {self._sizes(loop.variable.extent)}; ++{turn})"):
             self._body(loop)
             for result in loop.results:
                 self._accumulate(result, self._name(result))
@@ -290,107 +304,127 @@ class _Writer:
     def _serial_loop(self, loop: Loop) -> None:
         turn, updates, was_alone = self._name(loop.variable), loop.results[0].detail, self._alone
         self._sync()
-        self._line(f"// {loop.variable.extent} steps")
+        self._line("// a scan's steps")
+        steps, was_in_scan, self._in_scan = self._sizes(loop.variable.extent), self._in_scan, True
         self._alone = not loop.collective
         with self._block("if (Team::lane() == 0)" if self._alone else ""):
             for carry, _ in updates:
                 self._line(f"real {self._name(carry)} = {self._name(carry.args[0])};")
             self._line(f"MW_UNROLL_BY({self._gpu_tile(loop) if self._alone else 1})")
-            with self._block(f"for (int {turn} = 0; {turn} < {loop.variable.extent}; ++{turn})"):
+            with self._block(f"for (int {turn} = 0; {turn} < {steps}; ++{turn})"):
                 self._body(loop)
                 for carry, value in updates:
                     self._line(f"const real next{carry.number} = {self._name(value)};")
                 for carry, _ in updates:
                     self._line(f"{self._name(carry)} = next{carry.number};")
                 self._sync()
-        self._alone = was_alone
+        self._alone, self._in_scan = was_alone, was_in_scan
         self._sync()
 
-    def _gpu_tile(self, loop: Loop) -> int:
+    def _gpu_tile(self, loop: Loop, most: int = 4) -> int:
         """Rows in flight at once: enough to hide latency, few enough to spare the registers."""
         cost = instructions(loop.body, 1)
-        return next((tile for tile in (4, 2) if tile * cost <= _GPU_TILE_INSTRUCTIONS), 1)
+        return next((tile for tile in (most, 4, 2) if tile * cost <= _GPU_TILE_INSTRUCTIONS), 1)
 
     def _shared_loop(self, loop: Loop) -> None:
         extent, team = loop.variable.extent, self._team
         totals = [result for result in loop.results if result.op is Kind.TOTAL]
         grouped = [result for result in loop.results if result.op is Kind.GROUP_SUMS]
         self._grouping = grouped[0].detail if grouped else None
-        self._line(f"// {extent} rows")
+        self._line("// rows")
         for total in totals:
-            if total in self._doubles:
+            if total in self._doubles.totals:
                 self._line(f"double w{total.number} = 0;")
             else:
                 self._start(total, self._name(total))
         for result in grouped:
             region, groups = result.region, result.detail.groups
             for column in range(len(result.args)):
-                memory = f"{self._memory(region, column * groups)}, {self._memory(Region(groups + team))}"
-                self._line(f"GroupSums<{groups}> g{result.number}_{column}({memory});")
-        tile = self._gpu_tile(loop) if self._gpu else min(_CPU_TILE, extent)
-        tiled = extent - extent % (tile * team) if tile > 1 else 0
-        if tiled:
-            self._tiles(loop, 0, tiled, tile)
-        if tiled < extent:
-            self._tiles(loop, tiled, extent, 1 if self._gpu else extent - tiled)
+                sums = f"{self._pointer(region)} + {self._sizes(column * groups)}"
+                self._memory.add(partials := Region(groups + team), self._is_fixed(groups))
+                memory = f"{sums}, {self._pointer(partials)}, {self._sizes(groups)}"
+                self._line(f"GroupSums g{result.number}_{column}({memory});")
+        fixed = self._is_fixed(extent)
+        end, tile = str(extent) if fixed else self._sizes(extent), self._gpu_tile(loop)
+        if not self._gpu:
+            count = end if fixed and extent <= CPU_TILE else f"mw::min({CPU_TILE}, {end} - first)"
+            self._tiles(loop, f"int first = 0; first < {end}; first += {CPU_TILE}", CPU_TILE, count)
+        else:
+            tiled = tile > 1 and not (fixed and extent < tile * team)
+            rolled = (
+                not fixed
+                or extent > 2 * tile * team
+                or instructions(loop.body, 1) > _GPU_TILE_INSTRUCTIONS / 8
+            )
+            whole = f"{end} - {end} % {tile * team}" if tiled else "0"
+            if tiled:
+                self._line("MW_UNROLL_BY(1)" if not fixed or extent > 3 * tile * team else "MW_UNROLL")
+                self._tiles(loop, f"int first = 0; first < {whole}; first += {tile * team}", tile, str(tile))
+            if not (tiled and fixed and extent % (tile * team) == 0):
+                self._line("MW_UNROLL_BY(1)" if rolled else "MW_UNROLL")
+                turns = f"int first = {whole}; first < {end}; first += {team}"
+                self._tiles(loop, turns, 1, "1", f" if (first + Team::lane() < {end})")
         self._unsynced.update(result.region for result in loop.results if result.op is Kind.STORE)
         self._finish_totals(totals)
         if self._grouping:
             self._sync()
-            bounds = self._tables.ordering(self._grouping, "bounds")
+            bounds = self._tables.bounds(self._grouping)
             for result in grouped:
                 for column in range(len(result.args)):
-                    self._line(f"g{result.number}_{column}.finish(indices + {bounds});")
+                    self._line(f"g{result.number}_{column}.finish({bounds});")
             self._sync()
         self._grouping = None
 
-    def _tiles(self, loop: Loop, begin: int, end: int, tile: int) -> None:
+    def _tiles(self, loop: Loop, turns: str, tile: int, count: str, guard: str = "") -> None:
         """A tile's rows are independent. Group sums and double sums, which are not, follow the tile."""
         team = self._team
-        summed = (result for result in loop.results if result.op is Kind.TOTAL)
-        totals = {x: f"{'p' if x in self._doubles else 'v'}{x.number}" for x in summed}
+        summed = [result for result in loop.results if result.op is Kind.TOTAL]
+        precise = [x for x in summed if x in self._doubles.totals and x.args[0] in self._doubles.precise]
+        totals = {
+            x: f"{'p' if x in self._doubles.totals else 'v'}{x.number}" for x in summed if x not in precise
+        }
         grouped = {
             f"g{result.number}_{column}": value
             for result in loop.results
             if result.op is Kind.GROUP_SUMS
             for column, value in enumerate(result.args)
         }
-        rows = f"for (int t = 0; t < {tile}; ++t)"
-        costly = tile == 1 and instructions(loop.body, 1) > _GPU_TILE_INSTRUCTIONS / 8
-        if end - begin > 2 * tile * team or costly:
-            self._line("MW_UNROLL_BY(1)")
-        with self._block(f"for (int first = {begin} + Team::lane(); first < {end}; first += {tile * team})"):
-            for total in filter(self._doubles.__contains__, totals):
+        rows = "for (int t = 0; t < count; ++t)"
+        with self._block(f"for ({turns}){guard}"):
+            self._line(f"const int count = {count};")
+            for total in filter(self._doubles.totals.__contains__, totals):
                 self._start(total, totals[total])
             for name in grouped:
                 self._line(f"real {name}_tile[{tile}];")
-            self._vectorise(loop, list(totals.values()))
+            self._vectorise(loop, [*totals.values(), *(f"w{x.number}" for x in precise)])
             self._line("MW_UNROLL")
             with self._block(rows):
-                self._line(f"const int at = first + t * {team};")
+                self._line(f"const int at = first + Team::lane() + t * {team};")
                 self._body(loop)
                 for result in loop.results:
                     if result.op is Kind.STORE:
                         self._line(f"{self._cell(result)} = {self._name(result.args[0])};")
                 for total, name in totals.items():
                     self._accumulate(total, name)
+                for total in precise:
+                    self._line(f"w{total.number} += {self._double(total.args[0])};")
                 for name, value in grouped.items():
                     self._line(f"{name}_tile[t] = {self._name(value)};")
             for total in totals:
-                if total in self._doubles:
+                if total in self._doubles.totals:
                     self._line(f"w{total.number} += p{total.number};")
             if self._grouping:
                 self._line("MW_UNROLL")
                 with self._block(rows):
-                    slots = self._tables.ordering(self._grouping, "slots")
-                    self._line(f"const int slot = indices[{slots} + first + t * {team}];")
+                    self._line(f"const int at = first + Team::lane() + t * {team};")
+                    self._line(f"const int slot = {self._tables.ordering(self._grouping, 'slots')};")
                     for name in grouped:
                         self._line(f"{name}.add(slot, {name}_tile[t]);")
 
     def _finish_totals(self, totals: list[Expr]) -> None:
-        sums = [t for t in totals if t not in self._doubles and t.detail is Op.ADD]
+        sums = [t for t in totals if t not in self._doubles.totals and t.detail is Op.ADD]
         for kind, combine, names in (
-            ("double", "Add", [f"w{t.number}" for t in totals if t in self._doubles]),
+            ("double", "Add", [f"w{t.number}" for t in totals if t in self._doubles.totals]),
             ("real", "Add", [f"v{t.number}" for t in sums]),
             ("real", "Larger", [f"v{t.number}" for t in totals if t.detail is Op.MAXIMUM]),
         ):
@@ -400,5 +434,5 @@ class _Writer:
                     self._line(f"Team::reduce(all, Team::{combine}{{}});")
                     self._line(" ".join(f"{name} = all[{i}];" for i, name in enumerate(names)))
         for total in totals:
-            if total in self._doubles:
+            if total in self._doubles.totals:
                 self._line(f"const real v{total.number} = real(w{total.number});")

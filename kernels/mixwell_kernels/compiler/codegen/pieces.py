@@ -3,11 +3,13 @@
 Compilers take more than linear time over one huge function, mostly to allocate its registers.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mixwell_kernels.compiler import limits
 from mixwell_kernels.compiler.codegen.schedule import Loop, Statement
+from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering.scalars import EFFECTS, Expr, Kind
 from mixwell_kernels.compiler.ops.elementwise import COSTS
 from mixwell_kernels.errors import LimitError
@@ -38,6 +40,17 @@ def has_many_functions(statements: list[Statement]) -> bool:
     """So many that a copy of each would cost the CUDA compiler far more than all the rest."""
     costs = (COSTS.get(x.op, 0) for x in statements if isinstance(x, Expr))
     return sum(cost for cost in costs if cost > 1) > _MAX_INLINED
+
+
+def function_counts(statements: Iterable[Statement]) -> Counter[Op]:
+    """How often each operation that takes many instructions stands in the code."""
+    counts = Counter[Op]()
+    for x in statements:
+        if isinstance(x, Loop):
+            counts += function_counts(x.body)
+        elif isinstance(x.op, Op) and COSTS[x.op] > 1:
+            counts[x.op] += 1
+    return counts
 
 
 def check_length(statements: list[Statement]) -> None:

@@ -1,10 +1,10 @@
 """Lays folded data out in the order in which the generated loops read it.
 
-The layout depends on shapes alone, so new data of the same shape needs no new code.
+No value reaches the code, and no count of rows does; see layout.py.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,11 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from mixwell_kernels.compiler.codegen.layout import Sizes
 from mixwell_kernels.compiler.graph.interpret import Interpreter
+from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.lowering.scalars import Expr, Grouping, Index, Kind, Scalars
 from mixwell_kernels.errors import LimitError
+from mixwell_kernels.runtime import round_up
 
 MAX_TABLE_ELEMENTS = 1 << 30
+CPU_TILE = 256  # rows
+_CPU_PADDING = 8  # keeps the columns of a tile in different sets of the cache
 _ALIGNMENT = 32
 # On the CPU, neighbouring rows come from this many runs, so that they seldom add to the same group.
 _CPU_RUNS = 8
@@ -47,49 +52,131 @@ def order_rows(index: Integers, groups: int, lanes: int, gpu: bool) -> Ordering:
     return Ordering(rows, slots, np.concatenate([first, np.where(counts, sorted_slots[ends - 1] + 1, first)]))
 
 
+Fill = Callable[[], NDArray[Any]]
+
+
+@dataclass(eq=False)
+class _Sheet:
+    """Columns of one length, interleaved in blocks of rows. So only its start depends on the length."""
+
+    rows: int
+    block: int  # rows
+    pitch: int  # between the columns of a block
+    fills: list[Fill] = field(default_factory=list)
+    start: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return -(-self.rows // self.block), len(self.fills), self.pitch
+
+    def pack(self, packed: NDArray[Any]) -> None:
+        blocks = packed[self.start : self.start + math.prod(self.shape)].reshape(self.shape)
+        for column, fill in enumerate(self.fills):
+            padded = np.zeros(len(blocks) * self.block, packed.dtype)
+            padded[: self.rows] = fill()
+            blocks[:, column, : self.block] = padded.reshape(-1, self.block)
+
+
 @dataclass
+class _Zone:
+    size: int = 0
+    fills: list[tuple[int, Fill]] = field(default_factory=list)  # by offset
+
+    def reserve(self, size: int, fill: Fill) -> int:
+        offset = round_up(self.size, _ALIGNMENT if size >= _ALIGNMENT else 1)
+        self.size = offset + size
+        self.fills.append((offset, fill))
+        return offset
+
+
 class _Table:
-    dtype: type
-    size: int = 1
-    fillers: list[tuple[int, Callable[[], NDArray[Any]]]] = field(default_factory=list)  # by offset
+    """Entries of fixed sizes, then those whose sizes depend on the rows, then the sheets."""
+
+    def __init__(self, name: str, dtype: type) -> None:
+        self.name, self._dtype = name, dtype
+        self.fixed, self.long = _Zone(), _Zone()
+        self.sheets: dict[Any, _Sheet] = {}
+        self.size = 0
+
+    def long_start(self) -> int:
+        return round_up(self.fixed.size + 1, _ALIGNMENT)
+
+    def finish(self) -> None:
+        self.size = self.long_start() + self.long.size
+        for sheet in self.sheets.values():
+            sheet.start = round_up(self.size, _ALIGNMENT)
+            self.size = sheet.start + math.prod(sheet.shape)
+        if self.size > MAX_TABLE_ELEMENTS:
+            raise LimitError(
+                f"the model reads more than the limit of {MAX_TABLE_ELEMENTS:,} data elements; use less data"
+            )
 
     def pack(self) -> torch.Tensor:
-        packed: NDArray[Any] = np.zeros(self.size, self.dtype)
-        for offset, fill in self.fillers:
-            values = fill()
-            packed[offset : offset + values.size].reshape(values.shape)[...] = values
+        packed: NDArray[Any] = np.zeros(self.size, self._dtype)
+        for zone, start in (self.fixed, 0), (self.long, self.long_start()):
+            for offset, fill in zone.fills:
+                values = fill()
+                packed[start + offset :][: values.size].reshape(values.shape)[...] = values
+        for sheet in self.sheets.values():
+            sheet.pack(packed)
         return torch.from_numpy(packed)
 
 
 class Tables:
-    """Gives out offsets while code is written. `pack` fills them in."""
+    """Gives the C++ that reads an entry, while code is written. `pack` fills the entries in.
 
-    def __init__(self, interpreter: Interpreter, team: int, gpu: bool) -> None:
-        self._interpreter, self._team, self._gpu = interpreter, team, gpu
-        self._constants, self._indices = _Table(np.float64), _Table(np.int32)
-        self._offsets: dict[Any, int] = {}
+    In a shared loop that C++ may use `first`, a tile's first row, `t`, the turn within the tile, and `at`.
+    """
+
+    def __init__(self, interpreter: Interpreter, sizes: Sizes, team: int, gpu: bool) -> None:
+        self._interpreter, self._sizes, self._team, self._gpu = interpreter, sizes, team, gpu
+        self._constants, self._indices = _Table("constants", np.float64), _Table("indices", np.int32)
+        self._addresses: dict[Any, str] = {}
         self._orderings: dict[Grouping, Ordering] = {}
 
-    def entry(self, expr: Expr, grouping: Grouping | None) -> tuple[int, list[Expr]]:
-        """The offset of a datum's or a lookup's table, and its axes, slowest first."""
+    def entry(self, expr: Expr, grouping: Grouping | None, name: Callable[[Expr], str]) -> str:
+        """A datum or a lookup. `name` gives that of a loop's variable."""
         # Neighbouring lanes read neighbouring addresses; on the CPU, the innermost loop does.
         axes = sorted(expr.free, key=lambda v: (self._gpu and v.shared, v.depth))
         grouping = grouping if any(v.shared for v in axes) else None
+        extents = [variable.extent for variable in axes]
 
         def fill() -> NDArray[Any]:
             grids = np.ix_(*(self._turns(variable, grouping) for variable in axes))
-            values = self._read(expr, dict(zip(axes, grids, strict=True)))
-            return np.broadcast_to(values, [variable.extent for variable in axes])
+            return np.broadcast_to(self._read(expr, dict(zip(axes, grids, strict=True))), extents)
 
-        size = math.prod(variable.extent for variable in axes)
         table = self._indices if expr.op is Kind.LOOKUP else self._constants
-        return self._reserve((expr, grouping), table, size, fill), axes
+        if len(axes) == 1 and axes[0].shared:
+            return self._column((expr, grouping), table, extents[0], grouping, fill)
+        address = self._start((expr, grouping), table, extents, fill)
+        for place, variable in enumerate(axes):
+            stride, turn = math.prod(extents[place + 1 :]), "at" if variable.shared else name(variable)
+            address += f" + {turn}" if stride == 1 else f" + {self._sizes(stride)} * {turn}"
+        return f"{table.name}[{address}]"
 
-    def ordering(self, grouping: Grouping, part: Literal["rows", "slots", "bounds"]) -> int:
-        """The offset, among the indices, of one field of an `Ordering`."""
-        size = 2 * grouping.groups if part == "bounds" else grouping.labels.size
-        key = part, grouping
-        return self._reserve(key, self._indices, size, lambda: getattr(self._ordering(grouping), part))
+    def whole(self, node: Node) -> str:
+        """A pointer to all of a tensor of data, in row-major order."""
+        start = self._start(node, self._constants, node.shape, lambda: self._interpreter.fold(node).numpy())
+        return f"constants + {start}"
+
+    def ordering(self, grouping: Grouping, part: Literal["rows", "slots"]) -> str:
+        """This place's entry of one field of an `Ordering`."""
+
+        def fill() -> NDArray[Any]:
+            return getattr(self._ordering(grouping), part)
+
+        return self._column((part, grouping), self._indices, grouping.labels.size, grouping, fill)
+
+    def bounds(self, grouping: Grouping) -> str:
+        """A pointer to those of an `Ordering`."""
+        start = self._start(
+            grouping, self._indices, (2, grouping.groups), lambda: self._ordering(grouping).bounds
+        )
+        return f"indices + {start}"
+
+    def finish(self) -> None:
+        self._constants.finish()
+        self._indices.finish()
 
     def pack(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The float64 constants and the int32 indices."""
@@ -99,17 +186,30 @@ class Tables:
     def bytes(self) -> int:
         return 8 * self._constants.size + 4 * self._indices.size
 
-    def _reserve(self, key: Any, table: _Table, size: int, fill: Callable[[], NDArray[Any]]) -> int:
-        if key not in self._offsets:
-            offset = table.size + (-table.size % _ALIGNMENT if size >= _ALIGNMENT else 0)
-            if offset + size > MAX_TABLE_ELEMENTS:
-                raise LimitError(
-                    f"the model reads more than the limit of {MAX_TABLE_ELEMENTS:,} data elements; use "
-                    "less data"
-                )
-            self._offsets[key], table.size = offset, offset + size
-            table.fillers.append((offset, fill))
-        return self._offsets[key]
+    def _start(self, key: Any, table: _Table, shape: Sequence[int], fill: Fill) -> str:
+        if key not in self._addresses:
+            if all(map(self._sizes.is_fixed, shape)):
+                self._addresses[key] = str(table.fixed.reserve(math.prod(shape), fill))
+            else:
+                offset = self._sizes.loaded.size(table.long.reserve(math.prod(shape), fill))
+                self._addresses[key] = f"{self._sizes.later(table.long_start)} + {offset}"
+        return self._addresses[key]
+
+    def _column(self, key: Any, table: _Table, rows: int, grouping: Grouping | None, fill: Fill) -> str:
+        if self._sizes.is_fixed(rows):
+            return f"{table.name}[{self._start(key, table, [rows], fill)} + at]"
+        if (name := (table.name, rows, grouping)) not in self._addresses:
+            block = self._team if self._gpu else CPU_TILE
+            made = table.sheets[name] = _Sheet(rows, block, block if self._gpu else block + _CPU_PADDING)
+            self._addresses[name] = self._sizes.loaded.size(lambda: made.start)
+        sheet = table.sheets[name]
+        if key not in self._addresses:
+            start, width = self._addresses[name], self._sizes.later(lambda: len(sheet.fills) * sheet.pitch)
+            own = len(sheet.fills) * sheet.pitch
+            place = f"Team::lane())[t * {width} + {own}]" if self._gpu else f"{own})[t]"
+            self._addresses[key] = f"({table.name} + {start} + u32(first) / {sheet.block} * {width} + {place}"
+            sheet.fills.append(fill)
+        return self._addresses[key]
 
     def _ordering(self, grouping: Grouping) -> Ordering:
         if grouping not in self._orderings:

@@ -36,9 +36,11 @@ class Model:
     def log_jacobian(self) -> Node:
         return self._total([term.node for term in self.terms if term.role == "jacobian"])
 
-    def violations(self) -> Node:
-        """How many required conditions fail."""
-        return self._total([t.node.apply(Op.LOGICAL_NOT) for t in self.terms if t.role == "requirement"])
+    def violations(self, conditions: list[Node] | None = None) -> Node:
+        """How many conditions fail; by default, of the required ones."""
+        if conditions is None:
+            conditions = [term.node for term in self.terms if term.role == "requirement"]
+        return self._total([condition.apply(Op.LOGICAL_NOT) for condition in conditions])
 
     def _total(self, nodes: list[Node]) -> Node:
         return sum((node.total() for node in nodes), self.graph.constant(0.0))

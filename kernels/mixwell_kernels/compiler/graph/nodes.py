@@ -89,6 +89,13 @@ class Node:
         last = len(self.shape) - 1
         return self.transpose(*range(last - 1), last, last - 1)
 
+    def untransposed(self) -> tuple["Node", bool]:
+        """The matrices before any calls of `transposed`, and whether there was an odd number of those."""
+        if self.op is Op.TRANSPOSE and self.inputs[0].transposed() is self:
+            source, odd = self.inputs[0].untransposed()
+            return source, not odd
+        return self, False
+
     def slice(self, axis: int, start: int, stop: int) -> "Node":
         return self.apply(Op.SLICE, attributes=(axis, start, stop))
 

@@ -48,6 +48,7 @@ class Op(StrEnum):
     BETAINC_SLOPE_B = auto()
     FLOOR = auto()
     STOP_GRADIENT = auto()
+    PRECISE = auto()
     SIGN = auto()
     XLOGY = auto()
     LOGADDEXP = auto()
@@ -55,6 +56,7 @@ class Op(StrEnum):
     MINIMUM = auto()
     LESS = auto()
     LESS_EQUAL = auto()
+    WITHIN_ROUNDING = auto()
     EQUAL = auto()
     LOGICAL_AND = auto()
     LOGICAL_OR = auto()
@@ -85,6 +87,13 @@ class Op(StrEnum):
     INVERSE = auto()
     LOG_ABS_DET = auto()
     DET_SIGN = auto()
+    TRIANGULAR_INVERSE = auto()
+
+    # Positive definite matrices
+    CHOLESKY_INVERSE = auto()
+    CHOLESKY_LOG_DET = auto()
+    CHOLESKY_SOLVE = auto()
+    MAHALANOBIS = auto()
     # Scans
     ARGUMENT = auto()
     RECURRENCE = auto()

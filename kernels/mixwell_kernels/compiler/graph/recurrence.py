@@ -229,7 +229,7 @@ def _serial(
     # Arguments of its own let each loop's body be lowered apart from all others.
     fresh = {x: graph.argument(*x.shape) for x in (*carries, *hoisted)}
     arguments = list(fresh.values())
-    following = _substituted(following, fresh)
+    following = substituted(following, fresh)
     body = dependents(following, arguments)
     inside = {*arguments, *body}
     read = [*following, *(source for node in body for source in node.inputs)]
@@ -238,13 +238,14 @@ def _serial(
     return histories_of(graph.node(Op.RECURRENCE, (*starts, *hoisted.values(), *captured), (loop,), ()))
 
 
-def _substituted(roots: Sequence[Node], replaced: Mapping[Node, Node]) -> list[Node]:
+def substituted(roots: Sequence[Node], replaced: Mapping[Node, Node]) -> list[Node]:
+    """The roots, with some of their ancestors replaced."""
     made, histories = dict(replaced), {}
     for node in dependents(roots, replaced):
         inputs = [made.get(x, x) for x in node.inputs]
         if node.op is Op.RECURRENCE:
             loop: Recurrence = node.attributes[0]
-            following = _substituted(loop.following, {x: made[x] for x in loop.captured if x in made})
+            following = substituted(loop.following, {x: made[x] for x in loop.captured if x in made})
             again = scan(loop.carries, loop.starts(inputs), following, loop.sequences(inputs), loop.time)
             histories[node] = again.histories
         elif node.op is Op.HISTORY:

@@ -15,6 +15,8 @@ from mixwell_kernels.compiler.graph.op import LEAVES, VIEWS, Op
 from mixwell_kernels.compiler.lowering.scalars import Expr, Index, Kind, Region, Routine, Scalars, free
 
 TINY = 4  # every member computes a tensor this small for itself
+BLOCKED_SPEED = 8  # multiplications that a blocked routine makes in the time of one element
+FEW_TERMS = 8  # no more of a scan's states are unrolled, so that its code does not grow with their order
 MAX_UNROLLED = 32  # copies of a loop's body
 
 T = TypeVar("T")
@@ -65,7 +67,7 @@ def in_shared_loop(element: Element) -> bool:
     return any(variable.shared for variable in free(*element))
 
 
-def _unviewed(node: Node) -> Node:
+def unviewed(node: Node) -> Node:
     while node.op in VIEWS:
         node = node.inputs[0]
     return node
@@ -74,7 +76,9 @@ def _unviewed(node: Node) -> Node:
 class Lowering:
     """Runs the operations' rules, and gives them scratch memory."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, fold: nodes.Fold) -> None:
+        self.fold = fold
+        self._of_states: dict[Node, bool] = {}
         self.scalars, self.position = Scalars(), Region(dim)
         self.results: dict[Node, Expr] = {}  # of operations that work in memory, each in an order of its own
         self.private: dict[Node, bool] = {}  # see `is_private`; a scan enters its arguments
@@ -128,18 +132,26 @@ class Lowering:
                 self.private.setdefault(each, any(self.private.get(x) for x in each.inputs))
         return self.private.get(node, False)
 
+    def is_of_states(self, node: Node) -> bool:
+        """Whether it follows from the states of a scan whose steps the team shares."""
+        for each in ancestors([node], self._of_states):
+            if each not in self._of_states:
+                own = each.op in (Op.HISTORY, Op.ARGUMENT) and not self.is_private(each)
+                self._of_states[each] = own or any(self._of_states[x] for x in each.inputs)
+        return self._of_states[node]
+
     def is_small(self, node: Node) -> bool:
         """Whether every member computes all of it for itself."""
         return node.size <= TINY or self.is_private(node)
 
     def is_in_memory(self, node: Node) -> bool:
-        base = _unviewed(node)
+        base = unviewed(node)
         given = not base.varies or base.op in (Op.PARAMETER, Op.ARGUMENT)
         return given or RULES[base.op].is_stored(self, base)
 
     def repeated(self, node: Node, at: Element) -> Requests[Expr]:
         """An element that a broadcast or a gather may ask for many times."""
-        base = _unviewed(node)
+        base = unviewed(node)
         atoms = [atom for position in at for atom in Scalars.parts(position)[0]]
         few = not atoms and (self.is_small(node) or RULES[base.op].is_total(self, base))
         once_per_row = any(atom.shared for atom in atoms)
@@ -193,7 +205,8 @@ class Lowering:
         if self.is_small(node) or RULES[node.op].is_total(self, node):
             return Iteration(None, list(itertools.product(*ranges)))
         longest = max(node.shape)
-        if node.size // longest > min(MAX_UNROLLED, longest // 4 + 1):
+        most = FEW_TERMS if self.is_of_states(node) else MAX_UNROLLED
+        if node.size // longest > min(most, longest // 4 + 1):
             variable = self.scalars.variable(node.size, 0)
             return Iteration(variable, [self.scalars.unflatten(variable, node.shape)])
         ranges[node.shape.index(longest)] = [variable := self.scalars.variable(longest, 0)]

@@ -11,6 +11,7 @@ from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, Region
 
 @dataclass(frozen=True)
 class Lowered:
+    model: Model
     value: Expr
     violations: Expr
     stored_gradient: Expr
@@ -18,27 +19,31 @@ class Lowered:
     gradient: Region
 
 
-def lower(model: Model) -> Lowered:
-    lowering, region = Lowering(model.graph.dim), Region(model.graph.dim)
+def lower(model: Model, density: Node, conditions: list[Node]) -> Lowered:
+    lowering, region = Lowering(model.graph.dim, model.host.fold), Region(model.graph.dim)
 
     def requests() -> Requests[Lowered]:
-        density, parameters = model.log_density(), list(model.parameters.values())
+        parameters = list(model.parameters.values())
         value = yield density, ()
-        violations = yield model.violations(), ()
+        violations = yield model.violations(conditions), ()
         outputs = zip(gradients(density, parameters, model.host), (x.offset for x in parameters), strict=True)
         stored = yield from _stored(lowering, list(outputs), region)
-        return Lowered(value, violations, stored, lowering.position, region)
+        return Lowered(model, value, violations, stored, lowering.position, region)
 
     return lowering.run(requests())
 
 
-def lower_in_place(size: int, value: Node, violations: Node, outputs: list[tuple[Node, int]]) -> Lowered:
+def lower_in_place(
+    model: Model, size: int, value: Node, violations: Node, outputs: list[tuple[Node, int]]
+) -> Lowered:
     """Parameters are read from `size` reals of scratch memory, and each output goes to its offset there."""
-    lowering = Lowering(size)
+    lowering = Lowering(size, model.host.fold)
 
     def requests() -> Requests[Lowered]:
         total, failures, region = (yield value, ()), (yield violations, ()), lowering.position
-        return Lowered(total, failures, (yield from _stored(lowering, outputs, region)), region, region)
+        return Lowered(
+            model, total, failures, (yield from _stored(lowering, outputs, region)), region, region
+        )
 
     return lowering.run(requests())
 

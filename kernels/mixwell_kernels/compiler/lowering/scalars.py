@@ -46,15 +46,32 @@ class Region:
 _NO_REGION = Region(0)
 
 
+class Spare(NamedTuple):
+    """Memory that a routine needs only while it runs."""
+
+    reals: int = 0
+    per_member: int = 0
+
+
+class Operand(NamedTuple):
+    """A stack of matrices in memory, with its strides. `Matrices` in products.cuh."""
+
+    source: Region | Node  # a node is data
+    offset: "Index"
+    matrix: int
+    row: int
+    column: int
+
+
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """A C++ function that the whole team calls. It works in place on its first region."""
+    """A C++ function that the whole team calls. Its result is in its first region."""
 
     name: str
-    sizes: tuple[int, ...]  # template arguments
-    regions: tuple[Region, ...]
+    template: Sequence[int]  # its template arguments
+    arguments: tuple[Region | Spare | Operand | int, ...]
     instructions: Callable[[int], float]  # of one member, in a team of this size
-    spare: int = 0  # reals for each member, in one more region
+    header: str
 
 
 class Affine(NamedTuple):
@@ -112,6 +129,9 @@ class Scalars:
         self._made: dict[tuple[Any, ...], Expr] = {}
         self.zero, self.one = self.literal(0.0), self.literal(1.0)
 
+    def __len__(self) -> int:
+        return len(self._made)
+
     def make(
         self,
         op: Op | Kind,
@@ -160,6 +180,11 @@ class Scalars:
             for atom, inner in parts.items():
                 factors[atom] = factors.get(atom, 0) + factor * inner
         atoms = sorted(atom for atom in factors if factors[atom])
+        for rest in (atom for atom in atoms if atom.op is Kind.REMAINDER):
+            quotient = self.make(Kind.QUOTIENT, rest.args, rest.detail)
+            if factors.get(quotient) == rest.detail * factors[rest]:  # together they are the dividend again
+                others = [(atom, factors[atom]) for atom in atoms if atom not in (rest, quotient)]
+                return self.affine([*others, (rest.args[0], factors[rest])], offset)
         if not atoms:
             return offset
         if len(atoms) == 1 and factors[atoms[0]] == 1 and not offset:

@@ -5,4 +5,14 @@ To add an operation, give it a member of `Op`, a line in docs/graph.md, and one 
 - a subclass of `TensorOperation`, and a case in tests/kernels/compiler/test_rules.py.
 """
 
-from mixwell_kernels.compiler.ops import elementwise, indexing, matrices, reductions, running, scans, views
+from mixwell_kernels.compiler.ops import (
+    elementwise,
+    indexing,
+    matrices,
+    positive_definite,
+    products,
+    reductions,
+    running,
+    scans,
+    views,
+)

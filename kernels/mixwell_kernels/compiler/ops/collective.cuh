@@ -5,14 +5,15 @@
 // Sums rows by group. On the GPU the rows are sorted by group and each lane has one run of them,
 // so group + lane names a slot that no other lane writes: no atomics, and the cost does not depend
 // on the number of groups. On the CPU the slot is the group.
-template <int GROUPS> struct GroupSums {
-  real *sums, *partials;  // GROUPS, and GROUPS + TEAM
+struct GroupSums {
+  real *sums, *partials;  // groups, and groups + TEAM
+  int groups;
   real running = 0;
   int current = -1;
 
-  MW_INLINE GroupSums(real* sums, real* partials) : sums(sums), partials(partials) {
+  MW_INLINE GroupSums(real* sums, real* partials, int groups) : sums(sums), partials(partials), groups(groups) {
     if (!MW_GPU)
-      for (int group = 0; group < GROUPS; ++group) sums[group] = 0;
+      for (int group = 0; group < groups; ++group) sums[group] = 0;
   }
 
   MW_INLINE void add(int slot, real value) {
@@ -27,26 +28,26 @@ template <int GROUPS> struct GroupSums {
   // After a sync. `bounds` holds each group's first slot, then each group's end.
   MW_INLINE void finish(const int* bounds) {
     if (!MW_GPU) return;
-    for (int group = Team::lane(); group < GROUPS; group += TEAM) {
+    for (int group = Team::lane(); group < groups; group += TEAM) {
       real sum = 0;
       MW_UNROLL_BY(1)
-      for (int slot = bounds[group], end = bounds[GROUPS + group]; slot < end; ++slot) sum += partials[slot];
+      for (int slot = bounds[group], end = bounds[groups + group]; slot < end; ++slot) sum += partials[slot];
       sums[group] = sum;
     }
   }
 };
 
 // Running sums along each row, in place. `carries` has TEAM entries.
-template <int ROWS, int LENGTH> MW_INLINE void running_sums(real* values, real* carries) {
-  if constexpr (ROWS * 4 >= TEAM || LENGTH < 32) {
-    for (int row = Team::lane(); row < ROWS; row += TEAM) {
+MW_INLINE void running_sums(real* values, real* carries, int rows, int length) {
+  if (rows * 4 >= TEAM || length < 32) {
+    for (int row = Team::lane(); row < rows; row += TEAM) {
       real sum = 0;
-      for (int i = row * LENGTH; i < (row + 1) * LENGTH; ++i) values[i] = sum += values[i];
+      for (int i = row * length; i < (row + 1) * length; ++i) values[i] = sum += values[i];
     }
   } else {
-    constexpr int SHARE = (LENGTH + TEAM - 1) / TEAM;
-    const int begin = Team::lane() * SHARE, end = mw::min(begin + SHARE, LENGTH);
-    for (real* row = values; row < values + ROWS * LENGTH; row += LENGTH) {
+    const int share = (length + TEAM - 1) / TEAM;
+    const int begin = Team::lane() * share, end = mw::min(begin + share, length);
+    for (real* row = values; row < values + rows * length; row += length) {
       real sum = 0, before = 0;
       for (int i = begin; i < end; ++i) row[i] = sum += row[i];
       carries[Team::lane()] = sum;
@@ -58,27 +59,27 @@ template <int ROWS, int LENGTH> MW_INLINE void running_sums(real* values, real* 
   }
 }
 
-constexpr int square_root_above(int n, int root = 1) { return root * root >= n ? root : square_root_above(n, root + 1 + root / 8); }
 
 // values[i] += factors[i - 1] * values[i - 1] along each row, in place. With STEADY, a row has one factor.
 // Each member composes a run of steps, learns its start from the runs before it, and runs them again.
 // `runs` has 2 * TEAM entries.
-template <int ROWS, int LENGTH, bool STEADY> MW_INLINE void linear_recurrence(real* values, const real* factors, real* runs) {
-  auto factor = [=](int row, int i) { return STEADY ? factors[row] : factors[row * (LENGTH - 1) + i - 1]; };
+template <bool STEADY>
+MW_INLINE void linear_recurrence(real* values, const real* factors, real* runs, int rows, int length) {
+  auto factor = [=](int row, int i) { return STEADY ? factors[row] : factors[row * (length - 1) + i - 1]; };
   auto advance = [=](int row, int begin, int end, real state) {
-    for (int i = begin; i < end; ++i) values[row * LENGTH + i] = state = factor(row, i) * state + values[row * LENGTH + i];
+    for (int i = begin; i < end; ++i) values[row * length + i] = state = factor(row, i) * state + values[row * length + i];
   };
-  if constexpr (ROWS * 4 >= TEAM || LENGTH < 32) {
-    for (int row = Team::lane(); row < ROWS; row += TEAM) advance(row, 1, LENGTH, values[row * LENGTH]);
+  if (rows * 4 >= TEAM || length < 32) {
+    for (int row = Team::lane(); row < rows; row += TEAM) advance(row, 1, length, values[row * length]);
   } else {
-    // An odd share keeps members on different banks of shared memory.
-    constexpr int EVEN = (LENGTH + TEAM - 2) / TEAM, BALANCED = square_root_above(LENGTH / 3);
-    constexpr int SHARE = (EVEN > BALANCED ? EVEN : BALANCED) | 1;
-    const int begin = 1 + Team::lane() * SHARE, end = mw::min(begin + SHARE, LENGTH);
+    // The root balances a member's own steps against the runs before it. An odd share keeps members on
+    // different banks of shared memory.
+    const int share = mw::max((length + TEAM - 2) / TEAM, int(mw::sqrt(float(length / 3)))) | 1;
+    const int begin = 1 + Team::lane() * share, end = mw::min(begin + share, length);
     MW_UNROLL_BY(1)
-    for (int row = 0; row < ROWS; ++row) {
-      real product = 1, sum = 0, state = values[row * LENGTH];
-      for (int i = begin; i < end; ++i) product *= factor(row, i), sum = factor(row, i) * sum + values[row * LENGTH + i];
+    for (int row = 0; row < rows; ++row) {
+      real product = 1, sum = 0, state = values[row * length];
+      for (int i = begin; i < end; ++i) product *= factor(row, i), sum = factor(row, i) * sum + values[row * length + i];
       runs[Team::lane()] = product, runs[TEAM + Team::lane()] = sum;
       Team::sync();
       // A run's product may overflow where the state that it meets is zero.

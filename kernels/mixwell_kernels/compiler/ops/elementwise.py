@@ -136,8 +136,9 @@ def _unary(
     return Elementwise(1, torch_form, cpp, lambda g, y, x: [g * slope(x, y)], in_loop, cost, **more)
 
 
-def _predicate(torch_form: Any, cpp: str) -> Elementwise:
-    return Elementwise(2, lambda x, y: torch_form(x, y).to(x.dtype), f"mw::indicator<real>({cpp})", None)
+def _predicate(torch_form: Any, cpp: str, internal: bool = False) -> Elementwise:
+    cpp = f"mw::indicator<real>({cpp})"
+    return Elementwise(2, lambda x, y: torch_form(x, y).to(x.dtype), cpp, internal=internal)
 
 
 def _defined(arity: int, definition: Callable[..., Node]) -> Elementwise:
@@ -250,6 +251,8 @@ ELEMENTWISE: dict[Op | Kind, Elementwise] = {
     ),
     Op.FLOOR: Elementwise(1, torch.floor, "mw::floor({0})", None),
     Op.STOP_GRADIENT: Elementwise(1, torch.detach, "{0}", None),
+    # Its input, which generated code computes in double precision; see codegen/doubles.py.
+    Op.PRECISE: Elementwise(1, torch.clone, "{0}", lambda g, *_: [g], finite_slopes=True, internal=True),
     Op.SIGN: _defined(1, lambda x: (-x).apply(Op.LESS, 0.0) - x.apply(Op.LESS, 0.0)),
     Op.XLOGY: _defined(2, _xlogy),
     Op.LOGADDEXP: _defined(2, _logaddexp),
@@ -257,6 +260,8 @@ ELEMENTWISE: dict[Op | Kind, Elementwise] = {
     Op.MINIMUM: _defined(2, lambda x, y: -(-x).apply(Op.MAXIMUM, -y)),
     Op.LESS: _predicate(torch.lt, "{0} < {1}"),
     Op.LESS_EQUAL: _predicate(torch.le, "{0} <= {1}"),
+    # The tolerance is for float64. Float32 has 29 bits fewer.
+    Op.WITHIN_ROUNDING: _predicate(torch.le, "{0} <= {1} * (sizeof(real) == 4 ? 1 << 29 : 1)", internal=True),
     Op.EQUAL: _predicate(torch.eq, "{0} == {1}"),
     Op.LOGICAL_AND: _predicate(torch.logical_and, "({0} != 0) & ({1} != 0)"),
     Op.LOGICAL_OR: _predicate(torch.logical_or, "({0} != 0) | ({1} != 0)"),

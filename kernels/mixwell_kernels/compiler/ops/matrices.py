@@ -1,7 +1,7 @@
-"""Products, factors, solves and determinants of the matrices in the last two axes.
+"""Factors, solves and determinants of the matrices in the last two axes.
 
-Factors and solves up to order 4, or in a scan's small step, are unrolled. Others are routines of the team,
-which work in scratch memory; see matrices.cuh.
+Up to order 4, or in a scan's small step, they are unrolled. Others are routines of the team, which work in
+scratch memory: a column at a time up to order 32 (matrices.cuh), and above that in blocks (blocked.cuh).
 """
 
 import itertools
@@ -12,102 +12,22 @@ import torch
 from torch import Tensor
 
 from mixwell_kernels.compiler.graph.nodes import Attributes, Fold, Node, Parts, Shape, ancestors
-from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering import elements
 from mixwell_kernels.compiler.lowering.elements import TINY, Element, Lowering, Requests, TensorOperation
-from mixwell_kernels.compiler.lowering.scalars import Expr, Region, Routine, Scalars
-from mixwell_kernels.compiler.ops.reductions import MAX_UNROLLED_TERMS
+from mixwell_kernels.compiler.lowering.operands import operand, stored
+from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, Region, Routine, Scalars, Spare
+from mixwell_kernels.compiler.ops.products import SMALL_ORDER, tiled_cost
 
-_MAX_STORED_SIDE = 64  # a longer side of a product is taken for rows of data, for which nothing is stored
+BLOCKED = "compiler/ops/blocked.cuh"
+_BY_COLUMNS = "compiler/ops/matrices.cuh"
+_BLOCK_INSTRUCTIONS = 2500  # to factor or invert one diagonal block
 _FACTORING_SPEED = 64  # multiplications that a factorisation of data makes in the time of one element
+_ALWAYS_BLOCKED = 128  # the order
 _COLUMN_INSTRUCTIONS = 40  # to start one column or row of a factorisation, and to sync after it
 
 
-class MatMul(TensorOperation, op=Op.MATMUL):
-    arity = 2
-
-    def shape(self, shapes: list[Shape], attributes: Attributes) -> Shape:
-        a, b = shapes
-        fits = len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2] and not attributes
-        elements.require(fits, "it needs shapes (..., m, k) and (..., k, n), and no attributes")
-        return (*a[:-1], b[-1])
-
-    def work(self, inputs: list[Node], out: Node, varies: bool) -> int:
-        return out.size * inputs[0].shape[-1] if varies else super().work(inputs, out, varies)
-
-    def torch_form(self, a: Tensor, b: Tensor) -> Tensor:
-        return a @ b
-
-    def gradient(self, g: Node, out: Node, a: Node, b: Node) -> Parts:
-        return [g @ b.transposed(), a.transposed() @ g]
-
-    def masked(self, parts: Parts, g: Node, out: Node, fold: Fold) -> Parts:
-        """Skips dropped entries, whose rows may hold NaN, unless one factor is finite data."""
-        if any(not factor.varies and fold(factor).isfinite().all() for factor in out.inputs):
-            return parts
-        a, b = out.inputs
-        *batch, m, k = a.shape
-        n, axis = b.shape[-1], len(batch)
-        g = g.reshape(*batch, m, 1, n)
-        return [
-            g.where(g * b.reshape(*batch, 1, k, n), 0.0).sum(axis + 2),
-            g.where(g * a.reshape(*batch, m, k, 1), 0.0).sum(axis),
-        ]
-
-    def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
-        a, b = node.inputs
-        sides = *a.shape[-2:], b.shape[-1]
-        small_stack = len(node.shape) > 2 and max(sides) <= _MAX_STORED_SIDE
-        if small_stack and math.prod(sides) > MAX_UNROLLED_TERMS and not lowering.is_private(node):
-            # Its loops would compute an operand anew at each use, and a chain of products at every level.
-            a = lowering.state(_StateProducts).stored(lowering, a) if b.shape[-1] > 1 else a
-            b = lowering.state(_StateProducts).stored(lowering, b) if a.shape[-2] > 1 else b
-        product = a.reshape(*a.shape, 1) * b.reshape(*b.shape[:-2], 1, *b.shape[-2:])
-        return (yield product.sum(len(a.shape) - 1), at)
-
-    def step_work(self, node: Node) -> float:
-        return node.size * node.inputs[0].shape[-1]
-
-
-class _StateProducts:
-    """Finds the operands that take a product of a scan's states. Storing them keeps a filter's work cubic.
-
-    Those states fill memory for every step anyway. Any other stack may be rows of data, which must not.
-    """
-
-    def __init__(self) -> None:
-        self._of_states: dict[Node, bool] = {}
-        self._products: set[Node] = set()  # computed in place from a product of states
-
-    def stored(self, lowering: Lowering, node: Node) -> Node:
-        """The same values, read from memory if they take such a product. Views share one copy."""
-        if node.op in VIEWS:
-            return self.stored(lowering, node.inputs[0]).apply(node.op, attributes=node.attributes)
-        for each in ancestors([node], self._of_states):
-            if each not in self._of_states:
-                self._of_states[each] = each.op is Op.HISTORY or any(self._of_states[x] for x in each.inputs)
-                in_place = (
-                    each.varies and each.size > TINY and not elements.RULES[each.op].is_stored(lowering, each)
-                )
-                product = each.op is Op.MATMUL and self._of_states[each]
-                if in_place and (product or not self._products.isdisjoint(each.inputs)):
-                    self._products.add(each)
-        return node.graph.node(Op.STORED, (node,), (), node.shape) if node in self._products else node
-
-
-class Stored(TensorOperation, op=Op.STORED):
-    """Its input, read from memory. Only lowering makes it, so it needs no other rules."""
-
-    internal = True
-
-    def is_stored(self, lowering: Lowering, node: Node) -> bool:
-        return True
-
-    def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
-        return lowering.from_memory(node.inputs[0], at)
-
-
-class _Factoring(TensorOperation):
+class Factoring(TensorOperation):
     """An operation that factors the square matrices of its first input, or solves with them."""
 
     def shape(self, shapes: list[Shape], attributes: Attributes) -> Shape:
@@ -123,7 +43,10 @@ class _Factoring(TensorOperation):
 
     def work(self, inputs: list[Node], out: Node, varies: bool) -> int:
         order = inputs[0].shape[-1]
-        return max(inputs[-1].size * (order if varies else 1), inputs[0].size * order // _FACTORING_SPEED)
+        solving = inputs[-1].size * (order if varies else 1)
+        if varies and _is_blocked(inputs[0]):
+            solving //= elements.BLOCKED_SPEED
+        return max(solving, inputs[0].size * order // _FACTORING_SPEED)
 
     def masked(self, parts: Parts, g: Node, out: Node, fold: Fold) -> Parts:
         batch = out.inputs[0].shape[:-2]
@@ -137,7 +60,7 @@ class _Factoring(TensorOperation):
         return True
 
 
-class _Triangular(_Factoring):
+class _Triangular(Factoring):
     """One that needs no pivoting, and so can be unrolled."""
 
     def is_stored(self, lowering: Lowering, node: Node) -> bool:
@@ -198,8 +121,13 @@ def _stored_factor(lowering: Lowering, node: Node) -> Requests[Expr]:
     """In column-major order."""
     if node not in lowering.results:
         region, order = Region(node.size), node.shape[-1]
-        cost = _cost(order, node.size * (order / 6 + 1))
-        routine = Routine("cholesky", (node.size // order**2, order), (region,), cost)
+        count = node.size // order**2
+        if _is_blocked(node):
+            arguments = region, Spare(2 * 32 * 33), count, order
+            routine = Routine("blocked_cholesky", (), arguments, _blocked_cost(node, 1 / 6), BLOCKED)
+        else:
+            cost = _cost(order, node.size * (order / 6 + 1))
+            routine = Routine("cholesky", (count, order), (region,), cost, _BY_COLUMNS)
         filled = yield from lowering.filled(node.inputs[0].transposed(), region)
         lowering.results[node] = lowering.call(routine, filled)
     return lowering.results[node]
@@ -222,6 +150,8 @@ class TriangularSolve(_Triangular, op=Op.TRIANGULAR_SOLVE):
             return b / a
         if not (b.varies if not a.varies else columns > n or core.size < a.size):
             return None
+        if a.varies and core.size == a.size and _is_blocked(a):
+            return None  # lowering does that, and this gradient is the cheaper one
         identity = a.graph.pattern(torch.eye(n)).broadcast(*core.shape)
         return core.apply(Op.TRIANGULAR_SOLVE, identity, attributes=attributes).broadcast(*a.shape) @ b
 
@@ -236,6 +166,9 @@ class TriangularSolve(_Triangular, op=Op.TRIANGULAR_SOLVE):
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
         scalars, (a, b), (lower,), batch = lowering.scalars, node.inputs, node.attributes, at[:-2]
         if self.is_stored(lowering, node):
+            if _solves_by_inverse(node):
+                product = _inverse_of(a, lower) @ b
+                return (yield product if lowering.is_in_memory(product) else stored(product), at)
             if node not in lowering.results:
                 lowering.results[node] = yield from self._solved(lowering, a, b, lower)
             return lowering.load(lowering.results[node], scalars.flatten(at, node.shape))
@@ -249,8 +182,7 @@ class TriangularSolve(_Triangular, op=Op.TRIANGULAR_SOLVE):
 
     def _solved(self, lowering: Lowering, a: Node, b: Node, lower: int) -> Requests[Expr]:
         """A transposed matrix, or a stored Cholesky factor, is used where it lies."""
-        by_columns = a.op is Op.TRANSPOSE and a.inputs[0].transposed() is a
-        source = a.inputs[0] if by_columns else a
+        source, by_columns = a.untransposed()
         if source.op is Op.CHOLESKY and source.varies and self.is_stored(lowering, source):
             matrices, by_columns = (yield from _stored_factor(lowering, source)), not by_columns
         else:
@@ -258,11 +190,51 @@ class TriangularSolve(_Triangular, op=Op.TRIANGULAR_SOLVE):
         region, (order, columns) = Region(b.size), b.shape[-2:]
         sizes = a.size // order**2, order, columns, lower, by_columns
         cost = _cost(order, b.size * (order / 2 + 2))
-        routine = Routine("triangular_solve", sizes, (region, matrices.region), cost)
+        routine = Routine("triangular_solve", sizes, (region, matrices.region), cost, _BY_COLUMNS)
         return lowering.call(routine, (yield from lowering.filled(b, region)), matrices)
 
 
-class Inverse(_Factoring, op=Op.INVERSE):
+def plain_solve(a: Node, b: Node, lower: bool) -> Node:
+    """With no simplification."""
+    return a.graph.node(Op.TRIANGULAR_SOLVE, (a, b), (int(lower),), b.shape)
+
+
+def _solves_by_inverse(solve: Node) -> bool:
+    """Inverting takes no longer than a factorisation, or than solving for many columns."""
+    a, b = solve.inputs
+    factored = any(x.op is Op.CHOLESKY for x in ancestors([a]))
+    return a.varies and _is_blocked(a) and (factored or 4 * b.shape[-1] >= a.shape[-1])
+
+
+def _inverse_of(a: Node, lower: int) -> Node:
+    source, transposed = a.untransposed()
+    triangle = source.transposed() if transposed == bool(lower) else source
+    inverse = a.graph.node(Op.TRIANGULAR_INVERSE, (triangle,), (), a.shape)
+    return inverse if lower else inverse.transposed()
+
+
+def inverted_triangle(lowering: Lowering, a: Node) -> Requests[Expr]:
+    """The inverse of its lower triangle, in column-major order."""
+    if (node := _inverse_of(a, lower=True)) not in lowering.results:
+        triangle, after = yield from operand(lowering, a)
+        out, order = Region(a.size), a.shape[-1]
+        arguments = out, triangle, a.size // order**2, order
+        routine = Routine("invert_triangles", (), arguments, _blocked_cost(a, 1 / 6), BLOCKED)
+        lowering.results[node] = lowering.scalars.make(Kind.ROUTINE, after, routine, region=out)
+    return lowering.results[node]
+
+
+class TriangularInverse(Factoring, op=Op.TRIANGULAR_INVERSE):
+    """Of the lower triangle. Only lowering makes it, so it needs no other rules."""
+
+    internal = True
+
+    def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
+        inverse = yield from inverted_triangle(lowering, node.inputs[0])
+        return lowering.load(inverse, lowering.scalars.flatten((*at[:-2], at[-1], at[-2]), node.shape))
+
+
+class Inverse(Factoring, op=Op.INVERSE):
     def torch_form(self, a: Tensor) -> Tensor:
         return torch.linalg.inv_ex(a).inverse
 
@@ -279,13 +251,18 @@ def _elimination(lowering: Lowering, a: Node) -> Requests[Expr]:
     inverse = a.apply(Op.INVERSE)
     if inverse not in lowering.results:
         region, order, count = Region(a.size), a.shape[-1], math.prod(a.shape[:-2])
-        cost = _cost(3 * order + order**2 // 16, a.size * (order + 4))
-        routine = Routine("invert", (count, order), (region, Region(count * (order + 3))), cost)
+        notes = Region(count * (order + 3))
+        if _is_blocked(a):
+            arguments = region, notes, Region(32 * order), count, order
+            routine = Routine("blocked_invert", (), arguments, _blocked_cost(a, 2), BLOCKED)
+        else:
+            cost = _cost(3 * order + order**2 // 16, a.size * (order + 4))
+            routine = Routine("invert", (count, order), (region, notes), cost, _BY_COLUMNS)
         lowering.results[inverse] = lowering.call(routine, (yield from lowering.filled(a, region)))
     return lowering.results[inverse]
 
 
-class _Determinant(_Factoring):
+class _Determinant(Factoring):
     note: int  # its place among the notes of an elimination
 
     def shape(self, shapes: list[Shape], attributes: Attributes) -> Shape:
@@ -294,7 +271,7 @@ class _Determinant(_Factoring):
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
         scalars, (a,) = lowering.scalars, node.inputs
         done = yield from _elimination(lowering, a)
-        _, notes = done.detail.regions
+        _, notes, *_ = done.detail.arguments
         address = scalars.affine([(scalars.flatten(at, node.shape), a.shape[-1] + 3)], self.note)
         return scalars.load(notes, address, done)
 
@@ -317,6 +294,18 @@ class DetSign(_Determinant, op=Op.DET_SIGN):
 
     def gradient(self, g: Node, out: Node, a: Node) -> Parts:
         return [None]
+
+
+def _is_blocked(a: Node) -> bool:
+    """Many matrices of a middling order are better shared out among the members."""
+    order = a.shape[-1]
+    return order > _ALWAYS_BLOCKED or (order > SMALL_ORDER and 16 * a.size <= order**3)
+
+
+def _blocked_cost(a: Node, cubes: float) -> Callable[[int], float]:
+    """Of a routine that makes `cubes` times the order's cube of multiplications for each matrix."""
+    n, count = a.shape[-1], math.prod(a.shape[:-2])
+    return lambda team: count * n / 32 * (_BLOCK_INSTRUCTIONS + tiled_cost(team, 1, cubes * n, 32, n))
 
 
 def _unrepeated(a: Node) -> Node:

@@ -13,11 +13,17 @@ from mixwell_kernels.compiler.lowering.elements import Element, Lowering, Reques
 from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, free
 
 MAX_TOTALS = 64  # a reduction with more outputs than this does not keep them in registers
+_MAX_UNROLLED_SIZE = 400  # expressions, of one sum
 MAX_UNROLLED_TERMS = 256  # of one reduction, over all its outputs
 
 
 class _UnrolledTerms(Counter[Node]):
     """How many each reduction has so far."""
+
+
+def _most_unrolled(lowering: Lowering, node: Node) -> int:
+    """Terms or outputs."""
+    return elements.FEW_TERMS if lowering.is_of_states(node) and not lowering.is_private(node) else MAX_TOTALS
 
 
 class _Reduction(TensorOperation):
@@ -37,7 +43,7 @@ class _Reduction(TensorOperation):
         return tuple(axis + 1 for axis in axes)
 
     def is_total(self, lowering: Lowering, node: Node) -> bool:
-        if not node.varies or node.size > MAX_TOTALS or lowering.is_private(node):
+        if not node.varies or node.size > _most_unrolled(lowering, node) or lowering.is_private(node):
             return False
         return max(node.inputs[0].shape[axis] for axis in node.attributes) > max(node.shape, default=0)
 
@@ -49,12 +55,21 @@ class _Reduction(TensorOperation):
         if not ((fixed and lowering.is_small(node)) or tiny or in_place):
             return (yield from lowering.from_memory(node, at))
         positions = iter(at)
-        start = tuple(0 if axis in axes else next(positions) for axis in range(len(source.shape)))
+        start: Element = tuple(0 if axis in axes else next(positions) for axis in range(len(source.shape)))
         if tiny or not shared:
             return (yield from self._in_one_member(lowering, node, start, axes))
         axes.remove(longest := max(axes, key=source.shape.__getitem__))
-        variable = scalars.variable(source.shape[longest], 0)
-        body = yield from self._in_one_member(lowering, node, replaced(start, longest, variable), axes)
+        length, others = source.shape[longest], math.prod(source.shape[axis] for axis in axes)
+        if others > max(elements.MAX_UNROLLED, length // 4):  # like a matrix, and not like rows of data
+            axes, variable = sorted([longest, *axes]), scalars.variable(length * others, 0)
+            for axis, position in zip(
+                axes, scalars.unflatten(variable, [source.shape[x] for x in axes]), strict=True
+            ):
+                start = replaced(start, axis, position)
+            body = yield source, start
+        else:
+            variable = scalars.variable(length, 0)
+            body = yield from self._in_one_member(lowering, node, replaced(start, longest, variable), axes)
         if self.combine is Op.ADD:
             return scalars.total(variable, body)
         return scalars.make(Kind.TOTAL, [body], self.combine, variable)
@@ -66,12 +81,24 @@ class _Reduction(TensorOperation):
         axis = max(axes, key=source.shape.__getitem__)
         length, others = source.shape[axis], [other for other in axes if other != axis]
         terms, unrolled = math.prod(source.shape[each] for each in axes), lowering.state(_UnrolledTerms)
-        if length == 1 or (terms <= MAX_TOTALS and unrolled[node] + terms <= MAX_UNROLLED_TERMS):
-            unrolled[node] += 0 if others else length
+        few = terms <= _most_unrolled(lowering, node) and unrolled[node] + terms <= MAX_UNROLLED_TERMS
+        if length == 1 or few:
             parts = []
             for k in range(length):
+                before = len(scalars)
                 parts.append((yield from self._in_one_member(lowering, node, replaced(at, axis, k), others)))
-            return functools.reduce(functools.partial(scalars.apply, self.combine), parts)
+                # The first term also brings what all share, so the second tells what each one adds.
+                size = length * (len(scalars) - before)
+                if (
+                    k == 1
+                    and length > elements.FEW_TERMS
+                    and size > _MAX_UNROLLED_SIZE
+                    and not lowering.is_private(node)
+                ):
+                    break
+            else:
+                unrolled[node] += 0 if others else length
+                return functools.reduce(functools.partial(scalars.apply, self.combine), parts)
         variable = scalars.variable(length, 1 + max([0, *(outer.depth for outer in free(*at))]))
         body = yield from self._in_one_member(lowering, node, replaced(at, axis, variable), others)
         return scalars.make(Kind.REDUCE, [body], self.combine, variable)

@@ -9,7 +9,9 @@ from torch import Tensor
 from mixwell_kernels.compiler.graph.nodes import Attributes, Node, Parts, Shape, replaced, row_major_strides
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering.elements import TINY, AlongAxis, Element, Lowering, Requests, require
-from mixwell_kernels.compiler.lowering.scalars import Expr, Region, Routine
+from mixwell_kernels.compiler.lowering.scalars import Expr, Region, Routine, Spare
+
+_HEADER = "compiler/ops/collective.cuh"
 
 
 def _layout(node: Node, axis: int, reverse: int) -> tuple[int, list[int]]:
@@ -74,7 +76,9 @@ class Cumsum(_Running, op=Op.CUMSUM):
         def cost(team: int) -> float:
             return 8 * values.size / team + min(team, length)
 
-        return Routine("running_sums", (values.size // length, length), regions, cost, spare=1)
+        return Routine(
+            "running_sums", (), (values, Spare(per_member=1), values.size // length, length), cost, _HEADER
+        )
 
 
 class LinearRecurrence(_Running, op=Op.LINEAR_RECURRENCE):
@@ -111,4 +115,5 @@ class LinearRecurrence(_Running, op=Op.LINEAR_RECURRENCE):
             share = max(length / team, (length / 3) ** 0.5)
             return rows * (12 * share + 6 * length / share)
 
-        return Routine("linear_recurrence", (rows, length, factors.size == rows), regions, cost, spare=2)
+        arguments = values, factors, Spare(per_member=2), rows, length
+        return Routine("linear_recurrence", [factors.size == rows], arguments, cost, _HEADER)

@@ -15,6 +15,7 @@ from mixwell_kernels.density.batched.row_function import RowFunction, Setting, S
 from mixwell_kernels.density.batched.scalar_code import HEADER, statements
 from mixwell_kernels.density.batched.split import Split, inputs_of
 from mixwell_kernels.runtime import round_up
+from mixwell_kernels.runtime.loaded import Loaded, LoadedWriter
 
 _MAX_EXACT_NODES = 60
 
@@ -26,6 +27,7 @@ aligned = functools.partial(round_up, multiple=32)
 class ChainCode:
     team: int
     text: str
+    loaded: Loaded
     before: Source  # computes the rows' inputs from the position
     after: Source  # finishes the value and the gradient from the rows' sums
     settings: list[float]  # data that `rounding` reads
@@ -56,26 +58,27 @@ def chain_code(split: Split, team: int, gpu: bool) -> ChainCode:
     outputs = [(slope, padded + x.offset) for slope, x in zip(slopes, parameters, strict=True)]
 
     size, nothing = adjoints_at + aligned(split.inputs), graph.constant(0.0)
-    sources, cost, stepwise = [], 0.0, False
+    sources, cost, stepwise, loaded = [], 0.0, False, LoadedWriter()
     for roots in (nothing, nothing, inputs), (split.rest, split.violations, outputs):
-        lowered = lower_in_place(size, *roots)
+        lowered = lower_in_place(model, size, *roots)
         loops = schedule([lowered.value, lowered.violations, lowered.stored_gradient])
-        sources.append(emit(lowered, loops, model.host, team, gpu))
+        sources.append(emit(lowered, loops, loaded, team, gpu))
         cost += instructions(loops, team)
         stepwise |= is_stepwise(loops)
     before, after = sources
-    rounding, settings = _rounding(split)
-    includes = re.findall(r"^#include.*$", after.text, re.MULTILINE)
-    parts = ['#include "density/batched/in_place.cuh"', HEADER, *includes]
+    rounding, settings = _rounding(split, loaded)
+    scratch = aligned(max(code.memory.totals["scratch"] for code in sources))
+    scratch_size = scratch if all(code.memory.is_fixed for code in sources) else loaded.size(scratch)
+    includes = dict.fromkeys(re.findall(r"^#include.*$", before.text + "\n" + after.text, re.MULTILINE))
+    parts = [f"#define SCRATCH {scratch_size}", '#include "density/batched/in_place.cuh"', HEADER, *includes]
     for name, code in ("before", before), ("after", after):
         parts.append(f"namespace {name} {{\nusing Vector = InPlace;\n{code.text}\n}}")
     text = "\n".join([*parts, rounding])
-    scratch = aligned(max(before.scratch, after.scratch))
     layout = padded, inputs_at, adjoints_at, scratch
-    return ChainCode(team, text, before, after, settings, cost, stepwise, *layout)
+    return ChainCode(team, text, loaded.finish(), before, after, settings, cost, stepwise, *layout)
 
 
-def _rounding(split: Split) -> tuple[str, list[float]]:
+def _rounding(split: Split, loaded: LoadedWriter) -> tuple[str, list[float]]:
     """Computes again, in double, the shared scalars that follow from a few parameters.
 
     A shared scalar's rounding error is the same in every row, so it adds up, and must be taken out again.
@@ -104,7 +107,7 @@ def _rounding(split: Split) -> tuple[str, list[float]]:
         elif isinstance(known, Shared):
             flat = int(np.ravel_multi_index(known.at, known.source.shape)) if known.at else 0
             leaves[leaf] = f"arena[{known.source.offset + flat}]"
-    lines, names = statements(leaves, list(exact.values()))
+    lines, names = statements(leaves, list(exact.values()), loaded)
     terms = "".join(f" + rounding_of(arena, {at}, {name})" for at, name in zip(exact, names, strict=True))
     opening = "MW_INLINE double rounding(const real* arena, const double* settings) {"
     body = ["  if (sizeof(*arena) == 8) return 0;", "  using real = double;", *lines, f"  return 0{terms};"]

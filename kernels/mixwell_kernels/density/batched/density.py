@@ -69,12 +69,11 @@ class BatchedDensity(Density):
             CLUSTER=self._cluster,
             IN_STEP=False,
             STORED_VECTORS=True,
-            SCRATCH=self.code.scratch,
             INPUTS=self.split.inputs,
             INPUTS_AT=self.code.inputs_at,
             ADJOINTS_AT=self.code.adjoints_at,
             SPREADS=self._spreads,
-        )
+        ).with_values(self.code.loaded)
 
     @functools.cached_property
     def row_programs(self) -> list[Program]:
@@ -90,7 +89,7 @@ class BatchedDensity(Density):
         return chains * self._cluster, self.team // self._cluster
 
     def source(self) -> str:
-        return "\n".join([*(program.text() for program in self.row_programs), super().source()])
+        return "\n".join([*(program.listing() for program in self.row_programs), super().source()])
 
     def prepare(self, kernel: KernelSpec) -> Future[Kernel]:
         """The kernels of the rows compile beside a chain's."""

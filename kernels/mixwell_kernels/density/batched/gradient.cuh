@@ -35,7 +35,7 @@ struct ArenaArgs {
 
 MW_INLINE void write_row_inputs(const ArenaArgs& a, real* arena) {
   InPlace unused;
-  before::Density(a.before_constants, a.before_indices, arena).evaluate(unused, unused, false);
+  before::Density(a.before_constants, a.before_indices, arena, nullptr).evaluate(unused, unused, false);
   if (!SPREADS)
     for (int i = Team::lane(); i < INPUTS; i += TEAM) a.inputs[i * a.capacity + chain_index()] = arena[INPUTS_AT + i];
 }
@@ -45,6 +45,6 @@ MW_INLINE double finish_gradient(const ArenaArgs& a, real* arena) {
   const RowTotals rows = reinterpret_cast<const RowTotals*>(a.totals)[chain_index()];
   const double lost = rounding(arena, a.settings);
   InPlace unused;
-  const double rest = after::Density(a.after_constants, a.after_indices, arena).evaluate(unused, unused, true);
+  const double rest = after::Density(a.after_constants, a.after_indices, arena, nullptr).evaluate(unused, unused, true);
   return rows.violations > 0 || rest == -mw::infinity<double>() ? -mw::infinity<double>() : rest + rows.log_density + lost;
 }

@@ -13,6 +13,7 @@ from mixwell_kernels.density.batched.scalar_code import HEADER, statements
 from mixwell_kernels.density.batched.split import Likelihood, Split
 from mixwell_kernels.density.batched.tiling import Tiling, choose_tiling
 from mixwell_kernels.runtime import Backend, Program
+from mixwell_kernels.runtime.loaded import LoadedWriter
 
 _VALUE, _VIOLATIONS = -2, -1  # see Sum in exchange.cu
 _SHORT_SUM = 24  # slots that one thread adds up
@@ -58,9 +59,9 @@ class Pass:
 
     def program(self, dtype: torch.dtype) -> Program:
         likelihood, tiling = self.likelihood, self.tiling
-        first = self.split.first_input(likelihood)
-        return Program.of(
-            "density/batched/rows.cu", self._prelude(), real=dtype,
+        first, loaded = self.split.first_input(likelihood), LoadedWriter()
+        program = Program.of(
+            "density/batched/rows.cu", self._prelude(loaded), real=dtype,
             PREDICTORS=len(likelihood.predictors), SHARED=len(likelihood.shared),
             EFFECTS=len(likelihood.effects), COLUMNS=len(likelihood.columns),
             SETTINGS=len(likelihood.settings), GROUPINGS=len(likelihood.groupings),
@@ -70,8 +71,9 @@ class Pass:
             CHAIN_WARPS=tiling.chain_warps, ROW_WARPS=tiling.row_warps, FEATURE_WARPS=tiling.feature_warps,
             RESIDENT=tiling.resident,
         )  # fmt: skip
+        return program.with_values(loaded.finish())
 
-    def _prelude(self) -> str:
+    def _prelude(self, loaded: LoadedWriter) -> str:
         likelihood, strides, summed = self.likelihood, self.tiling.strides, self.summed
         places = self.split.places(likelihood)
         first_effect = len(likelihood.predictors) + len(likelihood.shared)
@@ -86,7 +88,9 @@ class Pass:
             effects += f" DO({k}, {grouping}, {places[first_effect + k]}, {number})"
         inputs = [*likelihood.varying, *likelihood.columns, *likelihood.settings]
         leaves = {likelihood.leaves[source]: f"x[{k} * STRIDE]" for k, source in enumerate(inputs)}
-        lines, names = statements(leaves, [*likelihood.slopes, likelihood.value, likelihood.violations])
+        lines, names = statements(
+            leaves, [*likelihood.slopes, likelihood.value, likelihood.violations], loaded
+        )
         return "\n".join(
             [
                 HEADER,

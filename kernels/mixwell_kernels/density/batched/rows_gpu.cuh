@@ -5,7 +5,7 @@
 // A block's warps divide chains, rows and, for wide matrices, features. Without BUFFERS, a stage is
 // too large for shared memory, and is read where it lies.
 #pragma once
-#include "density/batched/tensor_core.cuh"
+#include "runtime/tensor_core.cuh"
 
 constexpr int WARPS = CHAIN_WARPS * ROW_WARPS * FEATURE_WARPS, WARP_CHAINS = 8 * HALVES;
 constexpr int STEP_ROWS = 8 * TILES, STEPS = STAGE_ROWS / (STEP_ROWS * ROW_WARPS);

@@ -3,19 +3,21 @@
 from collections.abc import Mapping, Sequence
 
 from mixwell_kernels.compiler import ELEMENTWISE, Node, Op, ancestors
-from mixwell_kernels.compiler.codegen.emit import literal
+from mixwell_kernels.runtime.loaded import LoadedWriter
 
 HEADER = '#include "density/batched/row_math.cuh"'
 _OWN_FORMS = {Op.SOFTPLUS: "flat_softplus({0})"}
 
 
-def statements(leaves: Mapping[Node, str], roots: Sequence[Node]) -> tuple[list[str], list[str]]:
+def statements(
+    leaves: Mapping[Node, str], roots: Sequence[Node], loaded: LoadedWriter
+) -> tuple[list[str], list[str]]:
     """Lines that compute the roots as `real`s, and their names."""
     names: dict[Node, str] = {}
     lines: list[str] = []
     for node in ancestors(roots):
         if node.literal is not None:
-            names[node] = literal(node.literal, "real")
+            names[node] = loaded.number(node.literal, "real")
             continue
         if node.inputs:
             form = _OWN_FORMS.get(node.op) or ELEMENTWISE[node.op].loop_form

@@ -16,6 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from mixwell_kernels.compiler import ELEMENTWISE, VIEWS, Model, Node, Op, ancestors, gradients
+from mixwell_kernels.compiler.rewrites import rewritten
 from mixwell_kernels.density.batched import row_function
 from mixwell_kernels.density.batched.row_function import Column, Effect, Predictor, RowFunction, Shared
 
@@ -158,9 +159,9 @@ def _row_term(function: RowFunction, part: _Part) -> Node | None:
 def _long_parts(model: Model) -> tuple[list[_Part], list[_Part]]:
     """Takes sums and scalar factors apart. Gives the parts with many elements, and the others."""
     one = model.graph.constant(1.0)
-    required = [term.node for term in model.terms if term.role == "requirement"]
+    density, required = rewritten(model)
     pending = [_Part(node, one, True) for node in failures(required)]
-    pending.append(_Part(model.log_density(), one, False))
+    pending.append(_Part(density, one, False))
     long: set[Node] = set()  # has many elements, or comes from a node that has
     for node in ancestors(part.node for part in pending):
         if node.varies and (_is_long(node) or not long.isdisjoint(node.inputs)):

@@ -5,10 +5,12 @@
 struct DensityArgs {
   const real* constants;
   const int* indices;
-  real* workspace;  // the teams' scratch memory, unless it fits in shared memory
+  real* workspace;   // (teams, workspace_size)
+  i64 scratch_size;  // of each team, in shared memory
+  i64 workspace_size;
 };
 
-MW_INLINE real* team_scratch(real* workspace) {
-  if (SCRATCH_IS_SHARED) return mw::shared_memory<real>() + Team::index_in_block() * SCRATCH;
-  return workspace + Team::index() * SCRATCH;
+MW_INLINE Density team_density(const DensityArgs& a) {
+  real* scratch = mw::shared_memory<real>() + (BLOCK == TEAM ? 0 : Team::index_in_block() * int(a.scratch_size));
+  return Density(a.constants, a.indices, scratch, a.workspace + Team::index() * a.workspace_size);
 }

@@ -7,10 +7,10 @@ import torch
 
 from mixwell_kernels.density.base import Density, KernelSpec, StepCost, usual_points
 from mixwell_kernels.density.target import Target
-from mixwell_kernels.runtime import Backend, Program
+from mixwell_kernels.runtime import Backend, Program, round_up
 
 _SMALL_TEAM_BLOCK = 64
-_WORKSPACE_BYTES = 2 << 30
+_WORKSPACE_SHARE = 1 / 8  # of the device's memory
 _EVALUATE_INSTRUCTIONS = 1 << 33  # in one launch, over all points
 _COSTLY_INSTRUCTIONS = 2000  # beside a gradient this long, a kernel's own bookkeeping costs nothing
 
@@ -46,13 +46,14 @@ class FusedDensity(Density):
         super().__init__(target, backend, team, dtype)
         self.least_points = usual_points(backend) // 2
         self.instructions = target.instructions(team)  # of one member, for one gradient
-        self._code = target.code(team, backend.gpu)
         self._block = max(team, _SMALL_TEAM_BLOCK) if backend.gpu else 1
         self._teams = self._block // team
+        # Half of the shared memory is left to the cache, or to a second block.
+        room = backend.shared_limit // 2 // (self._teams * dtype.itemsize) - 32
+        self._code = target.code(team, backend.gpu, room if backend.gpu else None)
         # Teams in one warp start on different banks of shared memory.
         self._scratch = self._code.scratch and self._code.scratch + (team - self._code.scratch) % 32
-        self._scratch_bytes = self._teams * self._scratch * dtype.itemsize
-        self._scratch_is_shared = self._scratch_bytes <= backend.shared_limit // 2 or not backend.gpu
+        self._workspace = round_up(self._code.workspace, 32)
 
     def program(self, kernel: KernelSpec) -> Program:
         return Program.of(
@@ -62,11 +63,9 @@ class FusedDensity(Density):
             DIM=self.target.dim,
             TEAM=self.team,
             BLOCK=self._block,
-            SCRATCH=self._scratch,
-            SCRATCH_IS_SHARED=self._scratch_is_shared,
             IN_STEP=kernel.in_step,
             COSTLY=self.instructions >= _COSTLY_INSTRUCTIONS,
-        )
+        ).with_values(self._code.loaded)
 
     def direction_cost(self, chains: int, step: StepCost) -> float:
         dim, team = self.target.dim, self.team
@@ -79,6 +78,10 @@ class FusedDensity(Density):
         constants, indices = self._code.pack()
         device = self.backend.device
         return {"constants": constants.to(self.dtype).to(device), "indices": indices.to(device)}
+
+    @functools.cached_property
+    def _device_bytes(self) -> int:
+        return self.backend.memory().total
 
     @functools.cached_property
     def _points_per_launch(self) -> int:
@@ -100,11 +103,16 @@ class FusedDensity(Density):
         """
         backend = self.backend
         blocks = min(-(-items // self._teams), backend.processors * (128 if backend.gpu else 16))
-        shared, workspace = self._scratch_bytes, None
-        if not self._scratch_is_shared:
-            blocks = min(blocks, backend.processors * 4, max(1, _WORKSPACE_BYTES // shared))
-            size = blocks * self._teams * self._scratch
-            workspace = torch.empty(size, dtype=self.dtype, device=backend.device)
-            shared = 0
-        compiled = self.prepare(kernel).result()
-        compiled(blocks, self._block, shared + extra_shared, **self._tables, workspace=workspace, **arguments)
+        memory: dict[str, Any] = {
+            "scratch_size": self._scratch,
+            "workspace_size": self._workspace,
+            "workspace": None,
+        }
+        block_bytes = self._teams * self.dtype.itemsize
+        if self._workspace:
+            affordable = int(_WORKSPACE_SHARE * self._device_bytes) // (block_bytes * self._workspace)
+            blocks = min(blocks, backend.processors * 4, max(1, affordable))
+            size = blocks * self._teams * self._workspace
+            memory["workspace"] = torch.empty(size, dtype=self.dtype, device=backend.device)
+        compiled, shared = self.prepare(kernel).result(), block_bytes * self._scratch + extra_shared
+        compiled(blocks, self._block, shared, **self._tables, **memory, **arguments)

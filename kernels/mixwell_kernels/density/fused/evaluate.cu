@@ -9,7 +9,7 @@ struct EvaluateArgs : DensityArgs {
 };
 
 MW_KERNEL(evaluate, EvaluateArgs, BLOCK) {
-  Density density(a.constants, a.indices, team_scratch(a.workspace));
+  Density density = team_density(a);
   for (i64 point = Team::index(); point < a.points; point += Team::count()) {
     Vector position, gradient;
     position.load(a.positions + point * DIM);

@@ -8,7 +8,7 @@ struct Density {
   Vector mean, precision;
   real peak;
 
-  MW_INLINE Density(const real* constants, const int*, real*) : peak(constants[2 * DIM]) {
+  MW_INLINE Density(const real* constants, const int*, real*, real*) : peak(constants[2 * DIM]) {
     mean.load(constants);
     precision.load(constants + DIM);
   }

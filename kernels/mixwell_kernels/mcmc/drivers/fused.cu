@@ -94,12 +94,12 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
 }
 
 MW_KERNEL(sample, SampleArgs, BLOCK) {
-  Density density(a.constants, a.indices, team_scratch(a.workspace));
+  Density density = team_density(a);
 #if MW_GPU
   Sampler::Stack stack;
   Sampler sampler(a, &stack);
 #else
-  Sampler sampler(a, mw::shared_memory<real>() + SCRATCH);  // with a large DIM, a thread's own stack is too small
+  Sampler sampler(a, mw::shared_memory<real>() + a.scratch_size);  // with a large DIM, a thread's own stack is too small
 #endif
   for (i64 chain = Team::index(); chain < a.chains && !cancelled(a); chain += Team::count())
     run_chain(a, chain, density, sampler);
