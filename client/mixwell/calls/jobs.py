@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.calls.gmm import GMM, FitSpec, check_init_columns, column_names
-from mixwell.errors import DataLossError, InvalidArgumentError, MixwellError, NotFoundError, emit, error_for
+from mixwell.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    MixwellError,
+    NotFoundError,
+    PreconditionError,
+    emit,
+    error_for,
+)
 from mixwell.modeling.targets import Target
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell.v1 import tensor_pb2
@@ -82,6 +90,10 @@ class Job(Handle):
         while len(results) < status.total:
             page = self._transport.call(pb.ListJobResultsRequest(id=self.id, first=len(results)))
             for entry in page.results:
+                if not entry.ListFields():
+                    raise PreconditionError(
+                        f"{self.id} is a kind of job that this client lacks; upgrade mixwell"
+                    )
                 ((member, message),) = entry.ListFields()
                 results.append(_RESULT_READERS[member.name](self._transport, message))
         for fit, names in zip(results, self._columns, strict=False):

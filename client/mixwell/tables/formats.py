@@ -35,28 +35,29 @@ def read_file(path: Path, encoding: str | None, separator: str | None, header: b
 
 def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
     """Detects the encoding if none is given. Adds to `notes` where the result is only a guess."""
-    errors = "strict"
+    errors, problem = "strict", ""
     if not encoding:
         import chardet
 
         # The only accent may be in the last row. Trailing NULs or Ctrl-Z would look like binary data.
         length = len(content.rstrip(b"\0\x1a")) or 1
         found = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=length, compat_names=False)
-        if not (encoding := found["encoding"]):
-            raise InvalidArgumentError(
+        if not (encoding := found["encoding"]):  # so it is with many control characters, too
+            encoding = "utf-8"
+            problem = (
                 "it does not look like text; save the table as plain CSV or as Parquet, or pass --encoding"
             )
-        if encoding == "cp1252":
+        elif encoding in ("utf-8", "cp1252"):
+            errors = "backslashreplace"  # escapes keep different names different
+        if encoding == "cp1252" and not content.isascii():
             notes.append(
                 "it is not UTF-8, and was read as Windows-1252; if names look wrong, pass --encoding"
             )
-            errors = "backslashreplace"  # five bytes are undefined; escapes keep different names different
     try:
         return content.decode(encoding, errors).lstrip("\ufeff").rstrip("\x1a")
     except (UnicodeError, LookupError) as error:
-        raise InvalidArgumentError(
-            f"it cannot be read as {encoding} ({error}); pass another --encoding"
-        ) from None
+        problem = problem or f"it cannot be read as {encoding} ({error}); pass another --encoding"
+        raise InvalidArgumentError(problem) from None
 
 
 def _read_npy(path: Path) -> RawTable:

@@ -5,7 +5,7 @@ import os
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -42,7 +42,7 @@ class Retries:
 
     address: str
     probe: Callable[[float], None]  # makes a trivial call, with this timeout
-    metadata: Metadata
+    metadata: Metadata = field(repr=False)  # has the token
     retry_seconds: float
     deadline: float | None
     _repeats: int = 0

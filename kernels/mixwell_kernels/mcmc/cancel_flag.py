@@ -1,4 +1,4 @@
-"""Lets another thread abandon a launch of one long transition, which cannot be made any shorter."""
+"""Lets another thread abandon a long launch, such as one of a single slow transition."""
 
 import contextlib
 from collections.abc import Iterator

@@ -14,7 +14,7 @@ struct ClusterTeam {
   static MW_INLINE void sync() { asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory"); }
 
   // Each block sends its result to all. Every block must have started, so a sync comes first in any kernel.
-  template <class T, int N, class Combine> static MW_INLINE void reduce(T (&values)[N], Combine combine) {
+  template <int = 0, class T, int N, class Combine> static MW_INLINE void reduce(T (&values)[N], Combine combine) {
     __shared__ T results[CLUSTER][N];
     Block::reduce(values, combine);
     if (mw::thread_index() < CLUSTER) {

@@ -29,7 +29,8 @@ template <int SIZE, bool CONVERGED = false> struct Team {
   }
 
   // Reduces N values at once, in place: their shuffles overlap, and a block meets only two or three times.
-  template <class T, int N, class Combine> static MW_INLINE void reduce(T (&values)[N], Combine combine) {
+  // Only the first WARPS warps need have values.
+  template <int WARPS = SIZE / 32, class T, int N, class Combine> static MW_INLINE void reduce(T (&values)[N], Combine combine) {
 #if MW_GPU
     MW_UNROLL
     for (int distance = (SIZE < 32 ? SIZE : 32) / 2; distance > 0; distance /= 2) {
@@ -37,22 +38,22 @@ template <int SIZE, bool CONVERGED = false> struct Team {
       for (int i = 0; i < N; ++i) values[i] = combine(values[i], __shfl_xor_sync(mask(), values[i], distance));
     }
     if constexpr (SIZE > 32) {
-      __shared__ T partial[SIZE / 32][N];
-      if (lane() % 32 == 0) {
+      __shared__ T partial[WARPS][N];
+      if (lane() % 32 == 0 && lane() < 32 * WARPS) {
         MW_UNROLL
         for (int i = 0; i < N; ++i) partial[lane() / 32][i] = values[i];
       }
       __syncthreads();
       if constexpr (N > 8) {  // each is added up by one member, in the same order
         for (int i = lane(); i < N; i += SIZE)
-          for (int warp = 1; warp < SIZE / 32; ++warp) partial[0][i] = combine(partial[0][i], partial[warp][i]);
+          for (int warp = 1; warp < WARPS; ++warp) partial[0][i] = combine(partial[0][i], partial[warp][i]);
         __syncthreads();
       }
       MW_UNROLL
       for (int i = 0; i < N; ++i) {
         values[i] = partial[0][i];
         MW_UNROLL
-        for (int warp = 1; N <= 8 && warp < SIZE / 32; ++warp) values[i] = combine(values[i], partial[warp][i]);
+        for (int warp = 1; N <= 8 && warp < WARPS; ++warp) values[i] = combine(values[i], partial[warp][i]);
       }
       __syncthreads();
     }

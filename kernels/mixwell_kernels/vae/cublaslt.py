@@ -2,6 +2,7 @@
 
 torch chooses between float32 and TF32 by a process-wide flag, which a server's threads cannot
 share. So this calls the cuBLASLt that torch has loaded, on torch's memory and stream.
+nvmath-python gives the same bits, but on an H100 it adds over 30 µs to a planned product that takes 35.
 """
 
 import ctypes

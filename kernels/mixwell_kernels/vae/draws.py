@@ -1,8 +1,9 @@
 """Reparameterised draws from a diagonal Gaussian or a mixture of them."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,12 +36,8 @@ class LatentDraws:
     seed: int
 
 
-class _Inputs(NamedTuple):
-    mu: Tensor
-    log_var: Tensor
-    logits: Tensor | None
-    noise: Tensor | None
-    components: Tensor | None
+# mu, log_var, logits, noise and components. A named tuple would add a tenth to the time of a small call.
+_Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def reparameterize(
@@ -63,11 +60,12 @@ def reparameterize(
     With `validate=False` the call does not wait for the device, and bad values give a `log_q` that
     is not finite in place of an error.
     """
-    _check_arguments(given := _Inputs(mu, log_var, logits, noise, components))
+    _check_arguments(given := (mu, log_var, logits, noise, components))
     seed, mailbox = resolve_seed(seed), mailbox_for(backend_for(mu.device))
-    inputs = _Inputs._make(None if x is None else aligned(x) for x in given)
+    inputs = [None if x is None else aligned(x) for x in given]
     address = mailbox.address if validate else 0
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (mu, log_var, logits)):
+    wanted = mu.requires_grad or log_var.requires_grad or (logits is not None and logits.requires_grad)
+    if wanted and torch.is_grad_enabled():
         z, log_q, chosen = _Differentiable.apply(seed, address, *inputs)
     else:
         z, log_q, chosen = _forward(inputs, seed, address, scores=None)
@@ -105,7 +103,7 @@ def _logits_stride(logits: Tensor | None) -> int:
     return logits.shape[1] if logits is not None and logits.ndim == 2 else 0
 
 
-def _forward(inputs: _Inputs, seed: int, mailbox: int, scores: Tensor | None) -> tuple[Any, ...]:
+def _forward(inputs: Sequence[Any], seed: int, mailbox: int, scores: Tensor | None) -> tuple[Any, ...]:
     """Returns z, log_q and the components."""
     mu, log_var, logits, noise, components = inputs
     rows, count, dim = _sizes(mu)
@@ -127,7 +125,7 @@ class _Differentiable(torch.autograd.Function):
         mu, log_var, logits, noise, _ = inputs
         rows, count, _ = _sizes(mu)
         scores = mu.new_empty((rows, count)) if count > 1 else None
-        z, log_q, chosen = _forward(_Inputs(*inputs), seed, mailbox, scores)
+        z, log_q, chosen = _forward(inputs, seed, mailbox, scores)
         ctx.save_for_backward(mu, log_var, logits, noise, chosen, scores)
         ctx.set_materialize_grads(False)
         ctx.seed = seed

@@ -124,7 +124,7 @@ class ChainSet(Resource):
 
     @classmethod
     def from_saved(cls, hardware: Hardware, spec: TargetSpec, state: ChainState, **saved: Any) -> Self:
-        backend, before = hardware.backend, saved["before_warm_up"]
+        backend, before = hardware.backend, saved.get("before_warm_up")
         for own in filter(None, (state, before)):
             own.team = own.team if backend.gpu or own.groups else 1
         chains = Chains(spec.build(), backend, state)

@@ -160,8 +160,8 @@ class Nested:
             scope.fields[key] = [fields[name] for name in self.as_list] or fields
 
     def read(self, key: str, scope: Scope) -> Any:
-        if (fields := scope.fields.get(key)) is None:
-            return None
+        if (fields := scope.fields.get(key, _ABSENT)) in (None, _ABSENT):
+            return fields
         fields = dict(zip(self.as_list, fields, strict=True)) if self.as_list else fields
         return self.form.read(key, scope.inner(fields, self.prefix))
 
@@ -178,8 +178,10 @@ class Each:
         for index, item in enumerate(value):
             self.form.write(item, key, scope.inner(scope.fields[key][index], self.prefix.format(index)))
 
-    def read(self, key: str, scope: Scope) -> tuple[Any, ...]:
-        objects = enumerate(scope.fields.get(key, ()))
+    def read(self, key: str, scope: Scope) -> Any:
+        if key not in scope.fields:
+            return _ABSENT
+        objects = enumerate(scope.fields[key])
         return tuple(self.form.read(key, scope.inner(own, self.prefix.format(at))) for at, own in objects)
 
 

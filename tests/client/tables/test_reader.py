@@ -41,6 +41,7 @@ SAVED = {
     "ends with Ctrl-Z": text() + "\x1a",
     "padded with NULs": text().encode("cp1252") + bytes(20),
     "Windows-1252": text().encode("cp1252"),
+    "colour codes in a title": "\x1b[1m\x1b[31mSurvey\x1b[0m\n\n" + text(),
     "decimal commas": text(";", lambda x: continental(x, "")),
     "thousands points": text(";", lambda x: continental(x, ".")),
     "thousands spaces": text(";", lambda x: continental(x, "\u202f")),

@@ -15,7 +15,7 @@ DIM = 17
 def filled(x, *shape):
     """Every element depends on the parameters in a way of its own."""
     places = torch.arange(math.prod(shape)).reshape(shape)
-    return (x[places % DIM] + places**2 * 0.37).sin()
+    return (x[places % DIM] + (places.double() ** 2 * 0.37) % math.tau).sin()
 
 
 def every_operation(batch, n, columns):

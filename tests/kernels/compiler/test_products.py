@@ -148,3 +148,18 @@ def structural_series(period, steps=7):
 )
 def test_a_filter_with_a_sparse_transition(device, period):
     check(structural_series(period), device, 64)
+
+
+def nested_from_one_start(x):
+    """Every outer step runs an inner loop of matrices from the same first state."""
+    start = filled(x, 9, 9)
+
+    def outer(state, y):
+        inner, _ = mx.scan(lambda inner, z: ((inner @ state / 9 + z).sin(), None), start, noise(3))
+        return (inner + y).cos(), None
+
+    return mx.scan(outer, start.T, noise(4))[0].sin().sum()
+
+
+def test_an_inner_loop_starts_afresh_at_every_outer_step(device):
+    check(nested_from_one_start, device, 128)

@@ -295,7 +295,7 @@ class _Writer:
             self._start(result, self._name(result))
         self._vectorise(loop, [self._name(result) for result in loop.results])
         if self._gpu:
-            self._line(f"MW_UNROLL_BY({self._gpu_tile(loop, most=8)})")
+            self._line(f"MW_UNROLL_BY({self._gpu_tile(loop, most=16)})")
         with self._block(f"for (int {turn} = 0; {turn} < {self._sizes(loop.variable.extent)}; ++{turn})"):
             self._body(loop)
             for result in loop.results:
@@ -324,7 +324,7 @@ class _Writer:
     def _gpu_tile(self, loop: Loop, most: int = 4) -> int:
         """Rows in flight at once: enough to hide latency, few enough to spare the registers."""
         cost = instructions(loop.body, 1)
-        return next((tile for tile in (most, 4, 2) if tile * cost <= _GPU_TILE_INSTRUCTIONS), 1)
+        return next((tile for tile in (most, most // 2, 4, 2) if tile * cost <= _GPU_TILE_INSTRUCTIONS), 1)
 
     def _shared_loop(self, loop: Loop) -> None:
         extent, team = loop.variable.extent, self._team
@@ -365,7 +365,7 @@ class _Writer:
                 turns = f"int first = {whole}; first < {end}; first += {team}"
                 self._tiles(loop, turns, 1, "1", f" if (first + Team::lane() < {end})")
         self._unsynced.update(result.region for result in loop.results if result.op is Kind.STORE)
-        self._finish_totals(totals)
+        self._finish_totals(totals, one_warp=fixed and extent <= 32)
         if self._grouping:
             self._sync()
             bounds = self._tables.bounds(self._grouping)
@@ -421,7 +421,7 @@ class _Writer:
                     for name in grouped:
                         self._line(f"{name}.add(slot, {name}_tile[t]);")
 
-    def _finish_totals(self, totals: list[Expr]) -> None:
+    def _finish_totals(self, totals: list[Expr], one_warp: bool) -> None:
         sums = [t for t in totals if t not in self._doubles.totals and t.detail is Op.ADD]
         for kind, combine, names in (
             ("double", "Add", [f"w{t.number}" for t in totals if t in self._doubles.totals]),
@@ -431,7 +431,9 @@ class _Writer:
             if names and self._team > 1:
                 with self._block(""):
                     self._line(f"{kind} all[] = {{{', '.join(names)}}};")
-                    self._line(f"Team::reduce(all, Team::{combine}{{}});")
+                    self._line(
+                        f"Team::reduce{'<1>' * (one_warp and self._team > 32)}(all, Team::{combine}{{}});"
+                    )
                     self._line(" ".join(f"{name} = all[{i}];" for i, name in enumerate(names)))
         for total in totals:
             if total in self._doubles.totals:

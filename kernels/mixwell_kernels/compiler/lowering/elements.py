@@ -149,12 +149,19 @@ class Lowering:
         given = not base.varies or base.op in (Op.PARAMETER, Op.ARGUMENT)
         return given or RULES[base.op].is_stored(self, base)
 
+    def is_worth_storing(self, node: Node, at: Element) -> bool:
+        """Whether it follows from a scan's states, and a loop inside a member's turn asks for it.
+
+        Those states fill memory anyway. Computed in place, each level of a filter would repeat those below.
+        """
+        return any(variable.depth > 0 for variable in free(*at)) and self.is_of_states(node)
+
     def repeated(self, node: Node, at: Element) -> Requests[Expr]:
         """An element that a broadcast or a gather may ask for many times."""
         base = unviewed(node)
         atoms = [atom for position in at for atom in Scalars.parts(position)[0]]
         few = not atoms and (self.is_small(node) or RULES[base.op].is_total(self, base))
-        once_per_row = any(atom.shared for atom in atoms)
+        once_per_row = any(atom.shared for atom in atoms) and not self.is_worth_storing(node, at)
         if self.is_in_memory(base) or once_per_row or few:
             return (yield node, at)
         return (yield from self.from_memory(node, at))
@@ -173,10 +180,14 @@ class Lowering:
         stores = yield from self.stores(node, region, offset, strides)
         return self.scalars.make(Kind.BUFFER, stores, region=region)
 
-    def call(self, routine: Routine, overwritten: Expr, *read: Expr) -> Expr:
-        """In a scan, what a routine overwrites is filled at every step, even with the same values."""
+    def refill(self, overwritten: Expr, variables: frozenset[Expr]) -> None:
+        """In a scan, a buffer that is overwritten must be filled at every step, even with the same values."""
+        variables |= overwritten.free
         for expr in (overwritten, *overwritten.args):
-            expr.free |= free(overwritten, *read)
+            expr.free |= variables
+
+    def call(self, routine: Routine, overwritten: Expr, *read: Expr) -> Expr:
+        self.refill(overwritten, free(*read))
         return self.scalars.make(Kind.ROUTINE, [overwritten, *read], routine, region=overwritten.region)
 
     def load(self, stored: Expr, address: Index) -> Expr:

@@ -58,6 +58,14 @@ template <int HIGH, int WIDE> struct Tile<HIGH, WIDE, false> {
 };
 
 template <int M, int K, int N, int, int> MW_INLINE void small_product(real* out, Matrices a, Matrices b, int count) {
+  if (M * N <= TEAM && K <= 16 && count == 1) {  // an element for each member is the shorter wait
+    if (const int at = Team::lane(); at < M * N) {
+      real sums[2] = {};
+      FOR_UNROLLED(k, K) sums[k % 2] += a(at / N, k) * b(k, at % N);
+      out[at] = sums[0] + sums[1];
+    }
+    return;
+  }
   constexpr int DOWN = (M + 15) / 16, ACROSS = (N + 7) / 8;
   MW_UNROLL_BY(1)
   for (int at = warp_number(); at < count * DOWN * ACROSS; at += WARPS) {

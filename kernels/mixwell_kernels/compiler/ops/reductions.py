@@ -51,7 +51,9 @@ class _Reduction(TensorOperation):
         scalars, (source,), axes = lowering.scalars, node.inputs, list(node.attributes)
         shared, fixed = self.is_total(lowering, node), elements.is_fixed(at)
         tiny = fixed and source.size <= 2 * elements.TINY
-        in_place = fixed if shared else elements.in_shared_loop(at)
+        in_place = (
+            fixed if shared else elements.in_shared_loop(at) and not lowering.is_worth_storing(node, at)
+        )
         if not ((fixed and lowering.is_small(node)) or tiny or in_place):
             return (yield from lowering.from_memory(node, at))
         positions = iter(at)

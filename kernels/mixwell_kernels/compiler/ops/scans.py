@@ -42,6 +42,8 @@ class _States:
 
 @dataclass(frozen=True)
 class _Carry:
+    """A history may be too long for quick memory, so a shared step reads a copy of the last two states."""
+
     states: _States
     row: Index  # of the state that this step starts from
     started: Expr  # the buffer with the first state
@@ -52,6 +54,7 @@ class _Carry:
 class _Arguments:
     """What the arguments of the loops lowered so far stand for."""
 
+    histories: dict[Node, _States] = field(default_factory=dict)
     carries: dict[Node, _Carry] = field(default_factory=dict)
     entries: dict[Node, tuple[Node, Index]] = field(default_factory=dict)  # a sequence, and this step's row
 
@@ -146,17 +149,29 @@ class Loop(TensorOperation, Propagating, op=Op.RECURRENCE):
                 itertools.product(*map(range, carry.shape)) if private or carry.size <= elements.TINY else ()
             ):
                 registers[at] = scalars.make(Kind.CARRY, [states.load(scalars, first, at, started), variable])
+            arguments.histories[carry] = states
             arguments.carries[carry] = _Carry(states, before, started, registers)
+            if not registers:
+                latest = _States(carry, 1, private)
+                needed.append(started := (yield from lowering.filled(start, latest.region)))
+                arguments.carries[carry] = _Carry(latest, scalars.divide(variable, 2)[1], started, registers)
         for carry, following in zip(loop.carries, loop.following, strict=True):
-            states, registers = arguments.carries[carry].states, arguments.carries[carry].registers
+            states, current = arguments.histories[carry], arguments.carries[carry]
+            registers = current.registers
             row = scalars.affine([(after, states.step_stride)])
             if not registers:
+                other = scalars.affine([(current.row, -carry.size)], carry.size)
                 needed += yield from lowering.stores(following, states.region, row, states.strides)
+                needed += yield from lowering.stores(following, current.states.region, other)
             for at, register in registers.items():
                 updates.append((register, value := (yield following, at)))
                 address = scalars.affine([(row, 1), *zip(at, states.strides, strict=True)])
                 needed += [register, scalars.store(states.region, address, value)]
-        return scalars.make(Kind.SCAN, needed, tuple(updates), variable)
+        done = scalars.make(Kind.SCAN, needed, tuple(updates), variable)
+        for carry in loop.carries:
+            if not arguments.carries[carry].registers:
+                lowering.refill(arguments.carries[carry].started, done.free)
+        return done
 
 
 def _fits_one_member(loop: Recurrence) -> bool:
@@ -192,7 +207,7 @@ class History(TensorOperation, Propagating, op=Op.HISTORY):
         (source,), (place,) = node.inputs, node.attributes
         loop: Recurrence = source.attributes[0]
         done = yield source, ()
-        states = lowering.state(_Arguments).carries[loop.carries[place]].states
+        states = lowering.state(_Arguments).histories[loop.carries[place]]
         return states.load(lowering.scalars, at[0], at[1:], done)
 
 

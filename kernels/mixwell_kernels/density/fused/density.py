@@ -46,6 +46,7 @@ class FusedDensity(Density):
         super().__init__(target, backend, team, dtype)
         self.least_points = usual_points(backend) // 2
         self.instructions = target.instructions(team)  # of one member, for one gradient
+        self.is_costly = self.instructions >= _COSTLY_INSTRUCTIONS
         self._block = max(team, _SMALL_TEAM_BLOCK) if backend.gpu else 1
         self._teams = self._block // team
         # Half of the shared memory is left to the cache, or to a second block.
@@ -64,7 +65,7 @@ class FusedDensity(Density):
             TEAM=self.team,
             BLOCK=self._block,
             IN_STEP=kernel.in_step,
-            COSTLY=self.instructions >= _COSTLY_INSTRUCTIONS,
+            COSTLY=self.is_costly,
         ).with_values(self._code.loaded)
 
     def direction_cost(self, chains: int, step: StepCost) -> float:

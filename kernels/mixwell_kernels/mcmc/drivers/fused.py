@@ -14,6 +14,9 @@ from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.runtime import Backend, Mirror
 
 _CHECK_INSTRUCTIONS = 1 << 18  # between two reads of the cancel flag, which a GPU makes over the bus
+# A launch waits for its slowest chain, and over few transitions that is several times slower than most.
+_EVEN_ITERATIONS = 64
+_LONGEST_SECONDS = 0.3  # for their sake
 _TOTALS = ("steps", "divergences", "max_depth_hits")  # Totals in fused.cu
 
 
@@ -32,6 +35,7 @@ class FusedDriver(Driver[FusedDensity]):
         self._host_totals = Mirror(backend)
         self._reported = [0] * len(_TOTALS)
         self._launch_length = 1
+        self._is_long = True  # or has never been timed
 
     def traces(self, density: FusedDensity, run: Run) -> Iterator[Trace]:
         state, sampler, thin = run.state, run.sampler, run.thin
@@ -72,7 +76,17 @@ class FusedDriver(Driver[FusedDensity]):
                 run.after_last_launch()
             totals = self._host_totals.read(self._totals).tolist()  # waits for the launch
             seconds, wanted = time.perf_counter() - began, TRACE_SECONDS[self.backend.gpu]
-            self._launch_length = next_launch_length(self._launch_length, length, seconds, wanted)
+            even = min(_EVEN_ITERATIONS * seconds / length, _LONGEST_SECONDS)
+            # The device must have room for others meanwhile, and the flag must be read often enough.
+            patient = (
+                not sampler.fixed_steps
+                and density.is_costly
+                and chains <= max(self.backend.processors // 2, 4)
+            )
+            self._launch_length = next_launch_length(
+                self._launch_length, length, seconds, max(wanted, even * patient)
+            )
+            self._is_long = self._launch_length == 1 or even * patient > wanted
             steps, divergences, max_depth_hits = map(operator.sub, totals, self._reported)
             self._reported = totals
             steps = chains * length * sampler.fixed_steps if sampler.fixed_steps else steps
@@ -82,10 +96,9 @@ class FusedDriver(Driver[FusedDensity]):
         """False if the launch was cancelled, and so undone."""
         kernel, positions = self.kernel(run.sampler), run.state.positions
         stack = 0 if self.backend.gpu else run.sampler.stack_vectors * density.target.dim * positions.itemsize
-        if self._launch_length > 1:
+        if not self._is_long:
             density.launch(kernel, len(positions), stack, cancel_flag=0, **arguments)
             return True
-        # One transition is slow, or has never been timed.
         with self.cancel_flag.watch(positions, run.accepted, self._totals, run.tuners):
             density.launch(kernel, len(positions), stack, cancel_flag=self.cancel_flag.address, **arguments)
         return not self.cancel_flag.undone
