@@ -1,7 +1,8 @@
-"""NUTS on four posteriordb models against NumPyro and nutpie, in smallest bulk ESS per second.
+"""NUTS on four posteriordb models against NumPyro, ChEES-HMC and nutpie, in smallest bulk ESS per second.
 
-Time covers 500 iterations of warm-up and 500 draws, with compiling left out on both sides. One
-estimator judges everybody's draws, and each side's means are held against the other's.
+Time covers 500 iterations of warm-up and 500 draws, with compiling left out on both sides. Ours is the
+whole call, until every draw is on the client. One estimator judges everybody's draws, and each side's means
+are held against the other's.
 """
 
 import argparse
@@ -24,7 +25,6 @@ import mixwell as mx
 from benchmarks.posteriors import MODELS, SERIES, Statements, load
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, summarize
 from mixwell_kernels.runtime import select_device
-from tests.serving import running_server
 
 ITERATIONS = 500
 SEEDS = (1, 2, 3)
@@ -124,31 +124,23 @@ def peer(
                 process.kill()
 
 
-def cold_start(device: torch.device, model: mx.Model) -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"MIXWELL_CACHE_DIR": cache}
-        with running_server("--device", str(device), env=env) as server, mx.connect(server.address) as mw:
-            time.sleep(3)  # a running server, not one that is still starting
-            for label in "empty kernel cache", "second time":
-                began = time.perf_counter()
-                mw.sample(model, progress=False).summary()
-                print(f"radon, default settings, to summary, {label}: {time.perf_counter() - began:.2f} s")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with posteriordb's JSON data files")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--chains", type=int, nargs="+", choices=[4, 1024], default=[4, 1024])
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
     options = parser.parse_args()
     device = select_device(options.device)
     warnings.simplefilter("ignore", mx.MixwellWarning)
     models = {name: torch_model(name, load(options.data, name)) for name in options.models}
-    if "radon" in models:
-        cold_start(device, models["radon"])
     # chains -> peers, as (library, on the GPU, precision)
-    contests = {4: [("numpyro", False, "float32")], 1024: [("numpyro", True, "float32")]}
+    contests = {
+        4: [("numpyro", False, "float32")],
+        1024: [("numpyro", True, "float32"), ("chees", True, "float32")],
+    }
+    contests = {chains: peers for chains, peers in contests.items() if chains in options.chains}
     if device.type == "cpu":
         contests = {4: [("numpyro", False, "float64"), ("nutpie", False, "float64")]}
     with contextlib.ExitStack() as stack:
@@ -165,13 +157,14 @@ def main() -> None:
             ratios = []
             for name, model in models.items():
                 run, delivered, precision = ours(mw, model, chains, device)
-                line = f"{name:14}{chains:5} chains {precision} {run.rate:11,.0f}/s in {run.seconds:6.3f} s"
-                line += f" ({delivered:.3f} s to the client)"
+                rate = run.rate * run.seconds / delivered
+                line = f"{name:14}{chains:5} chains {precision} {rate:11,.0f}/s in {delivered:6.3f} s"
+                line += f" ({run.seconds:.3f} s on the device)"
                 theirs = [ready[chains, name, library](device) for library, *_ in peers]
                 for (library, on_gpu, _), other in zip(peers, theirs, strict=True):
                     line += f" | {library} {'GPU' if on_gpu else 'CPU'} {other.rate:7,.0f}/s"
                     line += f" in {other.seconds:5.2f} s, z {run.disagreement(other):.1f}"
-                ratios.append(run.rate / max(other.rate for other in theirs))
+                ratios.append(rate / max(other.rate for other in theirs))
                 print(f"{line} | {ratios[-1]:.1f}x", flush=True)
             print(f"geometric mean at {chains} chains: {statistics.geometric_mean(ratios):.1f}x", flush=True)
 

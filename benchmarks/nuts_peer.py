@@ -1,4 +1,4 @@
-"""Runs NumPyro or nutpie on one posterior, and saves its draws and its time, compiling left out.
+"""Runs NumPyro, ChEES-HMC or nutpie on one posterior, and saves its draws and its time, compiling left out.
 
 It imports nothing of Mixwell, so it can run in an environment of its own.
 usage: python -m benchmarks.nuts_peer LIBRARY FOLDER MODEL CHAINS ITERATIONS PRECISION OUTPUT.npz
@@ -93,6 +93,35 @@ def run_tuned_numpyro(model, data, chains, iterations, precision):
     return timed(jax.jit(jax.vmap(chain)), info, keys, jax.device_put(points))
 
 
+def run_chees(model, data, chains, iterations, precision):
+    """The sampler that was made for many chains on a GPU: all take the same number of steps."""
+    info, keys = numpyro_model(model, data, chains, precision)
+    import blackjax
+    import jax
+    import optax
+    from blackjax.adaptation.base import get_filter_adapt_info_fn
+
+    def density(point):
+        return -info.potential_fn(point)
+
+    def all_chains(key, points):
+        tuning_key, sampling_key = jax.random.split(key)
+        quiet = get_filter_adapt_info_fn()
+        tuning = blackjax.chees_adaptation(
+            density, chains, mass_matrix_estimation="diagonal", adaptation_info_fn=quiet
+        )
+        (states, settings), _ = tuning.run(tuning_key, points, 0.01, optax.adam(0.1), iterations)
+        transition = jax.vmap(blackjax.dhmc(density, **settings).step)
+        _, draws = jax.lax.scan(
+            lambda now, own: (after := transition(own, now)[0], after.position),
+            states,
+            jax.random.split(sampling_key, (iterations, chains)),
+        )
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), draws)
+
+    return timed(jax.jit(all_chains), info, keys[0], info.param_info.z)
+
+
 def timed(run, info, *arguments):
     import jax
 
@@ -149,7 +178,13 @@ def wait_for_turn():
 
 if __name__ == "__main__":
     library, folder, name, chains, iterations, precision, output = sys.argv[1:]
-    run = {"numpyro": run_numpyro, "tuned-numpyro": run_tuned_numpyro, "nutpie": run_nutpie}[library]
+    runs = {
+        "numpyro": run_numpyro,
+        "tuned-numpyro": run_tuned_numpyro,
+        "chees": run_chees,
+        "nutpie": run_nutpie,
+    }
+    run = runs[library]
     seconds, draws = run(
         (MODELS | SERIES)[name], load(Path(folder), name), int(chains), int(iterations), precision
     )

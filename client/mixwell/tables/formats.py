@@ -10,7 +10,17 @@ from mixwell.errors import InvalidArgumentError
 from mixwell.tables.delimited import Column, RawTable, find_table, normalize_name
 
 # A table has too few letters to tell one single-byte encoding from another, so only the commonest is listed.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = (
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "cp1252",
+)
 _UNSUPPORTED = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",

@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import torch
+from torch.nn.functional import pad
 
 COLUMNS = ("mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat")
 MIN_DRAWS = 4
-_PASS_ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 21}
+_PASS_ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 18}
 _WORKING_BYTES = 120  # for each element of a pass
 
 
@@ -29,7 +31,7 @@ def summarize(draws: torch.Tensor) -> torch.Tensor:
 def _summarize(draws: torch.Tensor) -> torch.Tensor:
     """Here and below, draws are (values, chains, n)."""
     flat = draws.flatten(1)
-    ordered = flat.sort(1).values
+    ordered = _sorted(flat)
     low, median, high = (_quantile(ordered, share) for share in (0.05, 0.5, 0.95))
     mean = flat.mean(1, dtype=torch.float64)
     centred = draws - mean[:, None, None]
@@ -42,7 +44,7 @@ def _summarize(draws: torch.Tensor) -> torch.Tensor:
 
     halves = _split(draws)
     scores = _normal_scores(halves)
-    middle = median if halves.numel() == draws.numel() else _quantile(halves.flatten(1).sort(1).values, 0.5)
+    middle = median if halves.numel() == draws.numel() else _quantile(_sorted(halves.flatten(1)), 0.5)
     folded = _normal_scores((halves - middle[:, None, None]).abs())
     tails = [_effective_size((halves <= edge[:, None, None]).double()) for edge in (low, high)]
     spread = squares.square().mean((1, 2)) - variance.square()
@@ -52,6 +54,11 @@ def _summarize(draws: torch.Tensor) -> torch.Tensor:
     judged = torch.stack([mean_error, sd_error, _effective_size(scores), torch.fmin(*tails), r_hat], 1)
     meaningful = mean.isfinite() & (ordered[:, 0] < ordered[:, -1])
     return torch.cat([moments, torch.where(meaningful[:, None], judged, math.nan)], 1)
+
+
+def _sorted(rows: torch.Tensor) -> torch.Tensor:
+    """On the CPU, NumPy's sorts are vectorised, and several times quicker."""
+    return rows.sort(1).values if rows.is_cuda else torch.from_numpy(np.sort(rows.numpy(), 1))
 
 
 def _quantile(ordered: torch.Tensor, share: float) -> torch.Tensor:
@@ -67,10 +74,18 @@ def _split(draws: torch.Tensor) -> torch.Tensor:
 
 def _normal_scores(draws: torch.Tensor) -> torch.Tensor:
     """Ranks over all chains, with ties averaged, as normal quantiles."""
-    ordered, order = draws.flatten(1).sort(1)
-    first, last = torch.searchsorted(ordered, ordered), torch.searchsorted(ordered, ordered, right=True)
-    ranks = (first + last + 1).double() / 2
-    scores = torch.special.ndtri((ranks - 0.375) / (ordered.shape[1] + 0.25))
+    flat = draws.flatten(1)
+    order = flat.argsort(1) if flat.is_cuda else torch.from_numpy(np.argsort(flat.numpy(), 1))
+    ordered, count = flat.gather(1, order), flat.shape[1]
+    places = torch.arange(count, dtype=torch.int32, device=flat.device)
+    if flat.is_cuda:
+        twice = torch.searchsorted(ordered, ordered) + torch.searchsorted(ordered, ordered, right=True) - 1
+    else:  # the first and the last place of each run of equal values
+        changes = pad(ordered[:, 1:] != ordered[:, :-1], (1, 1), value=True)
+        first = (places * changes[:, :-1]).cummax(1).values
+        twice = first + places.where(changes[:, 1:], count).flip(1).cummin(1).values.flip(1)
+    ranks = torch.arange(2 * count + 1, dtype=torch.float64, device=flat.device) / 2 + 1
+    scores = torch.special.ndtri((ranks - 0.375) / (count + 0.25))[twice]
     return torch.empty_like(scores).scatter_(1, order, scores).view(draws.shape)
 
 

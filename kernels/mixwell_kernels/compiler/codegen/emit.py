@@ -20,6 +20,7 @@ from mixwell_kernels.runtime.loaded import LoadedWriter
 
 _MAX_FIXED_IN_SCAN = 4096  # in a scan's step, a size up to this is of its state and not of the data
 _GPU_TILE_INSTRUCTIONS = 200
+_SHORTEST_ROW = 8
 _MAX_COPIES = 8  # of one function
 _COSTLY = 60  # instructions
 _HEADERS = ("collective", "distribution_functions", "special")
@@ -76,6 +77,13 @@ def _function(op: Op) -> str:
     return f"MW_NOINLINE real call_{op}({', '.join(f'real {x}' for x in names)}) {{ return {body}; }}"
 
 
+def _row_length(loop: Loop) -> int:
+    """If it runs over the elements of matrices, the length of their rows. The CPU vectorises along those."""
+    parts = (x for x in loop.body if isinstance(x, Expr) and x.op in (Kind.QUOTIENT, Kind.REMAINDER))
+    length = min((x.detail for x in parts if x.args[0] is loop.variable), default=0)
+    return length if length >= _SHORTEST_ROW and loop.variable.extent % length == 0 else 0
+
+
 class _Writer:
     def __init__(self, tables: Tables, sizes: Sizes, doubles: Doubles, team: int, gpu: bool) -> None:
         self._tables, self._sizes, self._doubles, self._team, self._gpu = tables, sizes, doubles, team, gpu
@@ -83,6 +91,7 @@ class _Writer:
         self._memory = Memory(sizes)
         self._headers = {f"compiler/ops/{name}.cuh" for name in _HEADERS}
         self._in_scan = False
+        self._row_length = 0  # of the matrices that the loop being written takes a row at a time
         self._called: set[Op] = set()  # operations that have a function, where an unrolled loop has many
         self._calling = False
         self._unsynced: set[Region] = set()  # written since the last sync
@@ -263,6 +272,8 @@ class _Writer:
                     x if n == 1 else f"{self._sizes(n)} * {x}" for n, x in zip(factors, args, strict=True)
                 ]
                 return " + ".join([*terms, self._sizes(offset)] if offset else terms)
+            case Kind.QUOTIENT | Kind.REMAINDER if expr.args[0].shared and expr.detail == self._row_length:
+                return "t" if expr.op is Kind.REMAINDER else self._sizes.quotient("first", expr.detail)
             case Kind.QUOTIENT:
                 return self._sizes.quotient(args[0], expr.detail)
             case Kind.REMAINDER:
@@ -272,7 +283,7 @@ class _Writer:
             case Kind.LOAD:
                 return self._cell(expr)
             case Kind.DATUM | Kind.LOOKUP:
-                return self._tables.entry(expr, self._grouping, self._name)
+                return self._tables.entry(expr, self._grouping, self._name, in_tiles=not self._row_length)
         raise AssertionError(f"{expr.op!r} has no value")
 
     def _start(self, result: Expr, name: str) -> None:
@@ -346,7 +357,11 @@ class _Writer:
                 self._line(f"GroupSums g{result.number}_{column}({memory});")
         fixed = self._is_fixed(extent)
         end, tile = str(extent) if fixed else self._sizes(extent), self._gpu_tile(loop)
-        if not self._gpu:
+        if not self._gpu and not grouped and (length := _row_length(loop)):
+            self._row_length, count = length, self._sizes(length)
+            self._tiles(loop, f"int first = 0; first < {end}; first += {count}", length, count)
+            self._row_length = 0
+        elif not self._gpu:
             count = end if fixed and extent <= CPU_TILE else f"mw::min({CPU_TILE}, {end} - first)"
             self._tiles(loop, f"int first = 0; first < {end}; first += {CPU_TILE}", CPU_TILE, count)
         else:

@@ -134,8 +134,10 @@ class Tables:
         self._addresses: dict[Any, str] = {}
         self._orderings: dict[Grouping, Ordering] = {}
 
-    def entry(self, expr: Expr, grouping: Grouping | None, name: Callable[[Expr], str]) -> str:
-        """A datum or a lookup. `name` gives that of a loop's variable."""
+    def entry(
+        self, expr: Expr, grouping: Grouping | None, name: Callable[[Expr], str], in_tiles: bool
+    ) -> str:
+        """A datum or a lookup. `name` gives that of a loop's variable. A sheet needs a loop `in_tiles`."""
         # Neighbouring lanes read neighbouring addresses; on the CPU, the innermost loop does.
         axes = sorted(expr.free, key=lambda v: (self._gpu and v.shared, v.depth))
         grouping = grouping if any(v.shared for v in axes) else None
@@ -146,8 +148,8 @@ class Tables:
             return np.broadcast_to(self._read(expr, dict(zip(axes, grids, strict=True))), extents)
 
         table = self._indices if expr.op is Kind.LOOKUP else self._constants
-        if len(axes) == 1 and axes[0].shared:
-            return self._column((expr, grouping), table, extents[0], grouping, fill)
+        if len(axes) == 1 and axes[0].shared and in_tiles and not self._sizes.is_fixed(extents[0]):
+            return self._column((expr, grouping, "column"), table, extents[0], grouping, fill)
         address = self._start((expr, grouping), table, extents, fill)
         for place, variable in enumerate(axes):
             stride, turn = math.prod(extents[place + 1 :]), "at" if variable.shared else name(variable)

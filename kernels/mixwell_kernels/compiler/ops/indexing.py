@@ -13,6 +13,8 @@ from mixwell_kernels.compiler.lowering import elements
 from mixwell_kernels.compiler.lowering.elements import AlongAxis, Element, Lowering, Requests, require
 from mixwell_kernels.compiler.lowering.scalars import Expr, Grouping, Index, Kind, Region
 
+_ROWS_FOR_EACH_KEPT = 16  # at least
+
 
 class Concat(AlongAxis, op=Op.CONCAT):
     arity = None
@@ -118,6 +120,8 @@ class Gather(_Indexed, op=Op.GATHER):
                 return (yield self.by_comparison(node), at)
             index, flat = entry.detail
         chosen = lowering.scalars.table_entry(Kind.LOOKUP, index, flat, size)
+        if node in lowering.state(_Unmasked).gathers:
+            return (yield source, replaced(at, axis, chosen))
         return (yield from lowering.repeated(source, replaced(at, axis, chosen)))
 
 
@@ -130,6 +134,41 @@ class _Flattened(dict[Node, Node]):
         flat = places.apply(Op.GATHER, index, attributes=[node.axis]).reshape(source.size)
         summed = source.reshape(source.size).apply(Op.SCATTER, flat, attributes=(0, node.size))
         return self.setdefault(node, summed.reshape(*node.shape))
+
+
+class _Unmasked:
+    """For a scatter whose rows a mask of data mostly drops, the same sums over the other rows alone.
+
+    Such is the gradient of a diagonal matrix that was made from a vector.
+    """
+
+    def __init__(self) -> None:
+        self.gathers: set[Node] = set()  # they pick so few elements that those are computed in place
+        self._scatters: dict[Node, Node | None] = {}
+
+    def of(self, lowering: Lowering, node: Node) -> Node | None:
+        if node not in self._scatters:
+            self._scatters[node] = self._shortened(lowering, node)
+        return self._scatters[node]
+
+    def _shortened(self, lowering: Lowering, node: Node) -> Node | None:
+        source, index = node.inputs
+        masked = source.inputs[0] if source.op is Op.RESHAPE else source
+        if (
+            masked.op is not Op.WHERE
+            or len(node.shape) > 1
+            or masked.inputs[0].varies
+            or masked.inputs[2].literal != 0
+        ):
+            return None
+        mask, values, _ = masked.inputs
+        kept = lowering.fold(mask).flatten().nonzero()[:, 0]
+        if not 1 < len(kept) <= index.size / _ROWS_FOR_EACH_KEPT:
+            return None
+        places = node.graph.add_data(kept)
+        values, index = (x.reshape(x.size).apply(Op.GATHER, places, attributes=[0]) for x in (values, index))
+        self.gathers.add(values)
+        return values.apply(Op.SCATTER, index, attributes=node.attributes)
 
 
 class Scatter(_Indexed, op=Op.SCATTER):
@@ -167,6 +206,8 @@ class Scatter(_Indexed, op=Op.SCATTER):
             return (yield self.by_comparison(node), at)
         if not self.is_stored(lowering, node):
             return (yield lowering.state(_Flattened)[node], at)
+        if shorter := lowering.state(_Unmasked).of(lowering, node):
+            return (yield shorter, at)
         if node not in lowering.results:
             ranges: list[Sequence[Index]] = [range(length) for length in node.shape]
             variable = scalars.variable(index.size, 0)
