@@ -7,7 +7,7 @@ from threadpoolctl import threadpool_limits
 
 SYMBOL = "mw_blas"
 # In the order of blas.cuh. Each comes in single and in double precision.
-_ROUTINES = ("gemm", "gemv", "potrf", "trtri", "lauum", "getrf", "getri")
+_ROUTINES = ("gemm", "gemv", "trmm", "potrf", "trtri", "lauum", "getrf", "getri")
 
 
 @functools.cache

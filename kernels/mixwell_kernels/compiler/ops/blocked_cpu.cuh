@@ -14,6 +14,17 @@ MW_NOINLINE void blocked_cholesky(real* a, real*, int count, int n) {
   }
 }
 
+// In place, by halves: OpenBLAS's own routine takes twice as long. Returns whether it is singular.
+inline bool invert_triangle(real* w, int n, int pitch) {
+  if (int singular = 0; n <= 24) return mw::blas(mw::Blas::trtri, 'L', 'N', n, w, pitch, &singular), singular;
+  const int half = (n / 2 + 7) / 8 * 8, rest = n - half;
+  real *const below = w + half, *const last = below + half * pitch;
+  if (invert_triangle(w, half, pitch) || invert_triangle(last, rest, pitch)) return true;
+  mw::blas(mw::Blas::trmm, 'R', 'L', 'N', 'N', rest, half, real(-1), w, pitch, below, pitch);
+  mw::blas(mw::Blas::trmm, 'L', 'L', 'N', 'N', rest, half, real(1), last, pitch, below, pitch);
+  return false;
+}
+
 MW_NOINLINE void invert_triangles(real* w, Matrices all, int count, int n) {
   for (int matrix = 0; matrix < count; ++matrix, w += n * n) {
     const Matrices a = all.number(matrix);
@@ -21,9 +32,7 @@ MW_NOINLINE void invert_triangles(real* w, Matrices all, int count, int n) {
       fill(w + j * n, j, 0);
       for (int i = j; i < n; ++i) w[j * n + i] = a(i, j);
     }
-    int singular = 0;
-    mw::blas(mw::Blas::trtri, 'L', 'N', n, w, n, &singular);
-    if (singular) fill(w, n * n, mw::not_a_number<real>());
+    if (invert_triangle(w, n, n)) fill(w, n * n, mw::not_a_number<real>());
   }
 }
 
