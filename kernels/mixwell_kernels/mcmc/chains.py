@@ -30,7 +30,7 @@ MAX_CHAINS = 1 << 24
 MAX_ITERATIONS = (1 << 31) - 1  # over the chains' whole life
 _DRIVERS: dict[str, type[Driver[Any]]] = {"fused": FusedDriver, "batched": BatchedDriver}
 _PRECISION_POINTS = 64
-_SIDE_BY_SIDE = 4  # compiles: a sampler and a density in each precision
+_SPARE_CORES = 6  # a sampler and a density in each precision then compile beside the server and a client
 
 
 class Chains:
@@ -86,7 +86,7 @@ class Chains:
         chains.prepare(likely)
         for dtype in likely, torch.float64:
             chains.density(dtype).prepare(chains.density(dtype).evaluate_kernel)
-        if precision == "auto" and len(os.sched_getaffinity(0)) >= _SIDE_BY_SIDE:
+        if precision == "auto" and len(os.sched_getaffinity(0)) >= _SPARE_CORES:
             chains.prepare(torch.float64)  # a warm-up often needs it at first, and should not wait
         state.positions, state.warnings = find_start(chains.density(torch.float64), count, seed, init)
         chains.choose_precision(SAMPLING_TOLERANCE)

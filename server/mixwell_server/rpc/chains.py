@@ -65,7 +65,8 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     if cluster:
         chains = GroupedChains.split(spec, chains, cluster, call.check_cancelled)
     else:
-        chains.prepare().result()
+        # A random start often needs float64, which a warm-up leaves at once.
+        chains.prepare(likely_dtype(precision, call.backend) if planned else None).result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
     rounding = [] if planned else chains.precision_warnings()
     made = ChainSet(spec, chains)

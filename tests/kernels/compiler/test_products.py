@@ -37,6 +37,7 @@ def products(x):
         data @ tall[:, 3] / 9,
         tall[:67, 0] @ data / 9,
         tall @ wide[:, 1] / 9,
+        noise(70, 132) @ filled(x, 132) / 9,  # rows of whole 16-byte loads
     ]
     return sum(result.sin().sum() for result in results)
 

@@ -8,9 +8,11 @@ import re
 from collections.abc import Callable, Collection
 
 from mixwell_kernels.compiler.lowering.scalars import Region
+from mixwell_kernels.runtime import round_up
 from mixwell_kernels.runtime.loaded import LoadedWriter
 
 _SHORT = 32
+_ALIGNMENT = 4  # reals
 _LATER = re.compile(r"@(\d+)@")
 
 
@@ -74,13 +76,16 @@ class Memory:
         """The largest regions are the ones that do not fit. Fixed ones come first, in their order of use."""
         spilled, used = set(), 0
         for region in sorted(self._fixed, key=lambda region: region.size):
-            if scratch_limit is not None and (used := used + region.size) > scratch_limit:
+            if (
+                scratch_limit is not None
+                and (used := used + round_up(region.size, _ALIGNMENT)) > scratch_limit
+            ):
                 spilled.add(region)
         loaded: set[str] = set()
         for region in sorted(self._fixed, key=lambda region: not self._fixed[region]):
             space = "workspace" if region in spilled else "scratch"
             offset = self.totals[space]
             self._places[region] = space, self._sizes.loaded.size(offset) if space in loaded else str(offset)
-            self.totals[space] += region.size
+            self.totals[space] += round_up(region.size, _ALIGNMENT)
             if not self._fixed[region]:
                 loaded.add(space)

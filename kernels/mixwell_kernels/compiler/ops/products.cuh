@@ -19,7 +19,7 @@ enum Zeros { NOWHERE, ABOVE_DIAGONAL, BELOW_DIAGONAL, MOSTLY };
 //
 //   template <int M, int K, int N, int A_ZEROS, int B_ZEROS> void small_product(real* out, Matrices a, Matrices b, int count);
 //   template <int A_ZEROS, int B_ZEROS> void large_product(real* out, Matrices a, Matrices b, int count, int m, int k, int n);
-//   // `spare` has a real for each member. A is contiguous along its rows if BY_ROWS.
+//   // `spare` has 4 reals for each member. A is contiguous along its rows if BY_ROWS.
 //   template <bool BY_ROWS> void times_vector(real* out, Matrices a, Matrices x, real* spare, int count, int m, int k);
 #if MW_GPU
 #include "compiler/ops/products_gpu.cuh"

@@ -150,7 +150,7 @@ def _by_routine(lowering: Lowering, a: Node, b: Node) -> Requests[Expr]:
     count, out = math.prod(batch), Region(math.prod(batch) * m * n)
     if n == 1:
         name, template = "times_vector", [int(left.column == 1)]
-        arguments = out, left, right, Spare(per_member=1), count, m, k
+        arguments = out, left, right, Spare(per_member=4), count, m, k
         routine = Routine(name, template, arguments, lambda team: count * (60 + 3 * m * k / team), HEADER)
     elif max(m, k, n) <= SMALL_ORDER:
         template = [m, k, n, _zeros(a), _zeros(b)]

@@ -117,51 +117,66 @@ template <int A_ZEROS, int B_ZEROS> MW_INLINE void large_product(real* out, Matr
   tiled_product(out, n, {a, b, m, k, n, Update::set, Part::whole, A_ZEROS, B_ZEROS, count});
 }
 
-// The wait for memory decides the time, so each member keeps many loads in flight.
+// The wait for memory decides the time of a product with a vector. So each member keeps 128 bytes in flight, in
+// loads of WIDTH reals.
+template <int WIDTH> struct alignas(WIDTH * sizeof(real)) Run {
+  real of[WIDTH];
+  static MW_INLINE Run at(const real* first, bool exists) { return exists ? *reinterpret_cast<const Run*>(first) : Run{}; }
+};
+
+// A warp takes a few rows at a time.
+template <int WIDTH> MW_INLINE void rows_times_vector(real* out, const real* a, int pitch, const real* x, int m, int k) {
+  constexpr int ROWS = 4, DEPTH = 32 / sizeof(Run<WIDTH>), STEP = WIDTH * WARP;
+  for (int top = ROWS * warp_number(); top < m; top += ROWS * WARPS) {
+    real sums[ROWS] = {};
+    MW_UNROLL_BY(1)
+    for (int first = Team::lane() % WARP * WIDTH; first < k; first += DEPTH * STEP) {
+      Run<WIDTH> entries[ROWS][DEPTH];
+      FOR_UNROLLED(i, ROWS) FOR_UNROLLED(d, DEPTH)
+        entries[i][d] = Run<WIDTH>::at(a + (mw::min(top + i, m - 1) * pitch + first) + d * STEP, first + d * STEP < k);
+      FOR_UNROLLED(d, DEPTH) FOR_UNROLLED(w, WIDTH) {
+        const real factor = first + d * STEP < k ? x[first + d * STEP + w] : real(0);
+        FOR_UNROLLED(i, ROWS) sums[i] += entries[i][d].of[w] * factor;
+      }
+    }
+    mw::Team<WARP>::sum_each(sums);
+    FOR_UNROLLED(i, ROWS) if (Team::lane() % WARP == 0 && top + i < m) out[top + i] = sums[i];
+  }
+}
+
+// A member takes WIDTH rows, and groups of warps share their terms. The last terms come first: after the product
+// with the transpose, the cache still has them.
+template <int WIDTH> MW_INLINE void columns_times_vector(real* out, const real* a, int pitch, const real* x, real* spare, int m, int k) {
+  constexpr int DEPTH = 128 / sizeof(Run<WIDTH>);
+  const int span = mw::min((m / WIDTH + WARP - 1) / WARP * WARP, TEAM), groups = TEAM / span, group = Team::lane() / span;
+  for (int i = Team::lane() % span * WIDTH; i < m && group < groups; i += span * WIDTH) {
+    real sums[WIDTH] = {};
+    MW_UNROLL_BY(1)
+    for (int last = k - 1 - group * DEPTH; last >= 0; last -= groups * DEPTH) {
+      Run<WIDTH> entries[DEPTH];
+      FOR_UNROLLED(d, DEPTH) entries[d] = Run<WIDTH>::at(a + ((last - d) * pitch + i), d <= last);
+      FOR_UNROLLED(d, DEPTH) FOR_UNROLLED(w, WIDTH) sums[w] += entries[d].of[w] * (d <= last ? x[last - d] : real(0));
+    }
+    FOR_UNROLLED(w, WIDTH) (groups > 1 ? spare + group * span * WIDTH : out)[i + w] = sums[w];
+  }
+  if (groups == 1) return;
+  Team::sync();
+  FOR_TEAM(i, m) {
+    real sum = 0;
+    for (int other = 0; other < groups; ++other) sum += spare[other * span * WIDTH + i];
+    out[i] = sum;
+  }
+  Team::sync();
+}
+
 template <bool BY_ROWS> MW_NOINLINE void times_vector(real* out, Matrices all, Matrices vectors, real* spare, int count, int m, int k) {
-  constexpr int ROWS = 4, DEPTH = 32 / sizeof(real);
+  constexpr int WIDE = 16 / sizeof(real);
   for (int matrix = 0; matrix < count; ++matrix, out += m) {
     const real *a = all.number(matrix).first, *x = vectors.number(matrix).first;
-    if constexpr (BY_ROWS) {
-      for (int top = ROWS * warp_number(); top < m; top += ROWS * WARPS) {
-        real sums[ROWS] = {};
-        MW_UNROLL_BY(1)
-        for (int first = Team::lane() % WARP; first < k; first += DEPTH * WARP) {
-          real entries[ROWS][DEPTH];
-          FOR_UNROLLED(i, ROWS) {
-            const real* row = a + (mw::min(top + i, m - 1) * all.row + first);
-            FOR_UNROLLED(d, DEPTH) entries[i][d] = first + d * WARP < k ? row[d * WARP] : real(0);
-          }
-          FOR_UNROLLED(d, DEPTH) {
-            const real factor = first + d * WARP < k ? x[first + d * WARP] : real(0);
-            FOR_UNROLLED(i, ROWS) sums[i] += entries[i][d] * factor;
-          }
-        }
-        mw::Team<WARP>::sum_each(sums);
-        FOR_UNROLLED(i, ROWS) if (Team::lane() % WARP == 0 && top + i < m) out[top + i] = sums[i];
-      }
-    } else {
-      // With few rows, groups of warps share the terms of each.
-      const int span = mw::min((m + WARP - 1) / WARP * WARP, TEAM), groups = TEAM / span, group = Team::lane() / span;
-      const int share = (k + groups - 1) / groups, end = mw::min((group + 1) * share, k);
-      for (int i = Team::lane() % span; i < m && group < groups; i += span) {
-        real sum = 0;
-        MW_UNROLL_BY(1)
-        for (int first = group * share; first < end; first += ROWS * DEPTH) {
-          real entries[ROWS * DEPTH];
-          FOR_UNROLLED(d, ROWS * DEPTH) entries[d] = first + d < end ? a[(first + d) * all.column + i] : real(0);
-          FOR_UNROLLED(d, ROWS * DEPTH) if (first + d < end) sum += entries[d] * x[first + d];
-        }
-        (groups > 1 ? spare[Team::lane()] : out[i]) = sum;
-      }
-      if (groups == 1) continue;
-      Team::sync();
-      FOR_TEAM(i, m) {
-        real sum = 0;
-        for (int other = 0; other < groups; ++other) sum += spare[other * span + i];
-        out[i] = sum;
-      }
-      Team::sync();
-    }
+    const int pitch = BY_ROWS ? all.row : all.column;
+    const bool aligned = reinterpret_cast<u64>(a) % 16 == 0 && (pitch | (BY_ROWS ? k : m)) % WIDE == 0;
+    if constexpr (BY_ROWS) aligned ? rows_times_vector<WIDE>(out, a, pitch, x, m, k) : rows_times_vector<1>(out, a, pitch, x, m, k);
+    else if (aligned) columns_times_vector<WIDE>(out, a, pitch, x, spare, m, k);
+    else columns_times_vector<1>(out, a, pitch, x, spare, m, k);
   }
 }
