@@ -67,7 +67,7 @@ class _Reduction(TensorOperation):
             return (yield from self._in_one_member(lowering, node, start, axes))
         axes.remove(longest := max(axes, key=source.shape.__getitem__))
         length, others = source.shape[longest], math.prod(source.shape[axis] for axis in axes)
-        if others > max(elements.MAX_UNROLLED, length // 4):  # like a matrix, and not like rows of data
+        if others > max(elements.FEW_TERMS, length // 4):  # like a matrix, and not like rows of data
             axes, variable = sorted([longest, *axes]), scalars.variable(length * others, 0)
             for axis, position in zip(
                 axes, scalars.unflatten(variable, [source.shape[x] for x in axes]), strict=True
