@@ -75,3 +75,23 @@ def test_a_check_up_to_rounding_holds_in_float32_too(real_device):
     points[:, 7] = (torch.arange(40) == 0) * 1e-3
     values, _ = compiled(density_of(graph), points, real_device, dtype=torch.float32)
     assert values.isfinite().tolist() == [False] + [True] * 39
+
+
+def test_a_tiny_threshold_that_chooses_a_value_is_left_alone(real_device):
+    def log_prob(x):
+        return d.Normal(0, torch.where(x.abs() <= 1e-13, 0, x.abs())).log_prob(x)
+
+    points = torch.tensor([[2e-5]], dtype=torch.float64)
+    values, _ = compiled(
+        density_of(mx.Model(log_prob, {"x": mx.real(1)})), points, real_device, dtype=torch.float32
+    )
+    assert values.item() == pytest.approx(log_prob(points).item(), rel=1e-5)
+
+
+def test_sums_that_share_their_terms_are_visited_once():
+    graph = mx.Graph()
+    earlier = later = graph.parameter("x", mx.real())
+    for _ in range(70):
+        earlier, later = later, earlier + later
+    graph.term("x", later)
+    assert rewritten(density_of(graph).model)[0].op is Op.ADD

@@ -22,11 +22,8 @@ _WORTH_A_TABLE = COSTS[Op.LGAMMA]
 
 def with_repeats_counted(root: Node, fold: Fold) -> Node:
     """`root` is a sum of the totals of terms."""
-    replacements, pending = {}, [root]
-    while pending:
-        node = pending.pop()
-        if node.op is Op.ADD:
-            pending += node.inputs
+    replacements = {}
+    for node in ancestors([root], known=_NotSums()):
         long = node.op is Op.SUM and node.varies and node.inputs[0].size >= MIN_ROWS
         if long and (total := _Rows(node.inputs[0], fold).total()):
             replacements[node] = total
@@ -118,6 +115,11 @@ class _Rows:
             elif node not in table:
                 table[node] = graph.apply(node.op, [table[x] for x in node.inputs])
         return (table[repeating] * graph.add_data(torch.from_numpy(counts))).apply(Op.PRECISE).total()
+
+
+class _NotSums:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and node.op is not Op.ADD
 
 
 class _Boundary:

@@ -4,17 +4,42 @@ NumPyro requires, for one, that the rows of a correlation factor have lengths wi
 """
 
 from mixwell_kernels.compiler.graph.nodes import Fold, Node, ancestors
-from mixwell_kernels.compiler.graph.op import Op
+from mixwell_kernels.compiler.graph.op import VIEWS, Op
 from mixwell_kernels.compiler.graph.recurrence import substituted
 
+_MONOTONE = VIEWS | {Op.CONCAT, Op.SUM, Op.ADD, Op.LOGICAL_AND, Op.LOGICAL_OR}
 _ROUNDING = 1e-12  # a tolerance below this can be meant for nothing else
 
 
 def with_tolerances_scaled(conditions: list[Node], fold: Fold) -> list[Node]:
-    replacements = {}
-    for node in ancestors(conditions):
-        if node.op is Op.LESS_EQUAL and node.inputs[0].op is Op.ABS:
-            error, tolerance = node.inputs
-            if not tolerance.varies and tolerance.core.size == 1 and 0 < fold(tolerance.core) < _ROUNDING:
-                replacements[node] = error.apply(Op.WITHIN_ROUNDING, tolerance)
+    """Only a comparison that must itself hold is widened. One that chooses a value keeps its meaning."""
+    asserted, others = set(), []
+    pending = [(condition, True) for condition in conditions]  # each with whether more of it is better
+    seen = set(pending)
+    while pending:
+        node, wanted = pending.pop()
+        if node.op in _MONOTONE:
+            inner = {(source, wanted) for source in node.inputs}
+        elif node.op is Op.EQUAL and node.inputs[1].literal == 0:
+            inner = {(node.inputs[0], not wanted)}
+        elif wanted and _is_rounding_check(node, fold):
+            asserted.add(node)
+            others += node.inputs
+            continue
+        else:
+            others.append(node)
+            continue
+        pending += inner - seen
+        seen |= inner
+    if asserted:
+        asserted -= set(ancestors(others))
+    ordered = sorted(asserted, key=lambda node: node.number)
+    replacements = {node: node.inputs[0].apply(Op.WITHIN_ROUNDING, node.inputs[1]) for node in ordered}
     return substituted(conditions, replacements) if replacements else conditions
+
+
+def _is_rounding_check(node: Node, fold: Fold) -> bool:
+    if node.op is not Op.LESS_EQUAL or node.inputs[0].op is not Op.ABS:
+        return False
+    tolerance = node.inputs[1].core
+    return not tolerance.varies and tolerance.size == 1 and 0 < fold(tolerance).item() < _ROUNDING
