@@ -53,8 +53,8 @@ class _Reduction(TensorOperation):
         long = [axis for axis in axes if source.shape[axis] > elements.FEW_TERMS]
         if len(long) > 1 and not shared and _most_unrolled(lowering, node) == elements.FEW_TERMS:
             # The first axis apart, so that many members take part and neighbours read neighbours.
-            others = [axis - (axis > long[0]) for axis in axes if axis != long[0]]
-            return (yield source.apply(self.op, attributes=long[:1]).apply(self.op, attributes=others), at)
+            later = [axis - (axis > long[0]) for axis in axes if axis != long[0]]
+            return (yield source.apply(self.op, attributes=long[:1]).apply(self.op, attributes=later), at)
         tiny = fixed and source.size <= 2 * elements.TINY
         in_place = (
             fixed if shared else elements.in_shared_loop(at) and not lowering.is_worth_storing(node, at)
