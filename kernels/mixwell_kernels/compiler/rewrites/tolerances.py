@@ -13,7 +13,8 @@ _ROUNDING = 1e-12  # a tolerance below this can be meant for nothing else
 
 def with_tolerances_scaled(conditions: list[Node], fold: Fold) -> list[Node]:
     """Only a comparison that must itself hold is widened. One that chooses a value keeps its meaning."""
-    asserted, others = set(), []
+    asserted: set[Node] = set()
+    others: list[Node] = []
     pending = [(condition, True) for condition in conditions]  # each with whether more of it is better
     seen = set(pending)
     while pending:
