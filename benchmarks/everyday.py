@@ -135,8 +135,9 @@ def main() -> None:
         theirs = {
             (name, peer): pool.submit(in_new_process, peer, name, peers_free, options) for name, peer in pairs
         }
-        ours = {(name, peer): in_new_process(OURS[peer], name, ours_free, options) for name, peer in pairs}
+        ours = {}
         for name, peer in pairs:
+            ours[name, peer] = in_new_process(OURS[peer], name, ours_free, options)
             own, other = ours[name, peer], theirs[name, peer].result()
             for tool, run in (OURS[peer], own), (peer, other):
                 print(

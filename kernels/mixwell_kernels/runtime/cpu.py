@@ -1,6 +1,7 @@
 """Loads kernels as shared libraries and spreads their blocks over the cores."""
 
 import _ctypes
+import contextlib
 import ctypes
 import itertools
 import os
@@ -20,6 +21,7 @@ from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
 
 _libraries = itertools.count()
+_NO_LIMIT = contextlib.nullcontext()
 
 
 class _Launch(ctypes.Structure):
@@ -50,12 +52,17 @@ class CpuKernel(Kernel):
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         if program.loaded:
             _fill(library, loaded.SYMBOL, program.loaded.content())
-        if hasattr(library, blas.SYMBOL):
+        self._uses_blas = hasattr(library, blas.SYMBOL)
+        if self._uses_blas:
             _fill(library, blas.SYMBOL, blas.addresses())
         self._function = library[name]
         self._function.argtypes, self._function.restype = [ctypes.c_char_p, ctypes.c_void_p], None
 
     def _launch(self, blocks: int, threads: int, shared: int, packed: bytes) -> None:
+        with blas.ONE_THREAD if self._uses_blas else _NO_LIMIT:
+            self._run_blocks(blocks, threads, shared, packed)
+
+    def _run_blocks(self, blocks: int, threads: int, shared: int, packed: bytes) -> None:
         # Every thread takes blocks from one counter. The caller works too, so a launch finishes
         # even while other launches hold the whole pool.
         launch = _Launch(0, blocks, threads, shared)

@@ -5,11 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import distributions as d
 from torch import linalg
 
 import mixwell as mx
 from mixwell_kernels.compiler import Op, ancestors, rewritten
+from mixwell_kernels.runtime import blas
 from tests.densities import assert_matches, by_autograd, compiled, density_of, random_points
 from tests.kernels.compiler.test_matrices import DIM, filled
 
@@ -164,3 +166,17 @@ def nested_from_one_start(x):
 
 def test_an_inner_loop_starts_afresh_at_every_outer_step(device):
     check(nested_from_one_start, device, 128)
+
+
+def test_the_cpu_keeps_blas_to_one_thread_only_while_it_launches():
+    def threads():
+        return [
+            pool["num_threads"] for pool in threadpool_info() if "scipy" in pool["filepath"].split("/")[-2]
+        ]
+
+    blas.addresses()
+    with threadpool_limits(2, "blas"):
+        with blas.ONE_THREAD:
+            check(normal, torch.device("cpu"), 1)
+            assert threads() == [1]
+        assert threads() == [2]
