@@ -180,3 +180,23 @@ def test_the_cpu_keeps_blas_to_one_thread_only_while_it_launches():
             check(normal, torch.device("cpu"), 1)
             assert threads() == [1]
         assert threads() == [2]
+
+
+@pytest.mark.parametrize(
+    ("points", "columns"),
+    [
+        (19, 1),
+        (70, 2),
+        *(pytest.param(*x, marks=pytest.mark.long) for x in [(7, 2), (40, 3), (40, 6), (90, 12), (24, 20)]),
+    ],
+)
+def test_distances_that_are_clipped_at_zero_have_the_right_slope(device, points, columns):
+    """As PyMC writes them. On the diagonal, rounding decides the branch, and three slopes must cancel."""
+
+    def log_prob(x):
+        scaled = noise(points, columns) / x[torch.arange(columns) % DIM].exp() / 3
+        squares = (scaled**2).sum(1)
+        apart = -2 * (scaled @ scaled.T) + squares[:, None] + squares
+        return ((-torch.where(apart < 0, 0, apart)).exp() * noise(points, points)).sum()
+
+    check(log_prob, device, 64)

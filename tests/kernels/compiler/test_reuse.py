@@ -57,7 +57,7 @@ def process(rows):
 
 
 def kalman(rows):
-    return structural_series(9, rows // 8)
+    return structural_series(9, rows // 16)
 
 
 def check_reuse(model, compile_density):

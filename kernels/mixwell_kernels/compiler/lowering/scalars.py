@@ -129,9 +129,6 @@ class Scalars:
         self._made: dict[tuple[Any, ...], Expr] = {}
         self.zero, self.one = self.literal(0.0), self.literal(1.0)
 
-    def __len__(self) -> int:
-        return len(self._made)
-
     def make(
         self,
         op: Op | Kind,

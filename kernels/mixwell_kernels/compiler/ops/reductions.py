@@ -13,7 +13,6 @@ from mixwell_kernels.compiler.lowering.elements import Element, Lowering, Reques
 from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, free
 
 MAX_TOTALS = 64  # a reduction with more outputs than this does not keep them in registers
-_MAX_UNROLLED_SIZE = 400  # expressions, of one sum
 MAX_UNROLLED_TERMS = 256  # of one reduction, over all its outputs
 
 
@@ -89,23 +88,14 @@ class _Reduction(TensorOperation):
         length, others = source.shape[axis], [other for other in axes if other != axis]
         terms, unrolled = math.prod(source.shape[each] for each in axes), lowering.state(_UnrolledTerms)
         few = terms <= _most_unrolled(lowering, node) and unrolled[node] + terms <= MAX_UNROLLED_TERMS
-        if length == 1 or few:
+        # Shapes alone decide: sums that recompute a comparison must round alike, to take one branch.
+        like_a_matrix = elements.FEW_TERMS < length >= max(node.shape, default=0) / 2
+        if length == 1 or (few and (lowering.is_private(node) or not like_a_matrix)):
+            unrolled[node] += 0 if others else length
             parts = []
             for k in range(length):
-                before = len(scalars)
                 parts.append((yield from self._in_one_member(lowering, node, replaced(at, axis, k), others)))
-                # The first term also brings what all share, so the second tells what each one adds.
-                size = length * (len(scalars) - before)
-                if (
-                    k == 1
-                    and length > elements.FEW_TERMS
-                    and size > _MAX_UNROLLED_SIZE
-                    and not lowering.is_private(node)
-                ):
-                    break
-            else:
-                unrolled[node] += 0 if others else length
-                return functools.reduce(functools.partial(scalars.apply, self.combine), parts)
+            return functools.reduce(functools.partial(scalars.apply, self.combine), parts)
         variable = scalars.variable(length, 1 + max([0, *(outer.depth for outer in free(*at))]))
         body = yield from self._in_one_member(lowering, node, replaced(at, axis, variable), others)
         return scalars.make(Kind.REDUCE, [body], self.combine, variable)
