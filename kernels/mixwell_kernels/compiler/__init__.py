@@ -3,7 +3,7 @@
     Check          graph/check.py        order, shapes, sizes and indices
     Simplify       graph/nodes.py        merges equal nodes, and moves broadcasts outwards
     Split scans    graph/recurrence.py   leaves only the cycles through the carries in a loop
-    Rewrite        rewrites/             closed forms for large matrices, repeated terms, tolerances
+    Rewrite        rewrites/             stable tails, closed forms for matrices, repeated terms, tolerances
     Differentiate  graph/gradient.py     reverse mode, from graph to graph
     Lower          lowering/             each element as a scalar expression
     Schedule       codegen/schedule.py   orders the expressions into loops, each as far out as it can go
@@ -24,3 +24,4 @@ from mixwell_kernels.compiler.graph.op import VIEWS, Op
 from mixwell_kernels.compiler.lowering.lower import Lowered, lower
 from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE
 from mixwell_kernels.compiler.rewrites import rewritten
+from mixwell_kernels.compiler.rewrites.tails import with_stable_tails

@@ -1,16 +1,18 @@
 """Checks compiled code against values that the model's own library computed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from mixwell_kernels.checks import check_range, check_shape
+from mixwell_kernels.compiler import Model, gradients
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
 _LOOSE_TOLERANCE = 0.02
+_CANCELLATION_TOLERANCE = 0.25  # of a logarithm whose argument has no correct digit left
 _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "
     "tensor operations; write it with tensor operations alone"
@@ -30,25 +32,57 @@ class Probe:
         check_range("the probe's number of points", len(self.positions), 1, MAX_POINTS)
         check_shape("the probe's values", self.values, len(self.positions))
         check_shape("the probe's gradients", self.gradients, *self.positions.shape)
-        values, gradients = (result.cpu() for result in density.evaluate(self.positions))
+        model = target.model
+        values, slopes = (result.cpu() for result in density.evaluate(self.positions))
+        difference = self._difference(model, values, slopes)
+        if difference and not self._library_loses_tails(model, values, slopes):
+            raise InputError(f"at a test point the model's function {difference}. {_REMEDY}")
+
+    def _library_loses_tails(self, model: Model, values: torch.Tensor, slopes: torch.Tensor) -> bool:
+        """Whether the rewrite for stable tails accounts for a difference.
+
+        The graph as the client wrote it must match the library, overflows included, and the compiled code
+        must match the rewritten graph. Where the library is finite, it must still be roughly right.
+        """
+        if not model.as_written:
+            return False
+        wanted = self.values.double()
+        near = (values - wanted).abs() <= _CANCELLATION_TOLERANCE * (1 + wanted.abs())
+        if (wanted.isfinite() & ~near).any():
+            return False
+        stable = Probe(self.positions, *_interpreted(model, self.positions), self.tolerance)
+        written = _interpreted(model.as_written, self.positions)
+        # Slopes mean nothing where the library has overflowed.
+        library = replace(self, gradients=self.gradients.where(wanted.isfinite()[:, None], math.nan))
+        return not library._difference(model, *written) and not stable._difference(model, values, slopes)
+
+    def _difference(self, model: Model, values: torch.Tensor, found: torch.Tensor) -> str | None:
         wanted, slopes = self.values.double(), self.gradients.double()
         compared = values.isfinite() | wanted.isfinite()
         value_errors = ((values - wanted).abs() / (1 + wanted.abs())).nan_to_num(math.inf)
         # Terms that cancel leave an error in proportion to the largest of them.
         sizes = slopes.nan_to_num(0, 0, 0).abs()
-        slope_errors = (gradients - slopes).abs() / (1 + sizes + 1e-3 * sizes.amax(1, keepdim=True))
+        slope_errors = (found - slopes).abs() / (1 + sizes + 1e-3 * sizes.amax(1, keepdim=True))
         slope_errors = torch.where(slopes.isfinite(), slope_errors.nan_to_num(math.inf) / 10, 0.0)
         # Where a model saturates, as a probit does, two libraries round differently. So one point must
         # agree closely, and the others roughly.
         exact = compared & (torch.maximum(value_errors, slope_errors.amax(1)) <= self.tolerance)
         wrong = compared & (value_errors > _LOOSE_TOLERANCE if exact.any() else ~exact)
         if not wrong.any():
-            return
+            return None
         point = int(wrong.nonzero()[0])
         difference = f"gives {wanted[point]:.12g}, but its graph gives {values[point]:.12g}"
         if value_errors[point] <= self.tolerance:
             at = int(slope_errors[point].argmax())
-            name = target.model.coordinate_name(at)
-            theirs, ours = slopes[point, at], gradients[point, at]
+            name = model.coordinate_name(at)
+            theirs, ours = slopes[point, at], found[point, at]
             difference = f"has the slope {theirs:.9g} in {name}, but its graph has {ours:.9g}"
-        raise InputError(f"at a test point the model's function {difference}. {_REMEDY}")
+        return difference
+
+
+def _interpreted(model: Model, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    value, points = model.log_density(), positions.to("cpu", torch.float64)
+    nodes = [value, model.violations(), *gradients(value, list(model.parameters.values()), model.host)]
+    values, violations, *parts = model.host.evaluate(nodes, points)
+    slopes = torch.cat([x.reshape(len(points), x[0].numel()) for x in parts], 1)
+    return values.masked_fill(violations > 0, -math.inf), slopes

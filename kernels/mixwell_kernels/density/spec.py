@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from mixwell_kernels.compiler import NodeSpec, check_model
+from mixwell_kernels.compiler import NodeSpec, check_model, with_stable_tails
 from mixwell_kernels.density.builtin import mixture_target, regression_target
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import InputError
@@ -34,7 +34,8 @@ class TargetSpec:
             NodeSpec(op, tuple(inputs), tuple(attributes), tuple(shape), *rest)
             for op, inputs, attributes, shape, *rest in self.fields["nodes"]
         ]
-        target = Target(check_model(specs, self.tensors, self.fields["terms"], self.fields["variables"]))
+        model = check_model(specs, self.tensors, self.fields["terms"], self.fields["variables"])
+        target = Target(with_stable_tails(model))
         if start := self.fields.get("start"):
             target.start = np.array(start)
             if len(start) != target.dim or not np.isfinite(target.start).all():

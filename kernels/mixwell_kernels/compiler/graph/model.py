@@ -29,6 +29,7 @@ class Model:
     variables: dict[str, Node]  # what a draw reports
     data: dict[str, Node] = field(default_factory=dict)
     host: Interpreter = field(default_factory=lambda: Interpreter(torch.device("cpu")))  # keeps folded data
+    as_written: "Model | None" = None  # the client's own terms, if rewrites/tails.py has changed them
 
     def log_density(self) -> Node:
         return self._total([term.node for term in self.terms if term.role != "requirement"])

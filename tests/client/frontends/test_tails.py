@@ -1,0 +1,179 @@
+"""PyMC's and NumPyro's own spellings, where those libraries overflow."""
+
+import mpmath as mp
+import numpy as np
+import pytest
+import torch
+
+import mixwell as mx
+from tests.densities import density_of, interpreted
+from tests.tails import assert_exact, interval, sigmoid, upper_gamma
+
+pm, numpyro, jax = map(pytest.importorskip, ["pymc", "numpyro", "jax"])
+dist, jnp = numpyro.distributions, jax.numpy
+PLACES = [-900, -48, -8.5, -0.3, 0, 2, 19, 48, 900]
+CUTS = np.array([-0.5, 0.5])
+NEAR_ZERO = np.array([0.01, 0.05, 0.02, 0.04, 0.015, 0.03])
+# PyMC rounds sqrt(2) to float32, and JAX's betaln has seven digits.
+TOLERANCE = 1e-6
+long = pytest.mark.long
+
+
+def in_pymc(likelihood):
+    with pm.Model() as model:
+        likelihood(pm.Flat("m"))
+    return mx.from_pymc(model)
+
+
+def in_numpyro(likelihood, y, prior=None):
+    def model(y):
+        m = numpyro.sample("m", prior or dist.ImproperUniform(dist.constraints.real, (), ()))
+        numpyro.sample("y", likelihood(m), obs=y)
+
+    return mx.from_numpyro(model, np.array(y))
+
+
+def ordinal(cdf):
+    return lambda m: mp.log(cdf(-0.5 - m) * interval(cdf, -0.5 - m, 0.5 - m) * cdf(m - 0.5))
+
+
+def truncated_normal(m, high=10):
+    return mp.log(mp.npdf(1 - m) / interval(mp.ncdf, -m, high - m))
+
+
+def negative_binomial(y, mean, shape=4):
+    choose = mp.loggamma(y + shape) - mp.loggamma(shape) - mp.loggamma(y + 1)
+    return choose + shape * mp.log(shape / (shape + mean)) + y * mp.log(mean / (shape + mean))
+
+
+PYMC = {
+    "censored Weibull": (
+        lambda m: pm.Censored("y", pm.Weibull.dist(3, pm.math.exp(m)), None, 450, observed=[450.0]),
+        lambda m: -((450 / mp.exp(m)) ** 3),
+        [-20, 0, 4, 6, 9, 30],
+    ),
+    "ordered probit": (
+        lambda m: pm.OrderedProbit("y", eta=m, cutpoints=CUTS, observed=[0, 1, 2, 1]),
+        lambda m: ordinal(mp.ncdf)(m) + mp.log(interval(mp.ncdf, -0.5 - m, 0.5 - m)),
+        PLACES,
+    ),
+    "ordered logistic": (
+        lambda m: pm.OrderedLogistic("y", eta=m * np.ones(3), cutpoints=CUTS, observed=[0, 1, 2]),
+        ordinal(sigmoid),
+        PLACES,
+    ),
+}
+MORE_PYMC = {
+    "censored gamma": (
+        lambda m: pm.Censored("y", pm.Gamma.dist(2.5, pm.math.exp(m)), None, 5, observed=[5.0]),
+        lambda m: mp.log(upper_gamma(2.5, 5 * mp.exp(m))),
+        [-20, 0, 2, 4, 9],
+    ),
+    "probit": (
+        lambda m: pm.Bernoulli("y", pm.math.invprobit(m), observed=[0, 1]),
+        lambda m: mp.log(mp.ncdf(m) * mp.ncdf(-m)),
+        PLACES,
+    ),
+    "binomial probit": (
+        lambda m: pm.Binomial("y", 3, pm.math.invprobit(m), observed=[0, 1, 3]),
+        lambda m: mp.log(3 * mp.ncdf(m) ** 4 * mp.ncdf(-m) ** 5),
+        PLACES,
+    ),
+    "truncated logistic": (
+        lambda m: pm.Truncated("y", pm.Logistic.dist(m, 1), lower=0, upper=10, observed=[1.0]),
+        lambda m: mp.log(sigmoid(1 - m) * sigmoid(m - 1) / interval(sigmoid, -m, 10 - m)),
+        PLACES,
+    ),
+    "truncated log-normal": (
+        lambda m: pm.Truncated("y", pm.LogNormal.dist(m, 1), lower=0.5, upper=2, observed=[1.0]),
+        lambda m: mp.log(mp.npdf(m) / interval(mp.ncdf, -mp.log(2) - m, mp.log(2) - m)),
+        [-40, -8.5, -0.3, 0, 2, 19, 900],
+    ),
+    "truncated exponential": (
+        lambda m: pm.Truncated("y", pm.Exponential.dist(pm.math.exp(m)), lower=1, upper=3, observed=[2.0]),
+        lambda m: m - mp.exp(m) - mp.log(-mp.expm1(-2 * mp.exp(m))),
+        [-20, -1, 0, 4, 9],
+    ),
+}
+NUMPYRO = {
+    "truncated normal": (
+        lambda m: dist.TruncatedNormal(m, 1, low=0, high=10),
+        [1.0],
+        truncated_normal,
+        PLACES,
+    ),
+    "no exposure": (
+        lambda m: dist.NegativeBinomial2(jnp.exp(m) * np.arange(4), 4),
+        [0, 2, 3, 7],
+        lambda m: sum(negative_binomial(y, mp.exp(m) * (n + 1)) for n, y in enumerate([2, 3, 7])),
+        [-30, 0, 1, 30],
+    ),
+}
+MORE_NUMPYRO = {
+    "truncated normals": (
+        lambda m: dist.TruncatedNormal(m * np.ones(2), 1, low=0, high=np.array([10, np.inf])),
+        [1.0, 1.0],
+        lambda m: truncated_normal(m) + truncated_normal(m, mp.inf),
+        PLACES,
+    ),
+    "truncated below": (
+        lambda m: dist.TruncatedNormal(m, 1, low=0),
+        [1.0],
+        lambda m: truncated_normal(m, mp.inf),
+        PLACES,
+    ),
+    "truncated above": (
+        lambda m: dist.TruncatedNormal(m, 1, high=2),
+        [1.0],
+        lambda m: mp.log(mp.npdf(1 - m) / mp.ncdf(2 - m)),
+        PLACES,
+    ),
+    "ordered logistic": (lambda m: dist.OrderedLogistic(m, CUTS), [0, 1, 2], ordinal(sigmoid), PLACES),
+}
+
+
+@pytest.mark.parametrize("name", [*PYMC, *(pytest.param(name, marks=long) for name in MORE_PYMC)])
+def test_pymc(name):
+    likelihood, exact, places = (PYMC | MORE_PYMC)[name]
+    # A truncated normal's density is the small difference of two squares, which magnifies that rounding.
+    tolerance = TOLERANCE * (2 if "log-normal" in name else 1)
+    assert_exact(density_of(in_pymc(likelihood)), exact, places, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("name", [*NUMPYRO, *(pytest.param(name, marks=long) for name in MORE_NUMPYRO)])
+def test_numpyro(name):
+    likelihood, y, exact, places = (NUMPYRO | MORE_NUMPYRO)[name]
+    assert_exact(density_of(in_numpyro(likelihood, y)), exact, places, tolerance=TOLERANCE)
+
+
+def test_log_likelihoods_and_messages_agree_with_the_density():
+    target, far = density_of(in_numpyro(*NUMPYRO["truncated normal"][:2])), torch.tensor([[-48.0]]).double()
+    assert target.outputs(["y"], far, terms=True)[0].item() == pytest.approx(
+        interpreted(target, far)[0].item()
+    )
+    assert "the term y" in target.model.as_written.explain(far[0])
+    assert "the term y" not in target.model.explain(far[0])
+
+
+@long
+def test_a_posterior_in_the_tail_of_a_truncated_normal(mw):
+    target = in_numpyro(NUMPYRO["truncated normal"][0], NEAR_ZERO, dist.Normal(0, 30))
+    row = mw.sample(target, chains=4, draws=1000, seed=1).summary().loc["m"]
+    assert abs(row["mean"] + 33.7) < 0.05 + 5 * row["mcse_mean"]
+    assert abs(row["sd"] - 11.7) < 0.05 + 5 * row["mcse_sd"]
+
+
+@long
+def test_rows_with_no_exposure_pass_the_probe(mw):
+    target = in_numpyro(*NUMPYRO["no exposure"][:2], dist.Normal(0, 1))
+    assert 0 < mw.sample(target, chains=4, draws=300, seed=1)["m"].mean() < 1
+
+
+@long
+def test_censored_times_far_from_the_start(mw):
+    times = np.minimum(420 * np.random.default_rng(0).weibull(8, 40), 450)
+    with pm.Model() as model:
+        scale, shape = pm.math.exp(pm.Normal("log_scale", 0, 5)), pm.Gamma("shape", 4, 0.5)
+        pm.Censored("y", pm.Weibull.dist(shape, scale), None, 450, observed=times)
+    post = mw.sample(mx.from_pymc(model), chains=4, draws=500, seed=1)
+    assert abs(post["log_scale"].mean() - np.log(420)) < 0.1
