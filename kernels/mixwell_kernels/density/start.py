@@ -10,6 +10,7 @@ from mixwell_kernels.density.base import Density
 from mixwell_kernels.errors import InputError
 
 _ATTEMPTS = 40
+_WIDE_ATTEMPTS = 48  # if no chain has a start by then. The box doubles at every fourth.
 _SHRINKS = 9
 _INSPECTED = 16
 _NAMED = 8
@@ -45,11 +46,17 @@ def find_start(density: Density, count: int, seed: int, init: torch.Tensor | Non
         radius = 2.0 ** (attempt // 8 * (-1) ** attempt if target.start is None else -(attempt // 2))
         points = torch.from_numpy(target.initial_points(len(pending), random)).to(positions)
         positions[pending], found[pending] = _off_plateaus(density, origin, (points - origin) * radius)
+    for attempt in range(_WIDE_ATTEMPTS):
+        if found.any():
+            break
+        points = torch.from_numpy(target.initial_points(count, random)).to(positions)
+        points, found = _off_plateaus(density, origin, (points - origin) * 2.0 ** (1 + attempt / 4))
+        positions[found] = points[found]  # a refusal explains a nearer point, where nothing overflows
     if not found.any():
         raise InputError(
-            f"the density is not finite at any of {_ATTEMPTS * count:,} random starting points: "
-            f"{model.explain(positions[0])}. Correct the model or its data, declare a narrower support "
-            "such as interval(low, high), or pass init"
+            f"the density is not finite at any of {(_ATTEMPTS + _WIDE_ATTEMPTS) * count:,} random starting "
+            f"points: {model.explain(positions[0])}. Correct the model or its data, declare a narrower "
+            "support such as interval(low, high), or pass init"
         )
     replace_unusable(positions, found)
     flat = _flat_coordinates(density, positions[found][:_INSPECTED])
