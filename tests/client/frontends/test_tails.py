@@ -177,3 +177,16 @@ def test_censored_times_far_from_the_start(mw):
         pm.Censored("y", pm.Weibull.dist(shape, scale), None, 450, observed=times)
     post = mw.sample(mx.from_pymc(model), chains=4, draws=500, seed=1)
     assert abs(post["log_scale"].mean() - np.log(420)) < 0.1
+
+
+def test_a_latent_bound_on_numpy_data():
+    target = density_of(in_numpyro(lambda m: dist.Uniform(0, jnp.exp(m)), [1.0, 400.0]))
+    assert_exact(target, lambda m: -2 * m, [6, 9])
+    assert interpreted(target, torch.tensor([[5.9]]).double())[0] == -np.inf
+
+
+@long
+def test_a_latent_bound_samples(mw):
+    target = in_numpyro(lambda top: dist.Uniform(0, top), [1.0, 30, 400], dist.Pareto(1, 2))
+    row = mw.sample(target, chains=4, draws=1000, seed=1).summary().loc["m"]
+    assert abs(row["mean"] - 500) < 5 * row["mcse_mean"]  # the posterior is Pareto(400, 5)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax._src.dtypes
+import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
@@ -21,7 +22,7 @@ def on_cpu(double: bool) -> Iterator[None]:
         device = jax.devices("cpu")[0]
     except RuntimeError:
         device = None
-    with _private_views(), jax.enable_x64(double), jax.default_device(device):
+    with _private_views(), _traced_supports(), jax.enable_x64(double), jax.default_device(device):
         yield
 
 
@@ -39,6 +40,23 @@ def _private_views() -> Iterator[None]:
             yield
         finally:
             dtypes.canonicalize_value = convert
+
+
+@contextlib.contextmanager
+def _traced_supports() -> Iterator[None]:
+    """NumPyro checks a NumPy value with NumPy, which fails if a bound of the support depends on a latent."""
+
+    def check(distribution: Any, value: Any) -> Any:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(distribution.support)):
+            value = jnp.asarray(value)
+        return validate(distribution, value)
+
+    with _patch_lock:
+        validate, Distribution._validate_sample = Distribution._validate_sample, check
+        try:
+            yield
+        finally:
+            Distribution._validate_sample = validate
 
 
 @contextlib.contextmanager
