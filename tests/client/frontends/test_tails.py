@@ -46,6 +46,11 @@ def negative_binomial(y, mean, shape=4):
     return choose + shape * mp.log(shape / (shape + mean)) + y * mp.log(mean / (shape + mean))
 
 
+def student_t(m):
+    nu = mp.exp(m)
+    return mp.log(mp.rf(nu / 2, 0.5) / mp.sqrt(mp.pi * nu)) - (nu + 1) / 2 * mp.log1p(4 / nu)
+
+
 PYMC = {
     "censored Weibull": (
         lambda m: pm.Censored("y", pm.Weibull.dist(3, pm.math.exp(m)), None, 450, observed=[450.0]),
@@ -64,6 +69,12 @@ PYMC = {
     ),
 }
 MORE_PYMC = {
+    "Student's t": (lambda m: pm.StudentT("y", pm.math.exp(m), observed=[2.0]), student_t, [-3, 1, 12, 45]),
+    "beta-binomial": (
+        lambda m: pm.BetaBinomial("y", n=3, alpha=pm.math.exp(m), beta=2 * pm.math.exp(m), observed=[1]),
+        lambda m: mp.log(3 * mp.exp(m) * mp.rf(2 * mp.exp(m), 2) / mp.rf(3 * mp.exp(m), 3)),
+        [-3, 1, 12, 45],
+    ),
     "censored gamma": (
         lambda m: pm.Censored("y", pm.Gamma.dist(2.5, pm.math.exp(m)), None, 5, observed=[5.0]),
         lambda m: mp.log(upper_gamma(2.5, 5 * mp.exp(m))),
@@ -110,6 +121,7 @@ NUMPYRO = {
     ),
 }
 MORE_NUMPYRO = {
+    "Student's t": (lambda m: dist.StudentT(jnp.exp(m)), [2.0], student_t, [-3, 1, 12, 45]),
     "truncated normals": (
         lambda m: dist.TruncatedNormal(m * np.ones(2), 1, low=0, high=np.array([10, np.inf])),
         [1.0, 1.0],

@@ -106,6 +106,24 @@ def test_the_fractions_hold_for_a_large_shape(function, exact):
     assert_exact(target, lambda x: mp.log(exact(5000, x)), [1000, 4100, 4200, 4300, 5800, 5900, 6000, 20000])
 
 
+def test_differences_of_lgamma_are_exact_for_large_arguments():
+    counts, places = [0, 3, 20000], [-20, 0, 5, 9.2, 9.3, 10, 12, 25, 40, 80]
+    y = torch.tensor(counts, dtype=torch.float64)
+    assert_exact(
+        density(lambda x: ((y + x.exp()).lgamma() - y * x - x.exp().lgamma()).sum()),
+        lambda x: sum(mp.log(mp.rf(mp.exp(x), n)) - n * x for n in counts),
+        places[:-1],
+    )
+    assert_exact(
+        density(lambda x: torch.distributions.StudentT(x.exp()).log_prob(TWO)),
+        lambda x: (
+            mp.log(mp.rf(mp.exp(x) / 2, 0.5) / mp.sqrt(mp.pi * mp.exp(x)))
+            - (mp.exp(x) + 1) / 2 * mp.log1p(4 / mp.exp(x))
+        ),
+        places,
+    )
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("cases", [CASES, LOG_CASES])
 def test_compiled_code_is_exact_too(real_device, cases):
@@ -134,6 +152,7 @@ def test_the_batched_path_agrees(real_device):
         lambda x: (ndtr(x) - 0.5 * ndtr(x - 1)).log(),
         lambda x: (ndtr(x + 9) - x.sigmoid()).log(),
         lambda x: log1mexp(-x.exp()),
+        lambda x: (2 * x.exp() + 1).lgamma() - x.exp().lgamma() - 2 * (x.exp() + 1).lgamma() * x,
         lambda x: (torch.tensor([0.0, 2.0]) * (torch.tensor([1.0, 3.0]) * x.exp()).log()).sum(),
     ],
 )

@@ -1,10 +1,11 @@
 """Keeps a density finite and accurate in the tails, where a library's own spelling rounds to log(0).
 
-Three passes, each of which looks a bounded distance behind a node and remembers what it found:
+Four passes, each of which looks a bounded distance behind a node and remembers what it found:
 
     Complements   log(1 - F) and log(F(b) - F(a)), where the model starts from log F
     Logarithms    log F, log(1 - F) and log(F(b) - F(a)), where it starts from F
     Zero weights  0 * log(0) and 0 * log(inf), where the data make both factors so
+    Gamma ratios  lgamma(x + d) - lgamma(x), in gamma_ratios.py
 """
 
 import math
@@ -24,6 +25,7 @@ from mixwell_kernels.compiler.rewrites.cdfs import (
     log_of_sum,
     moved_as,
 )
+from mixwell_kernels.compiler.rewrites.gamma_ratios import gamma_ratios
 
 _MOVES = VIEWS | {Op.GATHER}
 _CHOICES = (Op.WHERE, Op.SELECT)
@@ -32,7 +34,7 @@ _CHOICES = (Op.WHERE, Op.SELECT)
 def with_stable_tails(model: Model) -> Model:
     """The terms themselves are rewritten, so that log-likelihoods and messages agree with the density."""
     roots = written = [term.node for term in model.terms]
-    for find in _complements, _logarithms, _zero_weights:
+    for find in _complements, _logarithms, _zero_weights, gamma_ratios:
         if replacements := find(ancestors(roots), model.host.fold):
             roots = substituted(roots, replacements)
     if roots == written:
