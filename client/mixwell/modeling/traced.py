@@ -14,6 +14,7 @@ from mixwell.errors import ModelError
 from mixwell.export import Labels
 from mixwell.modeling import probe
 from mixwell.modeling.graph import Graph, Value
+from mixwell.modeling.observations import Observations
 from mixwell.modeling.positions import Array, Shape, from_init
 from mixwell.modeling.targets import PendingProbe, Target
 from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal
@@ -22,6 +23,7 @@ from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.transport import Sender
 
 _FACTORISATIONS = ("cholesky", "inverse", "log_abs_det")
+_NAMED_ARRAYS = 5
 _DEPTH = 8  # how many nodes deep a term is searched for checks
 _KEEPS_MINUS_INFINITY = ("add", "sum", "broadcast", "reshape")
 
@@ -58,6 +60,10 @@ class TracedModel(Target):
     def _free_values(self, values: dict[str, Array]) -> Mapping[str, Array]:
         """The library's unconstrained form of constrained values. All have a leading axis of chains."""
 
+    def _named_arguments(self) -> dict[str, Array]:
+        """The user's arrays that the labels leave out, for messages."""
+        return {}
+
     @property
     def layout(self) -> dict[str, Shape]:
         """A position holds these arrays in order, each row-major, in the library's unconstrained form."""
@@ -69,13 +75,25 @@ class TracedModel(Target):
             digest.update(_as_bytes(entry))
         if digest.digest() != self._digest:
             with waiting("Tracing"):
-                trace = self._make_trace()
+                trace = self._trace_or_name_nan()
             get_probe = functools.cache(functools.partial(_probe_of, trace))
             if not trace.probe_can_wait:
                 get_probe()
-            _refuse_missing_values(trace.labels, get_probe)
+            labels = trace.labels
+            _refuse_missing_values(labels.constant | labels.observed, get_probe)
+            if any(x.ndim and _has_nan(x) for x in trace.graph._data.values()):  # an unused NaN does no harm
+                _refuse_missing_values(self._named_arguments(), get_probe)
             self._trace, self._get_probe, self._digest = trace, get_probe, digest.digest()
         return self._trace
+
+    def _trace_or_name_nan(self) -> Trace:
+        try:
+            return self._make_trace()
+        except ModelError as error:
+            # A library's own check names the distribution's parameter, and not the array that spoiled it.
+            if "got invalid" not in str(error) or not (missing := _missing(self._named_arguments())):
+                raise
+            raise ModelError(f"{error}\nThe argument {missing}; drop or fill missing values") from error
 
     def _target_message(self, send: Sender) -> target_pb2.Target:
         target, pending = self._message_without_probe(send)
@@ -112,26 +130,33 @@ def _probe_of(trace: Trace) -> probe.Probe | None:
     return probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance)
 
 
-def _refuse_missing_values(labels: Labels, get_probe: Callable[[], probe.Probe | None]) -> None:
+def _has_nan(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
+
+
+def _missing(arrays: Mapping[str, Array]) -> str | None:
+    """A clause that names the first NaN of each array, since any of them may be the cause."""
+    cells = [f"{name}{np.argwhere(np.isnan(x))[0].tolist()}" for name, x in arrays.items() if _has_nan(x)]
+    return ", as is ".join([f"{cells[0]} is NaN", *cells[1:_NAMED_ARRAYS]]) if cells else None
+
+
+def _refuse_missing_values(arrays: Mapping[str, Array], get_probe: Callable[[], probe.Probe | None]) -> None:
     """If they leave the model no density at any point. Only data that hold NaN need the probe this early."""
-    for name, array in (labels.constant | labels.observed).items():
-        if array.dtype.kind != "f" or not np.isnan(array).any():
-            continue
-        if (made := get_probe()) and not np.isfinite(made.values).any():
-            raise ModelError(
-                f"the density is not finite, and {name}{np.argwhere(np.isnan(array))[0].tolist()} is NaN; "
-                "drop or fill the missing values"
-            )
+    if (missing := _missing(arrays)) and (made := get_probe()) and not np.isfinite(made.values).any():
+        raise ModelError(f"the density is not finite, and {missing}; drop or fill the missing values")
 
 
-def add_term(graph: Graph, name: str, term: Tensor, role: graph_pb2.TermRole) -> None:
+def add_term(
+    graph: Graph, name: str, term: Tensor, role: graph_pb2.TermRole, observed: Observations | None = None
+) -> None:
     """PyMC and NumPyro wrap a density in `where(valid, density, -inf)`. Those checks become requirements,
     which cost nothing in the loop over rows, and let a failure be reported by name."""
     conditions: list[Value] = []
     value = _unchecked(lift(graph, term), conditions, _DEPTH)
     graph._message.terms.add(name=name, node=value.node, role=role)
     for condition in conditions:
-        graph.require(f"a check on the parameters or the value of {name}", condition)
+        failed = observed and observed.failed_check(condition)
+        graph.require(failed or f"a check on the parameters or the value of {name}", condition)
 
 
 def _unchecked(x: Value, conditions: list[Value], depth: int) -> Value:

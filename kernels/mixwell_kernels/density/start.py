@@ -25,6 +25,11 @@ def find_start(density: Density, count: int, seed: int, init: torch.Tensor | Non
     """`init` if it is given, else random points. Chains that find none share those of the others."""
     target, model = density.target, density.target.model
     positions = torch.empty(count, target.dim, dtype=density.dtype, device=density.backend.device)
+    if refused := model.refused_data():
+        raise InputError(
+            f"the density is zero everywhere, because {refused}. Correct or drop those values, or choose a "
+            "distribution that allows them"
+        )
     if init is not None:
         finite = is_usable(*density.evaluate(positions.copy_(init)))
         if not finite.all():
@@ -55,8 +60,8 @@ def find_start(density: Density, count: int, seed: int, init: torch.Tensor | Non
     if not found.any():
         raise InputError(
             f"the density is not finite at any of {(_ATTEMPTS + _WIDE_ATTEMPTS) * count:,} random starting "
-            f"points: {model.explain(positions[0])}. Correct the model or its data, declare a narrower "
-            "support such as interval(low, high), or pass init"
+            f"points: {model.explain(positions[0])}. Correct the model or its data, keep each parameter to "
+            "values at which the density is defined (by its prior or its support), or pass init"
         )
     replace_unusable(positions, found)
     flat = _flat_coordinates(density, positions[found][:_INSPECTED])

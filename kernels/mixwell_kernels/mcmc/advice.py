@@ -13,7 +13,7 @@ _MIN_ENERGY_FRACTION = 0.3
 _NAMED = 5
 _DISAGREEMENT = (
     "the chains disagree, so do not trust these draws. Warm up and sample for longer; if it stays high, "
-    "the posterior may have several modes."
+    "the posterior may have several modes, or be improper: flat in some direction, for want of a prior."
 )
 
 

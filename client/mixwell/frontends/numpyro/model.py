@@ -1,6 +1,7 @@
 """A NumPyro model as a target."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,6 +20,7 @@ from mixwell.frontends.numpyro.reference import Reference
 from mixwell.frontends.numpyro.sites import Sites, find_sites
 from mixwell.frontends.numpyro.translate import Translator
 from mixwell.modeling.graph import Graph
+from mixwell.modeling.observations import Observations
 from mixwell.modeling.positions import Array
 from mixwell.modeling.refusals import refusing
 from mixwell.modeling.tensors import Tensor, known, lift, varies
@@ -52,6 +54,21 @@ class NumPyroModel(TracedModel):
                 yield x.to_numpy()
             else:
                 yield x if isinstance(x, np.ndarray | int | float) else id(x)
+
+    def _named_arguments(self) -> dict[str, Array]:
+        args, kwargs = self._arguments
+        try:
+            named = inspect.signature(self._fn).bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):
+            return {}
+        pandas, arrays = sys.modules.get("pandas"), {}
+        for name, x in named.items():
+            is_table = isinstance(x, dict) or (pandas and isinstance(x, pandas.DataFrame))
+            parts = {f"{name}[{key!r}]": column for key, column in x.items()} if is_table else {name: x}
+            for label, part in parts.items():
+                if isinstance(dtype := getattr(part, "dtype", None), np.dtype) and dtype.kind == "f":
+                    arrays[label] = np.asarray(part)
+        return arrays
 
     def _make_trace(self) -> Trace:
         with refusing(equations.locate, equations.explain):
@@ -145,7 +162,10 @@ def _translated(
         if density:
             role = graph_pb2.TERM_ROLE_UNSPECIFIED if name in sites.names else graph_pb2.TERM_ROLE_JACOBIAN
             role = graph_pb2.TERM_ROLE_LIKELIHOOD if name in sites.observed else role
-            add_term(graph, translator.site, value, role)
+            cells = None
+            if name in sites.observed:
+                cells = Observations(name, sites.observed[name], sites.distributions[name])
+            add_term(graph, translator.site, value, role, cells)
         elif name not in observed:
             graph.derived(name, lift(graph, value))
         elif not known(value) and varies(value):

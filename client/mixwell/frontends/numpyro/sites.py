@@ -27,6 +27,7 @@ class Sites:
     shapes: dict[str, Shape]  # and its constrained shape
     dims: dict[str, tuple[str | None, ...]]
     observed: dict[str, Any]  # the value of each likelihood
+    distributions: dict[str, str]  # and the name of its distribution
     fixed: dict[str, Any]  # the value of each param and mutable site
 
 
@@ -113,6 +114,7 @@ def _described(trace: dict[str, Site]) -> Sites:
         shapes={name: jnp.shape(site["value"]) for name, site in latents.items()},
         dims=_dims(trace),
         observed={name: site["value"] for name, site in trace.items() if _is_likelihood(site)},
+        distributions={name: type(_base(x)).__name__ for name, x in trace.items() if _is_likelihood(x)},
         fixed={name: site["value"] for name, site in trace.items() if site["type"] in ("param", "mutable")},
     )
 
@@ -136,9 +138,7 @@ def _refuse_unsupported(site: Site) -> None:
         raise ModelError(f"the deterministic site {name!r} is a dict; give each of its arrays a site")
     if not _is_latent(site):
         return
-    fn = site["fn"]
-    while isinstance(fn, distributions.ExpandedDistribution | distributions.Independent):
-        fn = fn.base_dist
+    fn = _base(site)
     if isinstance(fn, distributions.Delta):
         raise ModelError(f"the latent site {name!r} is a Delta; use numpyro.deterministic for it")
     if fn.support.is_discrete:
@@ -146,6 +146,13 @@ def _refuse_unsupported(site: Site) -> None:
             f"the site {name!r} ({type(fn).__name__}) is a discrete latent, which has no gradient. Sum it "
             "out, with MixtureSameFamily or logsumexp, or pass its data if it is meant to be observed"
         )
+
+
+def _base(site: Site) -> Any:
+    fn = site["fn"]
+    while isinstance(fn, distributions.ExpandedDistribution | distributions.Independent):
+        fn = fn.base_dist
+    return fn
 
 
 def _is_likelihood(site: Site) -> bool:

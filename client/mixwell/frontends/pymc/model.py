@@ -17,6 +17,7 @@ from mixwell.frontends.pymc.contexts import explaining, in_python
 from mixwell.frontends.pymc.reference import Reference, compile_function
 from mixwell.frontends.pymc.translate import Translator
 from mixwell.modeling.graph import Graph
+from mixwell.modeling.observations import Observations
 from mixwell.modeling.positions import Array, join
 from mixwell.modeling.tensors import lift
 from mixwell.modeling.traced import Trace, TracedModel, add_term
@@ -60,6 +61,7 @@ class PyMCModel(TracedModel):
             data = [x.get_value() for x in shared]
             parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]
             values, shapes = dict(zip(rewritten.inputs, parameters + data, strict=True)), {}
+            labels = _labels(model)
             for place, (variable, output) in enumerate(zip(terms + reported, rewritten.outputs, strict=True)):
                 optional = place >= len(terms) + len(free)
                 with explaining(f"the variable {variable.name!r}", _AFTERWARDS * optional):
@@ -68,13 +70,14 @@ class PyMCModel(TracedModel):
                     graph.derived(variable.name, result)
                     shapes[variable.name] = result.shape
                 else:
-                    add_term(graph, variable.name, result, _ROLES[variable in model.observed_RVs])
+                    role = _ROLES[variable in model.observed_RVs]
+                    add_term(graph, variable.name, result, role, _observations(variable, labels))
             reference = Reference(rewritten, len(terms), layout, data)
             return Trace(
                 graph,
                 layout,
                 {name: shapes[name] for name in layout},
-                _labels(model),
+                labels,
                 reference,
                 single_precision=any(x.dtype != "float64" for x in free),
                 start=np.nan_to_num(join(start[x.name] for x in free), posinf=0, neginf=0),
@@ -133,6 +136,13 @@ def _refuse_unsupported(model: Any) -> None:
             raise ModelError(
                 f"the variable {variable.name!r} is a Simulator, which has no density; give it a likelihood"
             )
+
+
+def _observations(variable: Any, labels: Labels) -> Observations | None:
+    if variable.name not in labels.observed:
+        return None
+    distribution = type(variable.owner.op).__name__.removesuffix("RV").replace("WeibullBeta", "Weibull")
+    return Observations(variable.name, labels.observed[variable.name], distribution)
 
 
 def _labels(model: Any) -> Labels:

@@ -62,8 +62,17 @@ class Model:
         failed = (term for term, value in zip(terms, values, strict=True) if not value.all())
         return next((_located(term.name, term.node) for term in failed), None)
 
+    def refused_data(self) -> str | None:
+        """The first requirement that fails whatever the parameters are."""
+        for term in self.terms:
+            if term.role == "requirement" and not term.node.varies and not self.host.fold(term.node).all():
+                return f"{_located(term.name, term.node)} fails{self._nan_in_data(term.node)}"
+        return None
+
     def explain(self, position: torch.Tensor) -> str:
         """Why the density or its gradient is not finite at a point."""
+        if refused := self.refused_data():
+            return refused
         at = position.to("cpu", torch.float64)[None]
         values = self.host.evaluate([term.node for term in self.terms], at)
         ordered = sorted(zip(self.terms, values, strict=True), key=lambda pair: pair[0].role != "requirement")
@@ -82,7 +91,10 @@ class Model:
         used = set(ancestors([node]))
         for name, source in self.data.items():
             if source in used and len(missing := self.host.fold(source).isnan().flatten().nonzero()):
-                return f", and the input {element_name(name, source.shape, int(missing[0]))} is NaN"
+                if not name.startswith("#"):  # as clients number the arrays that have no name
+                    return f", and the input {element_name(name, source.shape, int(missing[0]))} is NaN"
+                index = element_name("", source.shape, int(missing[0])) or "its only element"
+                return f", and an unnamed array of shape {source.shape} that it uses is NaN at {index}"
         return ""
 
 

@@ -181,7 +181,7 @@ def _merged(
     parts: list[CdfSum | None], sources: tuple[Node, ...], join: Callable[[list[Node]], Node]
 ) -> CdfSum | None:
     """One function whose arguments are joined from those of the parts. `sources` give their shapes."""
-    singles = [part and part.single() for part in parts]
+    singles = [part.single() if part else None for part in parts]
     if not (first := next(filter(None, singles), None)):
         return None
     weight, model = first

@@ -1,0 +1,48 @@
+"""Names the observation that a library's check refuses, with its value and the rule that it breaks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixwell.modeling.graph import Value
+from mixwell.modeling.positions import Array
+from mixwell.modeling.tensors import inputs_of
+
+_RULES = {
+    "positive numbers": "lognormal gamma inversegamma invgamma weibull wald chi2",
+    "numbers from 0 up": "exponential halfnormal halfcauchy halfstudentt",
+    "numbers between 0 and 1": "beta betaproportion kumaraswamy logitnormal",
+    "0 and 1": "bernoulli",
+    "whole numbers from 0 up": "poisson gammapoisson negativebinomial negativebinomial2",
+    "whole numbers from 0 to the number of trials": "binomial betabinomial",
+    "whole numbers from 0 to one less than the number of classes": "categorical orderedlogistic",
+}
+_RULE_OF = {family: rule for rule, families in _RULES.items() for family in families.split()}
+
+
+@dataclass(frozen=True)
+class Observations:
+    name: str
+    values: Array
+    distribution: str  # the library's name for it
+
+    def failed_check(self, condition: Value) -> str | None:
+        """A name for `condition`, if the data alone make it fail at some observation."""
+        if (holds := _of_data(condition)) is None or holds.shape != self.values.shape or holds.all():
+            return None
+        first, *others = np.argwhere(~holds).tolist()
+        family = self.distribution.removesuffix("Probs").removesuffix("Logits")
+        rule = _RULE_OF.get(family.lower())
+        cell = f"{self.name}{first or ''} = {self.values[tuple(first)]:.12g}".replace("= nan", "= NaN")
+        cell += f" (and {len(others):,} more)" * bool(others)
+        return f"the check that {cell} is in the support of {family}" + (f" ({rule})" if rule else "")
+
+
+def _of_data(condition: Value) -> NDArray[np.bool_] | None:
+    node = condition.graph.definition(condition)
+    if node.op == "data":
+        return condition.graph._data[node.name] != 0
+    if node.op not in ("logical_not", "broadcast") or (inner := _of_data(inputs_of(condition)[0])) is None:
+        return None
+    return ~inner if node.op == "logical_not" else np.broadcast_to(inner, condition.shape)
