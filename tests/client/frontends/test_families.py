@@ -8,7 +8,12 @@ import pytest
 from tests import references
 from tests.families import NAMES, data_of
 
-QUICK = {("pymc", "varying_intercepts"), ("pymc", "garch"), ("numpyro", "stochastic_volatility")}
+QUICK = {
+    ("pymc", "varying_intercepts"),
+    ("pymc", "gaussian_process"),
+    ("pymc", "garch"),
+    ("numpyro", "stochastic_volatility"),
+}
 # A Cholesky factor's condition grows quickly with the distance, and both sides round differently.
 FACTORED = {"lkj_effects", "gaussian_process"}
 NEAR, FAR = [0.01, 0.3, 1, 1], [2, 2, 3, 3, 4]
