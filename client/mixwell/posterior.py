@@ -65,6 +65,9 @@ class Draws(Mapping[str, NDArray[Any]]):
 class Posterior(Handle, Draws):
     """The result of sampling. Very large sets of draws stay on the server until they are first read."""
 
+    # These defaults also serve pickles of earlier releases.
+    reparameterized: Sequence[str] = ()  # parameters that the sampler moved in other coordinates
+
     def __init__(self, transport: Transport, draws_id: str, chains: Any, one_shot: bool) -> None:
         """`chains` are the `Chains` that can extend it, or None."""
         Handle.__init__(self, transport, draws_id, one_shot)
@@ -87,6 +90,7 @@ class Posterior(Handle, Draws):
         self.divergences: int = reply.divergences
         self.gradient_evaluations: int = reply.gradient_evaluations
         self.seed: int = reply.seed
+        self.reparameterized = list(reply.reparameterized)
         self.warnings: list[str] = list(reply.warnings)
         self.device: str = reply.execution.device
         self.precision: str = reply.execution.precision
@@ -153,7 +157,7 @@ class Posterior(Handle, Draws):
 
     @property
     def stats(self) -> Arrays:
-        """lp, energy, acceptance_rate, step_size, n_steps, tree_depth and diverging, each (chain, draw)."""
+        """lp, energy, acceptance_rate, step_size, n_steps, tree_depth, diverging and the sampler's own."""
         self._fetch(stats=True)
         return self._stats
 

@@ -28,7 +28,7 @@ def test_the_centred_funnel_diverges_and_the_other_form_is_right(mw):
     centred = mx.Model(
         lambda v, x: d.Normal(0, 3).log_prob(v) + d.Normal(0, (v / 2).exp()).log_prob(x).sum(), params
     )
-    post = mw.sample(centred, chains=16, seed=1)
+    post = mw.sample(centred, chains=16, sampler=mx.NUTS(), seed=1)
     assert post.divergences > 0 and warned(post, "diverged", "non-centred")
     standard = mx.Model(lambda v, x: d.Normal(0, 3).log_prob(v) + d.Normal(0, 1).log_prob(x).sum(), params)
     post = mw.sample(standard, seed=1)

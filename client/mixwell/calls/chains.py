@@ -75,6 +75,11 @@ class Chains(Handle):
     def warnings(self) -> list[str]:
         return list(self._fetch_state().warnings)
 
+    @property
+    def reparameterized(self) -> list[str]:
+        """The parameters that warm-up chose to move in other coordinates, to remove a funnel."""
+        return list(self._fetch_state().reparameterized)
+
     def step(self, n: int = 1) -> Step:
         """Make `n` transitions of every chain. With 0, only read the positions."""
         request = pb.StepChainsRequest(id=self.id, iterations=as_count("n", n, 0))
@@ -254,7 +259,7 @@ class ChainCalls(Calls):
         precision: str = "auto",
         progress: bool | None = None,
     ) -> Chains:
-        """Place chains on a target: by default 64 on a GPU and 4 on the CPU, moved by NUTS.
+        """Place chains on a target: by default 64 on a GPU and 4 on the CPU, moved by AdaptiveNUTS.
 
         `init` is unconstrained, (chains, dim) or (dim), or a dict of constrained values by name,
         or a VI fit, which also gives the first metric.

@@ -39,10 +39,25 @@ class NUTS(Sampler):
         return pb.Sampler(nuts_max_depth=as_count("max_depth", self.max_depth, 1, UINT32))
 
 
+@dataclass(frozen=True)
+class AdaptiveNUTS(Sampler):
+    """The default. NUTS that removes funnels, shortens its steps where it must, and looks for other modes."""
+
+    target_accept: float = 0.8
+    max_depth: int = 10
+    step_size: float = 0.1
+
+    def _message(self) -> pb.Sampler:
+        depth = as_count("max_depth", self.max_depth, 1, UINT32)
+        return pb.Sampler(adaptive_nuts=pb.AdaptiveNuts(max_depth=depth))
+
+
 def encode_sampler(sampler: Any) -> pb.Sampler:
-    sampler = NUTS() if sampler is None else sampler
+    sampler = AdaptiveNUTS() if sampler is None else sampler
     if not isinstance(sampler, Sampler):
-        raise InvalidArgumentError(f"sampler is {sampler!r}; pass mixwell.NUTS(...) or mixwell.HMC(...)")
+        raise InvalidArgumentError(
+            f"sampler is {sampler!r}; pass mixwell.NUTS(...), HMC(...), AdaptiveNUTS(...) or SMC(...)"
+        )
     message = sampler._message()
     for name in "step_size", "target_accept":
         setattr(message, name, as_number(name, getattr(sampler, name)))

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from mixwell.calls.samplers import NUTS
+from mixwell.calls.samplers import AdaptiveNUTS
 from mixwell.cli.remote import Remote
 from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
 from mixwell.export import import_extra
@@ -46,10 +46,10 @@ def sample(
 ) -> None:
     """Sample the model that a Python file defines, and print its summary."""
     _check_outputs(output, plot)
-    target = _load(file)
+    target, sampler = _load(file), AdaptiveNUTS(target_accept)
     with remote.connect() as mw:
         posterior = mw.sample(
-            target, chains, draws, warmup, NUTS(target_accept), seed=seed, precision=precision, thin=thin,
+            target, chains, draws, warmup, sampler, seed=seed, precision=precision, thin=thin,
             variables=variables and [name.strip() for name in variables.split(",")], until_ess=until_ess,
         )  # fmt: skip
         if as_json:

@@ -11,19 +11,39 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Sampler(_message.Message):
-    __slots__ = ("hmc_num_steps", "nuts_max_depth", "step_size", "target_accept")
+    __slots__ = ("hmc_num_steps", "nuts_max_depth", "adaptive_nuts", "smc", "step_size", "target_accept")
     HMC_NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
     NUTS_MAX_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    ADAPTIVE_NUTS_FIELD_NUMBER: _ClassVar[int]
+    SMC_FIELD_NUMBER: _ClassVar[int]
     STEP_SIZE_FIELD_NUMBER: _ClassVar[int]
     TARGET_ACCEPT_FIELD_NUMBER: _ClassVar[int]
     hmc_num_steps: int
     nuts_max_depth: int
+    adaptive_nuts: AdaptiveNuts
+    smc: Smc
     step_size: float
     target_accept: float
-    def __init__(self, hmc_num_steps: _Optional[int] = ..., nuts_max_depth: _Optional[int] = ..., step_size: _Optional[float] = ..., target_accept: _Optional[float] = ...) -> None: ...
+    def __init__(self, hmc_num_steps: _Optional[int] = ..., nuts_max_depth: _Optional[int] = ..., adaptive_nuts: _Optional[_Union[AdaptiveNuts, _Mapping]] = ..., smc: _Optional[_Union[Smc, _Mapping]] = ..., step_size: _Optional[float] = ..., target_accept: _Optional[float] = ...) -> None: ...
+
+class AdaptiveNuts(_message.Message):
+    __slots__ = ("max_depth",)
+    MAX_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    max_depth: int
+    def __init__(self, max_depth: _Optional[int] = ...) -> None: ...
+
+class Smc(_message.Message):
+    __slots__ = ("particles", "target_ess", "moves")
+    PARTICLES_FIELD_NUMBER: _ClassVar[int]
+    TARGET_ESS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    particles: int
+    target_ess: float
+    moves: int
+    def __init__(self, particles: _Optional[int] = ..., target_ess: _Optional[float] = ..., moves: _Optional[int] = ...) -> None: ...
 
 class Chains(_message.Message):
-    __slots__ = ("resource", "count", "dim", "iteration", "seed", "step_size", "metric_rank", "team", "execution", "warnings")
+    __slots__ = ("resource", "count", "dim", "iteration", "seed", "step_size", "metric_rank", "team", "execution", "warnings", "reparameterized")
     RESOURCE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +54,7 @@ class Chains(_message.Message):
     TEAM_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    REPARAMETERIZED_FIELD_NUMBER: _ClassVar[int]
     resource: _resources_pb2.Resource
     count: int
     dim: int
@@ -44,7 +65,8 @@ class Chains(_message.Message):
     team: int
     execution: _tensor_pb2.Execution
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., count: _Optional[int] = ..., dim: _Optional[int] = ..., iteration: _Optional[int] = ..., seed: _Optional[int] = ..., step_size: _Optional[float] = ..., metric_rank: _Optional[int] = ..., team: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    reparameterized: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., count: _Optional[int] = ..., dim: _Optional[int] = ..., iteration: _Optional[int] = ..., seed: _Optional[int] = ..., step_size: _Optional[float] = ..., metric_rank: _Optional[int] = ..., team: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., reparameterized: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CreateChainsRequest(_message.Message):
     __slots__ = ("request_id", "target", "count", "sampler", "init", "seed", "precision", "plan", "init_fit_id", "probe_follows")

@@ -46,7 +46,7 @@ class GetDrawsRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class GetDrawsResponse(_message.Message):
-    __slots__ = ("resource", "chains", "draws", "variables", "likelihoods", "summary", "summary_columns", "divergences", "gradient_evaluations", "warnings", "execution", "seed", "warmup_seconds", "sampling_seconds", "layout")
+    __slots__ = ("resource", "chains", "draws", "variables", "likelihoods", "summary", "summary_columns", "divergences", "gradient_evaluations", "warnings", "execution", "seed", "warmup_seconds", "sampling_seconds", "layout", "reparameterized", "evidence")
     RESOURCE_FIELD_NUMBER: _ClassVar[int]
     CHAINS_FIELD_NUMBER: _ClassVar[int]
     DRAWS_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,8 @@ class GetDrawsResponse(_message.Message):
     WARMUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    REPARAMETERIZED_FIELD_NUMBER: _ClassVar[int]
+    EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     resource: _resources_pb2.Resource
     chains: int
     draws: int
@@ -77,7 +79,19 @@ class GetDrawsResponse(_message.Message):
     warmup_seconds: float
     sampling_seconds: float
     layout: DrawsLayout
-    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., chains: _Optional[int] = ..., draws: _Optional[int] = ..., variables: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., summary: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., summary_columns: _Optional[_Iterable[str]] = ..., divergences: _Optional[int] = ..., gradient_evaluations: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., seed: _Optional[int] = ..., warmup_seconds: _Optional[float] = ..., sampling_seconds: _Optional[float] = ..., layout: _Optional[_Union[DrawsLayout, _Mapping]] = ...) -> None: ...
+    reparameterized: _containers.RepeatedScalarFieldContainer[str]
+    evidence: Evidence
+    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., chains: _Optional[int] = ..., draws: _Optional[int] = ..., variables: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., summary: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., summary_columns: _Optional[_Iterable[str]] = ..., divergences: _Optional[int] = ..., gradient_evaluations: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., seed: _Optional[int] = ..., warmup_seconds: _Optional[float] = ..., sampling_seconds: _Optional[float] = ..., layout: _Optional[_Union[DrawsLayout, _Mapping]] = ..., reparameterized: _Optional[_Iterable[str]] = ..., evidence: _Optional[_Union[Evidence, _Mapping]] = ...) -> None: ...
+
+class Evidence(_message.Message):
+    __slots__ = ("log_evidence", "log_evidence_error", "group_log_evidences")
+    LOG_EVIDENCE_FIELD_NUMBER: _ClassVar[int]
+    LOG_EVIDENCE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    GROUP_LOG_EVIDENCES_FIELD_NUMBER: _ClassVar[int]
+    log_evidence: float
+    log_evidence_error: float
+    group_log_evidences: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, log_evidence: _Optional[float] = ..., log_evidence_error: _Optional[float] = ..., group_log_evidences: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReadDrawsRequest(_message.Message):
     __slots__ = ("id", "variables", "likelihoods", "statistics")

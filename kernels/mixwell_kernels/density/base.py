@@ -71,6 +71,7 @@ class Density(ABC):
         self.team = team  # threads that work on one point
         self.dtype = dtype
         self._kernels: dict[KernelSpec, Future[Kernel]] = {}
+        self._tuned: torch.Tensor | None = None
 
     @abstractmethod
     def program(self, kernel: KernelSpec) -> Program: ...
@@ -84,6 +85,18 @@ class Density(ABC):
         if kernel not in self._kernels:
             self._kernels[kernel] = compile_in_background(self.backend, self.program(kernel), kernel.entry)
         return self._kernels[kernel]
+
+    def tune(self, values: torch.Tensor | None) -> None:
+        """Set the model's tuned values, or with None their initial ones. Do not change `values` later."""
+        if values is not self._tuned:
+            wanted = self.target.model.initial_tuned() if values is None else values
+            for table in self._constant_tables():
+                table[: len(wanted)] = wanted
+            self._tuned = values
+
+    @abstractmethod
+    def _constant_tables(self) -> list[torch.Tensor]:
+        """Those that generated code reads. Each begins with the tuned values."""
 
     def evaluate(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Float64 log densities, and gradients, at each row."""

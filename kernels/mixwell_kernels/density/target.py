@@ -67,14 +67,17 @@ class Target:
         points = random.uniform(-2, 2, (count, self.dim))
         return points if self.start is None else self.start + points / 2
 
+    def interpreter(self, device: torch.device) -> Interpreter:
+        if device not in self._interpreters:
+            self._interpreters[device] = Interpreter(device)
+        return self._interpreters[device]
+
     def outputs(
         self, names: Sequence[str], positions: torch.Tensor, terms: bool = False
     ) -> list[torch.Tensor]:
         """Named variables, or with `terms` pointwise log-likelihoods, at positions shaped (..., dim)."""
         model, device = self.model, positions.device
         known = {t.name: t.node for t in model.terms if t.role == "likelihood"} if terms else model.variables
-        if device not in self._interpreters:
-            self._interpreters[device] = Interpreter(device)
         nodes = [known[name] for name in names]
-        values = self._interpreters[device].evaluate(nodes, positions.reshape(-1, self.dim))
+        values = self.interpreter(device).evaluate(nodes, positions.reshape(-1, self.dim))
         return [value.reshape((*positions.shape[:-1], *value.shape[1:])) for value in values]

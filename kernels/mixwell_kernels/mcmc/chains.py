@@ -1,5 +1,6 @@
 """Many chains on one target."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Generator, Iterator
@@ -11,8 +12,9 @@ import torch
 from mixwell_kernels.checks import check_finite, check_range
 from mixwell_kernels.density import precision as precisions
 from mixwell_kernels.density.base import Density
-from mixwell_kernels.density.choice import Placement, choose_placement, compile_density
+from mixwell_kernels.density.choice import Placement, choose_placement, compile_density, compile_for_points
 from mixwell_kernels.density.precision import CHAIN_TOLERANCE, PRECISIONS, SAMPLING_TOLERANCE
+from mixwell_kernels.density.standardization import Standardization
 from mixwell_kernels.density.start import find_start
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import InputError
@@ -23,7 +25,7 @@ from mixwell_kernels.mcmc.drivers.fused import FusedDriver
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.sampler import Sampler
 from mixwell_kernels.mcmc.state import ChainState
-from mixwell_kernels.mcmc.trace import Trace
+from mixwell_kernels.mcmc.trace import COLUMN, Trace
 from mixwell_kernels.runtime import Backend, Kernel
 
 MAX_CHAINS = 1 << 24
@@ -44,6 +46,7 @@ class Chains:
         self.accepted = torch.zeros(self.count, dtype=torch.bool, device=backend.device)
         self.cancel_flag = CancelFlag(backend.device)
         self._densities: dict[torch.dtype, Density] = {}
+        self.standardization = Standardization.of(target) if state.sampler.standardizes else None
 
     @classmethod
     def create(
@@ -88,6 +91,8 @@ class Chains:
             chains.density(dtype).prepare(chains.density(dtype).evaluate_kernel)
         if precision == "auto" and len(os.sched_getaffinity(0)) >= _SPARE_CORES:
             chains.prepare(torch.float64)  # a warm-up often needs it at first, and should not wait
+        if chains.standardization:
+            chains._mapping.prepare(chains._mapping.evaluate_kernel)
         state.positions, state.warnings = find_start(chains.density(torch.float64), count, seed, init)
         chains.choose_precision(SAMPLING_TOLERANCE)
         return chains
@@ -96,11 +101,53 @@ class Chains:
     def dtype(self) -> torch.dtype:
         return self.state.positions.dtype
 
+    def user_density(self) -> Density:
+        """Float64, over the user's coordinates, until the next call of `density`."""
+        density = self.density(torch.float64)
+        density.tune(None)
+        return density
+
     def density(self, dtype: torch.dtype) -> Density:
+        """Over the inner coordinates, as they are now."""
         if dtype not in self._densities:
             placement = Placement(self.state.path, self.state.team)
-            self._densities[dtype] = compile_density(self.target, self.backend, placement, self.count, dtype)
+            target = self.standardization.inner if self.standardization else self.target
+            self._densities[dtype] = compile_density(target, self.backend, placement, self.count, dtype)
+        self._densities[dtype].tune(self.state.tuned)
         return self._densities[dtype]
+
+    @functools.cached_property
+    def _mapping(self) -> Density:
+        """Compiled, so that a draw's bits do not depend on how many are mapped at once."""
+        assert self.standardization is not None
+        return compile_for_points(self.standardization.mapping, self.backend)
+
+    def to_user(self, inner: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """Points shaped (..., dim) in the user's coordinates, and the log Jacobians of the change."""
+        if self.state.tuned is None:
+            return inner, 0.0
+        self._mapping.tune(self.state.tuned)
+        log_jacobians, points = self._mapping.evaluate(inner.reshape(-1, self.target.dim))
+        return points.to(inner.dtype).view(inner.shape), log_jacobians.view(inner.shape[:-1])
+
+    def update_positions(self) -> None:
+        if self.state.inner_positions is not None:
+            self.state.positions.copy_(self.to_user(self.state.inner_positions)[0])
+
+    def drop_stale_tuning(self, state: ChainState) -> None:
+        """Of a saved state. Another release may find other hierarchies, and so misread the tuned values."""
+        if state.tuned is None:
+            return
+        if self.standardization and self.standardization.size == len(state.tuned):
+            self._mapping.tune(state.tuned)
+            mapped = self._mapping.evaluate(state.inner)[1]
+            if torch.allclose(mapped, state.positions.to(mapped), rtol=1e-5, atol=1e-8):
+                return
+        state.tuned, state.inner_positions, state.reparameterized = None, None, []
+        state.warnings.append(
+            "These chains go on from where they were, but this release cannot use the change of variables "
+            "that their warm-up chose. Warm them up again."
+        )
 
     @functools.cached_property
     def _driver(self) -> Driver[Any]:
@@ -123,13 +170,28 @@ class Chains:
     ) -> Iterator[Trace]:
         """Move all chains, in launches of bounded length. At each yield they are at one iteration.
 
-        Keeps every `thin`-th draw, or none. With `tuners`, adapts step sizes and keeps gradients too.
+        Keeps every `thin`-th draw, or none. With `tuners`, adapts step sizes and keeps gradients too, and the
+        traces stay in the inner coordinates.
         Copies that `after_last_launch` queues share the wait for that launch. A long transition that
         `cancel_flag.set()` interrupts is undone, and yields an empty trace.
         """
         sampler = self.state.sampler.with_depth_at_most(max_depth) if max_depth else self.state.sampler
-        run = Run(self.state, self.accepted, sampler, iterations, thin, tuners, after_last_launch)
-        yield from self._driver.traces(self.density(self.dtype), run)
+
+        def finish() -> None:
+            self.update_positions()
+            if after_last_launch:
+                after_last_launch()
+
+        run = Run(self.state, self.accepted, sampler, iterations, thin, tuners, after_last_launch and finish)
+        for trace in self._driver.traces(self.density(self.dtype), run):
+            self.update_positions()
+            if self.state.tuned is None or tuners is not None or trace.draws is None:
+                yield trace
+                continue
+            assert trace.statistics is not None
+            draws, log_jacobians = self.to_user(trace.draws)
+            trace.statistics[..., COLUMN["lp"]] -= log_jacobians
+            yield dataclasses.replace(trace, draws=draws)
 
     def warm_up(self, iterations: int) -> Generator[Trace, None, None]:
         return self.state.sampler.adaptation.warm_up(self, iterations)
@@ -140,12 +202,12 @@ class Chains:
     def float32_error(self) -> float:
         """At points near the chains."""
         state = self.state
-        points = state.metric.points_near(state.positions, _PRECISION_POINTS, state.seed)
+        points = state.metric.points_near(state.inner, _PRECISION_POINTS, state.seed)
         return precisions.float32_error(self.density(torch.float32), self.density(torch.float64), points)
 
     def chain_errors(self) -> torch.Tensor:
         single, double = self.density(torch.float32), self.density(torch.float64)
-        return precisions.point_errors(single, double, self.state.positions)
+        return precisions.point_errors(single, double, self.state.inner)
 
     def choose_precision(self, tolerance: float, every_chain: bool = False) -> None:
         """`every_chain` is for chains that have converged: before that, a few are always far out."""
@@ -154,7 +216,7 @@ class Chains:
             enough = self.backend.gpu and self.float32_error() <= tolerance
             enough = enough and not (every_chain and self.chain_errors().abs().max() > CHAIN_TOLERANCE)
             dtype = torch.float32 if enough else torch.float64
-        self.state.positions = self.state.positions.to(dtype)
+        self.state.set_dtype(dtype)
 
     def precision_warnings(self) -> list[str]:
         """Chains can reach places that the check at their start never saw."""

@@ -30,6 +30,9 @@ class Sampler(ABC):
     vectors: ClassVar[int]  # Sampler::VECTORS
     extra_statistics: ClassVar[tuple[str, ...]] = ()  # the fields that Sampler::Statistics adds
     jitter: ClassVar[float] = 0.0  # a tuned step size varies by up to this share between transitions
+    halving_limit: ClassVar[int] = 0  # how often it can halve a step within a trajectory
+    standardizes: ClassVar[bool] = False  # its warm-up changes the variables of hierarchies
+    searches_for_modes: ClassVar[bool] = False
     saved_names: ClassVar[Mapping[str, str]] = {}  # of settings that are saved under another name
 
     step_size: float = 0.1  # until a warm-up replaces it
@@ -62,6 +65,10 @@ class Sampler(ABC):
 
     def with_depth_at_most(self, depth: int) -> Self:
         """Warm-up keeps trees shallow while the metric is poor."""
+        return self
+
+    def with_halvings(self, halvings: int) -> Self:
+        """Warm-up decides how many of `halving_limit` are allowed."""
         return self
 
     def saved(self) -> dict[str, Any]:

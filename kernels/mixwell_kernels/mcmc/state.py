@@ -1,6 +1,7 @@
 """The state of a set of chains, and of their step sizes during a warm-up."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import torch
 
@@ -17,8 +18,8 @@ class ChainState:
     seed: int
     team: int
     precision: str  # as it was asked for; the positions have the dtype in use
-    positions: torch.Tensor
-    metric: Metric  # float64
+    positions: torch.Tensor  # in the user's coordinates
+    metric: Metric  # float64, in the inner coordinates
     step_sizes: torch.Tensor  # float64, (chains)
     iteration: int = 0
     warmed_up: bool = False
@@ -26,11 +27,36 @@ class ChainState:
     warnings: list[str] = field(default_factory=list)
     informed: bool = False  # the points and the metric came from a variational fit
     path: str = "fused"  # or "batched"; like the team, it is fixed at creation
+    # Once a warm-up has changed the variables: the tuned values of the change, and the positions under it.
+    tuned: torch.Tensor | None = None
+    inner_positions: torch.Tensor | None = None
+    reparameterized: list[str] = field(default_factory=list)  # the parameters that it changes
     # Chains that run as independent groups, on other devices. The groups then decide the next draws, and
     # the fields above show them together.
     groups: tuple["ChainState", ...] = ()
     group_devices: str = ""  # where the groups last ran
     group_precision_warnings: tuple[str, ...] = ()
+
+    def copy(self, device: torch.device | None = None) -> "ChainState":
+        """One that shares nothing which changes in place; on `device`, if that is given."""
+        metric = self.metric
+        if device is not None:
+            metric = Metric(*(getattr(metric, part.name).to(device) for part in fields(Metric)))
+        values = {part.name: getattr(self, part.name) for part in fields(self)}
+        tensors: dict[str, Any] = {
+            name: x.to(device, copy=True) for name, x in values.items() if isinstance(x, torch.Tensor)
+        }
+        return replace(self, metric=metric, warnings=[*self.warnings], **tensors)
+
+    def set_dtype(self, dtype: torch.dtype) -> None:
+        self.positions = self.positions.to(dtype)
+        if self.inner_positions is not None:
+            self.inner_positions = self.inner_positions.to(dtype)
+
+    @property
+    def inner(self) -> torch.Tensor:
+        """The positions that a sampler moves. The user's follow from them."""
+        return self.positions if self.inner_positions is None else self.inner_positions
 
     @property
     def statistics_count(self) -> int:

@@ -15,6 +15,7 @@ STATISTICS = {
     "tree_depth": torch.uint8,
     "diverging": torch.bool,
 }
+_EXTRA_TYPES = {"step_halvings": torch.uint8}  # a sampler's other statistics are float64
 COLUMN = {name: column for column, name in enumerate(STATISTICS)}
 TRACE_BYTES = 256 << 20  # of kept draws, in one trace
 
@@ -54,5 +55,5 @@ def join_traces(traces: Sequence[Trace], side_by_side: bool = False) -> Trace:
 
 
 def split_statistics(statistics: torch.Tensor, extra: Sequence[str]) -> dict[str, torch.Tensor]:
-    dtypes = STATISTICS | dict.fromkeys(extra, torch.float64)
+    dtypes = STATISTICS | {name: _EXTRA_TYPES.get(name, torch.float64) for name in extra}
     return {name: statistics[..., column].to(dtype) for column, (name, dtype) in enumerate(dtypes.items())}

@@ -18,7 +18,6 @@ from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.drivers.fused import next_launch_length
-from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.state import ChainState
 from mixwell_kernels.mcmc.trace import Trace, join_traces
 from mixwell_server.base.memory import require_memory
@@ -128,10 +127,10 @@ class GroupedChains(Chains):
         ]
         state.path = "+".join(dict.fromkeys(group.path for group in moved)) + self._pool.suffix
         state.group_devices = describe_devices(devices)
-        state.groups = tuple(
-            dataclasses.replace(group, positions=group.positions.to(positions.dtype), warnings=[])
-            for group in moved
-        )
+        state.reparameterized = list(dict.fromkeys(name for group in moved for name in group.reparameterized))
+        state.groups = tuple(dataclasses.replace(group, warnings=[]) for group in moved)
+        for group in state.groups:
+            group.set_dtype(positions.dtype)
 
 
 def _next_round(most: int, done: int, thin: int) -> tuple[int, int]:
@@ -162,7 +161,7 @@ def _start(context: UnitContext, wanted: ChainState) -> ChainState:
         state = chains.state
         state.chosen_start, state.informed, state.warnings = wanted.chosen_start, wanted.informed, []
         if wanted.informed:
-            state.metric = _to_device(wanted, context.backend.device).metric
+            state.metric = wanted.copy(context.backend.device).metric
             chains.choose_precision(SAMPLING_TOLERANCE)
         chains.prepare().result()
         return state
@@ -189,7 +188,7 @@ def _advance(context: UnitContext, state: ChainState, iterations: int, thin: int
 
 @contextlib.contextmanager
 def _cached_chains(context: UnitContext, state: ChainState) -> Iterator[Chains]:
-    backend, state = context.backend, _to_device(state, context.backend.device)
+    backend, state = context.backend, state.copy(context.backend.device)
     state.team = state.team if backend.gpu else 1
     layout = len(state.positions), state.path, state.team
     with (
@@ -198,12 +197,6 @@ def _cached_chains(context: UnitContext, state: ChainState) -> Iterator[Chains]:
     ):
         chains.state = state
         yield chains
-
-
-def _to_device(state: ChainState, device: torch.device) -> ChainState:
-    metric = Metric(*(getattr(state.metric, part.name).to(device) for part in dataclasses.fields(Metric)))
-    positions, step_sizes = state.positions.to(device), state.step_sizes.to(device)
-    return dataclasses.replace(state, positions=positions, step_sizes=step_sizes, metric=metric)
 
 
 _START = Unit("start_chains", _start)

@@ -1,7 +1,6 @@
 """Chains that live between calls."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Generator, Iterator
 from typing import Any, ClassVar, Self
@@ -34,6 +33,9 @@ def _state_form(groups: Form) -> Form:
         metric=fields_of(Metric, DEVICE_TENSOR),
         step_sizes=DEVICE_TENSOR,
         warnings=forms.LIST,
+        tuned=forms.Optional(DEVICE_TENSOR),
+        inner_positions=forms.Optional(DEVICE_TENSOR),
+        reparameterized=Via(forms.LIST, omit_empty=True),
         groups=Via(groups, omit_empty=True),
         group_devices=Via(JSON, key="device", omit_empty=True),
         group_precision_warnings=Via(forms.TUPLE, key="rounding", omit_empty=True),
@@ -64,7 +66,7 @@ class ChainSet(Resource):
     def all_or_nothing(self) -> Iterator[None]:
         """An error puts the chains back where they were."""
         chains, before = self.chains, self.before_warm_up
-        state, accepted = _copy(chains.state), chains.accepted.clone()
+        state, accepted = chains.state.copy(), chains.accepted.clone()
         try:
             yield
         except Exception:
@@ -74,7 +76,7 @@ class ChainSet(Resource):
     def verify(self, probe: Probe) -> None:
         chains = self.chains
         if not chains.state.groups:
-            probe.verify(chains.density(torch.float64))
+            probe.verify(chains.user_density())
             return
         # Groups have their workers' paths and teams. This is the density that found their starting points.
         target, backend = chains.target, chains.backend
@@ -104,7 +106,7 @@ class ChainSet(Resource):
         traces = chains.warm_up(iterations)
         found, earlier, began = chains.state, self.before_warm_up, time.perf_counter()
         start = earlier if again and earlier else found
-        chains.state, moved, self.brief_iterations = _copy(start), False, 0
+        chains.state, moved, self.brief_iterations = start.copy(), False, 0
         try:
             with contextlib.closing(traces):
                 for trace in traces:
@@ -128,13 +130,11 @@ class ChainSet(Resource):
         for own in filter(None, (state, before)):
             own.team = own.team if backend.gpu or own.groups else 1
         chains = Chains(spec.build(), backend, state)
+        for own in filter(None, (state, before)):
+            for each in own.groups or [own]:
+                chains.drop_stale_tuning(each)
         if state.groups:
             chains = GroupedChains(spec, chains, hardware.cluster or LocalPool(backend))
         restored = cls(spec, chains, saved["warmup_seconds"])
         chains.accepted, restored.before_warm_up = saved["accepted"], before
         return restored
-
-
-def _copy(state: ChainState) -> ChainState:
-    positions, step_sizes = state.positions.clone(), state.step_sizes.clone()
-    return dataclasses.replace(state, positions=positions, step_sizes=step_sizes, warnings=[*state.warnings])

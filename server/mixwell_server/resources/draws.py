@@ -53,6 +53,7 @@ class Record:
     path: str = "fused"
     device: str = ""  # if it was not the server's own
     extra_statistics: list[str] = field(default_factory=list)  # the sampler's own
+    reparameterized: list[str] = field(default_factory=list)
 
 
 def choose_variables(target: Target, names: Sequence[str]) -> list[str]:
@@ -83,6 +84,7 @@ _RECORD = forms.fields_of(
     max_depth_hits=Via(JSON, key="cut_short"),
     warnings=LIST,
     extra_statistics=Via(LIST, omit_empty=True),
+    reparameterized=Via(LIST, omit_empty=True),
 )
 Segments = dict[Span, tuple[torch.Tensor, torch.Tensor]]  # the values and the statistics of each span
 
@@ -174,6 +176,7 @@ class Draws(Resource):
         """
         record, began = self.record, time.perf_counter()
         record.warmup_seconds, record.warnings = source.warmup_seconds, list(source.chains.state.warnings)
+        record.reparameterized = list(source.chains.state.reparameterized)
         rest = -done % thin  # to the next draw that is kept
         to_next_draw = source.advance(rest, rest) if rest else ()
         for trace in itertools.chain(to_next_draw, source.advance(draws * thin - done - rest, thin)):

@@ -60,7 +60,7 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     else:
         chains = Chains.create(target, call.backend, count, sampler, request.seed, init, precision)
     if probe:
-        probe.verify(chains.density(torch.float64))
+        probe.verify(chains.user_density())
     chains.state.warnings += model_warnings(request.target)
     if cluster:
         chains = GroupedChains.split(spec, chains, cluster, call.check_cancelled)
@@ -267,7 +267,7 @@ def _decode_sampler(message: pb.Sampler) -> Sampler:
     # A member of the oneof is a message of settings, named KIND; or the only setting, named KIND_SETTING.
     member = message.WhichOneof("kind")
     if member is None:
-        return SAMPLERS["nuts"](**settings)
+        return SAMPLERS["adaptive_nuts"](**settings)
     value = getattr(message, member)
     if member in SAMPLERS:
         return SAMPLERS[member](**settings, **{field.name: x for field, x in value.ListFields()})
@@ -288,4 +288,5 @@ def _describe(call: Call, held: ChainSet) -> pb.Chains:
         team=state.team,
         execution=call.execution(chains.dtype, state.path, state.group_devices),
         warnings=state.warnings,
+        reparameterized=state.reparameterized,
     )

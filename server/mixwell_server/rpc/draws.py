@@ -38,6 +38,7 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
             warmup_seconds=record.warmup_seconds,
             sampling_seconds=record.sampling_seconds,
             layout=encode_layout(draws, record.count),
+            reparameterized=record.reparameterized,
         )
 
 

@@ -113,6 +113,20 @@ class Via:
 
 
 @dataclass
+class Optional:
+    """`form`, of a value whose default is None. Nothing is written for None."""
+
+    form: Form
+
+    def write(self, value: Any, key: str, scope: Scope) -> None:
+        if value is not None:
+            self.form.write(value, key, scope)
+
+    def read(self, key: str, scope: Scope) -> Any:
+        return self.form.read(key, scope)
+
+
+@dataclass
 class Attributes:
     """An object's attributes, side by side. "a.b" is saved as "b", and given back to `build` as `b=`."""
 

@@ -53,7 +53,7 @@ def test_samplers_are_right_on_a_skewed_target(real_device, sampler):
 
 
 def test_the_moment_check_catches_a_sampler_that_ignores_its_weights(monkeypatch):
-    right = program.read_source("mcmc/samplers/nuts.cuh")
+    right = program.read_source("mcmc/samplers/nuts_tree.cuh")
     wrong = right.replace("mw::fast_exp(weight - subtree_log_weight)", "real(0.5)").replace(
         "#pragma once", ""
     )
@@ -61,8 +61,10 @@ def test_the_moment_check_catches_a_sampler_that_ignores_its_weights(monkeypatch
 
     def broken(self, kind):
         built = original(self, kind)
-        prelude = built.prelude.replace('#include "mcmc/samplers/nuts.cuh"', wrong)
-        return Program(built.source, built.constants, prelude)
+        sampler = program.read_source("mcmc/samplers/nuts.cuh").replace("#pragma once", "")
+        sampler = sampler.replace('#include "mcmc/samplers/nuts_tree.cuh"', wrong)
+        prelude = built.prelude.replace('#include "mcmc/samplers/nuts.cuh"', sampler)
+        return Program(built.source, built.constants, prelude, built.loaded)
 
     monkeypatch.setattr(FusedDensity, "program", broken)
     chains = warmed(make(log_gammas(), torch.device("cpu"), 64, COARSE), 200)

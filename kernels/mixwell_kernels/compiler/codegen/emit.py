@@ -14,7 +14,16 @@ from mixwell_kernels.compiler.codegen.schedule import Loop, Statement, instructi
 from mixwell_kernels.compiler.codegen.tables import CPU_TILE, Tables
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering.lower import Lowered
-from mixwell_kernels.compiler.lowering.scalars import INTEGERS, Expr, Grouping, Kind, Operand, Region, Spare
+from mixwell_kernels.compiler.lowering.scalars import (
+    INTEGERS,
+    TUNED_VALUES,
+    Expr,
+    Grouping,
+    Kind,
+    Operand,
+    Region,
+    Spare,
+)
 from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE
 from mixwell_kernels.runtime.loaded import LoadedWriter
 
@@ -61,9 +70,9 @@ def emit(
 ) -> Source:
     """`scratch_limit` is in reals. What does not fit goes to the workspace."""
     model = lowered.model
-    shapes = [(*x.shape, x.size, x.offset) for x in model.parameters.values()]
+    shapes = [(*x.shape, x.size, x.offset) for x in (*model.parameters.values(), *model.tuned)]
     sizes = Sizes(loaded, {model.graph.dim, *(n for shape in shapes for n in shape)})
-    writer = _Writer(Tables(model.host, sizes, team, gpu), sizes, Doubles.of(lowered.value), team, gpu)
+    writer = _Writer(Tables(model, sizes, team, gpu), sizes, Doubles.of(lowered.value), team, gpu)
     return writer.write(lowered, statements, scratch_limit)
 
 
@@ -280,6 +289,8 @@ class _Writer:
                 return (
                     f"{args[0]} - {self._sizes(expr.detail)} * {self._sizes.quotient(args[0], expr.detail)}"
                 )
+            case Kind.LOAD if expr.region is TUNED_VALUES:
+                return f"constants[{args[-1] if expr.detail is None else expr.detail}]"
             case Kind.LOAD:
                 return self._cell(expr)
             case Kind.DATUM | Kind.LOOKUP:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from mixwell_kernels.compiler.codegen.layout import Sizes
-from mixwell_kernels.compiler.graph.interpret import Interpreter
+from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.lowering.scalars import Expr, Grouping, Index, Kind, Scalars
 from mixwell_kernels.errors import LimitError
@@ -128,9 +128,11 @@ class Tables:
     In a shared loop that C++ may use `first`, a tile's first row, `t`, the turn within the tile, and `at`.
     """
 
-    def __init__(self, interpreter: Interpreter, sizes: Sizes, team: int, gpu: bool) -> None:
-        self._interpreter, self._sizes, self._team, self._gpu = interpreter, sizes, team, gpu
+    def __init__(self, model: Model, sizes: Sizes, team: int, gpu: bool) -> None:
+        self._interpreter, self._sizes, self._team, self._gpu = model.host, sizes, team, gpu
         self._constants, self._indices = _Table("constants", np.float64), _Table("indices", np.int32)
+        if len(tuned := model.initial_tuned()):
+            self._constants.fixed.reserve(len(tuned), tuned.numpy)
         self._addresses: dict[Any, str] = {}
         self._orderings: dict[Grouping, Ordering] = {}
 

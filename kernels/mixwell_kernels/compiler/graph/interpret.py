@@ -72,5 +72,7 @@ class Interpreter:
             return torch.full((1,), node.literal, dtype=torch.float64, device=self._device)
         if node.op is Op.DATA:
             return node.tensor.to(self._device)[None]
+        if node.op is Op.TUNED:
+            return torch.full((1, *node.shape), node.attributes[1], dtype=torch.float64, device=self._device)
         assert positions is not None
         return positions.narrow(1, node.offset, node.size).double().reshape(len(positions), *node.shape)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 
 from mixwell_kernels.compiler.graph.interpret import Interpreter
@@ -30,6 +31,18 @@ class Model:
     data: dict[str, Node] = field(default_factory=dict)
     host: Interpreter = field(default_factory=lambda: Interpreter(torch.device("cpu")))  # keeps folded data
     as_written: "Model | None" = None  # the client's own terms, if rewrites/tails.py has changed them
+    tuned: tuple[Node, ...] = ()
+
+    def add_tuned(self, shape: Shape, initial: float) -> Node:
+        """Numbers that `Density.tune` can change between launches. To the interpreter they stay `initial`."""
+        node = self.graph.node(Op.TUNED, (), (sum(x.size for x in self.tuned), initial), shape)
+        self.tuned += (node,)
+        return node
+
+    def initial_tuned(self) -> torch.Tensor:
+        return torch.from_numpy(
+            np.repeat([x.attributes[1] for x in self.tuned], [x.size for x in self.tuned])
+        )
 
     def log_density(self) -> Node:
         return self._total([term.node for term in self.terms if term.role != "requirement"])
@@ -46,8 +59,11 @@ class Model:
     def _total(self, nodes: list[Node]) -> Node:
         return sum((node.total() for node in nodes), self.graph.constant(0.0))
 
+    def parameter_at(self, coordinate: int) -> tuple[str, Node]:
+        return next((name, x) for name, x in self.parameters.items() if coordinate < x.offset + x.size)
+
     def coordinate_name(self, coordinate: int) -> str:
-        name, node = next((name, x) for name, x in self.parameters.items() if coordinate < x.offset + x.size)
+        name, node = self.parameter_at(coordinate)
         return element_name(name, node.shape, coordinate - node.offset)
 
     def ignored_parameters(self) -> list[str]:

@@ -33,7 +33,7 @@ class Node:
     attributes: tuple[Any, ...]  # docs/graph.md lists them
     shape: Shape
     size: int
-    varies: bool  # depends on a parameter, or on a scan's step
+    varies: bool  # depends on a parameter, on a tuned value, or on a scan's step
     source: str  # the line of the user's program
     literal: float | None = None  # the value of every element, if the graph's structure fixes it
 
@@ -49,7 +49,7 @@ class Node:
 
     @property
     def offset(self) -> int:
-        """Of a parameter, in a position."""
+        """Of a parameter, in a position; or of a tuned value, among all of them."""
         return self.attributes[0]
 
     @property
@@ -242,7 +242,7 @@ class Graph:
                 f"with its gradient, the graph passes the limit of {MAX_EXPANDED_NODES:,} nodes; replace "
                 "Python loops with tensor operations, or with mixwell.scan"
             )
-        varies = any(x.varies for x in inputs) or op in (Op.PARAMETER, Op.ARGUMENT)
+        varies = any(x.varies for x in inputs) or op in (Op.PARAMETER, Op.TUNED, Op.ARGUMENT)
         node = Node(self, len(self), op, inputs, attributes, shape, math.prod(shape), varies, self.source)
         node.literal = inputs[0].literal if op is Op.BROADCAST else None
         self._nodes[key] = node

@@ -8,6 +8,7 @@ class Op(StrEnum):
     PARAMETER = auto()
     DATA = auto()
     CONSTANT = auto()
+    TUNED = auto()
     # Elementwise
     ADD = auto()
     MUL = auto()
@@ -100,5 +101,5 @@ class Op(StrEnum):
     HISTORY = auto()
 
 
-LEAVES = frozenset([Op.PARAMETER, Op.DATA, Op.CONSTANT])
+LEAVES = frozenset([Op.PARAMETER, Op.DATA, Op.CONSTANT, Op.TUNED])
 VIEWS = frozenset([Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.SLICE])  # they only renumber elements

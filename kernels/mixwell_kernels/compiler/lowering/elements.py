@@ -12,7 +12,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 from mixwell_kernels.compiler.graph import nodes
 from mixwell_kernels.compiler.graph.nodes import Attributes, Node, Shape, ancestors, row_major_strides
 from mixwell_kernels.compiler.graph.op import LEAVES, VIEWS, Op
-from mixwell_kernels.compiler.lowering.scalars import Expr, Index, Kind, Region, Routine, Scalars, free
+from mixwell_kernels.compiler.lowering.scalars import (
+    TUNED_VALUES,
+    Expr,
+    Index,
+    Kind,
+    Region,
+    Routine,
+    Scalars,
+    free,
+)
 
 TINY = 4  # every member computes a tensor this small for itself
 BLOCKED_SPEED = 8  # multiplications that a blocked routine makes in the time of one element
@@ -57,6 +66,7 @@ class TensorOperation(nodes.Operation):
 RULES = cast(dict[Op, TensorOperation], nodes.OPERATIONS)
 for _leaf in LEAVES:  # every pass reads these itself
     TensorOperation().register(_leaf)
+RULES[Op.TUNED].internal = True
 
 
 def is_fixed(element: Element) -> bool:
@@ -116,9 +126,9 @@ class Lowering:
         scalars = self.scalars
         if node.literal is not None:
             return scalars.literal(node.literal)
-        if node.op is Op.PARAMETER:
+        if node.op in (Op.PARAMETER, Op.TUNED):
             address = scalars.affine([(scalars.flatten(at, node.shape), 1)], node.offset)
-            return scalars.load(self.position, address)
+            return scalars.load(self.position if node.op is Op.PARAMETER else TUNED_VALUES, address)
         if node.varies or node.op in VIEWS:
             return None
         if node.op is Op.DATA and is_fixed(at) and node in node.graph.patterns.values():
@@ -146,7 +156,7 @@ class Lowering:
 
     def is_in_memory(self, node: Node) -> bool:
         base = unviewed(node)
-        given = not base.varies or base.op in (Op.PARAMETER, Op.ARGUMENT)
+        given = not base.varies or base.op in (Op.PARAMETER, Op.TUNED, Op.ARGUMENT)
         return given or RULES[base.op].is_stored(self, base)
 
     def is_worth_storing(self, node: Node, at: Element) -> bool:

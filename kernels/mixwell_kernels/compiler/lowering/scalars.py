@@ -44,6 +44,7 @@ class Region:
 
 
 _NO_REGION = Region(0)
+TUNED_VALUES = Region(0)  # not in scratch memory: they open the table of constants
 
 
 class Spare(NamedTuple):

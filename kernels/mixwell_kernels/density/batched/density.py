@@ -127,6 +127,9 @@ class BatchedDensity(Density):
             {"sums": sums.to(device), "count": len(sums), "long_count": long_count},
         )
 
+    def _constant_tables(self) -> list[torch.Tensor]:
+        return [self._fixed.chain["before_constants"], self._fixed.chain["after_constants"]]
+
     def workspace(self, chains: int, vectors: int = 0) -> Workspace:
         """For chains that each keep `vectors` besides their position and gradient."""
         fixed, backend, capacity = self._fixed, self.backend, self.capacity

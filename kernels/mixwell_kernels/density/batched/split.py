@@ -180,7 +180,7 @@ def _long_parts(model: Model) -> tuple[list[_Part], list[_Part]]:
 
 
 def _is_long(node: Node) -> bool:
-    return node.varies and node.size >= MIN_ROWS and node.op not in (*VIEWS, Op.PARAMETER)
+    return node.varies and node.size >= MIN_ROWS and node.op not in (*VIEWS, Op.PARAMETER, Op.TUNED)
 
 
 def _pieces(part: _Part, long: set[Node]) -> list[tuple[Node, Node]]:

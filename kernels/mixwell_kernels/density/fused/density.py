@@ -80,6 +80,9 @@ class FusedDensity(Density):
         device = self.backend.device
         return {"constants": constants.to(self.dtype).to(device), "indices": indices.to(device)}
 
+    def _constant_tables(self) -> list[torch.Tensor]:
+        return [self._tables["constants"]]
+
     @functools.cached_property
     def _device_bytes(self) -> int:
         return self.backend.memory().total

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter
 from mixwell_kernels.mcmc.chains import Chains
@@ -14,8 +15,8 @@ _FEW_CHAINS = 0.03
 
 def restart_stuck_chains(
     chains: Chains, scatter: Scatter, log_densities: torch.Tensor, final_steps: torch.Tensor | None
-) -> None:
-    """Move chains that are stuck to where others are, and say so.
+) -> NDArray[np.int64]:
+    """Move chains that are stuck to where others are, and say so. Returns the chain whose place each now has.
 
     Mass is density times volume, so a wide, low mode that matters keeps its chains, and so does a
     narrow one that many chains found or that outweighs the rest.
@@ -40,10 +41,11 @@ def restart_stuck_chains(
         tight = (steps < _TIGHT_STEP * np.median(steps)) & (excess < 3 + 3 * noise) & ~lost
         tight &= tight.mean() <= _FEW_CHAINS
     stuck, donors = np.flatnonzero(lost | tight), np.flatnonzero(~(lost | tight))
+    sources = np.arange(chains.count)
     if len(stuck):
-        chosen = donors[np.arange(len(stuck)) % len(donors)]
-        for tensor in state.positions, state.step_sizes:
-            tensor[stuck] = tensor[chosen]
+        sources[stuck] = donors[np.arange(len(stuck)) % len(donors)]
+        for tensor in state.positions, state.inner:
+            tensor[stuck] = tensor[sources[stuck]]
     for moved, place in (
         (lost, "in another mode or on a plateau, whose mass it estimated to be negligible"),
         (tight, "in a funnel or a mode too narrow for the others' step size, which the draws may miss"),
@@ -53,3 +55,4 @@ def restart_stuck_chains(
                 f"Warm-up restarted {moved.sum()} of {chains.count} chains that were stuck {place}. "
                 "Pass init to leave chains where they are."
             )
+    return sources

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from mixwell_kernels.density.precision import APPROACH_TOLERANCE, SAMPLING_TOLERANCE
+from mixwell_kernels.mcmc.adaptation.funnels import fitted_chains, standardize
 from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metric
 from mixwell_kernels.mcmc.adaptation.stuck_chains import restart_stuck_chains
 from mixwell_kernels.mcmc.chains import Chains
@@ -20,6 +21,8 @@ from mixwell_kernels.mcmc.trace import COLUMN, Trace, join_traces
 _SHORTEST_WINDOW = 10
 _POOLED_DRAWS = 16_384  # enough for any estimate; a window with more is thinned
 _POOLED_ELEMENTS = 1 << 26  # bounds their memory where there are very many parameters
+_COSTLY_INSTRUCTIONS = 2000  # of a gradient
+_WALL_SHARE = 0.02  # of a usual chain's transitions
 _EARLY_DEPTH = 6  # with a poor metric, long trajectories cost much and teach little
 
 
@@ -69,50 +72,76 @@ def _thinning(chains: Chains, window: Window) -> int:
 
 
 def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
-    """Adapt the step size, the metric and the precision. Stopping early leaves usable chains."""
+    """Adapt the step size, metric, variables and precision. Stopping early leaves usable chains."""
     state, windows = chains.state, schedule(iterations, chains.state.informed)
     if windows and state.informed and not state.warmed_up:
         state.step_sizes = torch.full_like(state.step_sizes, _initial_step_size(chains))
     if windows and windows[0].learns == "own" and not state.warmed_up:
         # With these scales, a first step moves each coordinate by about 1, however steep the start.
-        _, gradients = chains.density(torch.float64).evaluate(state.positions)
+        _, gradients = chains.density(torch.float64).evaluate(state.inner)
         state.metric = Metric.diagonal(gradients.abs().nan_to_num(1.0).clamp(1, 1e30).rsqrt())
         state.step_sizes = torch.full_like(state.step_sizes, _initial_step_size(chains))
-    depth = _EARLY_DEPTH if len(windows) > 2 else None
-    for before, window in zip([None, *windows], windows, strict=False):
+    depth, halvings = _EARLY_DEPTH if len(windows) > 2 else None, state.sampler.halving_limit
+    standardizing = _standardizing_windows(chains, windows)
+    for number, (before, window) in enumerate(zip([None, *windows], windows, strict=False)):
         if window.learns == "step":
             chains.choose_precision(SAMPLING_TOLERANCE, every_chain=before is not None)
         elif chains.dtype == torch.float64 or not before or before.learns != window.learns:
             chains.choose_precision(APPROACH_TOLERANCE)
+        settled = before is not None and before.learns == "pooled"
+        state.sampler = state.sampler.with_halvings(halvings if settled or window.learns == "step" else 0)
         tuners, traces = new_tuners(state.step_sizes), []
         for trace in chains.advance(window.length, _thinning(chains, window), tuners, depth):
             traces.append(trace)
             yield trace
         kept, tuned = join_traces(traces), tuned_step_sizes(tuners)
         assert kept.draws is not None and kept.gradients is not None and kept.statistics is not None
-        scatter = Scatter.of(kept.draws.double(), state.metric.unwhiten(kept.gradients.double()))
-        settled = before is not None and before.learns == "pooled"
+        if halvings and settled and _meets_walls(kept.statistics[..., -1], halvings):
+            state.sampler = state.sampler.with_halvings(halvings := 0)
+        draws, gradients = kept.draws.double(), state.metric.unwhiten(kept.gradients.double())
+        scatter = Scatter.of(draws, gradients)
+        if settled and not state.chosen_start:
+            log_densities = kept.statistics[..., COLUMN["lp"]]
+            donors = restart_stuck_chains(
+                chains, scatter, log_densities, tuned if window.learns == "step" else None
+            )
+            tuned = tuned[donors]
+        changed = number in standardizing and standardize(chains, draws, gradients)
+        afresh = torch.full_like(tuned, _initial_step_size(chains))
         if window.learns == "own":
-            scales = scatter.own_scales()
+            scales = (changed or scatter).own_scales()
             unknown = scales.isnan()
             state.metric = Metric.diagonal(torch.where(unknown, state.metric.scales, scales))
-            state.step_sizes = torch.where(unknown.all(1), tuned, _initial_step_size(chains))
+            state.step_sizes = torch.where(unknown.all(1), tuned, afresh)
         elif window.learns == "pooled":
             cost = chains.density(chains.dtype).direction_cost(chains.count, state.sampler.step_cost)
-            state.metric = pooled_metric(scatter, state.metric, cost)
-            afresh = torch.full_like(tuned, _initial_step_size(chains))
-            state.step_sizes = tuned.clamp(min=tuned.median()) if settled else afresh
+            state.metric = pooled_metric(changed or scatter, state.metric, cost)
+            state.step_sizes = tuned.clamp(min=tuned.median()) if settled and not changed else afresh
             # The next window waits for its slowest chain, so no tree may be much deeper than is usual.
             usual_steps = np.quantile(kept.statistics[..., COLUMN["n_steps"]].mean(1).numpy(force=True), 0.9)
             depth = max(_EARLY_DEPTH, math.ceil(math.log2(usual_steps + 1)) + 1)
         else:
             # The median is far less noisy than one chain's figure, but a chain in a tight spot needs its own.
             state.step_sizes, state.warmed_up = torch.minimum(tuned.median(), 2 * tuned), True
-        if settled and not state.chosen_start:
-            log_densities = kept.statistics[..., COLUMN["lp"]]
-            restart_stuck_chains(chains, scatter, log_densities, tuned if window.learns == "step" else None)
     if windows:
         chains.choose_precision(SAMPLING_TOLERANCE, every_chain=True)
+
+
+def _standardizing_windows(chains: Chains, windows: list[Window]) -> set[int]:
+    """Those after which the variables may change. The last pooled one learns the metric for the result."""
+    if not chains.standardization:
+        return set()
+    own, pooled = ([k for k, x in enumerate(windows) if x.learns == kind] for kind in ("own", "pooled"))
+    # The sooner a funnel goes, the shorter the trajectories. But each chain then needs its own scales anew.
+    is_costly = chains.target.instructions(1) >= _COSTLY_INSTRUCTIONS  # otherwise a fit outlasts a window
+    all_fitted = (k for k in own[2:-1] if fitted_chains(windows[k].length, chains.target.dim) >= chains.count)
+    early = list(all_fitted) if is_costly else []
+    return {*early, *(pooled[:-1] or pooled)}
+
+
+def _meets_walls(step_halvings: torch.Tensor, limit: int) -> bool:
+    """No halving smooths a jump in the density or an edge of its support, and a try is hundreds of steps."""
+    return bool((step_halvings == limit).double().mean(1).median() > _WALL_SHARE)
 
 
 def _initial_step_size(chains: Chains) -> float:

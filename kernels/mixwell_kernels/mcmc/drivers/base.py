@@ -35,7 +35,7 @@ class Run(NamedTuple):
         state = self.state
         metric = state.metric.to(state.positions.dtype)
         return self.sampler.device_settings() | {
-            "positions": state.positions,
+            "positions": state.inner,
             "seed": state.seed,
             "first_iteration": state.iteration,
             "scales": metric.scales,

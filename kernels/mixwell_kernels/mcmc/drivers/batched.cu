@@ -5,7 +5,7 @@
 #include "density/batched/gradient.cuh"
 #include "mcmc/drivers/chain.cuh"
 
-constexpr int SAVED_WORDS = 64;
+constexpr int SAVED_WORDS = 96;
 
 struct Transition {
   Sampler::Statistics statistics;

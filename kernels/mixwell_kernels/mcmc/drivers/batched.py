@@ -19,7 +19,7 @@ _MIN_RING, _MAX_RING = 4, 256
 _REPLAY_SECONDS = 0.002  # between looks at the chains' progress
 _MAX_ROUNDS = 32  # in a replay
 # These three are as in batched.cu.
-_SAVED_WORDS = 64
+_SAVED_WORDS = 96
 _DRIVER_VECTORS = 5  # the spares, the scales and the momentum
 _MOVED, _MAX_DEPTH_HIT = -2, -1  # the last fields of Transition
 
@@ -97,7 +97,7 @@ class _Ring:
     def take(self, first: int, end: int) -> Trace:
         """These iterations. The run's own tensors are brought up to the last of them."""
         run, last = self._run, (end - 1) % self.length
-        run.state.positions.copy_(self._draws[:, last])
+        run.state.inner.copy_(self._draws[:, last])
         run.accepted.copy_(self._transitions[:, last, _MOVED])
         if run.tuners is not None and self._tuners is not None:
             run.tuners.copy_(self._tuners[:, last])

@@ -94,7 +94,7 @@ class FusedDriver(Driver[FusedDensity]):
 
     def _launch(self, density: FusedDensity, run: Run, arguments: dict[str, Any]) -> bool:
         """False if the launch was cancelled, and so undone."""
-        kernel, positions = self.kernel(run.sampler), run.state.positions
+        kernel, positions = self.kernel(run.sampler), run.state.inner
         stack = 0 if self.backend.gpu else run.sampler.stack_vectors * density.target.dim * positions.itemsize
         if not self._is_long:
             density.launch(kernel, len(positions), stack, cancel_flag=0, **arguments)

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from mixwell_kernels.mcmc.sampler import Sampler
-from mixwell_kernels.mcmc.samplers import hmc, nuts
+from mixwell_kernels.mcmc.samplers import adaptive_nuts, hmc, nuts
 
-SAMPLERS: dict[str, type[Sampler]] = {sampler.kind: sampler for sampler in (hmc.Hmc, nuts.Nuts)}
+SAMPLERS: dict[str, type[Sampler]] = {
+    sampler.kind: sampler for sampler in (hmc.Hmc, nuts.Nuts, adaptive_nuts.AdaptiveNuts)
+}
 
 
 def restore_sampler(saved: Mapping[str, Any]) -> Sampler:

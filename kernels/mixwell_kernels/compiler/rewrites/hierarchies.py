@@ -1,0 +1,144 @@
+"""Finds the parameters whose spread depends on other parameters, which is what makes a funnel.
+
+A *centred* block has a prior whose scale varies, or whose location bends. A *non-centred* block has a fixed
+prior, and the model multiplies it by something that varies. Either way there is an *effect*, which the rest
+of the model sees: the block itself, or that product.
+"""
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mixwell_kernels.compiler.graph.model import Model
+from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Node, ancestors
+from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.compiler.rewrites.priors import LocationScale, Span, location_scales, span_of
+
+MAX_HIERARCHIES = 32
+_LINEAR = VIEWS | {Op.PARAMETER, Op.ADD, Op.GATHER, Op.SCATTER, Op.CONCAT, Op.SUM, Op.CUMSUM}
+_PRODUCTS = Op.MUL, Op.MATMUL
+_COMPARISONS = Op.LESS, Op.LESS_EQUAL, Op.EQUAL
+_MAX_STEPS = 16  # from a block to its effect
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    """With z = (block - prior.location) / prior.scale, the effect is location + scale * z."""
+
+    prior: LocationScale
+    location: Node
+    scale: Node
+    span: Span
+    parents: frozenset[Span]  # on which those locations and scales depend
+
+
+def find_hierarchies(model: Model) -> list[Hierarchy]:
+    """Parents come before their children, and no two overlap."""
+    priors: dict[Node, list[LocationScale]] = defaultdict(list)
+    for prior in location_scales(model):
+        priors[prior.block].append(prior)
+    consumers: dict[Node, list[Node]] = defaultdict(list)
+    for node in ancestors(term.node for term in model.terms if term.role != "requirement") if priors else ():
+        for source in set(node.inputs) if node.op not in _COMPARISONS else ():
+            consumers[source].append(node)
+    chosen: list[Hierarchy] = []
+    for block in sorted(priors, key=lambda block: -block.size)[: 8 * MAX_HIERARCHIES]:
+        if len(chosen) == MAX_HIERARCHIES or _is_entangled(block, consumers):
+            continue
+        for candidate in _candidates(priors[block], consumers):
+            is_free = not any(candidate.span.overlaps(other.span) for other in chosen)
+            if is_free and (ordered := _parents_first([*chosen, candidate])):
+                chosen = ordered
+                break
+    return chosen
+
+
+def _is_entangled(block: Node, consumers: dict[Node, list[Node]]) -> bool:
+    """Whether it is a slice that another overlaps, as the first element of a random walk is."""
+    own = span_of(block)
+    others = [span_of(x) for x in consumers[block.inputs[0]] if x is not block] if block.inputs else []
+    return any(own and span and span.overlaps(own) for span in others)
+
+
+def _candidates(priors: list[LocationScale], consumers: dict[Node, list[Node]]) -> Iterator[Hierarchy]:
+    """The likeliest first. An observation of each element, with an unknown error, makes a funnel too."""
+    for prior in sorted(priors, key=lambda prior: prior.term.role == "likelihood"):
+        if prior.scale.varies or not _is_linear(prior.location):
+            forms = [(prior.location, prior.scale)]
+        else:
+            forms = [(a * prior.location + b, a * prior.scale) for a, b in _effects(prior.block, consumers)]
+        span = span_of(prior.block)
+        for location, scale in forms:
+            parents = _parents([prior.location, prior.scale, location, scale])
+            if span and parents is not None:
+                yield Hierarchy(prior, location, scale, span, parents)
+
+
+def _is_linear(root: Node) -> bool:
+    return all(
+        x.op in _LINEAR or (x.op in _PRODUCTS and not all(y.varies for y in x.inputs))
+        for x in ancestors([root])
+        if x.varies
+    )
+
+
+def _effects(block: Node, consumers: dict[Node, list[Node]]) -> list[tuple[Node, Node]]:
+    """Pairs (a, b) such that the model computes a * block + b and a varies. The furthest come first."""
+    found = []
+    for node in consumers[block]:
+        graph, source, is_mixed = block.graph, block, False
+        a, b = graph.constant(1.0, block.shape), graph.constant(0.0, block.shape)
+        steps: list[tuple[Node, Node]] = []
+        for _ in range(_MAX_STEPS):
+            other = node.inputs[-1] if node.inputs[0] is source else node.inputs[0]
+            if node.op in (Op.GATHER, Op.BROADCAST) or (node.op is Op.MATMUL and not other.varies):
+                is_mixed = is_mixed or node.op is not Op.BROADCAST or node.size > source.size
+            elif (
+                node.op in (Op.ADD, Op.MUL) and other is not source and not (is_mixed and other.core.size > 1)
+            ):
+                scalar = other.core.size == 1
+                other = (
+                    other.core.reshape().broadcast(*block.shape) if scalar else other.reshape(*block.shape)
+                )
+                if node.op is Op.ADD and is_mixed:
+                    break
+                a, b = (
+                    (a, b + other) if node.op is Op.ADD else (a * other, b if b.literal == 0 else b * other)
+                )
+                steps += [(a, b)] * (a.varies and other.varies)
+            elif node.op is not Op.RESHAPE:
+                break
+            if len(consumers[node]) != 1:
+                break
+            source, node = node, consumers[node][0]
+        found += reversed(steps)
+    return found
+
+
+def _parents(roots: list[Node]) -> frozenset[Span] | None:
+    """None if they need a scan or a factorisation, which is too much to compute a second time."""
+    spans = set()
+    for node in ancestors(roots, known=_Blocks()):
+        if span := span_of(node):
+            spans.add(span)
+        elif node.varies and not (OPERATIONS[node.op].elementwise or node.op in (*_LINEAR, *_PRODUCTS)):
+            return None
+    return frozenset(spans)
+
+
+class _Blocks:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and (not node.varies or span_of(node) is not None)
+
+
+def _parents_first(hierarchies: list[Hierarchy]) -> list[Hierarchy] | None:
+    """None if one depends on itself."""
+    needs = {
+        number: [k for k, other in enumerate(hierarchies) if any(map(other.span.overlaps, each.parents))]
+        for number, each in enumerate(hierarchies)
+    }
+    try:
+        return [hierarchies[number] for number in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError:
+        return None

@@ -1,0 +1,167 @@
+"""Finds the location-scale distributions of parameters: terms in which (x - location) / scale is squared.
+
+That covers the normal, log-normal, Student's t, Cauchy and Laplace densities, however a library or a user
+spells them. What is found guides the sampler, and a mistake here can only make it slower.
+"""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mixwell_kernels.compiler.graph.model import Model, Term
+from mixwell_kernels.compiler.graph.nodes import Node
+from mixwell_kernels.compiler.graph.op import Op
+
+_MAX_DEPTH = 12  # of nested products or sums
+_MAX_VISITS = 20_000
+
+Factors = Counter[Node]  # of a product, with their powers
+
+
+class Span(NamedTuple):
+    """Coordinates of a position."""
+
+    start: int
+    stop: int
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+
+def span_of(node: Node) -> Span | None:
+    """If the node is a *block*: a parameter, or a slice of one along its first axis."""
+    if node.op is Op.PARAMETER:
+        return Span(node.offset, node.offset + node.size)
+    if node.op is Op.SLICE and node.axis == 0 and (whole := node.inputs[0]).op is Op.PARAMETER:
+        start = whole.offset + node.attributes[1] * whole.size // whole.shape[0]
+        return Span(start, start + node.size)
+    return None
+
+
+def unreshaped(node: Node) -> Node:
+    while node.op in (Op.RESHAPE, Op.BROADCAST) and node.inputs[0].size == node.size:
+        node = node.inputs[0]
+    return node
+
+
+@dataclass(frozen=True)
+class LocationScale:
+    block: Node
+    location: Node  # like `scale`, it has the block's shape
+    scale: Node
+    deviation: Node  # sign * (block - location), as the term computes it
+    sign: int
+    term: Term
+
+
+def location_scales(model: Model) -> list[LocationScale]:
+    """In the order of the terms. A block may have several."""
+    found: list[LocationScale] = []
+    seen: set[tuple[Node, frozenset[tuple[Node, int]]]] = set()
+    for term in model.terms:
+        pending = [(term.node, Factors(), False)] if term.role in ("prior", "likelihood") else []
+        while pending and len(seen) < _MAX_VISITS:
+            node, outer, in_logarithm = pending.pop()
+            if not node.varies or (key := (node, frozenset(outer.items()))) in seen:
+                continue
+            seen.add(key)
+            if node.op in (Op.ADD, Op.WHERE, Op.SUM, Op.RESHAPE):
+                pending += [(x, outer, in_logarithm) for x in node.inputs[node.op is Op.WHERE :][::-1]]
+            elif node.op in (Op.LOG, Op.LOG1P):
+                pending.append((node.inputs[0], Factors(), True))
+            elif node.op in (Op.MUL, Op.ABS):
+                own = _factors(node)
+                if match := _match(_joined(own, outer), term, in_logarithm):
+                    found.append(match)
+                elif node.op is Op.MUL:
+                    inner = [x for x, power in own.items() if power == 1 and x.size == node.size]
+                    pending += [(x, _joined(own, outer, Factors({x: -1})), in_logarithm) for x in inner]
+    return found
+
+
+def _joined(*products: Factors) -> Factors:
+    result = Factors()
+    for product in products:
+        result.update(product)
+    return Factors({x: power for x, power in result.items() if power})
+
+
+def _factors(node: Node, depth: int = 0) -> Factors:
+    """Each has the node's elements in their order, or is a scalar."""
+    node = unreshaped(node.core if node.core.size == 1 else node)
+    if depth < _MAX_DEPTH and node.op is Op.MUL:
+        return _joined(*(_factors(x, depth + 1) for x in node.inputs))
+    if depth < _MAX_DEPTH and node.op is Op.RECIPROCAL:
+        return Factors({x: -power for x, power in _factors(node.inputs[0], depth + 1).items()})
+    if depth < _MAX_DEPTH and node.op is Op.BROADCAST:
+        parts = _factors(node.core, depth + 1).items()
+        return Factors(
+            {_shaped(x, node.core).broadcast(*node.shape) if x.size > 1 else x: n for x, n in parts}
+        )
+    return Factors({node: 1})
+
+
+def _shaped(factor: Node, like: Node) -> Node:
+    return factor.reshape().broadcast(*like.shape) if factor.size == 1 else factor.reshape(*like.shape)
+
+
+def _match(product: Factors, term: Term, in_logarithm: bool) -> LocationScale | None:
+    """A product of the form k * deviation^2, or k * |deviation|."""
+    for candidate, power in product.items():
+        factors, is_square = product, power == 2
+        if candidate.op is Op.ABS and power == 1:  # its square has the same deviation
+            halves = _joined(product, Factors({candidate: -1}), _factors(candidate.inputs[0]))
+            factors = _joined(halves, halves)
+        elif not is_square:
+            continue
+        for deviation in [candidate] if is_square else _factors(candidate.inputs[0]):
+            if factors[deviation] != 2 or not (parts := _difference(deviation)):
+                continue
+            block, sign, location = parts
+            others = _joined(factors, Factors({deviation: -2}))
+            if all(x.size in (1, block.size) for x in others):
+                scale = _scale(others, block, is_normal=is_square and not in_logarithm)
+                return LocationScale(block, location, scale, deviation, sign, term)
+    return None
+
+
+def _scale(precision: Factors, block: Node, is_normal: bool) -> Node:
+    """In a heavy-tailed density, factors that are not squared belong to its shape."""
+    one = block.graph.constant(1.0, block.shape)
+
+    def product(powers: dict[Node, int]) -> Node:
+        factors = (_shaped(x, block).apply(Op.POW, float(power)) for x, power in powers.items())
+        return functools.reduce(operator.mul, factors, one)
+
+    squared = {x: -power // 2 for x, power in precision.items() if power % 2 == 0}
+    rest = product({x: -power for x, power in precision.items() if power % 2})
+    if not is_normal and (not rest.varies or any(x.varies for x in squared)):
+        return product(squared)
+    return product(squared) * (rest.apply(Op.ABS) * (0.5 if is_normal else 1.0)).apply(Op.SQRT)
+
+
+def _difference(node: Node) -> tuple[Node, int, Node] | None:
+    """The block, the sign and the location, if the node is sign * (block - location)."""
+    summands = list(_summands(node, 1, 0))
+    blocks = [(x, sign) for x, sign in summands if x.size == node.size and span_of(x)]
+    if not blocks:
+        return None
+    block, sign = chosen = max(blocks, key=lambda pair: pair[1])
+    summands.remove(chosen)
+    rest = (_shaped(x, block) * float(-sign * own) for x, own in summands)
+    return block, sign, sum(rest, block.graph.constant(0.0, block.shape))
+
+
+def _summands(node: Node, sign: int, depth: int) -> Iterator[tuple[Node, int]]:
+    node = unreshaped(node.core if node.core.size == 1 else node)
+    negated = [x for x, y in (node.inputs, node.inputs[::-1]) if y.literal == -1] if node.op is Op.MUL else []
+    if depth < _MAX_DEPTH // 2 and node.op is Op.ADD:
+        for source in node.inputs:
+            yield from _summands(source, sign, depth + 1)
+    elif negated:
+        yield from _summands(negated[0], -sign, depth)
+    else:
+        yield node, sign

@@ -1,0 +1,120 @@
+"""A change of variables that removes a model's funnels: its two directions, and its fit to draws.
+
+compiler/rewrites/standardized.py has the formulas. *Inner* coordinates are the ones that a sampler moves.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from mixwell_kernels.compiler.rewrites.hierarchies import Hierarchy, find_hierarchies
+from mixwell_kernels.compiler.rewrites.standardized import standardize
+from mixwell_kernels.density.target import Target
+
+
+class Effects(NamedTuple):
+    """One hierarchy at some points. Each is (points, elements)."""
+
+    scores: torch.Tensor
+    prior_scales: torch.Tensor
+    locations: torch.Tensor
+    scales: torch.Tensor
+
+
+class Standardization:
+    """`tuned` vectors are float64. For each hierarchy they hold a switch, precisions and observations."""
+
+    def __init__(self, target: Target, hierarchies: list[Hierarchy]) -> None:
+        self._target, self.hierarchies = target, hierarchies
+        rewritten = standardize(target.model, hierarchies)
+        self.inner, self.mapping = Target(rewritten.model), Target(rewritten.mapping)
+        self.inner.start = target.start
+        self._sizes = [node.size for node in rewritten.model.tuned]
+        self.size = sum(self._sizes)
+
+    @classmethod
+    def of(cls, target: Target) -> "Standardization | None":
+        hierarchies = target.analysed(find_hierarchies)
+        return cls(target, hierarchies) if hierarchies else None
+
+    def parts(self, tuned: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+        """Views of each hierarchy's switch, precisions and observations."""
+        views = tuned.split(self._sizes)
+        return [views[first : first + 3] for first in range(0, len(views), 3)]
+
+    def switches(self, tuned: torch.Tensor | None) -> list[bool]:
+        if tuned is None:
+            return [False] * len(self.hierarchies)
+        return torch.cat([switch for switch, *_ in self.parts(tuned)]).bool().tolist()
+
+    def names(self, tuned: torch.Tensor | None) -> list[str]:
+        """Of the parameters that it changes."""
+        changed = (x for x, on in zip(self.hierarchies, self.switches(tuned), strict=True) if on)
+        model = self._target.model
+        return list(dict.fromkeys(model.parameter_at(each.span.start)[0] for each in changed))
+
+    def effects(self, positions: torch.Tensor) -> list[Effects]:
+        """At the user's positions."""
+        nodes = [
+            node for x in self.hierarchies for node in (x.prior.location, x.prior.scale, x.location, x.scale)
+        ]
+        values = iter(self._target.interpreter(positions.device).evaluate(nodes, positions))
+        found = []
+        for each in self.hierarchies:
+            centre, width, location, scale = (
+                next(values).reshape(len(positions), -1).nan_to_num_(x, x, x) for x in (0.0, 1.0, 0.0, 1.0)
+            )
+            found.append(Effects((positions[:, slice(*each.span)] - centre) / width, width, location, scale))
+        return found
+
+    def only(self, chosen: list[bool], tuned: torch.Tensor, others: torch.Tensor | None) -> torch.Tensor:
+        """`tuned` for the chosen hierarchies, and `others` for the rest."""
+        sizes = torch.tensor(self._sizes).view(-1, 3).sum(1)
+        mask = torch.tensor(chosen).repeat_interleave(sizes).to(tuned.device)
+        return torch.where(mask, tuned, 0.0 if others is None else others)
+
+    def to_inner(self, positions: torch.Tensor, effects: list[Effects], tuned: torch.Tensor) -> torch.Tensor:
+        inner = positions.clone()
+        for each, at, on, (_, precision, observation) in zip(
+            self.hierarchies, effects, self.switches(tuned), self.parts(tuned), strict=True
+        ):
+            if on:
+                pull = precision * at.scales
+                sharpening = pull * at.scales + 1
+                mean = (observation - at.locations) * pull / sharpening
+                inner[:, slice(*each.span)] = (at.scores - mean) * sharpening.sqrt()
+        return inner
+
+    def fit(
+        self, effects: list[Effects], gradients: torch.Tensor, tuned: torch.Tensor | None
+    ) -> torch.Tensor:
+        """New tuned values, all switched on. The gradients are in the inner coordinates of `tuned`."""
+        fitted = []
+        earlier = [None] * len(effects) if tuned is None else self.parts(tuned)
+        for each, at, on, old in zip(self.hierarchies, effects, self.switches(tuned), earlier, strict=True):
+            stretch = (1 + old[1] * at.scales.square()).sqrt() if old and on else at.prior_scales
+            fitted += [gradients.new_ones(1), *_observation(at, gradients[:, slice(*each.span)] * stretch)]
+        # Both precisions must make the same change.
+        return torch.cat(fitted).float().nan_to_num(0.0, 0.0, 0.0).double()
+
+
+def _observation(at: Effects, slopes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each element, the precision c and the value y. `slopes` are in the standard scores.
+
+    Without the prior's part, the slope in an effect e would be c (y - e), so this is a regression. It is
+    exact for a normal likelihood however badly the draws have mixed.
+    """
+    effects, forces = at.locations + at.scales * at.scores, (slopes + at.scores) / at.scales
+    # Where the scale is small, the prior's part is large, and so is any error in taking it out.
+    weights = at.scales.square()
+    weights = weights.minimum(weights.median(0).values)
+    weights = weights / weights.sum(0)
+    forces = forces.nan_to_num(0.0, 0.0, 0.0)
+    mean, force = (weights * effects).sum(0), (weights * forces).sum(0)
+    effects, forces = effects - mean, forces - force
+    leverage = weights * effects
+    variance = (leverage * effects).sum(0)
+    precision = -(leverage * forces).sum(0) / variance
+    error = (leverage * (forces + precision * effects)).square().sum(0).sqrt() / variance
+    precision = precision.clamp(min=0) + error  # too high is safe: it only centres a wide effect sooner
+    return precision, mean + force / precision
