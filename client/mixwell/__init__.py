@@ -8,7 +8,7 @@ from mixwell.calls.gmm import GMM
 from mixwell.calls.importance import ImportanceEstimate, WeightedEstimates
 from mixwell.calls.jobs import Job, JobStatus
 from mixwell.calls.latent_draws import LatentDraws
-from mixwell.calls.samplers import HMC, NUTS, AdaptiveNUTS
+from mixwell.calls.samplers import HMC, NUTS, SMC, AdaptiveNUTS
 from mixwell.calls.vae import Vae
 from mixwell.calls.vae_results import Elbo, VaeFit
 from mixwell.calls.vi import ViFit
@@ -50,6 +50,7 @@ __all__ = [
     "GMM",
     "HMC",
     "NUTS",
+    "SMC",
     "AdaptiveNUTS",
     "CancelledError",
     "Chains",

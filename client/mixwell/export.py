@@ -63,7 +63,7 @@ def element_labels(name: str, shape: tuple[int, ...]) -> Iterator[str]:
 
 
 def to_arviz(
-    groups: Mapping[str, Mapping[str, NDArray[Any]]], attributes: dict[str, str], labels: Labels | None = None
+    groups: Mapping[str, Mapping[str, NDArray[Any]]], attributes: dict[str, Any], labels: Labels | None = None
 ) -> Any:
     """Builds the data sets itself, because `from_dict` means different things in ArviZ 0.x and 1.x."""
     arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")

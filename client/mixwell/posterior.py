@@ -67,6 +67,10 @@ class Posterior(Handle, Draws):
 
     # These defaults also serve pickles of earlier releases.
     reparameterized: Sequence[str] = ()  # parameters that the sampler moved in other coordinates
+    # From SMC: the log of the density's integral, its standard error, and each group's own estimate.
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
+    group_log_evidences: NDArray[np.float64] | None = None
 
     def __init__(self, transport: Transport, draws_id: str, chains: Any, one_shot: bool) -> None:
         """`chains` are the `Chains` that can extend it, or None."""
@@ -91,6 +95,10 @@ class Posterior(Handle, Draws):
         self.gradient_evaluations: int = reply.gradient_evaluations
         self.seed: int = reply.seed
         self.reparameterized = list(reply.reparameterized)
+        if reply.HasField("evidence"):
+            evidence = reply.evidence
+            self.log_evidence, self.log_evidence_error = evidence.log_evidence, evidence.log_evidence_error
+            self.group_log_evidences = np.array(evidence.group_log_evidences)
         self.warnings: list[str] = list(reply.warnings)
         self.device: str = reply.execution.device
         self.precision: str = reply.execution.precision
@@ -209,7 +217,15 @@ class Posterior(Handle, Draws):
                 groups["log_likelihood"] = self.log_likelihood()
         except UnavailableError:
             emit(["The log-likelihood is left out: call log_likelihood() before the connection closes."])
-        attributes = {"seed": str(self.seed), "device": self.device, "precision": self.precision}
+        attributes: dict[str, Any] = {
+            "seed": str(self.seed),
+            "device": self.device,
+            "precision": self.precision,
+        }
+        if self.group_log_evidences is not None:
+            attributes |= {"log_evidence": self.log_evidence, "log_evidence_error": self.log_evidence_error}
+            each = np.repeat(self.group_log_evidences[:, None], self.num_draws, 1)
+            groups["sample_stats"] = self.stats | {"log_marginal_likelihood": each}  # as PyMC names it
         return export.to_arviz(groups, attributes, labels)
 
     def plot(self, variables: Sequence[str] | None = None, rows: int = 12) -> Any:

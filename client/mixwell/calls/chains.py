@@ -52,6 +52,7 @@ class Chains(Handle):
     ) -> None:
         super().__init__(transport, message.resource.id, one_shot)
         self._labels = labels or Labels()
+        self._warm_up_phase = "Tempering" if message.sampler == "smc" else "Warm-up"
         self.count, self.dim, self.seed = message.count, message.dim, message.seed
         self.device, self.path = message.execution.device, message.execution.path
 
@@ -98,7 +99,7 @@ class Chains(Handle):
     def _warm_up(self, n: int | None, progress: bool | None) -> list[str]:
         n = (1000 if self.count < 16 else 500) if n is None else as_count("warmup", n, 0)
         replies = self._transport.stream(pb.WarmUpChainsRequest(id=self.id, iterations=n))
-        with progress_bar("Warm-up", n, progress) as update, contextlib.closing(replies):
+        with progress_bar(self._warm_up_phase, n, progress) as update, contextlib.closing(replies):
             for reply in replies:
                 update(reply.done, "")
         return list(reply.chains.warnings)

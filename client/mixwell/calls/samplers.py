@@ -12,7 +12,7 @@ from mixwell.wire.arguments import UINT32, as_count, as_number
 class Sampler(ABC):
     @abstractmethod
     def _message(self) -> pb.Sampler:
-        """Its own settings. `step_size` and `target_accept`, which all samplers have, are added later."""
+        """Its own settings. `step_size` and `target_accept`, if it has them, are added later."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,28 @@ class AdaptiveNUTS(Sampler):
         return pb.Sampler(adaptive_nuts=pb.AdaptiveNuts(max_depth=depth))
 
 
+@dataclass(frozen=True)
+class SMC(Sampler):
+    """Sequential Monte Carlo. It weighs separate modes, and gives `log_evidence`.
+
+    Each chain is an independent group of `particles`. Each rise in temperature leaves the effective share
+    `target_ess` of them, and is followed by `moves` transitions of HMC.
+    """
+
+    particles: int | None = None
+    target_ess: float = 0.9
+    moves: int = 1
+    target_accept: float = 0.8
+
+    def _message(self) -> pb.Sampler:
+        settings = pb.Smc(
+            particles=None if self.particles is None else as_count("particles", self.particles, 1, UINT32),
+            target_ess=as_number("target_ess", self.target_ess),
+            moves=as_count("moves", self.moves, 1, UINT32),
+        )
+        return pb.Sampler(smc=settings)
+
+
 def encode_sampler(sampler: Any) -> pb.Sampler:
     sampler = AdaptiveNUTS() if sampler is None else sampler
     if not isinstance(sampler, Sampler):
@@ -60,5 +82,6 @@ def encode_sampler(sampler: Any) -> pb.Sampler:
         )
     message = sampler._message()
     for name in "step_size", "target_accept":
-        setattr(message, name, as_number(name, getattr(sampler, name)))
+        if hasattr(sampler, name):
+            setattr(message, name, as_number(name, getattr(sampler, name)))
     return message

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from mixwell.calls.samplers import AdaptiveNUTS
+from mixwell.calls.samplers import SMC, AdaptiveNUTS
 from mixwell.cli.remote import Remote
 from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
 from mixwell.export import import_extra
@@ -41,12 +41,13 @@ def sample(
     output: Annotated[Path | None, typer.Option(help="Save the draws: .npz, or .nc for ArviZ.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Save densities and traces, as in trace.png.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    smc: Annotated[bool, typer.Option("--smc", help="Weigh separate modes, and give the evidence.")] = False,
     *,
     remote: Remote,
 ) -> None:
     """Sample the model that a Python file defines, and print its summary."""
     _check_outputs(output, plot)
-    target, sampler = _load(file), AdaptiveNUTS(target_accept)
+    target, sampler = _load(file), SMC(target_accept=target_accept) if smc else AdaptiveNUTS(target_accept)
     with remote.connect() as mw:
         posterior = mw.sample(
             target, chains, draws, warmup, sampler, seed=seed, precision=precision, thin=thin,
@@ -118,7 +119,16 @@ def _load(file: Path) -> Target:
 def _as_json(posterior: Posterior) -> dict[str, Any]:
     table = posterior.summary()
     summary = table.astype(object).where(np.isfinite(table), None).to_dict("index")
-    facts = "divergences", "warnings", "seed", "device", "precision", "path"
+    facts: tuple[str, ...] = (
+        "divergences",
+        "warnings",
+        "seed",
+        "device",
+        "precision",
+        "path",
+        "reparameterized",
+    )
+    facts += ("log_evidence", "log_evidence_error") * (posterior.log_evidence is not None)
     sizes = {"chains": posterior.num_chains, "draws": posterior.num_draws}
     return {"summary": summary, **sizes, **{name: getattr(posterior, name) for name in facts}}
 
@@ -136,5 +146,9 @@ def print_posterior(console: Console, posterior: Posterior, labels: list[str] | 
         f"{posterior.divergences:,} divergences, seed {posterior.seed}\n"
         f"{posterior.precision}, {posterior.path}, on {posterior.device}"
     )
+    if posterior.reparameterized:
+        console.print(f"reparameterized: {', '.join(posterior.reparameterized)}")
+    if posterior.log_evidence is not None:
+        console.print(f"log evidence {posterior.log_evidence:.3f} ± {posterior.log_evidence_error:.2g}")
     for warning in posterior.warnings:
         console.print(f"warning: {warning}", style="yellow")

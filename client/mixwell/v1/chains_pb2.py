@@ -29,7 +29,7 @@ from mixwell.v1 import target_pb2 as mixwell_dot_v1_dot_target__pb2
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mixwell/v1/chains.proto\x12\nmixwell.v1\x1a\x16mixwell/v1/draws.proto\x1a\x16mixwell/v1/graph.proto\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/target.proto\x1a\x17mixwell/v1/tensor.proto\"\xeb\x01\n\x07Sampler\x12\x17\n\rhmc_num_steps\x18\x01 \x01(\rH\x00\x12\x18\n\x0enuts_max_depth\x18\x02 \x01(\rH\x00\x12\x31\n\radaptive_nuts\x18\x05 \x01(\x0b\x32\x18.mixwell.v1.AdaptiveNutsH\x00\x12\x1e\n\x03smc\x18\x06 \x01(\x0b\x32\x0f.mixwell.v1.SmcH\x00\x12\x16\n\tstep_size\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x1a\n\rtarget_accept\x18\x04 \x01(\x01H\x02\x88\x01\x01\x42\x06\n\x04kindB\x0c\n\n_step_sizeB\x10\n\x0e_target_accept\"4\n\x0c\x41\x64\x61ptiveNuts\x12\x16\n\tmax_depth\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_max_depth\"q\n\x03Smc\x12\x16\n\tparticles\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\ntarget_ess\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05moves\x18\x03 \x01(\rH\x02\x88\x01\x01\x42\x0c\n\n_particlesB\r\n\x0b_target_essB\x08\n\x06_moves\"\xf8\x01\n\x06\x43hains\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0b\n\x03\x64im\x18\x03 \x01(\r\x12\x11\n\titeration\x18\x04 \x01(\x04\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x11\n\tstep_size\x18\x06 \x01(\x01\x12\x13\n\x0bmetric_rank\x18\x07 \x01(\r\x12\x0c\n\x04team\x18\x08 \x01(\r\x12(\n\texecution\x18\t \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x10\n\x08warnings\x18\n \x03(\t\x12\x17\n\x0freparameterized\x18\x0b \x03(\t\"\x99\x02\n\x13\x43reateChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x06target\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Target\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12$\n\x07sampler\x18\x04 \x01(\x0b\x32\x13.mixwell.v1.Sampler\x12 \n\x04init\x18\x05 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x11\n\tprecision\x18\x07 \x01(\t\x12&\n\x04plan\x18\x08 \x01(\x0b\x32\x18.mixwell.v1.SamplingPlan\x12\x13\n\x0binit_fit_id\x18\t \x01(\t\x12\x15\n\rprobe_follows\x18\n \x01(\x08\">\n\x0cSamplingPlan\x12\r\n\x05\x64raws\x18\x01 \x01(\x04\x12\x0c\n\x04thin\x18\x02 \x01(\x04\x12\x11\n\tvariables\x18\x03 \x03(\t\":\n\x14\x43reateChainsResponse\x12\"\n\x06\x63hains\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Chains\"C\n\x13VerifyChainsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12 \n\x05probe\x18\x02 \x01(\x0b\x32\x11.mixwell.v1.Probe\"\x16\n\x14VerifyChainsResponse\"\x1e\n\x10GetChainsRequest\x12\n\n\x02id\x18\x01 \x01(\t\"7\n\x11GetChainsResponse\x12\"\n\x06\x63hains\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Chains\"G\n\x11StepChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\niterations\x18\x03 \x01(\x04\"\xc5\x01\n\x12StepChainsResponse\x12%\n\tpositions\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12$\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\x13\n\x0b\x64ivergences\x18\x04 \x01(\x04\x12(\n\texecution\x18\x05 \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x10\n\x08warnings\x18\x06 \x03(\t\"I\n\x13WarmUpChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\niterations\x18\x03 \x01(\x04\"H\n\x14WarmUpChainsResponse\x12\x0c\n\x04\x64one\x18\x01 \x01(\x04\x12\"\n\x06\x63hains\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Chains\"w\n\x13SampleChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x64raws\x18\x03 \x01(\x04\x12\x0c\n\x04thin\x18\x04 \x01(\x04\x12\x11\n\tvariables\x18\x05 \x03(\t\x12\x10\n\x08\x64raws_id\x18\x06 \x01(\t\"t\n\x14SampleChainsResponse\x12\x10\n\x08\x64raws_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x04\x12\x13\n\x0b\x64ivergences\x18\x03 \x01(\x04\x12\'\n\x06layout\x18\x04 \x01(\x0b\x32\x17.mixwell.v1.DrawsLayout\"t\n\x13StreamChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x64raws\x18\x03 \x01(\x04\x12\x0c\n\x04thin\x18\x04 \x01(\x04\x12\x11\n\tvariables\x18\x05 \x03(\t\x12\r\n\x05\x62lock\x18\x06 \x01(\x04\"\x94\x01\n\x14StreamChainsResponse\x12*\n\tvariables\x18\x01 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12+\n\nstatistics\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\x10\n\x08warnings\x18\x04 \x03(\t\"\x8e\x01\n\x16\x45valuateDensityRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Target\x12%\n\tpositions\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\x16\n\x0einclude_source\x18\x04 \x01(\x08\"\x9e\x01\n\x17\x45valuateDensityResponse\x12\"\n\x06values\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12%\n\tgradients\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12(\n\texecution\x18\x03 \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x0e\n\x06source\x18\x04 \x01(\t2\xa6\x05\n\x0c\x43hainService\x12Q\n\x0c\x43reateChains\x12\x1f.mixwell.v1.CreateChainsRequest\x1a .mixwell.v1.CreateChainsResponse\x12Q\n\x0cVerifyChains\x12\x1f.mixwell.v1.VerifyChainsRequest\x1a .mixwell.v1.VerifyChainsResponse\x12H\n\tGetChains\x12\x1c.mixwell.v1.GetChainsRequest\x1a\x1d.mixwell.v1.GetChainsResponse\x12K\n\nStepChains\x12\x1d.mixwell.v1.StepChainsRequest\x1a\x1e.mixwell.v1.StepChainsResponse\x12S\n\x0cWarmUpChains\x12\x1f.mixwell.v1.WarmUpChainsRequest\x1a .mixwell.v1.WarmUpChainsResponse0\x01\x12S\n\x0cSampleChains\x12\x1f.mixwell.v1.SampleChainsRequest\x1a .mixwell.v1.SampleChainsResponse0\x01\x12S\n\x0cStreamChains\x12\x1f.mixwell.v1.StreamChainsRequest\x1a .mixwell.v1.StreamChainsResponse0\x01\x12Z\n\x0f\x45valuateDensity\x12\".mixwell.v1.EvaluateDensityRequest\x1a#.mixwell.v1.EvaluateDensityResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mixwell/v1/chains.proto\x12\nmixwell.v1\x1a\x16mixwell/v1/draws.proto\x1a\x16mixwell/v1/graph.proto\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/target.proto\x1a\x17mixwell/v1/tensor.proto\"\xeb\x01\n\x07Sampler\x12\x17\n\rhmc_num_steps\x18\x01 \x01(\rH\x00\x12\x18\n\x0enuts_max_depth\x18\x02 \x01(\rH\x00\x12\x31\n\radaptive_nuts\x18\x05 \x01(\x0b\x32\x18.mixwell.v1.AdaptiveNutsH\x00\x12\x1e\n\x03smc\x18\x06 \x01(\x0b\x32\x0f.mixwell.v1.SmcH\x00\x12\x16\n\tstep_size\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x1a\n\rtarget_accept\x18\x04 \x01(\x01H\x02\x88\x01\x01\x42\x06\n\x04kindB\x0c\n\n_step_sizeB\x10\n\x0e_target_accept\"4\n\x0c\x41\x64\x61ptiveNuts\x12\x16\n\tmax_depth\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_max_depth\"q\n\x03Smc\x12\x16\n\tparticles\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\ntarget_ess\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05moves\x18\x03 \x01(\rH\x02\x88\x01\x01\x42\x0c\n\n_particlesB\r\n\x0b_target_essB\x08\n\x06_moves\"\x89\x02\n\x06\x43hains\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0b\n\x03\x64im\x18\x03 \x01(\r\x12\x11\n\titeration\x18\x04 \x01(\x04\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x11\n\tstep_size\x18\x06 \x01(\x01\x12\x13\n\x0bmetric_rank\x18\x07 \x01(\r\x12\x0c\n\x04team\x18\x08 \x01(\r\x12(\n\texecution\x18\t \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x10\n\x08warnings\x18\n \x03(\t\x12\x17\n\x0freparameterized\x18\x0b \x03(\t\x12\x0f\n\x07sampler\x18\x0c \x01(\t\"\x99\x02\n\x13\x43reateChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x06target\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Target\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12$\n\x07sampler\x18\x04 \x01(\x0b\x32\x13.mixwell.v1.Sampler\x12 \n\x04init\x18\x05 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x11\n\tprecision\x18\x07 \x01(\t\x12&\n\x04plan\x18\x08 \x01(\x0b\x32\x18.mixwell.v1.SamplingPlan\x12\x13\n\x0binit_fit_id\x18\t \x01(\t\x12\x15\n\rprobe_follows\x18\n \x01(\x08\">\n\x0cSamplingPlan\x12\r\n\x05\x64raws\x18\x01 \x01(\x04\x12\x0c\n\x04thin\x18\x02 \x01(\x04\x12\x11\n\tvariables\x18\x03 \x03(\t\":\n\x14\x43reateChainsResponse\x12\"\n\x06\x63hains\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Chains\"C\n\x13VerifyChainsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12 \n\x05probe\x18\x02 \x01(\x0b\x32\x11.mixwell.v1.Probe\"\x16\n\x14VerifyChainsResponse\"\x1e\n\x10GetChainsRequest\x12\n\n\x02id\x18\x01 \x01(\t\"7\n\x11GetChainsResponse\x12\"\n\x06\x63hains\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Chains\"G\n\x11StepChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\niterations\x18\x03 \x01(\x04\"\xc5\x01\n\x12StepChainsResponse\x12%\n\tpositions\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12$\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\x13\n\x0b\x64ivergences\x18\x04 \x01(\x04\x12(\n\texecution\x18\x05 \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x10\n\x08warnings\x18\x06 \x03(\t\"I\n\x13WarmUpChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\niterations\x18\x03 \x01(\x04\"H\n\x14WarmUpChainsResponse\x12\x0c\n\x04\x64one\x18\x01 \x01(\x04\x12\"\n\x06\x63hains\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Chains\"w\n\x13SampleChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x64raws\x18\x03 \x01(\x04\x12\x0c\n\x04thin\x18\x04 \x01(\x04\x12\x11\n\tvariables\x18\x05 \x03(\t\x12\x10\n\x08\x64raws_id\x18\x06 \x01(\t\"t\n\x14SampleChainsResponse\x12\x10\n\x08\x64raws_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x04\x12\x13\n\x0b\x64ivergences\x18\x03 \x01(\x04\x12\'\n\x06layout\x18\x04 \x01(\x0b\x32\x17.mixwell.v1.DrawsLayout\"t\n\x13StreamChainsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x64raws\x18\x03 \x01(\x04\x12\x0c\n\x04thin\x18\x04 \x01(\x04\x12\x11\n\tvariables\x18\x05 \x03(\t\x12\r\n\x05\x62lock\x18\x06 \x01(\x04\"\x94\x01\n\x14StreamChainsResponse\x12*\n\tvariables\x18\x01 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12+\n\nstatistics\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\x10\n\x08warnings\x18\x04 \x03(\t\"\x8e\x01\n\x16\x45valuateDensityRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Target\x12%\n\tpositions\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\x16\n\x0einclude_source\x18\x04 \x01(\x08\"\x9e\x01\n\x17\x45valuateDensityResponse\x12\"\n\x06values\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12%\n\tgradients\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12(\n\texecution\x18\x03 \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x0e\n\x06source\x18\x04 \x01(\t2\xa6\x05\n\x0c\x43hainService\x12Q\n\x0c\x43reateChains\x12\x1f.mixwell.v1.CreateChainsRequest\x1a .mixwell.v1.CreateChainsResponse\x12Q\n\x0cVerifyChains\x12\x1f.mixwell.v1.VerifyChainsRequest\x1a .mixwell.v1.VerifyChainsResponse\x12H\n\tGetChains\x12\x1c.mixwell.v1.GetChainsRequest\x1a\x1d.mixwell.v1.GetChainsResponse\x12K\n\nStepChains\x12\x1d.mixwell.v1.StepChainsRequest\x1a\x1e.mixwell.v1.StepChainsResponse\x12S\n\x0cWarmUpChains\x12\x1f.mixwell.v1.WarmUpChainsRequest\x1a .mixwell.v1.WarmUpChainsResponse0\x01\x12S\n\x0cSampleChains\x12\x1f.mixwell.v1.SampleChainsRequest\x1a .mixwell.v1.SampleChainsResponse0\x01\x12S\n\x0cStreamChains\x12\x1f.mixwell.v1.StreamChainsRequest\x1a .mixwell.v1.StreamChainsResponse0\x01\x12Z\n\x0f\x45valuateDensity\x12\".mixwell.v1.EvaluateDensityRequest\x1a#.mixwell.v1.EvaluateDensityResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,41 +43,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SMC']._serialized_start=457
   _globals['_SMC']._serialized_end=570
   _globals['_CHAINS']._serialized_start=573
-  _globals['_CHAINS']._serialized_end=821
-  _globals['_CREATECHAINSREQUEST']._serialized_start=824
-  _globals['_CREATECHAINSREQUEST']._serialized_end=1105
-  _globals['_SAMPLINGPLAN']._serialized_start=1107
-  _globals['_SAMPLINGPLAN']._serialized_end=1169
-  _globals['_CREATECHAINSRESPONSE']._serialized_start=1171
-  _globals['_CREATECHAINSRESPONSE']._serialized_end=1229
-  _globals['_VERIFYCHAINSREQUEST']._serialized_start=1231
-  _globals['_VERIFYCHAINSREQUEST']._serialized_end=1298
-  _globals['_VERIFYCHAINSRESPONSE']._serialized_start=1300
-  _globals['_VERIFYCHAINSRESPONSE']._serialized_end=1322
-  _globals['_GETCHAINSREQUEST']._serialized_start=1324
-  _globals['_GETCHAINSREQUEST']._serialized_end=1354
-  _globals['_GETCHAINSRESPONSE']._serialized_start=1356
-  _globals['_GETCHAINSRESPONSE']._serialized_end=1411
-  _globals['_STEPCHAINSREQUEST']._serialized_start=1413
-  _globals['_STEPCHAINSREQUEST']._serialized_end=1484
-  _globals['_STEPCHAINSRESPONSE']._serialized_start=1487
-  _globals['_STEPCHAINSRESPONSE']._serialized_end=1684
-  _globals['_WARMUPCHAINSREQUEST']._serialized_start=1686
-  _globals['_WARMUPCHAINSREQUEST']._serialized_end=1759
-  _globals['_WARMUPCHAINSRESPONSE']._serialized_start=1761
-  _globals['_WARMUPCHAINSRESPONSE']._serialized_end=1833
-  _globals['_SAMPLECHAINSREQUEST']._serialized_start=1835
-  _globals['_SAMPLECHAINSREQUEST']._serialized_end=1954
-  _globals['_SAMPLECHAINSRESPONSE']._serialized_start=1956
-  _globals['_SAMPLECHAINSRESPONSE']._serialized_end=2072
-  _globals['_STREAMCHAINSREQUEST']._serialized_start=2074
-  _globals['_STREAMCHAINSREQUEST']._serialized_end=2190
-  _globals['_STREAMCHAINSRESPONSE']._serialized_start=2193
-  _globals['_STREAMCHAINSRESPONSE']._serialized_end=2341
-  _globals['_EVALUATEDENSITYREQUEST']._serialized_start=2344
-  _globals['_EVALUATEDENSITYREQUEST']._serialized_end=2486
-  _globals['_EVALUATEDENSITYRESPONSE']._serialized_start=2489
-  _globals['_EVALUATEDENSITYRESPONSE']._serialized_end=2647
-  _globals['_CHAINSERVICE']._serialized_start=2650
-  _globals['_CHAINSERVICE']._serialized_end=3328
+  _globals['_CHAINS']._serialized_end=838
+  _globals['_CREATECHAINSREQUEST']._serialized_start=841
+  _globals['_CREATECHAINSREQUEST']._serialized_end=1122
+  _globals['_SAMPLINGPLAN']._serialized_start=1124
+  _globals['_SAMPLINGPLAN']._serialized_end=1186
+  _globals['_CREATECHAINSRESPONSE']._serialized_start=1188
+  _globals['_CREATECHAINSRESPONSE']._serialized_end=1246
+  _globals['_VERIFYCHAINSREQUEST']._serialized_start=1248
+  _globals['_VERIFYCHAINSREQUEST']._serialized_end=1315
+  _globals['_VERIFYCHAINSRESPONSE']._serialized_start=1317
+  _globals['_VERIFYCHAINSRESPONSE']._serialized_end=1339
+  _globals['_GETCHAINSREQUEST']._serialized_start=1341
+  _globals['_GETCHAINSREQUEST']._serialized_end=1371
+  _globals['_GETCHAINSRESPONSE']._serialized_start=1373
+  _globals['_GETCHAINSRESPONSE']._serialized_end=1428
+  _globals['_STEPCHAINSREQUEST']._serialized_start=1430
+  _globals['_STEPCHAINSREQUEST']._serialized_end=1501
+  _globals['_STEPCHAINSRESPONSE']._serialized_start=1504
+  _globals['_STEPCHAINSRESPONSE']._serialized_end=1701
+  _globals['_WARMUPCHAINSREQUEST']._serialized_start=1703
+  _globals['_WARMUPCHAINSREQUEST']._serialized_end=1776
+  _globals['_WARMUPCHAINSRESPONSE']._serialized_start=1778
+  _globals['_WARMUPCHAINSRESPONSE']._serialized_end=1850
+  _globals['_SAMPLECHAINSREQUEST']._serialized_start=1852
+  _globals['_SAMPLECHAINSREQUEST']._serialized_end=1971
+  _globals['_SAMPLECHAINSRESPONSE']._serialized_start=1973
+  _globals['_SAMPLECHAINSRESPONSE']._serialized_end=2089
+  _globals['_STREAMCHAINSREQUEST']._serialized_start=2091
+  _globals['_STREAMCHAINSREQUEST']._serialized_end=2207
+  _globals['_STREAMCHAINSRESPONSE']._serialized_start=2210
+  _globals['_STREAMCHAINSRESPONSE']._serialized_end=2358
+  _globals['_EVALUATEDENSITYREQUEST']._serialized_start=2361
+  _globals['_EVALUATEDENSITYREQUEST']._serialized_end=2503
+  _globals['_EVALUATEDENSITYRESPONSE']._serialized_start=2506
+  _globals['_EVALUATEDENSITYRESPONSE']._serialized_end=2664
+  _globals['_CHAINSERVICE']._serialized_start=2667
+  _globals['_CHAINSERVICE']._serialized_end=3345
 # @@protoc_insertion_point(module_scope)

@@ -43,7 +43,7 @@ class Smc(_message.Message):
     def __init__(self, particles: _Optional[int] = ..., target_ess: _Optional[float] = ..., moves: _Optional[int] = ...) -> None: ...
 
 class Chains(_message.Message):
-    __slots__ = ("resource", "count", "dim", "iteration", "seed", "step_size", "metric_rank", "team", "execution", "warnings", "reparameterized")
+    __slots__ = ("resource", "count", "dim", "iteration", "seed", "step_size", "metric_rank", "team", "execution", "warnings", "reparameterized", "sampler")
     RESOURCE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Chains(_message.Message):
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     REPARAMETERIZED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLER_FIELD_NUMBER: _ClassVar[int]
     resource: _resources_pb2.Resource
     count: int
     dim: int
@@ -66,7 +67,8 @@ class Chains(_message.Message):
     execution: _tensor_pb2.Execution
     warnings: _containers.RepeatedScalarFieldContainer[str]
     reparameterized: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., count: _Optional[int] = ..., dim: _Optional[int] = ..., iteration: _Optional[int] = ..., seed: _Optional[int] = ..., step_size: _Optional[float] = ..., metric_rank: _Optional[int] = ..., team: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., reparameterized: _Optional[_Iterable[str]] = ...) -> None: ...
+    sampler: str
+    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., count: _Optional[int] = ..., dim: _Optional[int] = ..., iteration: _Optional[int] = ..., seed: _Optional[int] = ..., step_size: _Optional[float] = ..., metric_rank: _Optional[int] = ..., team: _Optional[int] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., reparameterized: _Optional[_Iterable[str]] = ..., sampler: _Optional[str] = ...) -> None: ...
 
 class CreateChainsRequest(_message.Message):
     __slots__ = ("request_id", "target", "count", "sampler", "init", "seed", "precision", "plan", "init_fit_id", "probe_follows")

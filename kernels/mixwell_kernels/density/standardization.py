@@ -8,8 +8,11 @@ from typing import NamedTuple
 import torch
 
 from mixwell_kernels.compiler.rewrites.hierarchies import Hierarchy, find_hierarchies
+from mixwell_kernels.compiler.rewrites.priors import Span
 from mixwell_kernels.compiler.rewrites.standardized import standardize
+from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.density.target import Target
+from mixwell_kernels.runtime import Backend
 
 
 class Effects(NamedTuple):
@@ -24,18 +27,31 @@ class Effects(NamedTuple):
 class Standardization:
     """`tuned` vectors are float64. For each hierarchy they hold a switch, precisions and observations."""
 
-    def __init__(self, target: Target, hierarchies: list[Hierarchy]) -> None:
+    def __init__(self, target: Target, hierarchies: list[Hierarchy], backend: Backend) -> None:
         self._target, self.hierarchies = target, hierarchies
         rewritten = standardize(target.model, hierarchies)
-        self.inner, self.mapping = Target(rewritten.model), Target(rewritten.mapping)
+        self.inner = Target(rewritten.model)
+        # Compiled, so that a draw's bits do not depend on how many are mapped at once.
+        self._mapping = compile_for_points(Target(rewritten.mapping), backend)
         self.inner.start = target.start
         self._sizes = [node.size for node in rewritten.model.tuned]
         self.size = sum(self._sizes)
 
     @classmethod
-    def of(cls, target: Target) -> "Standardization | None":
+    def of(cls, target: Target, backend: Backend) -> "Standardization | None":
         hierarchies = target.analysed(find_hierarchies)
-        return cls(target, hierarchies) if hierarchies else None
+        return cls(target, hierarchies, backend) if hierarchies else None
+
+    def prepare(self) -> None:
+        """Start compiling."""
+        self._mapping.prepare(self._mapping.evaluate_kernel)
+
+    def non_centred(self) -> torch.Tensor:
+        """The tuned values that suit the prior."""
+        tuned = torch.zeros(self.size, dtype=torch.float64)
+        for switch, *_ in self.parts(tuned):
+            switch.fill_(1)
+        return tuned
 
     def parts(self, tuned: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
         """Views of each hierarchy's switch, precisions and observations."""
@@ -47,11 +63,19 @@ class Standardization:
             return [False] * len(self.hierarchies)
         return torch.cat([switch for switch, *_ in self.parts(tuned)]).bool().tolist()
 
+    def spans(self, tuned: torch.Tensor | None) -> list[Span]:
+        """The coordinates that it changes."""
+        return [x.span for x, on in zip(self.hierarchies, self.switches(tuned), strict=True) if on]
+
     def names(self, tuned: torch.Tensor | None) -> list[str]:
         """Of the parameters that it changes."""
-        changed = (x for x, on in zip(self.hierarchies, self.switches(tuned), strict=True) if on)
-        model = self._target.model
-        return list(dict.fromkeys(model.parameter_at(each.span.start)[0] for each in changed))
+        return list(dict.fromkeys(self._target.model.parameter_at(x.start)[0] for x in self.spans(tuned)))
+
+    def to_user(self, inner: torch.Tensor, tuned: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Points shaped (..., dim) in the user's coordinates, and the log Jacobians of the change."""
+        self._mapping.tune(tuned)
+        log_jacobians, points = self._mapping.evaluate(inner.reshape(-1, self._target.dim))
+        return points.to(inner.dtype).view(inner.shape), log_jacobians.view(inner.shape[:-1])
 
     def effects(self, positions: torch.Tensor) -> list[Effects]:
         """At the user's positions."""
@@ -86,14 +110,22 @@ class Standardization:
         return inner
 
     def fit(
-        self, effects: list[Effects], gradients: torch.Tensor, tuned: torch.Tensor | None
+        self,
+        effects: list[Effects],
+        gradients: torch.Tensor,
+        tuned: torch.Tensor | None,
+        with_prior: bool = True,
     ) -> torch.Tensor:
-        """New tuned values, all switched on. The gradients are in the inner coordinates of `tuned`."""
+        """New tuned values, all switched on. The gradients are in the inner coordinates of `tuned`.
+
+        They are those of the whole density, or unless `with_prior`, of the likelihood alone.
+        """
         fitted = []
         earlier = [None] * len(effects) if tuned is None else self.parts(tuned)
         for each, at, on, old in zip(self.hierarchies, effects, self.switches(tuned), earlier, strict=True):
             stretch = (1 + old[1] * at.scales.square()).sqrt() if old and on else at.prior_scales
-            fitted += [gradients.new_ones(1), *_observation(at, gradients[:, slice(*each.span)] * stretch)]
+            slopes = gradients[:, slice(*each.span)] * stretch + at.scores * with_prior
+            fitted += [gradients.new_ones(1), *_observation(at, slopes)]
         # Both precisions must make the same change.
         return torch.cat(fitted).float().nan_to_num(0.0, 0.0, 0.0).double()
 
@@ -101,10 +133,10 @@ class Standardization:
 def _observation(at: Effects, slopes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """For each element, the precision c and the value y. `slopes` are in the standard scores.
 
-    Without the prior's part, the slope in an effect e would be c (y - e), so this is a regression. It is
+    They lack the prior's part. The slope in an effect e would be c (y - e), so this is a regression. It is
     exact for a normal likelihood however badly the draws have mixed.
     """
-    effects, forces = at.locations + at.scales * at.scores, (slopes + at.scores) / at.scales
+    effects, forces = at.locations + at.scales * at.scores, slopes / at.scales
     # Where the scale is small, the prior's part is large, and so is any error in taking it out.
     weights = at.scales.square()
     weights = weights.minimum(weights.median(0).values)

@@ -13,7 +13,14 @@ _MIN_ENERGY_FRACTION = 0.3
 _NAMED = 5
 _DISAGREEMENT = (
     "the chains disagree, so do not trust these draws. Warm up and sample for longer; if it stays high, "
-    "the posterior may have several modes, or be improper: flat in some direction, for want of a prior."
+    "they may sit in different modes, which sampler=mx.SMC() weighs properly, or the posterior may be "
+    "improper: flat in some direction, for want of a prior."
+)
+
+
+_GROUP_DISAGREEMENT = (
+    "the groups of particles disagree, so do not trust these draws. Raise particles, target_ess or moves in "
+    "mx.SMC(...)."
 )
 
 
@@ -61,7 +68,7 @@ def chain_warnings(log_densities: torch.Tensor, energies: torch.Tensor) -> list[
 
 
 def summary_warnings(
-    table: torch.Tensor, varies: torch.Tensor, name: Callable[[int], str], draws: int
+    table: torch.Tensor, varies: torch.Tensor, name: Callable[[int], str], draws: int, particles: bool = False
 ) -> list[str]:
     """`varies` marks the rows of the summary that are not fixed by the model's own structure."""
     if draws < MIN_DRAWS:
@@ -86,11 +93,17 @@ def summary_warnings(
             "that is meant, the chains are not moving: run a warm-up, or use a smaller step size."
         )
     if (apart := r_hat > r_hat_limit(draws)).any():
-        warnings.append(f"R-hat reaches {r_hat[apart].max():.3f} for {listed(apart, r_hat)}: {_DISAGREEMENT}")
+        meaning = _GROUP_DISAGREEMENT if particles else _DISAGREEMENT
+        warnings.append(f"R-hat reaches {r_hat[apart].max():.3f} for {listed(apart, r_hat)}: {meaning}")
     if (few := size < MIN_EFFECTIVE_SIZE).any():
+        remedy = (
+            "Raise particles in mx.SMC(...), or chains."
+            if particles
+            else "Take more draws, or pass until_ess."
+        )
         warnings.append(
             f"The effective sample size is as low as {size[few].min():.0f} for {listed(few, -size)}; "
-            f"estimates need about {MIN_EFFECTIVE_SIZE}. Take more draws, or pass until_ess."
+            f"estimates need about {MIN_EFFECTIVE_SIZE}. {remedy}"
         )
     return warnings
 

@@ -12,7 +12,8 @@ import torch
 from mixwell_kernels.checks import check_finite, check_range
 from mixwell_kernels.density import precision as precisions
 from mixwell_kernels.density.base import Density
-from mixwell_kernels.density.choice import Placement, choose_placement, compile_density, compile_for_points
+from mixwell_kernels.density.choice import Placement, choose_placement, compile_density
+from mixwell_kernels.density.modes.climb import prepare_climb
 from mixwell_kernels.density.precision import CHAIN_TOLERANCE, PRECISIONS, SAMPLING_TOLERANCE
 from mixwell_kernels.density.standardization import Standardization
 from mixwell_kernels.density.start import find_start
@@ -46,7 +47,7 @@ class Chains:
         self.accepted = torch.zeros(self.count, dtype=torch.bool, device=backend.device)
         self.cancel_flag = CancelFlag(backend.device)
         self._densities: dict[torch.dtype, Density] = {}
-        self.standardization = Standardization.of(target) if state.sampler.standardizes else None
+        self.standardization = Standardization.of(target, backend) if state.sampler.standardizes else None
 
     @classmethod
     def create(
@@ -71,31 +72,38 @@ class Chains:
                     f"unconstrained point for each chain, or ({target.dim},) for all"
                 )
             check_finite("init", init)
-        if not team:
-            path, team = choose_placement(target, count, backend, sampler.step_cost, path)
         ones = torch.ones(target.dim, dtype=torch.float64, device=backend.device)
         state = ChainState(
             sampler,
             seed,
-            team,
+            1,
             precision,
             positions=ones.expand(count, -1),
             metric=Metric.diagonal(ones),
             step_sizes=ones.new_full((count,), sampler.step_size),
             chosen_start=init is not None,
-            path=path or "fused",
         )
         chains = cls(target, backend, state)
+        chains._lay_out(team, path)
         chains.prepare(likely)
         for dtype in likely, torch.float64:
             chains.density(dtype).prepare(chains.density(dtype).evaluate_kernel)
         if precision == "auto" and len(os.sched_getaffinity(0)) >= _SPARE_CORES:
             chains.prepare(torch.float64)  # a warm-up often needs it at first, and should not wait
         if chains.standardization:
-            chains._mapping.prepare(chains._mapping.evaluate_kernel)
+            chains.standardization.prepare()
+        if sampler.searches_for_modes:
+            prepare_climb(backend)
         state.positions, state.warnings = find_start(chains.density(torch.float64), count, seed, init)
         chains.choose_precision(SAMPLING_TOLERANCE)
         return chains
+
+    def _lay_out(self, team: int | None, path: str | None) -> None:
+        if not team:
+            path, team = choose_placement(
+                self.target, self.count, self.backend, self.state.sampler.step_cost, path
+            )
+        self.state.path, self.state.team = path or "fused", team
 
     @property
     def dtype(self) -> torch.dtype:
@@ -116,19 +124,11 @@ class Chains:
         self._densities[dtype].tune(self.state.tuned)
         return self._densities[dtype]
 
-    @functools.cached_property
-    def _mapping(self) -> Density:
-        """Compiled, so that a draw's bits do not depend on how many are mapped at once."""
-        assert self.standardization is not None
-        return compile_for_points(self.standardization.mapping, self.backend)
-
     def to_user(self, inner: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Points shaped (..., dim) in the user's coordinates, and the log Jacobians of the change."""
-        if self.state.tuned is None:
+        if self.standardization is None or self.state.tuned is None:
             return inner, 0.0
-        self._mapping.tune(self.state.tuned)
-        log_jacobians, points = self._mapping.evaluate(inner.reshape(-1, self.target.dim))
-        return points.to(inner.dtype).view(inner.shape), log_jacobians.view(inner.shape[:-1])
+        return self.standardization.to_user(inner, self.state.tuned)
 
     def update_positions(self) -> None:
         if self.state.inner_positions is not None:
@@ -139,8 +139,7 @@ class Chains:
         if state.tuned is None:
             return
         if self.standardization and self.standardization.size == len(state.tuned):
-            self._mapping.tune(state.tuned)
-            mapped = self._mapping.evaluate(state.inner)[1]
+            mapped = self.standardization.to_user(state.inner, state.tuned)[0]
             if torch.allclose(mapped, state.positions.to(mapped), rtol=1e-5, atol=1e-8):
                 return
         state.tuned, state.inner_positions, state.reparameterized = None, None, []
@@ -185,7 +184,7 @@ class Chains:
         run = Run(self.state, self.accepted, sampler, iterations, thin, tuners, after_last_launch and finish)
         for trace in self._driver.traces(self.density(self.dtype), run):
             self.update_positions()
-            if self.state.tuned is None or tuners is not None or trace.draws is None:
+            if self.state.inner_positions is None or tuners is not None or trace.draws is None:
                 yield trace
                 continue
             assert trace.statistics is not None

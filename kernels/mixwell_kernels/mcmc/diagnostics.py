@@ -16,19 +16,21 @@ def working_bytes(chains: int, draws: int, device: torch.device) -> int:
     return _WORKING_BYTES * max(chains * draws, _PASS_ELEMENTS[device.type])
 
 
-def summarize(draws: torch.Tensor) -> torch.Tensor:
+def summarize(draws: torch.Tensor, particles: bool = False) -> torch.Tensor:
     """From draws (chains, n, values), a float64 table (values, COLUMNS) on the CPU.
 
     The last five columns are NaN for values that are constant or not finite, and for very short chains.
+    For `particles`, a chain is a group with no order, and errors come from the differences between groups.
     """
     chains, length, values = draws.shape
     if not length or not values:
         return torch.full((values, len(COLUMNS)), math.nan, dtype=torch.float64)
     width = max(1, _PASS_ELEMENTS[draws.device.type] // (chains * length))
-    return torch.cat([_summarize(part.permute(2, 0, 1).contiguous()) for part in draws.split(width, 2)]).cpu()
+    parts = (part.permute(2, 0, 1).contiguous() for part in draws.split(width, 2))
+    return torch.cat([_summarize(part, particles and chains > 1) for part in parts]).cpu()
 
 
-def _summarize(draws: torch.Tensor) -> torch.Tensor:
+def _summarize(draws: torch.Tensor, particles: bool) -> torch.Tensor:
     """Here and below, draws are (values, chains, n)."""
     flat = draws.flatten(1)
     ordered = _sorted(flat)
@@ -42,16 +44,17 @@ def _summarize(draws: torch.Tensor) -> torch.Tensor:
     if draws.shape[2] < MIN_DRAWS:
         return torch.cat([moments, torch.full_like(moments, math.nan)], 1)
 
-    halves = _split(draws)
+    split, size = (torch.asarray, _size_between_groups) if particles else (_split, _effective_size)
+    halves = split(draws)
     scores = _normal_scores(halves)
     middle = median if halves.numel() == draws.numel() else _quantile(_sorted(halves.flatten(1)), 0.5)
     folded = _normal_scores((halves - middle[:, None, None]).abs())
-    tails = [_effective_size((halves <= edge[:, None, None]).double()) for edge in (low, high)]
+    tails = [size((halves <= edge[:, None, None]).double()) for edge in (low, high)]
     spread = squares.square().mean((1, 2)) - variance.square()
-    mean_error = sd / _effective_size(_split(centred)).sqrt()
-    sd_error = (spread / _effective_size(_split(squares)) / variance / 4).sqrt()
+    mean_error = sd / size(split(centred)).sqrt()
+    sd_error = (spread / size(split(squares)) / variance / 4).sqrt()
     r_hat = torch.fmax(_r_hat(scores), _r_hat(folded))
-    judged = torch.stack([mean_error, sd_error, _effective_size(scores), torch.fmin(*tails), r_hat], 1)
+    judged = torch.stack([mean_error, sd_error, size(scores), torch.fmin(*tails), r_hat], 1)
     meaningful = mean.isfinite() & (ordered[:, 0] < ordered[:, -1])
     return torch.cat([moments, torch.where(meaningful[:, None], judged, math.nan)], 1)
 
@@ -116,6 +119,12 @@ def _effective_size(draws: torch.Tensor) -> torch.Tensor:
     time = time.clamp(min=1 / math.log10(chains * length))
     # A tail indicator of tied draws can be constant, and then it is known without error.
     return chains * length / torch.where(correlations[:, 1].isnan(), 1.0, time)
+
+
+def _size_between_groups(draws: torch.Tensor) -> torch.Tensor:
+    """The number of independent draws whose mean would be as certain. Particles do no better than those."""
+    _, groups, length = draws.shape
+    return (groups * draws.var((1, 2)) / draws.mean(2).var(1)).nan_to_num(math.inf).clamp(max=groups * length)
 
 
 def energy_fraction(energies: torch.Tensor) -> torch.Tensor:

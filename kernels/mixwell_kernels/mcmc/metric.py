@@ -34,6 +34,9 @@ class Metric:
         """From float64, in which metrics are made."""
         return self if dtype == self.scales.dtype else self._float32
 
+    def on(self, device: torch.device) -> "Metric":
+        return Metric(self.scales.to(device), self.directions.to(device), self.stretches.to(device))
+
     @functools.cached_property
     def _float32(self) -> "Metric":
         return Metric(self.scales.float(), self.directions.float(), self.stretches.float())
@@ -52,6 +55,18 @@ class Metric:
     def unwhiten(self, gradients: torch.Tensor) -> torch.Tensor:
         """The model's own gradients, from the whitened ones that the sampler keeps."""
         return self._stretch(gradients, 1 / (1 + self.stretches) - 1) / self._scales(len(gradients))
+
+    def whiten_offsets(self, offsets: torch.Tensor) -> torch.Tensor:
+        """The inverse of `displace`."""
+        return self._stretch(offsets / self._scales(len(offsets)), 1 / (1 + self.stretches) - 1)
+
+    def marginal_scales(self) -> torch.Tensor:
+        """The standard deviations of the normal that it suits."""
+        scales = self.scales if self.scales.ndim == 1 else self.scales.median(0).values
+        return (
+            scales
+            * (1 + ((1 + self.stretches).square() - 1) @ self.directions.square()).clamp(min=1e-12).sqrt()
+        )
 
     def _scales(self, chains: int) -> torch.Tensor:
         return self.scales if self.scales.ndim == 1 else self.scales[:chains, None]

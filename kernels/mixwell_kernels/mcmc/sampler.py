@@ -33,6 +33,8 @@ class Sampler(ABC):
     halving_limit: ClassVar[int] = 0  # how often it can halve a step within a trajectory
     standardizes: ClassVar[bool] = False  # its warm-up changes the variables of hierarchies
     searches_for_modes: ClassVar[bool] = False
+    least_chains: ClassVar[int] = 1  # of the default number
+    takes_init: ClassVar[bool] = True
     saved_names: ClassVar[Mapping[str, str]] = {}  # of settings that are saved under another name
 
     step_size: float = 0.1  # until a warm-up replaces it
@@ -57,6 +59,11 @@ class Sampler(ABC):
     def fixed_steps(self) -> int | None:
         """The gradients of a transition, if all take the same. Sampler::FIXED_STEPS says so too."""
         return None
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """What must be the same for two sets of chains to share their compiled densities."""
+        return (self.kind,)
 
     @property
     def depth_limit(self) -> int:

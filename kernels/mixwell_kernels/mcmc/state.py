@@ -10,6 +10,25 @@ from mixwell_kernels.mcmc.sampler import Sampler
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES
 
 
+@dataclass(frozen=True)
+class Population:
+    """The particles of SMC at the posterior, and how to move them again. The first group is the pilot."""
+
+    particles: torch.Tensor  # (groups + 1, particles, dim), in the user's coordinates
+    statistics: torch.Tensor  # of each one's last move
+    metric: Metric
+    step_size: float  # the longest that is accepted often enough
+    duration: float  # of a move
+    moves: int  # that have been made
+    first_iteration: int  # at which the groups began to hand these particles out
+    log_evidences: list[float]  # of each group but the pilot
+    standardizing: torch.Tensor | None = None  # the tuned values of a change of variables
+
+    def on(self, device: torch.device) -> "Population":
+        particles, statistics = self.particles.to(device), self.statistics.to(device)
+        return replace(self, particles=particles, statistics=statistics, metric=self.metric.on(device))
+
+
 @dataclass
 class ChainState:
     """Everything that decides the next draws, besides the target."""
@@ -31,6 +50,7 @@ class ChainState:
     tuned: torch.Tensor | None = None
     inner_positions: torch.Tensor | None = None
     reparameterized: list[str] = field(default_factory=list)  # the parameters that it changes
+    population: Population | None = None
     # Chains that run as independent groups, on other devices. The groups then decide the next draws, and
     # the fields above show them together.
     groups: tuple["ChainState", ...] = ()
@@ -39,14 +59,14 @@ class ChainState:
 
     def copy(self, device: torch.device | None = None) -> "ChainState":
         """One that shares nothing which changes in place; on `device`, if that is given."""
-        metric = self.metric
+        metric, population = self.metric, self.population
         if device is not None:
-            metric = Metric(*(getattr(metric, part.name).to(device) for part in fields(Metric)))
+            metric, population = metric.on(device), population and population.on(device)
         values = {part.name: getattr(self, part.name) for part in fields(self)}
         tensors: dict[str, Any] = {
             name: x.to(device, copy=True) for name, x in values.items() if isinstance(x, torch.Tensor)
         }
-        return replace(self, metric=metric, warnings=[*self.warnings], **tensors)
+        return replace(self, metric=metric, population=population, warnings=[*self.warnings], **tensors)
 
     def set_dtype(self, dtype: torch.dtype) -> None:
         self.positions = self.positions.to(dtype)
@@ -57,6 +77,12 @@ class ChainState:
     def inner(self) -> torch.Tensor:
         """The positions that a sampler moves. The user's follow from them."""
         return self.positions if self.inner_positions is None else self.inner_positions
+
+    @property
+    def log_evidences(self) -> list[float]:
+        """Of each group of particles. Empty unless SMC has run."""
+        states = self.groups or [self]
+        return [x for state in states if state.population for x in state.population.log_evidences]
 
     @property
     def statistics_count(self) -> int:

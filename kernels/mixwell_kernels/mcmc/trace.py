@@ -1,7 +1,8 @@
 """What a stretch of transitions gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -18,6 +19,8 @@ STATISTICS = {
 _EXTRA_TYPES = {"step_halvings": torch.uint8}  # a sampler's other statistics are float64
 COLUMN = {name: column for column, name in enumerate(STATISTICS)}
 TRACE_BYTES = 256 << 20  # of kept draws, in one trace
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ def join_traces(traces: Sequence[Trace], side_by_side: bool = False) -> Trace:
         joined([trace.statistics for trace in traces]),
         joined([trace.gradients for trace in traces]),
     )
+
+
+def with_empty_traces(work: Generator[None, None, T]) -> Generator[Trace, None, T]:
+    """For work that pauses between launches, and moves no chain."""
+    try:
+        while True:
+            next(work)
+            yield Trace()
+    except StopIteration as stop:
+        return stop.value
 
 
 def split_statistics(statistics: torch.Tensor, extra: Sequence[str]) -> dict[str, torch.Tensor]:

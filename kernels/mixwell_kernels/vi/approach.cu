@@ -3,7 +3,7 @@
 //
 // A vector is the means and then the log deviations. A thread touches only its own coordinates.
 // Constants: THREADS, PAIRS (of opposite draws) and MEMORY (of the history).
-#include "runtime/team.cuh"
+#include "runtime/two_loop.cuh"
 
 using Block = mw::Team<THREADS>;
 #define FOR_OWN(i) for (i64 i = Block::lane(); i < a.dim; i += THREADS)
@@ -82,34 +82,7 @@ struct Vectors {
     return mw::abs(spread) < 1e-6 ? 0.5 : -0.5 * mw::log(curvature) / spread;
   }
 
-  // The two-loop recursion. Returns the slope along the new direction.
-  MW_INLINE double aim(int pairs) const {
-    const int oldest = mw::max(pairs - MEMORY, 0);
-    double factors[MEMORY], curvatures[MEMORY], *along = direction(), stretch = 1;
-    FOR_BOTH(j) along[j] = gradient()[j];
-    for (int pair = pairs - 1; pair >= oldest; --pair) {
-      const double *moved = move(pair), *fell = fall(pair);
-      double sums[3] = {};
-      FOR_BOTH(j) {
-        sums[0] += moved[j] * along[j], sums[1] += moved[j] * fell[j];
-        if (pair == pairs - 1) sums[2] += fell[j] * fell[j] * preconditioner(j);
-      }
-      Block::sum_each(sums);
-      if (pair == pairs - 1) stretch = sums[1] / sums[2];
-      const double factor = factors[pair - oldest] = sums[0] / (curvatures[pair - oldest] = sums[1]);
-      FOR_BOTH(j) along[j] -= factor * fell[j];
-    }
-    FOR_BOTH(j) along[j] *= stretch * preconditioner(j);
-    for (int pair = oldest; pair < pairs; ++pair) {
-      double sum = 0;
-      FOR_BOTH(j) sum += fall(pair)[j] * along[j];
-      const double factor = factors[pair - oldest] - Block::sum(sum) / curvatures[pair - oldest];
-      FOR_BOTH(j) along[j] += factor * move(pair)[j];
-    }
-    double slope = 0;
-    FOR_BOTH(j) slope += gradient()[j] * along[j];
-    return Block::sum(slope);
-  }
+  template <class Visit> MW_INLINE void each(Visit visit) const { FOR_BOTH(j) visit(j); }
 
   MW_INLINE void write_points(double length) const {
     FOR_OWN(i) {
@@ -132,7 +105,7 @@ MW_KERNEL(approach, ApproachArgs, THREADS) {
     const double value = vectors.measure(c.length), rise = value - c.value, promised = c.length * c.slope;
     if (c.trials == 1 ? value == value : rise >= 1e-4 * promised) {
       c.pairs = vectors.accept(c.length, int(c.pairs));
-      c.value = value, c.slope = vectors.aim(int(c.pairs)), c.length = 1;
+      c.value = value, c.slope = two_loop_direction<Block>(vectors, int(c.pairs)), c.length = 1;
       c.quiet = c.trials > 1 && mw::max(rise, c.slope / 2) < a.tolerance ? c.quiet + 1 : 0;
     } else {
       c.length *= rise == rise ? mw::min(mw::max(0.5 * promised / (promised - rise), 0.1), 0.5) : 0.1;

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from mixwell_kernels.density.modes.search import finished, missed_modes
+from mixwell_kernels.density.spread import spread_of
 from mixwell_kernels.errors import CheckCancelled, never_cancelled
 from mixwell_kernels.importance.moments import Estimates
 from mixwell_kernels.importance.pareto import trusted_k
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.importance.tally import Tally, Wanted, batch_rows
+from mixwell_kernels.vi.drift import DRIFTING_DRAWS, drifted
 from mixwell_kernels.vi.fit import Fit
+from mixwell_kernels.vi.starts import known_draws
 
 # k-hat's own standard error is about 0.13 with the fewest draws, and 0.06 with the most.
 _FEWEST_DRAWS, _MOST_DRAWS = 1 << 12, 1 << 16
@@ -23,6 +27,8 @@ _MISSED = 0.25  # standard deviations
 _TOO_NARROW, _SUSPICIOUSLY_NARROW = 1.5, 1.4
 _MISSED_MASS = 0.01
 _NOISE = 4  # standard errors
+_DOUBTFUL_K = 0.3  # above it, another seed's k-hat may well be above the limit
+_DRIFTED_WIDER = 1.25
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,9 @@ def assess(fit: Fit, check_cancelled: CheckCancelled = never_cancelled) -> Asses
         )
     trusted = weighted if weighted and weighted.reliable else None
     if trusted:
-        warnings += _correction_warnings(fit, trusted.smoothed, pareto_k)
+        corrections = _correction_warnings(fit, trusted.smoothed, pareto_k)
+        doubtful = pareto_k > _DOUBTFUL_K and not corrections and failing is None
+        warnings += _drift_warnings(fit, check_cancelled) if doubtful else corrections
     else:
         richer = "family='mixture' or more components" if fit.state.options.dense else "family='fullrank'"
         warnings.append(
@@ -82,7 +90,40 @@ def assess(fit: Fit, check_cancelled: CheckCancelled = never_cancelled) -> Asses
         )
     if miss := _missed_mean(fit) or (trusted and _missed_mass(fit, trusted.raw)):
         warnings.append(f"{miss}: it misses a mode. Use family='mixture' with enough components.")
+    elif fit.state.status == "converged" and weighted and not any(" modes" in x for x in warnings):
+        warnings += _mode_warnings(fit, max(elbo, weighted.raw.log_evidence), check_cancelled)
     return Assessment(elbo, error, pareto_k, warnings)
+
+
+def _own_draws(fit: Fit, n: int) -> torch.Tensor:
+    return Proposal(fit.state.approximation.mixture(), fit.density.backend).draw(fit.state.seed, 0, n)[0]
+
+
+def _drift_warnings(fit: Fit, check_cancelled: CheckCancelled) -> list[str]:
+    before = _own_draws(fit, DRIFTING_DRAWS)
+    after = drifted(fit.density, fit.state.approximation, before, fit.state.seed, check_cancelled)
+    shifts, ratios = (after - before).mean(0).abs() / before.std(0), after.std(0) / before.std(0)
+    errors = _NOISE * (1 + ratios.square()).sqrt() / math.sqrt(DRIFTING_DRAWS)
+    excess = torch.maximum(shifts - errors - _MISSED, ratios - errors / 2 - _DRIFTED_WIDER)
+    if not excess.max() > 0:
+        return []
+    worst = int(excess.argmax())
+    return [
+        f"The fit is too narrow or off centre in {fit.target.model.coordinate_name(worst)}: a few steps "
+        f"of HMC from its draws move their mean by {shifts[worst]:.2g} standard deviations, and multiply "
+        f"that deviation by {ratios[worst]:.2g}, unconstrained. Sample the model with init=fit."
+    ]
+
+
+def _mode_warnings(fit: Fit, log_mass: float, check_cancelled: CheckCancelled) -> list[str]:
+    known = known_draws(fit.density, fit.state.approximation, fit.state.seed)._replace(log_mass=log_mass)
+    search = missed_modes(fit.density, spread_of(fit.target), known, fit.state.seed, 0)
+    if not (missed := finished(search, check_cancelled)):
+        return []
+    return [
+        f"A search from starts as wide as the prior found {missed}, which the fit has missed. Use "
+        "family='mixture' with enough components, or sample the model with sampler=mx.SMC()."
+    ]
 
 
 def _correction_warnings(fit: Fit, corrected: Estimates, pareto_k: float) -> list[str]:

@@ -13,6 +13,7 @@ import torch
 
 from mixwell_kernels.checks import check_finite
 from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.modes.climb import prepare_climb
 from mixwell_kernels.density.start import find_start
 from mixwell_kernels.errors import CheckCancelled, InputError, never_cancelled
 from mixwell_kernels.vi import approach
@@ -87,6 +88,7 @@ class Fit:
         check_cancelled: CheckCancelled = never_cancelled,
     ) -> "Fit":
         """`init` is unconstrained: (dim), or for a mixture also (starts, dim), in place of its search."""
+        prepare_climb(density.backend)
         evaluator = Evaluator(density)
         evaluator.check_cancelled = check_cancelled
         objective = _objective(evaluator, options, seed, 0)

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
+from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.modes.search import Known, find_peaks, finished
+from mixwell_kernels.density.spread import spread_of
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.importance.proposal import Proposal
 from mixwell_kernels.vi.ascent import climb
@@ -64,6 +67,13 @@ def no_start(evaluator: Evaluator, point: Array) -> InputError:
     )
 
 
+def known_draws(density: Density, q: Approximation, seed: int) -> Known:
+    """For the search for other modes."""
+    points = Proposal(q.mixture(), density.backend).draw(seed, 0, _PROBES)[0]
+    heights = density.evaluate(points)[0].nan_to_num(-math.inf, -math.inf)
+    return Known(points.cpu().numpy(), heights.cpu().numpy(), np.sqrt(q.weights @ q.deviations**2))
+
+
 def mixture_start(
     objective: Objective, points: Array, search: bool, count: int, random: Generator
 ) -> tuple[Approximation, list[str]]:
@@ -110,8 +120,13 @@ def _together(modes: list[Evaluation]) -> Approximation:
 
 
 def _search(objective: Objective, modes: list[Evaluation], count: int, random: Generator) -> None:
-    """Climbs from random points, then from the highest of many that the known modes do not explain."""
+    """Climbs from the density's peaks, from random points, and from high ones that no known mode explains."""
     evaluator, first = objective.evaluator, modes[0].approximation
+    density, seed = evaluator.density, int(random.integers(2**63))
+    search = find_peaks(density, spread_of(density.target), known_draws(density, first, seed), seed, 0)
+    for peak in finished(search, evaluator.check_cancelled)[: _STARTS_PER_COMPONENT * count]:
+        if peak.reached:
+            _add_mode(objective, peak.point, modes, _SEARCH_STEPS)
     for point in _scattered(evaluator, first, _STARTS + _STARTS_PER_COMPONENT * count, random):
         _add_mode(objective, point, modes, _SEARCH_STEPS)
     for _ in range(count + 1):

@@ -18,6 +18,7 @@ from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.drivers.fused import next_launch_length
+from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.state import ChainState
 from mixwell_kernels.mcmc.trace import Trace, join_traces
 from mixwell_server.base.memory import require_memory
@@ -157,7 +158,9 @@ def _start(context: UnitContext, wanted: ChainState) -> ChainState:
     with context.cached(lambda spec: spec.build()) as target:
         count, points = len(wanted.positions), wanted.positions.double()
         backend, sampler = context.backend, wanted.sampler
-        chains = Chains.create(target, backend, count, sampler, wanted.seed, points, wanted.precision)
+        chains = chains_class(sampler).create(
+            target, backend, count, sampler, wanted.seed, points, wanted.precision
+        )
         state = chains.state
         state.chosen_start, state.informed, state.warnings = wanted.chosen_start, wanted.informed, []
         if wanted.informed:
@@ -190,10 +193,10 @@ def _advance(context: UnitContext, state: ChainState, iterations: int, thin: int
 def _cached_chains(context: UnitContext, state: ChainState) -> Iterator[Chains]:
     backend, state = context.backend, state.copy(context.backend.device)
     state.team = state.team if backend.gpu else 1
-    layout = len(state.positions), state.path, state.team
+    layout = len(state.positions), state.path, state.team, state.sampler.layout
     with (
         context.cached(lambda spec: spec.build()) as target,
-        context.cached(lambda _: Chains(target, backend, state), layout) as chains,
+        context.cached(lambda _: chains_class(state.sampler)(target, backend, state), layout) as chains,
     ):
         chains.state = state
         yield chains

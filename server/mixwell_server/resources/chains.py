@@ -11,9 +11,10 @@ from mixwell_kernels.density.choice import choose_placement, compile_density
 from mixwell_kernels.density.probe import Probe
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.mcmc.chains import Chains
+from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.samplers import restore_sampler
-from mixwell_kernels.mcmc.state import ChainState
+from mixwell_kernels.mcmc.state import ChainState, Population
 from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.runtime import Mirror
 from mixwell_server.base import metrics
@@ -24,13 +25,24 @@ from mixwell_server.resources.resource import TARGET_SPEC, Resource
 from mixwell_server.store import forms
 from mixwell_server.store.forms import DEVICE_TENSOR, JSON, Each, Form, Nested, Via, fields_of
 
+_METRIC = fields_of(Metric, DEVICE_TENSOR)
+_POPULATION = fields_of(
+    Population,
+    particles=DEVICE_TENSOR,
+    statistics=DEVICE_TENSOR,
+    metric=_METRIC,
+    log_evidences=forms.LIST,
+    standardizing=forms.Optional(forms.HOST_TENSOR),
+)
+
 
 def _state_form(groups: Form) -> Form:
     return fields_of(
         ChainState,
         sampler=Via(JSON, lambda sampler: sampler.saved(), restore_sampler),
         positions=DEVICE_TENSOR,
-        metric=fields_of(Metric, DEVICE_TENSOR),
+        metric=_METRIC,
+        population=forms.Optional(Nested(_POPULATION, "population/")),
         step_sizes=DEVICE_TENSOR,
         warnings=forms.LIST,
         tuned=forms.Optional(DEVICE_TENSOR),
@@ -129,7 +141,7 @@ class ChainSet(Resource):
         backend, before = hardware.backend, saved.get("before_warm_up")
         for own in filter(None, (state, before)):
             own.team = own.team if backend.gpu or own.groups else 1
-        chains = Chains(spec.build(), backend, state)
+        chains = chains_class(state.sampler)(spec.build(), backend, state)
         for own in filter(None, (state, before)):
             for each in own.groups or [own]:
                 chains.drop_stale_tuning(each)

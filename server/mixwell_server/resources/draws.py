@@ -17,6 +17,7 @@ from mixwell_kernels.compiler import element_name
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc import advice, diagnostics
+from mixwell_kernels.mcmc.smc.evidence import evidence_warnings
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
 from mixwell_server.base.memory import require_memory
 from mixwell_server.base.staging import mark_queued_work
@@ -54,6 +55,7 @@ class Record:
     device: str = ""  # if it was not the server's own
     extra_statistics: list[str] = field(default_factory=list)  # the sampler's own
     reparameterized: list[str] = field(default_factory=list)
+    log_evidences: list[float] = field(default_factory=list)  # of each chain, if it is a group of particles
 
 
 def choose_variables(target: Target, names: Sequence[str]) -> list[str]:
@@ -85,6 +87,7 @@ _RECORD = forms.fields_of(
     warnings=LIST,
     extra_statistics=Via(LIST, omit_empty=True),
     reparameterized=Via(LIST, omit_empty=True),
+    log_evidences=Via(LIST, omit_empty=True),
 )
 Segments = dict[Span, tuple[torch.Tensor, torch.Tensor]]  # the values and the statistics of each span
 
@@ -175,17 +178,22 @@ class Draws(Resource):
         `done` is how many of the iterations an earlier attempt made.
         """
         record, began = self.record, time.perf_counter()
-        record.warmup_seconds, record.warnings = source.warmup_seconds, list(source.chains.state.warnings)
-        record.reparameterized = list(source.chains.state.reparameterized)
+        self._note(source)
         rest = -done % thin  # to the next draw that is kept
         to_next_draw = source.advance(rest, rest) if rest else ()
         for trace in itertools.chain(to_next_draw, source.advance(draws * thin - done - rest, thin)):
             self._append(trace)
-            record.device = source.chains.state.group_devices
+            self._note(source)  # SMC with no warm-up tempers first
             now = time.perf_counter()
             record.sampling_seconds, began = record.sampling_seconds + now - began, now
             yield trace
         record.warnings += source.chains.precision_warnings()
+
+    def _note(self, source: ChainSet) -> None:
+        record, state = self.record, source.chains.state
+        record.warmup_seconds, record.warnings = source.warmup_seconds, list(state.warnings)
+        record.reparameterized, record.log_evidences = list(state.reparameterized), state.log_evidences
+        record.device = state.group_devices
 
     def _append(self, trace: Trace) -> None:
         record = self.record
@@ -271,12 +279,18 @@ class Draws(Resource):
         """The table of diagnostics.COLUMNS, and every warning."""
         record = self.record
         if self._summary is None or self._summary[0] != record.count:
-            table = diagnostics.summarize(_side_by_side([self._whole(name) for name in self.variables]))
+            particles, values = bool(record.log_evidences), [self._whole(name) for name in self.variables]
+            table = diagnostics.summarize(_side_by_side(values), particles)
             if record.independent:  # there is no mixing to judge
                 return table, record.warnings
-            statistics = self.statistics()
-            warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
-            warnings += advice.summary_warnings(table, self._varying(), self._row_name, record.count)
+            if particles:
+                warnings = evidence_warnings(record.log_evidences)
+            else:
+                statistics = self.statistics()
+                warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
+            warnings += advice.summary_warnings(
+                table, self._varying(), self._row_name, record.count, particles
+            )
             if record.divergences:
                 warnings = advice.support_warnings(self.target.model) + warnings
             if self.target.moments:

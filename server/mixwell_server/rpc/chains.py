@@ -15,8 +15,9 @@ from mixwell_kernels.density.base import TREE_COST
 from mixwell_kernels.density.choice import choose_placement, compile_density
 from mixwell_kernels.density.precision import PRECISIONS, likely_dtype
 from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
-from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS, Chains
+from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS
 from mixwell_kernels.mcmc.diagnostics import RunningMoments
+from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.sampler import Sampler
 from mixwell_kernels.mcmc.samplers import SAMPLERS
 from mixwell_kernels.mcmc.trace import join_traces, split_statistics
@@ -43,7 +44,10 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     # Chains with no plan are for stepping, and a step takes less time than a trip to a worker.
     cluster = call.cluster if planned else None
     given = len(init) if init is not None and init.ndim == 2 else None
-    count = request.count or (_DEFAULT_CHAINS[(cluster or call.backend).gpu] if given is None else given)
+    if not sampler.takes_init and (init is not None or request.init_fit_id):
+        raise InvalidArgumentError("init is set, but SMC starts from the prior; leave init out")
+    usual = max(_DEFAULT_CHAINS[(cluster or call.backend).gpu], sampler.least_chains)
+    count = request.count or (usual if given is None else given)
     check_range("chains", count, 1, MAX_CHAINS)
     spec, probe = decode_target(call, request.target), decode_probe(call, request.target)
     target = spec.build()
@@ -58,7 +62,9 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         fitted = call.get(ViFit, request.init_fit_id).fit.state.approximation
         chains = chains_from_fit(fitted, target, call.backend, count, sampler, request.seed, precision)
     else:
-        chains = Chains.create(target, call.backend, count, sampler, request.seed, init, precision)
+        chains = chains_class(sampler).create(
+            target, call.backend, count, sampler, request.seed, init, precision
+        )
     if probe:
         probe.verify(chains.user_density())
     chains.state.warnings += model_warnings(request.target)
@@ -289,4 +295,5 @@ def _describe(call: Call, held: ChainSet) -> pb.Chains:
         execution=call.execution(chains.dtype, state.path, state.group_devices),
         warnings=state.warnings,
         reparameterized=state.reparameterized,
+        sampler=state.sampler.kind,
     )

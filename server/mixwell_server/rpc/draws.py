@@ -11,6 +11,7 @@ from mixwell.v1 import draws_pb2 as pb
 from mixwell.v1 import tensor_pb2
 from mixwell.wire import codec
 from mixwell_kernels.mcmc.diagnostics import COLUMNS
+from mixwell_kernels.mcmc.smc.evidence import pooled_evidence
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.base.staging import stage, staging_buffer
 from mixwell_server.resources.draws import Draws
@@ -39,7 +40,14 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
             sampling_seconds=record.sampling_seconds,
             layout=encode_layout(draws, record.count),
             reparameterized=record.reparameterized,
+            evidence=_encode_evidence(record.log_evidences),
         )
+
+
+def _encode_evidence(log_evidences: list[float]) -> pb.Evidence | None:
+    if not log_evidences:
+        return None
+    return pb.Evidence(**pooled_evidence(log_evidences)._asdict(), group_log_evidences=log_evidences)
 
 
 def read_draws(call: Call, request: pb.ReadDrawsRequest) -> pb.ReadDrawsResponse:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from mixwell_kernels.compiler.graph.model import Model, Term
 from mixwell_kernels.compiler.graph.nodes import Node
@@ -57,8 +58,17 @@ class LocationScale:
     term: Term
 
 
+_found: WeakKeyDictionary[Model, list[LocationScale]] = WeakKeyDictionary()
+
+
 def location_scales(model: Model) -> list[LocationScale]:
     """In the order of the terms. A block may have several."""
+    if model not in _found:
+        _found[model] = _search(model)
+    return _found[model]
+
+
+def _search(model: Model) -> list[LocationScale]:
     found: list[LocationScale] = []
     seen: set[tuple[Node, frozenset[tuple[Node, int]]]] = set()
     for term in model.terms:

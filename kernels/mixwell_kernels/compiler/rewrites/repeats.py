@@ -21,7 +21,7 @@ _WORTH_A_TABLE = COSTS[Op.LGAMMA]
 
 
 def with_repeats_counted(root: Node, fold: Fold) -> Node:
-    """`root` is a sum of the totals of terms."""
+    """`root` is a sum of the totals of terms, which may have tuned weights."""
     replacements = {}
     for node in ancestors([root], known=_NotSums()):
         long = node.op is Op.SUM and node.varies and node.inputs[0].size >= MIN_ROWS
@@ -119,7 +119,8 @@ class _Rows:
 
 class _NotSums:
     def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and node.op is not Op.ADD
+        assert isinstance(node, Node)
+        return node.op is not Op.ADD and not any(x.op is Op.TUNED for x in node.inputs)
 
 
 class _Boundary:

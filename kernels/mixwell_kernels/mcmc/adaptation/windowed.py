@@ -8,9 +8,11 @@ from typing import Literal
 import numpy as np
 import torch
 
+from mixwell_kernels.density.modes.search import search_bytes
 from mixwell_kernels.density.precision import APPROACH_TOLERANCE, SAMPLING_TOLERANCE
 from mixwell_kernels.mcmc.adaptation.funnels import fitted_chains, standardize
 from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metric
+from mixwell_kernels.mcmc.adaptation.other_modes import search_for_modes
 from mixwell_kernels.mcmc.adaptation.stuck_chains import restart_stuck_chains
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import Metric
@@ -61,7 +63,8 @@ def working_bytes(chains: Chains, iterations: int) -> int:
     """Memory that a warm-up needs: a window's draws and gradients, with float64 working copies."""
     windows = schedule(iterations, chains.state.informed)
     longest = max((window.length // _thinning(chains, window) for window in windows), default=0)
-    return 96 * chains.count * longest * chains.target.dim
+    search = search_bytes(chains.target.dim) * chains.state.sampler.searches_for_modes
+    return max(96 * chains.count * longest * chains.target.dim, search)
 
 
 def _thinning(chains: Chains, window: Window) -> int:
@@ -81,6 +84,7 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
         _, gradients = chains.density(torch.float64).evaluate(state.inner)
         state.metric = Metric.diagonal(gradients.abs().nan_to_num(1.0).clamp(1, 1e30).rsqrt())
         state.step_sizes = torch.full_like(state.step_sizes, _initial_step_size(chains))
+    gradients_taken = 0
     depth, halvings = _EARLY_DEPTH if len(windows) > 2 else None, state.sampler.halving_limit
     standardizing = _standardizing_windows(chains, windows)
     for number, (before, window) in enumerate(zip([None, *windows], windows, strict=False)):
@@ -95,6 +99,7 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
             traces.append(trace)
             yield trace
         kept, tuned = join_traces(traces), tuned_step_sizes(tuners)
+        gradients_taken += kept.steps
         assert kept.draws is not None and kept.gradients is not None and kept.statistics is not None
         if halvings and settled and _meets_walls(kept.statistics[..., -1], halvings):
             state.sampler = state.sampler.with_halvings(halvings := 0)
@@ -125,6 +130,14 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
             state.step_sizes, state.warmed_up = torch.minimum(tuned.median(), 2 * tuned), True
     if windows:
         chains.choose_precision(SAMPLING_TOLERANCE, every_chain=True)
+    if len(windows) > 1 and state.sampler.searches_for_modes:
+        assert kept.draws is not None and kept.statistics is not None
+        heights = kept.statistics[..., COLUMN["lp"]]
+        if missed := (yield from search_for_modes(chains, kept.draws, heights, gradients_taken)):
+            state.warnings.append(
+                f"A search from starts as wide as the prior found {missed}, which the chains have missed, "
+                "so do not trust these draws. Use sampler=mx.SMC(), which weighs separate modes."
+            )
 
 
 def _standardizing_windows(chains: Chains, windows: list[Window]) -> set[int]:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mixwell_kernels.mcmc.sampler import Sampler
-from mixwell_kernels.mcmc.samplers import adaptive_nuts, hmc, nuts
+from mixwell_kernels.mcmc.samplers import adaptive_nuts, hmc, nuts, smc
 
 SAMPLERS: dict[str, type[Sampler]] = {
-    sampler.kind: sampler for sampler in (hmc.Hmc, nuts.Nuts, adaptive_nuts.AdaptiveNuts)
+    sampler.kind: sampler for sampler in (hmc.Hmc, nuts.Nuts, adaptive_nuts.AdaptiveNuts, smc.Smc)
 }
 
 

@@ -1,0 +1,40 @@
+"""The evidence and its error, from independent groups."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_TRUSTED_SCATTER = 1.0  # of the groups' log evidences
+
+
+class Evidence(NamedTuple):
+    log_evidence: float
+    log_evidence_error: float
+
+
+def pooled_evidence(log_evidences: Sequence[float]) -> Evidence:
+    """The log of the groups' mean. Two errors are as far as Student's t reaches in 95% of cases."""
+    logs, count = np.array(log_evidences), len(log_evidences)
+    ratios = np.exp(logs - logs.max())
+    estimate = float(logs.max() + math.log(ratios.mean()))
+    if count < 2:
+        return Evidence(estimate, math.nan)
+    # Where one group outweighs the others, the first of these stays near 1, however far apart they are.
+    scatter = max(ratios.std(ddof=1) / ratios.mean(), logs.std(ddof=1))
+    freedom = count - 1
+    widening = 1 + 1.25 / freedom + 1.53 / freedom**2 + 1.45 / freedom**3  # the series of Cornish and Fisher
+    return Evidence(estimate, float(widening * scatter / math.sqrt(count)))
+
+
+def evidence_warnings(log_evidences: Sequence[float]) -> list[str]:
+    if len(log_evidences) < 2:
+        return ["One group of particles cannot show its own error. Use several chains, such as 16."]
+    if (scatter := float(np.std(log_evidences, ddof=1))) <= _TRUSTED_SCATTER:
+        return []
+    return [
+        f"The groups' log evidences differ by {scatter:.2g} (one standard deviation), so the estimate "
+        "is probably too low, by more than its error says, and modes may have the wrong weights. Raise "
+        "particles, target_ess or moves in mx.SMC(...)."
+    ]

@@ -1,0 +1,76 @@
+"""Moves between modes that a search has found.
+
+Tempering alone can lose a narrow mode: it holds little mass at the temperature at which the modes part, and
+so gets few particles. A jump takes a point to the like place in another mode, by the affine map between the
+two Laplace approximations, and is accepted by Metropolis's rule. It suits every temperature, since tempering
+widens all modes alike.
+"""
+
+import math
+from collections.abc import Generator
+
+import numpy as np
+import torch
+
+from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.modes.mass import MAX_DENSE_DIM, Gaussian, laplace
+from mixwell_kernels.density.modes.search import Known, find_peaks
+from mixwell_kernels.density.spread import Spread
+
+MAX_MODES = 16
+_EXAMINED = 32  # peaks
+_NEGLIGIBLE = 12.0  # nats below the heaviest mode
+_PRIOR_DRAWS = 64
+_NARROWING = 0.05  # a guess at a mode's width, from the prior's
+
+
+def find_modes(
+    density: Density, spread: Spread, seed: int, evaluations: float
+) -> Generator[None, None, list[Gaussian]]:
+    """The heaviest first. It yields between launches."""
+    if density.target.dim > MAX_DENSE_DIM:
+        return []
+    noise = np.random.default_rng([seed, 1]).standard_normal((_PRIOR_DRAWS, density.target.dim))
+    draws, scales = spread.centres + noise * spread.scales, _NARROWING * spread.scales
+    heights = density.evaluate(torch.from_numpy(draws))[0].nan_to_num(-math.inf, -math.inf).cpu().numpy()
+    peaks = yield from find_peaks(density, spread, Known(draws, heights, scales), seed, evaluations)
+    peaks = [peak for peak in peaks if peak.reached]
+    modes: list[tuple[float, Gaussian]] = []
+    for peak in peaks if len(peaks) > 1 else ():
+        if len(modes) < _EXAMINED and all(x.squared_distances(peak.point[None]) > 1 for _, x in modes):
+            mode = laplace(density, peak.point, scales)
+            modes.append((peak.height + mode.log_volume, mode))
+            yield
+    modes.sort(key=lambda pair: -pair[0])
+    return [mode for log_mass, mode in modes[:MAX_MODES] if log_mass > modes[0][0] - _NEGLIGIBLE]
+
+
+class Jumps:
+    """Between two or more modes. A point belongs to the nearest, in that mode's own units."""
+
+    def __init__(self, modes: list[Gaussian], device: torch.device) -> None:
+        roots = np.stack([(mode.place(np.eye(len(mode.mean))) - mode.mean) for mode in modes])
+        parts = [mode.mean for mode in modes], roots, np.linalg.inv(roots), [x.log_volume for x in modes]
+        self._means, self._roots, self._whiteners, self._log_volumes = (
+            torch.from_numpy(np.array(part)).to(device) for part in parts
+        )
+
+    def _locate(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each point's mode, and its place there as standard scores."""
+        modes, scores = points.new_zeros(len(points), dtype=torch.int64), torch.zeros_like(points)
+        least = points.new_full((len(points),), math.inf)
+        for number, (mean, whitener) in enumerate(zip(self._means, self._whiteners, strict=True)):
+            own = (points - mean) @ whitener
+            nearer = (distances := torch.linalg.vector_norm(own, dim=1)) < least
+            modes, least = modes.masked_fill(nearer, number), distances.where(nearer, least)
+            scores = own.where(nearer[:, None], scores)
+        return modes, scores
+
+    def propose(self, points: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+        """Also the log Jacobians, or -inf where the way back would be another."""
+        count, (sources, scores) = len(self._means), self._locate(points)
+        goals = (sources + torch.empty_like(sources).random_(1, count, generator=generator)) % count
+        for number, (mean, root) in enumerate(zip(self._means, self._roots, strict=True)):
+            points = torch.addmm(mean, scores, root).where((goals == number)[:, None], points)
+        log_jacobians = self._log_volumes[goals] - self._log_volumes[sources]
+        return points, log_jacobians.where(self._locate(points)[0] == goals, -math.inf)

@@ -1,0 +1,144 @@
+"""Takes particles along the tempered path: weigh, resample and move, at each temperature."""
+
+import math
+from collections.abc import Generator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.precision import SAMPLING_TOLERANCE
+from mixwell_kernels.errors import InputError
+from mixwell_kernels.mcmc.samplers.smc import Smc
+from mixwell_kernels.mcmc.smc.jumps import Jumps, find_modes
+from mixwell_kernels.mcmc.smc.mover import Mover
+from mixwell_kernels.mcmc.trace import Trace, with_empty_traces
+
+MAX_TEMPERATURES = 100_000
+FINAL_MOVES = 4  # part the copies that the last resampling made
+_LEAST_RISE = 1e-30
+_BISECTIONS = 12
+_PRECISION_PERIOD = 16  # temperatures
+_TEMPERING_TOLERANCE = 0.05  # of float32. The last weights come from float64.
+_FLAT = 1e-12  # of the reference. A proper posterior is reached before so little is left.
+
+
+class Tempering:
+    def __init__(self, mover: Mover, sampler: Smc, exact: Density) -> None:
+        """`exact` is the posterior's own density, in float64."""
+        self._mover, self._sampler, self._exact = mover, sampler, exact
+        self._random = np.random.default_rng([mover.state.seed, 0])
+        self.generator = torch.Generator(exact.backend.device).manual_seed(
+            int(self._random.integers(1 << 62))
+        )
+        self._places = torch.arange(mover.shape[1], dtype=torch.float64, device=exact.backend.device)
+        self.log_evidences = self._places.new_full(mover.shape[:1], mover.path.log_reference_mass)
+        self._jumps: Jumps | None = None
+        self.temperatures = 0
+        self.progress = 0.0  # an estimate, from 0 to 1
+        self.warnings: list[str] = []
+        self.last = Trace()  # of the last move
+
+    def run(self) -> Generator[Trace, None, None]:
+        mover, path, state = self._mover, self._mover.path, self._mover.state
+        search = find_modes(self._exact, path.spread, state.seed, mover.chains.count)
+        if len(modes := (yield from with_empty_traces(search))) > 1:
+            self._jumps = Jumps(modes, self._places.device)
+        noise = self._places.new_empty(state.positions.shape).normal_(generator=self.generator)
+        centres, scales = (part.to(noise.device) for part in (path.centres, path.scales))
+        state.positions = torch.addcmul(centres, noise, scales).to(state.positions.dtype)
+        for start, end in path.legs:
+            yield from self._leg(start, end, is_last=end is path.posterior)
+        mover.choose_precision(SAMPLING_TOLERANCE)
+        # So rounding leaves no bias, and the result rests on the density that was checked against the user's.
+        points, log_jacobians = mover.to_user(state.positions)
+        used = mover.evaluate(path.posterior, state.positions)[0]
+        self._resample(_usable(self._exact.evaluate(points)[0] + log_jacobians - used))
+        self._require_survivors()
+        order = torch.from_numpy(self._random.permutation(mover.shape[1])).to(points.device)
+        state.positions = state.positions.view(*mover.shape, -1)[:, order].flatten(0, 1)
+        self.last = yield from mover.move(FINAL_MOVES * self._sampler.moves, keep=True)
+
+    def _leg(self, start: torch.Tensor, end: torch.Tensor, is_last: bool) -> Generator[Trace, None, None]:
+        mover, reached, left, count = self._mover, 0.0, 1.0, 0
+        # A temperature narrows a coordinate by a share that goes as 1 / sqrt(dim).
+        period = min(max(round(math.sqrt(mover.chains.target.dim)), 2), 5)
+        while left:
+            slopes = _usable(mover.evaluate(end - start, mover.state.positions)[0])
+            rise = next_rise(slopes[: mover.shape[1]].cpu().numpy(), left, self._sampler.target_ess)
+            if is_last and left - rise < _FLAT and (rise < left) and not self.warnings:
+                self.warnings.append(
+                    "The particles kept spreading as the reference faded, so the posterior may be improper, "
+                    "and then it has no evidence. Give every parameter a proper prior."
+                )
+                rise = left
+            self._resample(slopes * rise)
+            if not count:
+                self._require_survivors()
+            reached, left = reached + rise, left - rise
+            mover.weights = start.lerp(end, reached) if reached < left else end.lerp(start, left)
+            if count % _PRECISION_PERIOD == 1:
+                mover.choose_precision(_TEMPERING_TOLERANCE)
+            if is_last and count % period == 0:
+                mover.standardize()
+            if is_last and self._jumps and (count % period == 0 or not left):
+                mover.jump(self._jumps, self.generator)
+            yield from mover.tuned_move(self._sampler.moves, thorough=count % period == 0)
+            count, self.temperatures = count + 1, self.temperatures + 1
+            if is_last:  # temperatures soon rise by a steady ratio
+                to_come = -math.log(min(reached, 1)) * reached / rise
+                self.progress = max(self.progress, self.temperatures / (self.temperatures + to_come + 10))
+            if self.temperatures == MAX_TEMPERATURES:
+                raise InputError(
+                    f"SMC did not reach the posterior in {MAX_TEMPERATURES:,} temperatures; lower "
+                    "target_ess, give the model priors nearer to its posterior, or use the default sampler"
+                )
+
+    def _resample(self, log_weights: torch.Tensor) -> None:
+        """Systematically, within each group. The groups' mean weights go into their evidences."""
+        state, (groups, size) = self._mover.state, self._mover.shape
+        log_weights = log_weights.view(groups, size)
+        highest = log_weights.amax(1, keepdim=True).clamp_(min=-1e300)
+        running = (log_weights - highest).exp_().cumsum(1)
+        means = running[:, -1:] / size
+        self.log_evidences += (means.log() + highest)[:, 0]
+        offsets = torch.empty_like(means).uniform_(generator=self.generator)
+        parents = torch.searchsorted(running, (self._places + offsets) * means, right=True).clamp_(
+            max=size - 1
+        )
+        points = state.positions.view(groups, size, -1)
+        state.positions = points.gather(1, parents[..., None].expand_as(points)).flatten(0, 1)
+
+    def _require_survivors(self) -> None:
+        if not self.log_evidences.isfinite().all():
+            raise InputError(
+                f"the density is not finite at any of a group's {self._mover.shape[1]:,} particles, which "
+                "SMC drew from the prior. Keep each parameter to values at which the density is defined (by "
+                "its prior or its support), raise particles, or use the default sampler"
+            )
+
+
+def _usable(log_weights: torch.Tensor) -> torch.Tensor:
+    """Every density of the path is zero wherever one of its parts is not finite."""
+    return log_weights.nan_to_num_(-math.inf, -math.inf, -math.inf)
+
+
+def next_rise(slopes: NDArray[np.float64], most: float, target_ess: float) -> float:
+    """The largest, up to `most`, for which the weights exp(rise * slopes) keep that effective share."""
+    finite = slopes[np.isfinite(slopes)]
+    if len(finite) < 2:
+        return min(_LEAST_RISE, most)
+    finite -= finite.max()
+
+    def keeps_enough(rise: float) -> bool:
+        weights = np.exp((rise * finite).clip(min=-50))
+        return bool(weights.sum() ** 2 >= target_ess * len(weights) * (weights @ weights))
+
+    if keeps_enough(most):
+        return most
+    low, high = min(max(1e-3 / -finite.min(), _LEAST_RISE), most), most
+    for _ in range(_BISECTIONS):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if keeps_enough(middle) else (low, middle)
+    return low
