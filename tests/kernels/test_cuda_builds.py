@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mixwell_kernels.density.modes import climb
 from mixwell_kernels.importance import moments
 from mixwell_kernels.importance.layout import choose_layout as choose_importance_layout
 from mixwell_kernels.importance.proposal import NOISE_PROGRAM
@@ -26,6 +27,7 @@ PROGRAMS = [
     moments.program(torch.float32),
     NOISE_PROGRAM,
     approach.program(True),
+    climb.program(True),
     latent_draws.design("forward", True, torch.float32, 4, 64)[1],
     latent_draws.design("backward", True, torch.float64, 19, 13)[1],
     RowLayout.choose(True, 784).program("vae/elbo_batched.cu", torch.float32),

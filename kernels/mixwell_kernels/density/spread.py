@@ -56,8 +56,8 @@ def _landmarks(model: Model) -> list[tuple[Span, Array]]:
                 sign, core = 1, next(x for x in core.inputs if x.varies).core
             span, shape = span_of(unreshaped(core)), [n for n in core.shape if n > 1]
             if span and [n for n in node.shape if n > 1][::-1][: len(shape)] == shape[::-1]:
-                rows = model.host.fold(fixed).expand(node.shape).reshape(-1, core.size)
-                rows = sign * rows[:: -(-len(rows) // _LANDMARKS)].numpy()
+                values = model.host.fold(fixed).expand(node.shape).reshape(-1, core.size)
+                rows = sign * values[:: -(-len(values) // _LANDMARKS)].numpy()
                 rows = np.vstack([found.get(span, rows[:0]), rows[np.isfinite(rows).all(1)]])
                 found[span] = rows[:_LANDMARKS]
     return [(span, rows) for span, rows in found.items() if len(rows)]

@@ -108,10 +108,11 @@ def _drift_warnings(fit: Fit, check_cancelled: CheckCancelled) -> list[str]:
     if not excess.max() > 0:
         return []
     worst = int(excess.argmax())
+    name = fit.target.model.coordinate_name(worst)
     return [
-        f"The fit is too narrow or off centre in {fit.target.model.coordinate_name(worst)}: a few steps "
-        f"of HMC from its draws move their mean by {shifts[worst]:.2g} standard deviations, and multiply "
-        f"that deviation by {ratios[worst]:.2g}, unconstrained. Sample the model with init=fit."
+        f"The fit is too narrow or off centre in {name}: a few steps of HMC from its draws move their mean "
+        f"by {shifts[worst]:.2g} standard deviations, and multiply that deviation by {ratios[worst]:.2g}, "
+        "unconstrained. Sample the model with init=fit."
     ]
 
 

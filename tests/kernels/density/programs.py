@@ -6,6 +6,7 @@ import torch
 
 from mixwell_kernels.density.batched.density import BatchedDensity
 from mixwell_kernels.mcmc.drivers.batched import BatchedDriver
+from mixwell_kernels.mcmc.samplers.adaptive_nuts import AdaptiveNuts
 from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from tests.kernels.density import models
 
@@ -16,7 +17,7 @@ _WIDE = BatchedDensity(models.logistic(256, 70).density, GPU, 32, torch.float64,
 
 BATCHED_PROGRAMS = [
     _GROUPS.row_programs[0],
-    _GROUPS.program(BatchedDriver.kernel(Nuts())),
+    _GROUPS.program(BatchedDriver.kernel(AdaptiveNuts())),
     _WIDE.row_programs[0],
     _WIDE.program(BatchedDensity.evaluate_kernel),
     _WIDE.exchange_program,

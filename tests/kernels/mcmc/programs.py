@@ -9,8 +9,8 @@ import mixwell as mx
 from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.mcmc import hmc_step
 from mixwell_kernels.mcmc.drivers.fused import FusedDriver
+from mixwell_kernels.mcmc.samplers.adaptive_nuts import AdaptiveNuts
 from mixwell_kernels.mcmc.samplers.hmc import Hmc
-from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from tests.densities import density_of
 
 GPU = SimpleNamespace(gpu=True, shared_limit=99 * 1024)
@@ -43,6 +43,6 @@ MCMC_PROGRAMS = [
         FusedDriver.kernel(Hmc())
     ),
     FusedDensity(density_of(mx.Gaussian(np.ones(64))), GPU, 8, torch.float32).program(hmc_step.KERNEL),
-    FusedDensity(walk_with_groups(), GPU, 32, torch.float32).program(FusedDriver.kernel(Nuts())),
+    FusedDensity(walk_with_groups(), GPU, 32, torch.float32).program(FusedDriver.kernel(AdaptiveNuts())),
     FusedDensity(walk_with_groups(), GPU, 128, torch.float64).program(FusedDensity.evaluate_kernel),
 ]

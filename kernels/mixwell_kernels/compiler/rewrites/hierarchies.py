@@ -85,7 +85,7 @@ def _is_linear(root: Node) -> bool:
 
 def _effects(block: Node, consumers: dict[Node, list[Node]]) -> list[tuple[Node, Node]]:
     """Pairs (a, b) such that the model computes a * block + b and a varies. The furthest come first."""
-    found = []
+    found: list[tuple[Node, Node]] = []
     for node in consumers[block]:
         graph, source, is_mixed = block.graph, block, False
         a, b = graph.constant(1.0, block.shape), graph.constant(0.0, block.shape)

@@ -27,6 +27,7 @@ def find_prior(model: Model, centres: torch.Tensor, scales: torch.Tensor) -> Pri
     named = {term.name for term in terms if term.role == "prior"} & set(model.parameters)
     is_marked = any(term.role == "likelihood" for term in model.terms)
     unnamed = [term for term in terms if term.name not in model.parameters] * is_marked
+    groups: list[tuple[list[str], list[Term]]]
     groups = [([name], []) for name in model.parameters if name in named or not unnamed]
     groups += [([name for name in model.parameters if name not in named], unnamed)] * bool(unnamed)
     chosen, parameters = set(), set()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.spread import Array
@@ -44,7 +45,7 @@ class Gaussian:
     def log_density(self, points: Array) -> Array:
         return -0.5 * self.squared_distances(points) - self.log_volume
 
-    def holds(self, points: Array) -> Array:
+    def holds(self, points: Array) -> NDArray[np.bool_]:
         """Whether each lies in an ellipsoid that has nearly all its mass."""
         dim = len(self.mean)
         return self.squared_distances(points) < dim + 3 * math.sqrt(2 * dim)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.modes.climb import VECTORS, Peak, climb
-from mixwell_kernels.density.modes.mass import laplace, log_mass_of_draws, log_mass_within
+from mixwell_kernels.density.modes.mass import Gaussian, laplace, log_mass_of_draws, log_mass_within
 from mixwell_kernels.density.modes.starts import wide_starts
 from mixwell_kernels.density.spread import Array, Spread
 from mixwell_kernels.errors import CheckCancelled
@@ -38,12 +38,12 @@ class Known(NamedTuple):
 
 
 class MissedModes(NamedTuple):
-    count: int
+    number: int
     share: float  # of all mass; more likely too low than too high
     coordinate: str  # in which the heaviest lies furthest from the draws
 
     def __str__(self) -> str:
-        modes = "another mode" if self.count == 1 else f"{self.count} other modes"
+        modes = "another mode" if self.number == 1 else f"{self.number} other modes"
         share = f"about {self.share:.0%}" if self.share < 0.99 else "nearly all"
         return f"{modes}, with {share} of the mass, far off in {self.coordinate}"
 
@@ -80,7 +80,8 @@ def missed_modes(
     if len(peaks) < 2:
         return None
     reached, unreached = ([peak for peak in peaks if peak.reached == wanted] for wanted in (True, False))
-    random, log_known, missed = np.random.default_rng([seed, _STREAM, 1]), known.log_mass, []
+    random, log_known = np.random.default_rng([seed, _STREAM, 1]), known.log_mass
+    missed: list[tuple[float, Gaussian]] = []  # each with its mass over that of the known modes
     for peak in reached[:_WEIGHED] + unreached[:_WEIGHED_UNREACHED]:
         with np.errstate(all="ignore"):
             if log_known is None:

@@ -59,6 +59,8 @@ def _gains(standardization: Standardization, before: torch.Tensor, after: torch.
     """For each hierarchy, the share that is left of the misfit of itself and of its parents."""
     both, gains = torch.stack([before, after]).cpu(), []
     for each in standardization.hierarchies:
-        old, new = sum(both[:, slice(*span)].mean(1) for span in (each.span, *sorted(each.parents)))
+        old, new = torch.stack([both[:, slice(*x)].mean(1) for x in (each.span, *sorted(each.parents))]).sum(
+            0
+        )
         gains.append(float(new / old))
     return gains

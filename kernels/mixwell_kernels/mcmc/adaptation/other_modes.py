@@ -26,7 +26,8 @@ def search_for_modes(
     kept = torch.linspace(0, log_densities.numel() - 1, min(KNOWN_DRAWS, log_densities.numel())).long()
     places = kept % len(draws), kept // len(draws)
     parts = draws[places].double(), log_densities[places], state.metric.marginal_scales()
-    known = Known(*(part.numpy(force=True) for part in parts))
+    points, heights, scales = (part.numpy(force=True) for part in parts)
+    known = Known(points, heights, scales)
     density = chains.density(torch.float64)
     evaluations = _SHARE_OF_WARM_UP * gradients_taken
     return (yield from with_empty_traces(missed_modes(density, spread, known, state.seed, evaluations)))

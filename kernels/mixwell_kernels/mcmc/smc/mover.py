@@ -81,7 +81,8 @@ class Mover:
         if before is not None and moved.sum() >= _FEWEST_MOVED:
             ends = torch.stack([before, self.state.positions[: self._pilot]], 1)
             gradients = self.evaluate(self.weights, ends.flatten(0, 1))[1].view_as(ends)
-            self._learn(*torch.stack([ends, gradients]).cpu().double()[:, moved], count * size)
+            ends, gradients = torch.stack([ends, gradients]).cpu().double()[:, moved]
+            self._learn(ends, gradients, count * size)
         if moves > 1:
             yield from self.move(moves - 1)
 

@@ -58,14 +58,14 @@ class TemperedPath:
 
 
 def _widened(spread: Spread, has_prior: NDArray[np.bool_]) -> Spread:
-    """Where there is no prior to say more, it covers the model's landmarks."""
+    """Where no prior states a scale, it covers the model's landmarks."""
     low, high = spread.centres.copy(), spread.centres.copy()
     for (start, stop), rows in spread.landmarks:
         low[start:stop], high[start:stop] = (
             np.minimum(low[start:stop], rows.min(0)),
             np.maximum(high[start:stop], rows.max(0)),
         )
-    is_known = has_prior | spread.is_stated
-    centres = np.where(is_known, spread.centres, (low + high) / 2)
-    scales = np.where(is_known, spread.scales, np.maximum((high - low) / 2, WIDE_SCALE))
+    widths = np.maximum((high - low) / 2, np.where(has_prior, spread.scales, WIDE_SCALE))
+    centres = np.where(spread.is_stated, spread.centres, (low + high) / 2)
+    scales = np.where(spread.is_stated, spread.scales, widths)
     return dataclasses.replace(spread, centres=centres, scales=scales)

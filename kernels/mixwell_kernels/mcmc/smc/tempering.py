@@ -82,7 +82,7 @@ class Tempering:
                 mover.choose_precision(_TEMPERING_TOLERANCE)
             if is_last and count % period == 0:
                 mover.standardize()
-            if is_last and self._jumps and (count % period == 0 or not left):
+            if self._jumps and (count % period == 0 or not left):
                 mover.jump(self._jumps, self.generator)
             yield from mover.tuned_move(self._sampler.moves, thorough=count % period == 0)
             count, self.temperatures = count + 1, self.temperatures + 1

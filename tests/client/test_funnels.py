@@ -1,0 +1,110 @@
+"""The default sampler on posteriors whose scale changes from place to place."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+from torch import distributions as d
+
+import mixwell as mx
+from tests import geometries
+from tests.moments import assert_moments
+
+LONG = pytest.mark.long
+
+
+def test_a_funnel_is_right_and_the_result_says_what_was_done(mw):
+    post = mw.sample(geometries.funnel(), seed=1)
+    assert_moments(post["v"], -1, 3)
+    assert_moments((post["x"] - 2.0) / np.exp(post["v"][..., None] / 2), np.zeros(5), np.ones(5))
+    assert post.reparameterized == ["x"] and not post.warnings
+    assert post.stats["step_halvings"].shape == post["v"].shape
+
+
+def test_an_explicit_nuts_keeps_its_meaning(mw):
+    post = mw.sample(geometries.funnel(), chains=16, sampler=mx.NUTS(), seed=1)
+    assert post.divergences and not post.reparameterized and "step_halvings" not in post.stats
+
+
+@pytest.mark.parametrize("centred", [True, pytest.param(False, marks=LONG)])
+def test_groups_that_suit_neither_form_are_right_in_both(mw, centred):
+    post = mw.sample(geometries.groups(centred), seed=2)
+    assert_moments(np.log(post["tau"]), *geometries.groups_answer()[:2])
+    assert post.reparameterized == ["theta"] and not post.warnings
+
+
+def test_steps_and_streams_are_in_the_users_variables_however_they_are_split(mw):
+    whole, parts = (mw.create_chains(geometries.groups(), 4, seed=3).warmup(300) for _ in range(2))
+    assert whole.reparameterized == ["theta"]
+    wanted = whole.sample(40)["theta"]
+    np.testing.assert_array_equal(parts.step(7).positions[:, 2:], wanted[:, 6])
+    blocks = [block["theta"] for block in parts.stream(33, block=10)]
+    np.testing.assert_array_equal(np.concatenate(blocks, 1), wanted[:, 7:])
+
+
+@LONG
+def test_halving_is_right_on_a_funnel_that_no_rule_finds(mw):
+    def log_prob(v, x):
+        return {"v": d.Normal(0, 1.5).log_prob(v), "x": d.Gumbel(0, v.exp()).log_prob(x)}
+
+    post = mw.sample(mx.Model(log_prob, {"v": mx.real(), "x": mx.real(2)}), 8, 10_000, seed=4)
+    assert_moments(post["v"], 0, 1.5)
+    assert not post.reparameterized and post.stats["step_halvings"].max() > 2
+    assert post.stats["diverging"].mean() < 1e-3
+
+
+@LONG
+def test_a_curved_ridge_is_straightened(mw):
+    def log_prob(p):
+        return -0.5 * (p[0] / 7) ** 2 - 2 * (p[1] + 0.1 * p[0] ** 2 - 3) ** 2
+
+    post = mw.sample(mx.Model(log_prob, {"p": mx.real(2)}), seed=5)
+    assert_moments(post["p"][..., 0], 0, 7)
+    assert not post.warnings
+
+
+@LONG
+def test_a_gamma_hierarchy_has_no_divergences(mw):
+    counts, times = np.array([0.0, 3, 1, 9, 2, 4, 2]), np.array([1.0, 2, 1, 5, 3, 2, 1])
+
+    def log_prob(shape, rates, counts, times):
+        return {
+            "shape": d.LogNormal(2, 2).log_prob(shape),
+            "rates": d.Gamma(shape, shape / 1.4).log_prob(rates),
+            "counts": d.Poisson(rates * times).log_prob(counts),
+        }
+
+    params = {"shape": mx.positive(), "rates": mx.positive(7)}
+    post = mw.sample(mx.Model(log_prob, params, {"counts": counts, "times": times}), draws=5000, seed=6)
+    logs = np.linspace(-8, 14, 2000)
+    shapes = np.exp(logs)[:, None]
+    heights = stats.nbinom(shapes, shapes / (shapes + 1.4 * times)).logpmf(counts).sum(1)
+    weights = special.softmax(heights + stats.norm(2, 2).logpdf(logs))
+    mean = weights @ logs
+    assert_moments(np.log(post["shape"]), mean, np.sqrt(weights @ (logs - mean) ** 2))
+    assert post.stats["diverging"].mean() < 1e-3
+
+
+@LONG
+def test_correlated_effects_with_unknown_scales_are_right(mw):
+    def log_prob(scales, factor, effects):
+        return {
+            "scales": d.LogNormal(0, 1.5).log_prob(scales),
+            "factor": d.LKJCholesky(2, 3.0).log_prob(factor),
+            "effects": d.MultivariateNormal(torch.ones(2), scale_tril=scales[:, None] * factor).log_prob(
+                effects
+            ),
+        }
+
+    params = {"scales": mx.positive(2), "factor": mx.corr_cholesky(2), "effects": mx.real(6, 2)}
+    post = mw.sample(mx.Model(log_prob, params), draws=5000, seed=7)
+    assert_moments(np.log(post["scales"]), [0, 0], [1.5, 1.5])
+    assert post.stats["diverging"].mean() < 1e-3
+
+
+@LONG
+def test_no_chain_freezes_in_many_runs(mw):
+    target = geometries.groups()
+    for seed in range(40):
+        moves = np.diff(mw.sample(target, 4, 300, seed=seed)["tau"], axis=1) != 0
+        assert moves.mean(1).min() > 0.5
