@@ -21,6 +21,14 @@ def test_a_funnel_is_right_and_the_result_says_what_was_done(mw):
     assert post.stats["step_halvings"].shape == post["v"].shape
 
 
+def test_a_start_that_is_billions_of_nats_down_reaches_the_posterior(mw):
+    y = np.random.default_rng(0).normal(30_000, 20_000, 800)
+    params = {"mu": mx.real(), "sigma": mx.positive()}
+    post = mw.sample(mx.Model(lambda mu, sigma, y: d.Normal(mu, sigma).log_prob(y), params, {"y": y}), seed=1)
+    assert_moments(post["mu"], y.mean(), np.sqrt(y.var() / (len(y) - 4)))
+    assert not post.warnings
+
+
 def test_an_explicit_nuts_keeps_its_meaning(mw):
     post = mw.sample(geometries.funnel(), chains=16, sampler=mx.NUTS(), seed=1)
     assert post.divergences and not post.reparameterized and "step_halvings" not in post.stats

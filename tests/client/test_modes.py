@@ -30,6 +30,14 @@ def test_chains_in_different_modes_are_sent_to_smc(mw):
     assert any("different modes" in text and "mx.SMC()" in text for text in post.warnings)
 
 
+def test_slow_mixing_in_one_mode_is_not_blamed_on_modes(mw):
+    post = mw.sample(
+        mx.Gaussian(np.zeros(40)), 4, sampler=mx.AdaptiveNUTS(0.995, max_depth=2), draws=1500, seed=1
+    )
+    assert any("R-hat" in text for text in post.warnings)
+    assert not any("mode" in text for text in post.warnings)
+
+
 def test_a_mode_with_next_to_no_mass_is_not_mentioned(mw):
     slight = geometries.Peaks([0.999, 0.001], geometries.FAR.means, [0.8, 0.05], 18)
     assert not mw.sample(slight.model(), seed=1).warnings

@@ -56,12 +56,12 @@ class AdaptiveNUTS(Sampler):
 class SMC(Sampler):
     """Sequential Monte Carlo. It weighs separate modes, and gives `log_evidence`.
 
-    Each chain is an independent group of `particles`. Each rise in temperature leaves the effective share
-    `target_ess` of them, and is followed by `moves` transitions of HMC.
+    Each chain is an independent group of `particles`. Each rise in temperature leaves an effective share of
+    at least `target_ess`, and is followed by `moves` transitions of HMC.
     """
 
     particles: int | None = None
-    target_ess: float = 0.9
+    target_ess: float = 0.95
     moves: int = 1
     target_accept: float = 0.8
 

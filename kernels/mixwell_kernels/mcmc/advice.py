@@ -11,13 +11,12 @@ from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, RunningMoments,
 MIN_EFFECTIVE_SIZE = 400
 _MIN_ENERGY_FRACTION = 0.3
 _NAMED = 5
-_DISAGREEMENT = (
-    "the chains disagree, so do not trust these draws. Warm up and sample for longer; if it stays high, "
-    "they may sit in different modes, which sampler=mx.SMC() weighs properly, or the posterior may be "
-    "improper: flat in some direction, for want of a prior."
+_FAR_APART = 1.1  # an R-hat that slow mixing alone seldom gives
+_DISAGREEMENT = "the chains disagree, so do not trust these draws. Warm up and sample for longer"
+_CAUSES = (
+    "; if it stays high, they may sit in different modes, which sampler=mx.SMC() weighs properly, or the "
+    "posterior may be improper: flat in some direction, for want of a prior."
 )
-
-
 _GROUP_DISAGREEMENT = (
     "the groups of particles disagree, so do not trust these draws. Raise particles, target_ess or moves in "
     "mx.SMC(...)."
@@ -68,9 +67,17 @@ def chain_warnings(log_densities: torch.Tensor, energies: torch.Tensor) -> list[
 
 
 def summary_warnings(
-    table: torch.Tensor, varies: torch.Tensor, name: Callable[[int], str], draws: int, particles: bool = False
+    table: torch.Tensor,
+    varies: torch.Tensor,
+    name: Callable[[int], str],
+    draws: int,
+    particles: bool = False,
+    modes: int = 0,
 ) -> list[str]:
-    """`varies` marks the rows of the summary that are not fixed by the model's own structure."""
+    """`varies` marks the rows of the summary that are not fixed by the model's own structure.
+
+    `modes` is how many a search found, or 0.
+    """
     if draws < MIN_DRAWS:
         return [f"{draws} draws in each chain are too few to judge convergence; take more."]
     column = dict(zip(COLUMNS, table.T, strict=True))
@@ -93,7 +100,8 @@ def summary_warnings(
             "that is meant, the chains are not moving: run a warm-up, or use a smaller step size."
         )
     if (apart := r_hat > r_hat_limit(draws)).any():
-        meaning = _GROUP_DISAGREEMENT if particles else _DISAGREEMENT
+        is_explained = modes > 1 or (modes == 1 and r_hat[apart].max() < _FAR_APART)
+        meaning = _GROUP_DISAGREEMENT if particles else _DISAGREEMENT + ("." if is_explained else _CAUSES)
         warnings.append(f"R-hat reaches {r_hat[apart].max():.3f} for {listed(apart, r_hat)}: {meaning}")
     if (few := size < MIN_EFFECTIVE_SIZE).any():
         remedy = (
@@ -104,6 +112,11 @@ def summary_warnings(
         warnings.append(
             f"The effective sample size is as low as {size[few].min():.0f} for {listed(few, -size)}; "
             f"estimates need about {MIN_EFFECTIVE_SIZE}. {remedy}"
+        )
+    if modes > 1 and not particles and (apart | few).any():
+        warnings.append(
+            f"The posterior has at least {modes} peaks. Chains that sit in different modes, or seldom cross, "
+            "give them the wrong weights. Use sampler=mx.SMC(), which weighs them properly."
         )
     return warnings
 
@@ -125,7 +138,7 @@ def moment_warnings(table: torch.Tensor, mean: torch.Tensor, deviations: torch.T
 def stream_warnings(moments: RunningMoments) -> list[str]:
     if moments.count < 20 or not (r_hat := moments.largest_r_hat()) > r_hat_limit(moments.count):
         return []
-    return [f"R-hat reaches {r_hat:.3f} in this stream: {_DISAGREEMENT}"]
+    return [f"R-hat reaches {r_hat:.3f} in this stream: {_DISAGREEMENT}{_CAUSES}"]
 
 
 def support_warnings(model: Model) -> list[str]:

@@ -51,6 +51,7 @@ class ChainState:
     inner_positions: torch.Tensor | None = None
     reparameterized: list[str] = field(default_factory=list)  # the parameters that it changes
     population: Population | None = None
+    modes: int = 0  # that the last search found, or 0 if there was none
     # Chains that run as independent groups, on other devices. The groups then decide the next draws, and
     # the fields above show them together.
     groups: tuple["ChainState", ...] = ()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mixwell_kernels.density.modes.search import finished, missed_modes
+from mixwell_kernels.density.modes.search import finished, weigh_modes
 from mixwell_kernels.density.spread import spread_of
 from mixwell_kernels.errors import CheckCancelled, never_cancelled
 from mixwell_kernels.importance.moments import Estimates
@@ -118,8 +118,8 @@ def _drift_warnings(fit: Fit, check_cancelled: CheckCancelled) -> list[str]:
 
 def _mode_warnings(fit: Fit, log_mass: float, check_cancelled: CheckCancelled) -> list[str]:
     known = known_draws(fit.density, fit.state.approximation, fit.state.seed)._replace(log_mass=log_mass)
-    search = missed_modes(fit.density, spread_of(fit.target), known, fit.state.seed, 0)
-    if not (missed := finished(search, check_cancelled)):
+    search = weigh_modes(fit.density, spread_of(fit.target), known, fit.state.seed, 0)
+    if not (missed := finished(search, check_cancelled).missed):
         return []
     return [
         f"A search from starts as wide as the prior found {missed}, which the fit has missed. Use "

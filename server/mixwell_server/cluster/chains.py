@@ -129,6 +129,7 @@ class GroupedChains(Chains):
         state.path = "+".join(dict.fromkeys(group.path for group in moved)) + self._pool.suffix
         state.group_devices = describe_devices(devices)
         state.reparameterized = list(dict.fromkeys(name for group in moved for name in group.reparameterized))
+        state.modes = max(group.modes for group in moved)
         state.groups = tuple(dataclasses.replace(group, warnings=[]) for group in moved)
         for group in state.groups:
             group.set_dtype(positions.dtype)

@@ -48,6 +48,7 @@ def _state_form(groups: Form) -> Form:
         tuned=forms.Optional(DEVICE_TENSOR),
         inner_positions=forms.Optional(DEVICE_TENSOR),
         reparameterized=Via(forms.LIST, omit_empty=True),
+        modes=Via(JSON, omit_empty=True),
         groups=Via(groups, omit_empty=True),
         group_devices=Via(JSON, key="device", omit_empty=True),
         group_precision_warnings=Via(forms.TUPLE, key="rounding", omit_empty=True),

@@ -56,6 +56,7 @@ class Record:
     extra_statistics: list[str] = field(default_factory=list)  # the sampler's own
     reparameterized: list[str] = field(default_factory=list)
     log_evidences: list[float] = field(default_factory=list)  # of each chain, if it is a group of particles
+    modes: int = 0  # that a search found
 
 
 def choose_variables(target: Target, names: Sequence[str]) -> list[str]:
@@ -88,6 +89,7 @@ _RECORD = forms.fields_of(
     extra_statistics=Via(LIST, omit_empty=True),
     reparameterized=Via(LIST, omit_empty=True),
     log_evidences=Via(LIST, omit_empty=True),
+    modes=Via(JSON, omit_empty=True),
 )
 Segments = dict[Span, tuple[torch.Tensor, torch.Tensor]]  # the values and the statistics of each span
 
@@ -193,7 +195,7 @@ class Draws(Resource):
         record, state = self.record, source.chains.state
         record.warmup_seconds, record.warnings = source.warmup_seconds, list(state.warnings)
         record.reparameterized, record.log_evidences = list(state.reparameterized), state.log_evidences
-        record.device = state.group_devices
+        record.device, record.modes = state.group_devices, state.modes
 
     def _append(self, trace: Trace) -> None:
         record = self.record
@@ -289,7 +291,7 @@ class Draws(Resource):
                 statistics = self.statistics()
                 warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
             warnings += advice.summary_warnings(
-                table, self._varying(), self._row_name, record.count, particles
+                table, self._varying(), self._row_name, record.count, particles, record.modes
             )
             if record.divergences:
                 warnings = advice.support_warnings(self.target.model) + warnings

@@ -48,6 +48,11 @@ class MissedModes(NamedTuple):
         return f"{modes}, with {share} of the mass, far off in {self.coordinate}"
 
 
+class Findings(NamedTuple):
+    modes: int  # that have mass, visited or not; 0 if there was no search
+    missed: MissedModes | None = None
+
+
 def search_bytes(dim: int) -> int:
     return 8 * VECTORS * max(_START_ELEMENTS, _FEWEST_STARTS * dim) * (dim <= MAX_DIM)
 
@@ -70,38 +75,40 @@ def find_peaks(
     return (yield from climb(density, starts, anchor, known.scales, evaluations))
 
 
-def missed_modes(
+def weigh_modes(
     density: Density, spread: Spread, known: Known, seed: int, evaluations: float
-) -> Generator[None, None, MissedModes | None]:
+) -> Generator[None, None, Findings]:
     """It yields between launches."""
     peaks = yield from find_peaks(density, spread, known, seed, evaluations)
     floor = np.median(known.log_densities) - _HOPELESS_NATS - 3 * density.target.dim
     peaks = [peak for peak in peaks if peak.height > floor]
     if len(peaks) < 2:
-        return None
+        return Findings(len(peaks))
     reached, unreached = ([peak for peak in peaks if peak.reached == wanted] for wanted in (True, False))
     random, log_known = np.random.default_rng([seed, _STREAM, 1]), known.log_mass
-    missed: list[tuple[float, Gaussian]] = []  # each with its mass over that of the known modes
+    weighed: list[tuple[float, Gaussian]] = []  # each with its mass over that of the known modes
     for peak in reached[:_WEIGHED] + unreached[:_WEIGHED_UNREACHED]:
         with np.errstate(all="ignore"):
             if log_known is None:
                 log_known = log_mass_of_draws(density, known.draws, known.log_densities, known.scales)
-            if not any(other.holds(peak.point[None])[0] for _, other in missed):
+            if not any(other.holds(peak.point[None])[0] for _, other in weighed):
                 region = laplace(density, peak.point, known.scales)
                 ratio = math.exp(min(log_mass_within(density, region, random) - log_known, 100))
-                # A point on a slope is no mode, unless the draws miss most of the mass.
-                if region.holds(known.draws).mean() < _VISITED * min(ratio, 1) and (
-                    peak.reached or ratio > 1
-                ):
-                    missed.append((ratio, region))
+                if peak.reached or ratio > 1:  # a point on a slope counts only if it outweighs the draws
+                    weighed.append((ratio, region))
         yield
+    most = max((ratio for ratio, _ in weighed), default=0)
+    modes = max(1, sum(ratio > _WORTH_A_WARNING * most for ratio, _ in weighed))
+    missed = [(ratio, x) for ratio, x in weighed if x.holds(known.draws).mean() < _VISITED * min(ratio, 1)]
     total = sum(ratio for ratio, _ in missed)
-    if total / (1 + total) < _WORTH_A_WARNING:
-        return None
+    if (share := total / (1 + total)) < _WORTH_A_WARNING:
+        return Findings(modes)
     heaviest = max(missed, key=lambda pair: pair[0])[1]
     gaps = np.abs(heaviest.mean - np.median(known.draws, 0)) / known.scales
     count = sum(ratio > 0.01 * total for ratio, _ in missed)
-    return MissedModes(count, total / (1 + total), density.target.model.coordinate_name(int(gaps.argmax())))
+    return Findings(
+        modes, MissedModes(count, share, density.target.model.coordinate_name(int(gaps.argmax())))
+    )
 
 
 def finished(search: Generator[None, None, T], check_cancelled: CheckCancelled) -> T:

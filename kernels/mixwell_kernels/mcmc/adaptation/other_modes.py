@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import torch
 
-from mixwell_kernels.density.modes.search import KNOWN_DRAWS, Known, MissedModes, missed_modes
+from mixwell_kernels.density.modes.search import KNOWN_DRAWS, Known, MissedModes, weigh_modes
 from mixwell_kernels.density.spread import spread_of
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.trace import Trace, with_empty_traces
@@ -30,4 +30,7 @@ def search_for_modes(
     known = Known(points, heights, scales)
     density = chains.density(torch.float64)
     evaluations = _SHARE_OF_WARM_UP * gradients_taken
-    return (yield from with_empty_traces(missed_modes(density, spread, known, state.seed, evaluations)))
+    state.modes, missed = yield from with_empty_traces(
+        weigh_modes(density, spread, known, state.seed, evaluations)
+    )
+    return missed

@@ -5,7 +5,9 @@
 #include "density/fused/arguments.cuh"
 #include "mcmc/drivers/chain.cuh"
 
-struct Totals { i64 steps, divergences, max_depth_hits; };
+struct Totals { i64 steps, divergences, max_depth_hits, cancelled; };
+
+constexpr int CHAINS_FOR_EACH_READ = MW_GPU ? 256 : 1;  // of the cancel flag, as chains begin
 
 struct SampleArgs : DensityArgs, ChainArgs {
   i64 chains;
@@ -34,8 +36,16 @@ MW_INLINE void add_count(i64* total, i64 count) {
 #endif
 }
 
-MW_INLINE bool cancelled(const SampleArgs& a) {
-  return a.cancel_flag && Team::sum(Team::lane() == 0 ? *reinterpret_cast<const volatile int*>(a.cancel_flag) : 0);
+// Reads of the host's flag queue on the bus, so whoever finds it set tells the others through device memory.
+MW_INLINE bool cancelled(const SampleArgs& a, bool ask_host) {
+  if (!a.cancel_flag) return false;
+  int is_set = 0;
+  if (Team::lane() == 0) {
+    volatile i64& told = reinterpret_cast<Totals*>(a.totals)->cancelled;
+    if (ask_host && *reinterpret_cast<const volatile int*>(a.cancel_flag)) told = 1;
+    is_set = int(told);
+  }
+  return Team::sum(is_set);
 }
 
 MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Sampler& sampler) {
@@ -60,7 +70,7 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
   for (;;) {
     // With a cheap density the longest trajectory ends in a fraction of a second, so a check between chains is enough.
     if (COSTLY && ++since_check == int(a.cancel_period)) {
-      if (cancelled(a)) return;
+      if (cancelled(a, true)) return;
       since_check = 0;
     }
     const bool wants_value = done < 0 || sampler.wants_value();
@@ -101,6 +111,6 @@ MW_KERNEL(sample, SampleArgs, BLOCK) {
 #else
   Sampler sampler(a, mw::shared_memory<real>() + a.scratch_size);  // with a large DIM, a thread's own stack is too small
 #endif
-  for (i64 chain = Team::index(); chain < a.chains && !cancelled(a); chain += Team::count())
+  for (i64 chain = Team::index(); chain < a.chains && !cancelled(a, chain % CHAINS_FOR_EACH_READ == 0); chain += Team::count())
     run_chain(a, chain, density, sampler);
 }

@@ -17,7 +17,7 @@ _CHECK_INSTRUCTIONS = 1 << 18  # between two reads of the cancel flag, which a G
 # A launch waits for its slowest chain, and over few transitions that is several times slower than most.
 _EVEN_ITERATIONS = 64
 _LONGEST_SECONDS = 0.3  # for their sake
-_TOTALS = ("steps", "divergences", "max_depth_hits")  # Totals in fused.cu
+_TOTALS = ("steps", "divergences", "max_depth_hits", "cancelled")  # Totals in fused.cu
 
 
 def next_launch_length(last: int, iterations: int, seconds: float, wanted_seconds: float) -> int:
@@ -87,7 +87,7 @@ class FusedDriver(Driver[FusedDensity]):
                 self._launch_length, length, seconds, max(wanted, even * patient)
             )
             self._is_long = self._launch_length == 1 or even * patient > wanted
-            steps, divergences, max_depth_hits = map(operator.sub, totals, self._reported)
+            steps, divergences, max_depth_hits, _ = map(operator.sub, totals, self._reported)
             self._reported = totals
             steps = chains * length * sampler.fixed_steps if sampler.fixed_steps else steps
             yield Trace(length, steps, divergences, max_depth_hits, draws, statistics, gradients)

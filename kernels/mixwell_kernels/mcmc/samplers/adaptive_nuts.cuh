@@ -34,7 +34,8 @@ struct Sampler : NutsTree {
     const bool is_finite = mw::is_finite(change), is_smooth = is_finite && highest - lowest <= tolerance;
     const bool is_last_try = !going_back && halvings == max_halvings;
     bool arrived = false, stops = false;
-    if (is_last_try && (!is_finite || diverged(highest - lowest))) {
+    // Without halvings it is plain NUTS, which far from the posterior gains by steps that lose much energy.
+    if (is_last_try && (!is_finite || (max_halvings && diverged(highest - lowest)))) {
       stops = outcome.divergent = true;
     } else if (is_smooth || is_last_try) {
       if (--steps_left == 0) {

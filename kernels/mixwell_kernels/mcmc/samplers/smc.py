@@ -17,11 +17,12 @@ class Smc(Hmc):
 
     kind = "smc"
     searches_for_modes = True
+    jitter = 0.25
     takes_init = False
     least_chains = 16  # fewer would say little about the error
 
     particles: int | None = None  # in each group
-    target_ess: float = 0.9
+    target_ess: float = 0.95
     moves: int = 1
 
     def __post_init__(self) -> None:

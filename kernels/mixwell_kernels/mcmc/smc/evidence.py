@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_TRUSTED_SCATTER = 1.0  # of the groups' log evidences
+_TRUSTED_SCATTER = 0.7  # of the groups' log evidences
 
 
 class Evidence(NamedTuple):
@@ -16,6 +16,8 @@ class Evidence(NamedTuple):
 
 def pooled_evidence(log_evidences: Sequence[float]) -> Evidence:
     """The log of the groups' mean. Two errors are as far as Student's t reaches in 95% of cases."""
+    from scipy import special  # slow to import, so not at the server's start
+
     logs, count = np.array(log_evidences), len(log_evidences)
     ratios = np.exp(logs - logs.max())
     estimate = float(logs.max() + math.log(ratios.mean()))
@@ -23,8 +25,7 @@ def pooled_evidence(log_evidences: Sequence[float]) -> Evidence:
         return Evidence(estimate, math.nan)
     # Where one group outweighs the others, the first of these stays near 1, however far apart they are.
     scatter = max(ratios.std(ddof=1) / ratios.mean(), logs.std(ddof=1))
-    freedom = count - 1
-    widening = 1 + 1.25 / freedom + 1.53 / freedom**2 + 1.45 / freedom**3  # the series of Cornish and Fisher
+    widening = special.stdtrit(count - 1, special.ndtr(2)) / 2
     return Evidence(estimate, float(widening * scatter / math.sqrt(count)))
 
 

@@ -15,7 +15,6 @@ from mixwell_kernels.density.precision import likely_dtype
 from mixwell_kernels.mcmc.adaptation.other_modes import search_for_modes
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, Chains
 from mixwell_kernels.mcmc.metric import Metric
-from mixwell_kernels.mcmc.samplers.hmc import Hmc
 from mixwell_kernels.mcmc.samplers.smc import Smc
 from mixwell_kernels.mcmc.smc.mover import Mover
 from mixwell_kernels.mcmc.smc.path import TemperedPath
@@ -86,7 +85,7 @@ class Particles(Chains):
 
     def _mover_state(self, points: torch.Tensor) -> ChainState:
         state, metric = self.state, Metric.diagonal(self._path.scales.to(self.backend.device))
-        hmc, steps = Hmc(), state.step_sizes[:1]
+        hmc, steps = self._sampler, state.step_sizes[:1]
         return ChainState(
             hmc,
             state.seed,

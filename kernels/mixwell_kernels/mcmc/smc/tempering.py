@@ -19,6 +19,8 @@ MAX_TEMPERATURES = 100_000
 FINAL_MOVES = 4  # part the copies that the last resampling made
 _LEAST_RISE = 1e-30
 _BISECTIONS = 12
+_USUAL_TIME = 2.3  # in moves: the autocorrelation time of the log-likelihood on a normal target
+_SLOWEST_PACE = 0.1
 _PRECISION_PERIOD = 16  # temperatures
 _TEMPERING_TOLERANCE = 0.05  # of float32. The last weights come from float64.
 _FLAT = 1e-12  # of the reference. A proper posterior is reached before so little is left.
@@ -64,16 +66,23 @@ class Tempering:
         mover, reached, left, count = self._mover, 0.0, 1.0, 0
         # A temperature narrows a coordinate by a share that goes as 1 / sqrt(dim).
         period = min(max(round(math.sqrt(mover.chains.target.dim)), 2), 5)
+        earlier = None  # the pilot's slopes before its last move
         while left:
             slopes = _usable(mover.evaluate(end - start, mover.state.positions)[0])
-            rise = next_rise(slopes[: mover.shape[1]].cpu().numpy(), left, self._sampler.target_ess)
+            pilot = slopes[: mover.shape[1]]
+            both = torch.stack([pilot] if earlier is None else [pilot, earlier]).cpu().numpy()
+            memory = _correlation(*both) if earlier is not None else 0.0
+            # Particles lag behind by all the rises that their moves have not yet forgotten. A lag of over
+            # a standard deviation would bias every group alike, so slow moves get small rises.
+            pace = min(max(_USUAL_TIME * (1 - memory) / (1 + memory), _SLOWEST_PACE), 1) ** 2
+            rise = next_rise(both[0], left, self._sampler.target_ess**pace)
             if is_last and left - rise < _FLAT and (rise < left) and not self.warnings:
                 self.warnings.append(
                     "The particles kept spreading as the reference faded, so the posterior may be improper, "
                     "and then it has no evidence. Give every parameter a proper prior."
                 )
                 rise = left
-            self._resample(slopes * rise)
+            earlier = pilot[self._resample(slopes * rise)[0]]
             if not count:
                 self._require_survivors()
             reached, left = reached + rise, left - rise
@@ -95,8 +104,8 @@ class Tempering:
                     "target_ess, give the model priors nearer to its posterior, or use the default sampler"
                 )
 
-    def _resample(self, log_weights: torch.Tensor) -> None:
-        """Systematically, within each group. The groups' mean weights go into their evidences."""
+    def _resample(self, log_weights: torch.Tensor) -> torch.Tensor:
+        """Systematically, in each group, whose mean weight goes into its evidence. Returns the parents."""
         state, (groups, size) = self._mover.state, self._mover.shape
         log_weights = log_weights.view(groups, size)
         highest = log_weights.amax(1, keepdim=True).clamp_(min=-1e300)
@@ -109,6 +118,7 @@ class Tempering:
         )
         points = state.positions.view(groups, size, -1)
         state.positions = points.gather(1, parents[..., None].expand_as(points)).flatten(0, 1)
+        return parents
 
     def _require_survivors(self) -> None:
         if not self.log_evidences.isfinite().all():
@@ -122,6 +132,13 @@ class Tempering:
 def _usable(log_weights: torch.Tensor) -> torch.Tensor:
     """Every density of the path is zero wherever one of its parts is not finite."""
     return log_weights.nan_to_num_(-math.inf, -math.inf, -math.inf)
+
+
+def _correlation(slopes: NDArray[np.float64], earlier: NDArray[np.float64]) -> float:
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(slopes + earlier)
+        found = np.corrcoef(slopes[finite], earlier[finite])[0, 1] if finite.sum() > 2 else 0.0
+    return float(np.nan_to_num(found).clip(min=0))
 
 
 def next_rise(slopes: NDArray[np.float64], most: float, target_ess: float) -> float:

@@ -1,0 +1,208 @@
+"""SMC against BlackJAX's and PyMC's, at equal error in the log evidence.
+
+An error falls as the square root of the work, so the measure is time times squared error, over many seeds.
+Compiling is left out on both sides. Ours is the whole call, on default settings. BlackJAX runs on the same
+device, in the same precision, at the best of several settings. PyMC runs on the cores, on its defaults.
+"""
+
+import argparse
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+import mixwell as mx
+
+# target_ess, moves at each temperature, and leapfrog steps in a move
+BLACKJAX_SETTINGS = [(0.5, 10, 10), (0.5, 3, 4), (0.9, 1, 4)]
+LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
+
+
+@dataclass(frozen=True)
+class Case:
+    """Every coordinate has a normal prior. `terms` takes an array library, a position and the data."""
+
+    dim: int
+    prior_scale: float
+    terms: Callable
+    data: dict[str, np.ndarray]
+
+
+def cases() -> dict[str, Case]:
+    random = np.random.default_rng(0)
+
+    def predictors(rows: int, width: int) -> np.ndarray:
+        return random.normal(size=(rows, width)) + 0.7 * random.normal(size=(rows, 1))
+
+    def linear(xp, q, x, y):
+        return -0.5 * ((y - x @ q[1:]) * xp.exp(-q[0])) ** 2 - q[0] - LOG_ROOT_2PI
+
+    def logistic(xp, q, x, y):
+        return -xp.logaddexp(0 * y, (1 - 2 * y) * (x @ q))
+
+    def mixture(xp, q, y):
+        parts = [-0.5 * ((y - q[k]) * xp.exp(-q[3])) ** 2 for k in range(3)]
+        return xp.logaddexp(xp.logaddexp(*parts[:2]), parts[2]) - q[3] - (LOG_ROOT_2PI + float(np.log(3)))
+
+    wide, long = predictors(400, 24), predictors(2000, 12)
+    successes = (long @ random.normal(0, 0.5, 12) > random.logistic(size=2000)).astype(float)
+    return {
+        "linear": Case(
+            25, 2, linear, {"x": wide, "y": wide @ random.normal(size=24) + random.normal(size=400)}
+        ),
+        "logistic": Case(12, 3, logistic, {"x": long, "y": successes}),
+        "mixture": Case(
+            4, 3, mixture, {"y": random.choice([-2.0, 0.5, 3], 200) + 0.6 * random.normal(size=200)}
+        ),
+    }
+
+
+@dataclass(frozen=True)
+class Runs:
+    label: str
+    seconds: float  # of one
+    log_evidences: np.ndarray
+
+    @classmethod
+    def of(cls, label: str, run: Callable[[int], float], count: int) -> "Runs":
+        run(count)  # compiles
+        began = time.perf_counter()
+        estimates = np.array([run(seed) for seed in range(count)])
+        return cls(label, (time.perf_counter() - began) / count, estimates)
+
+    @property
+    def cost(self) -> float:
+        """The seconds to an error of 0.01. Bias is left out, which favours a side that has some."""
+        return self.seconds * self.log_evidences.var(ddof=1) / 0.01**2
+
+    def __str__(self) -> str:
+        mean, sd = self.log_evidences.mean(), self.log_evidences.std(ddof=1)
+        return (
+            f"{self.label:34}{self.seconds:8.3f} s {mean:10.3f} ± {sd:.4f}, so {self.cost:9.3f} s for ± 0.01"
+        )
+
+
+def run_ours(mw: mx.Connection, case: Case, count: int) -> tuple[Runs, mx.Posterior, np.ndarray]:
+    """Also one result, and every stated error."""
+
+    def log_prob(q, **data):
+        return {
+            "q": torch.distributions.Normal(0, case.prior_scale).log_prob(q),
+            "y": case.terms(torch, q, **data),
+        }
+
+    model, errors = mx.Model(log_prob, {"q": mx.real(case.dim)}, case.data), []
+
+    def run(seed: int) -> float:
+        post = mw.sample(model, sampler=mx.SMC(), seed=seed, progress=False)
+        errors.append(post.log_evidence_error)
+        return post.log_evidence
+
+    runs = Runs.of("Mixwell", run, count)
+    return runs, mw.sample(model, sampler=mx.SMC(), seed=0, progress=False), np.array(errors[1:])
+
+
+def run_blackjax(case: Case, count: int, particles: int, precision: str) -> Iterator[Runs]:
+    """The metric is the particles' covariance, and the step size follows the acceptance rate."""
+    import blackjax
+    import jax
+    import jax.numpy as jnp
+    from blackjax.smc import extend_params, resampling
+
+    jax.config.update("jax_enable_x64", precision == "float64")
+    jax.config.update("jax_default_matmul_precision", "highest")
+    data = {name: jnp.asarray(values) for name, values in case.data.items()}
+
+    def anneal(key, target_ess, moves, steps):
+        def temperature(now):
+            state, step_size, log_evidence, key = now
+            settings = {
+                "step_size": step_size,
+                "inverse_mass_matrix": jnp.cov(state.particles.T, aweights=state.weights),
+                "num_integration_steps": steps,
+            }
+            smc = blackjax.adaptive_tempered_smc(
+                lambda q: -0.5 * jnp.sum((q / case.prior_scale) ** 2),
+                lambda q: case.terms(jnp, q, **data).sum(),
+                blackjax.hmc.build_kernel(),
+                blackjax.hmc.init,
+                extend_params(settings),
+                resampling.systematic,
+                target_ess,
+                num_mcmc_steps=moves,
+            )
+            key, own = jax.random.split(key)
+            state, info = smc.step(own, state)
+            step_size *= jnp.exp(info.update_info.acceptance_rate.mean() - 0.8)
+            return state, step_size, log_evidence + info.log_likelihood_increment, key
+
+        key, own = jax.random.split(key)
+        state = blackjax.tempered_smc.init(case.prior_scale * jax.random.normal(own, (particles, case.dim)))
+        start = state, jnp.asarray(0.5 * case.dim**-0.25), jnp.zeros(()), key
+        return jax.lax.while_loop(lambda now: now[0].tempering_param < 1, temperature, start)[2]
+
+    compiled = jax.jit(anneal, static_argnums=(1, 2, 3))
+    for settings in BLACKJAX_SETTINGS:
+
+        def run(seed: int, settings: tuple = settings) -> float:
+            return float(compiled(jax.random.key(seed), *settings))
+
+        yield Runs.of(f"BlackJAX {settings}", run, count)
+
+
+def run_pymc(case: Case, count: int) -> Runs:
+    """Its chains are independent runs, made side by side. A tiny run's time stands for its compiling."""
+    import pymc as pm
+    import pytensor.tensor as pt
+
+    logging.getLogger("pymc").setLevel(logging.ERROR)
+    options = {"chains": count, "cores": len(os.sched_getaffinity(0)), "progressbar": False}
+    with pm.Model():
+        pm.Potential("y", case.terms(pt, pm.Normal("q", 0, case.prior_scale, shape=case.dim), **case.data))
+        seconds = []
+        for draws in 3 * case.dim, 3 * case.dim, 2000:
+            began = time.perf_counter()
+            trace = pm.sample_smc(draws, **options, compute_convergence_checks=False, random_seed=1)
+            seconds.append(time.perf_counter() - began)
+    stages = [
+        np.hstack(list(chain)).astype(float) for chain in trace.sample_stats["log_marginal_likelihood"].values
+    ]
+    estimates = [each[np.isfinite(each)][-1] for each in stages]
+    return Runs("pm.sample_smc", (seconds[2] - seconds[1]) / count, np.array(estimates))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--models", nargs="+", choices=cases(), default=list(cases()))
+    parser.add_argument("--peers", nargs="*", choices=["blackjax", "pymc"], default=["blackjax", "pymc"])
+    parser.add_argument("--seeds", type=int, default=50)
+    parser.add_argument("--peer-seeds", type=int, default=20)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    with mx.connect(device=options.device) as mw:
+        print(mw.info().device)
+        for name in options.models:
+            case = cases()[name]
+            ours, post, errors = run_ours(mw, case, options.seeds)
+            covered = (np.abs(ours.log_evidences - ours.log_evidences.mean()) < 2 * errors).mean()
+            print(f"{name}: {post.precision} {post.path}; two errors reach the mean in {covered:.0%} of runs")
+            print(f"  {ours}", flush=True)
+            peers = []
+            if "blackjax" in options.peers:
+                particles = post.num_chains * post.num_draws
+                peers.append(run_blackjax(case, options.peer_seeds, particles, post.precision))
+            if "pymc" in options.peers:
+                peers.append([run_pymc(case, options.peer_seeds)])
+            for runs in (runs for peer in peers for runs in peer):
+                print(f"  {runs}: {runs.cost / ours.cost:.1f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
