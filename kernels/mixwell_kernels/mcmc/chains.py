@@ -101,13 +101,18 @@ class Chains:
     def _lay_out(self, team: int | None, path: str | None) -> None:
         if not team:
             path, team = choose_placement(
-                self.target, self.count, self.backend, self.state.sampler.step_cost, path
+                self.inner_target, self.count, self.backend, self.state.sampler.step_cost, path
             )
         self.state.path, self.state.team = path or "fused", team
 
     @property
     def dtype(self) -> torch.dtype:
         return self.state.positions.dtype
+
+    @property
+    def inner_target(self) -> Target:
+        """What the sampler runs."""
+        return self.standardization.inner if self.standardization else self.target
 
     def user_density(self) -> Density:
         """Float64, over the user's coordinates, until the next call of `density`."""
@@ -119,8 +124,9 @@ class Chains:
         """Over the inner coordinates, as they are now."""
         if dtype not in self._densities:
             placement = Placement(self.state.path, self.state.team)
-            target = self.standardization.inner if self.standardization else self.target
-            self._densities[dtype] = compile_density(target, self.backend, placement, self.count, dtype)
+            self._densities[dtype] = compile_density(
+                self.inner_target, self.backend, placement, self.count, dtype
+            )
         self._densities[dtype].tune(self.state.tuned)
         return self._densities[dtype]
 

@@ -92,7 +92,7 @@ class ChainSet(Resource):
             probe.verify(chains.user_density())
             return
         # Groups have their workers' paths and teams. This is the density that found their starting points.
-        target, backend = chains.target, chains.backend
+        target, backend = chains.inner_target, chains.backend
         placement = choose_placement(target, chains.count, backend, chains.state.sampler.step_cost)
         probe.verify(compile_density(target, backend, placement, chains.count, torch.float64))
 

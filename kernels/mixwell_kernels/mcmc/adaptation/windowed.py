@@ -146,7 +146,9 @@ def _standardizing_windows(chains: Chains, windows: list[Window]) -> set[int]:
         return set()
     own, pooled = ([k for k, x in enumerate(windows) if x.learns == kind] for kind in ("own", "pooled"))
     # The sooner a funnel goes, the shorter the trajectories. But each chain then needs its own scales anew.
-    is_costly = chains.target.instructions(1) >= _COSTLY_INSTRUCTIONS  # otherwise a fit outlasts a window
+    is_costly = (
+        chains.inner_target.instructions(1) >= _COSTLY_INSTRUCTIONS
+    )  # otherwise a fit outlasts a window
     all_fitted = (k for k in own[2:-1] if fitted_chains(windows[k].length, chains.target.dim) >= chains.count)
     early = list(all_fitted) if is_costly else []
     return {*early, *(pooled[:-1] or pooled)}
