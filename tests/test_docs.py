@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
         "docs/models.md",
         "docs/graph.md",
         "docs/sampling.md",
+        pytest.param("docs/hard-posteriors.md", marks=pytest.mark.long),
         pytest.param("docs/mixtures.md", marks=pytest.mark.long),
         "docs/variational.md",
         "docs/importance.md",

@@ -29,6 +29,17 @@ def test_a_start_that_is_billions_of_nats_down_reaches_the_posterior(mw):
     assert not post.warnings
 
 
+def test_a_repeat_has_the_same_bits_and_other_data_have_others(mw):
+    def run(shift):
+        target = geometries.groups()
+        target.data["y"] = geometries.EFFECTS + shift
+        return mw.sample(target, 4, 50, 200, seed=8)["theta"]
+
+    first, other, repeat = run(0.0), run(3.0), run(0.0)
+    np.testing.assert_array_equal(repeat, first)
+    assert other.mean() - first.mean() > 2
+
+
 def test_an_explicit_nuts_keeps_its_meaning(mw):
     post = mw.sample(geometries.funnel(), chains=16, sampler=mx.NUTS(), seed=1)
     assert post.divergences and not post.reparameterized and "step_halvings" not in post.stats

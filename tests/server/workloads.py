@@ -64,6 +64,13 @@ def sampling(client):
         yield step_size, client.keep(post, lambda mw, id: mw.draws(id)["x"], post["x"])
 
 
+def tempering(client):
+    for seed in itertools.count():
+        post = client.mw.sample(GAUSSIAN, 4, 150, sampler=mx.SMC(100), seed=seed)
+        post.keep()
+        yield post.log_evidence, client.keep(post, lambda mw, id: mw.draws(id)["x"], post["x"])
+
+
 def streaming(client):
     chains = client.mw.create_chains(GAUSSIAN, 16, seed=2)
     while True:
@@ -114,4 +121,15 @@ def approximating(client):
         yield client.keep(fit, lambda mw, id: mw.vi_fit(id).elbo_trace, fit.elbo_trace)
 
 
-SCRIPTS = stepping, stepping_wide, sampling, streaming, uploading, updating, batching, training, approximating
+SCRIPTS = (
+    stepping,
+    stepping_wide,
+    sampling,
+    tempering,
+    streaming,
+    uploading,
+    updating,
+    batching,
+    training,
+    approximating,
+)

@@ -10,9 +10,12 @@ import torch
 from mixwell_kernels.compiler.rewrites.hierarchies import Hierarchy, find_hierarchies
 from mixwell_kernels.compiler.rewrites.priors import Span
 from mixwell_kernels.compiler.rewrites.standardized import standardize
-from mixwell_kernels.density.choice import compile_for_points
+from mixwell_kernels.density.base import LEAPFROG_COST, usual_points
+from mixwell_kernels.density.choice import MAX_FUSED_DIM, choose_placement, compile_for_points
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.runtime import Backend
+
+_MANY_POINTS = 1 << 16  # as a block of draws has
 
 
 class Effects(NamedTuple):
@@ -27,24 +30,18 @@ class Effects(NamedTuple):
 class Standardization:
     """`tuned` vectors are float64. For each hierarchy they hold a switch, precisions and observations."""
 
-    def __init__(self, target: Target, hierarchies: list[Hierarchy], backend: Backend) -> None:
-        self._target, self.hierarchies = target, hierarchies
+    def __init__(self, target: Target, hierarchies: list[Hierarchy]) -> None:
+        self._model, self.hierarchies = target.model, hierarchies
         rewritten = standardize(target.model, hierarchies)
-        self.inner = Target(rewritten.model)
-        # Compiled, so that a draw's bits do not depend on how many are mapped at once.
-        self._mapping = compile_for_points(Target(rewritten.mapping), backend)
+        self.inner, self.mapping = Target(rewritten.model), Target(rewritten.mapping)
         self.inner.start = target.start
         self._sizes = [node.size for node in rewritten.model.tuned]
         self.size = sum(self._sizes)
 
     @classmethod
-    def of(cls, target: Target, backend: Backend) -> "Standardization | None":
+    def of(cls, target: Target) -> "Standardization | None":
         hierarchies = target.analysed(find_hierarchies)
-        return cls(target, hierarchies, backend) if hierarchies else None
-
-    def prepare(self) -> None:
-        """Start compiling."""
-        self._mapping.prepare(self._mapping.evaluate_kernel)
+        return cls(target, hierarchies) if hierarchies else None
 
     def non_centred(self) -> torch.Tensor:
         """The tuned values that suit the prior."""
@@ -69,20 +66,14 @@ class Standardization:
 
     def names(self, tuned: torch.Tensor | None) -> list[str]:
         """Of the parameters that it changes."""
-        return list(dict.fromkeys(self._target.model.parameter_at(x.start)[0] for x in self.spans(tuned)))
-
-    def to_user(self, inner: torch.Tensor, tuned: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Points shaped (..., dim) in the user's coordinates, and the log Jacobians of the change."""
-        self._mapping.tune(tuned)
-        log_jacobians, points = self._mapping.evaluate(inner.reshape(-1, self._target.dim))
-        return points.to(inner.dtype).view(inner.shape), log_jacobians.view(inner.shape[:-1])
+        return list(dict.fromkeys(self._model.parameter_at(x.start)[0] for x in self.spans(tuned)))
 
     def effects(self, positions: torch.Tensor) -> list[Effects]:
         """At the user's positions."""
         nodes = [
             node for x in self.hierarchies for node in (x.prior.location, x.prior.scale, x.location, x.scale)
         ]
-        values = iter(self._target.interpreter(positions.device).evaluate(nodes, positions))
+        values = iter(self._model.interpreter(positions.device).evaluate(nodes, positions))
         found = []
         for each in self.hierarchies:
             centre, width, location, scale = (
@@ -128,6 +119,28 @@ class Standardization:
             fitted += [gradients.new_ones(1), *_observation(at, slopes)]
         # Both precisions must make the same change.
         return torch.cat(fitted).float().nan_to_num(0.0, 0.0, 0.0).double()
+
+
+class UserCoordinates:
+    """Maps inner points to the user's. It is compiled, so that bits do not depend on how many go at once."""
+
+    def __init__(self, standardization: Standardization, backend: Backend) -> None:
+        mapping = standardization.mapping
+        path = "fused" if mapping.dim <= MAX_FUSED_DIM else None
+        placement = choose_placement(
+            mapping, _MANY_POINTS if path else usual_points(backend), backend, LEAPFROG_COST, path
+        )
+        self._density = compile_for_points(mapping, backend, placement=placement)
+
+    def prepare(self) -> None:
+        """Start compiling."""
+        self._density.prepare(self._density.evaluate_kernel)
+
+    def __call__(self, inner: torch.Tensor, tuned: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of points shaped (..., dim). Also the log Jacobians of the change."""
+        self._density.tune(tuned)
+        log_jacobians, points = self._density.evaluate(inner.reshape(-1, inner.shape[-1]))
+        return points.to(inner.dtype).view(inner.shape), log_jacobians.view(inner.shape[:-1])
 
 
 def _observation(at: Effects, slopes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from mixwell_kernels import compiler
-from mixwell_kernels.compiler import Interpreter, Lowered, Model, Statement
+from mixwell_kernels.compiler import Lowered, Model, Statement
 from mixwell_kernels.runtime.loaded import Loaded, LoadedWriter
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Target:
         self.model, self.dim = model, model.graph.dim
         self.moments: tuple[torch.Tensor, torch.Tensor] | None = None  # exact means and deviations, if known
         self.start: NDArray[Any] | None = None  # a position that the model's author starts from
-        self._interpreters = {torch.device("cpu"): model.host}
+        self._derived: dict[Callable[[Target], Any], Any] = {}
         self._codes: dict[tuple[int, bool, int | None], DensityCode] = {}
         self._instructions: dict[int, float] = {}
         self.analysed = functools.cache(lambda analysis: analysis(model))  # runs each analysis of it once
@@ -67,10 +69,11 @@ class Target:
         points = random.uniform(-2, 2, (count, self.dim))
         return points if self.start is None else self.start + points / 2
 
-    def interpreter(self, device: torch.device) -> Interpreter:
-        if device not in self._interpreters:
-            self._interpreters[device] = Interpreter(device)
-        return self._interpreters[device]
+    def derived(self, build: Callable[["Target"], T]) -> T:
+        """Built once. It must not refer back to this target, which would then outlive its last user."""
+        if build not in self._derived:
+            self._derived[build] = build(self)
+        return self._derived[build]
 
     def outputs(
         self, names: Sequence[str], positions: torch.Tensor, terms: bool = False
@@ -79,5 +82,5 @@ class Target:
         model, device = self.model, positions.device
         known = {t.name: t.node for t in model.terms if t.role == "likelihood"} if terms else model.variables
         nodes = [known[name] for name in names]
-        values = self.interpreter(device).evaluate(nodes, positions.reshape(-1, self.dim))
+        values = model.interpreter(device).evaluate(nodes, positions.reshape(-1, self.dim))
         return [value.reshape((*positions.shape[:-1], *value.shape[1:])) for value in values]

@@ -15,7 +15,7 @@ from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.choice import Placement, choose_placement, compile_density
 from mixwell_kernels.density.modes.climb import prepare_climb
 from mixwell_kernels.density.precision import CHAIN_TOLERANCE, PRECISIONS, SAMPLING_TOLERANCE
-from mixwell_kernels.density.standardization import Standardization
+from mixwell_kernels.density.standardization import Standardization, UserCoordinates
 from mixwell_kernels.density.start import find_start
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import InputError
@@ -47,7 +47,7 @@ class Chains:
         self.accepted = torch.zeros(self.count, dtype=torch.bool, device=backend.device)
         self.cancel_flag = CancelFlag(backend.device)
         self._densities: dict[torch.dtype, Density] = {}
-        self.standardization = Standardization.of(target, backend) if state.sampler.standardizes else None
+        self.standardization = target.derived(Standardization.of) if state.sampler.standardizes else None
 
     @classmethod
     def create(
@@ -91,7 +91,7 @@ class Chains:
         if precision == "auto" and len(os.sched_getaffinity(0)) >= _SPARE_CORES:
             chains.prepare(torch.float64)  # a warm-up often needs it at first, and should not wait
         if chains.standardization:
-            chains.standardization.prepare()
+            chains._user_coordinates.prepare()
         if sampler.searches_for_modes:
             prepare_climb(backend)
         state.positions, state.warnings = find_start(chains.density(torch.float64), count, seed, init)
@@ -122,19 +122,30 @@ class Chains:
 
     def density(self, dtype: torch.dtype) -> Density:
         """Over the inner coordinates, as they are now."""
+        self._untuned_density(dtype).tune(self.state.tuned)
+        return self._densities[dtype]
+
+    def _untuned_density(self, dtype: torch.dtype) -> Density:
         if dtype not in self._densities:
             placement = Placement(self.state.path, self.state.team)
             self._densities[dtype] = compile_density(
                 self.inner_target, self.backend, placement, self.count, dtype
             )
-        self._densities[dtype].tune(self.state.tuned)
+
         return self._densities[dtype]
+
+    @functools.cached_property
+    def _user_coordinates(self) -> UserCoordinates:
+        assert self.standardization is not None
+        # The order in which a graph grows decides the order of its sums, so it is the same after a restart.
+        self._untuned_density(self.dtype)
+        return UserCoordinates(self.standardization, self.backend)
 
     def to_user(self, inner: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Points shaped (..., dim) in the user's coordinates, and the log Jacobians of the change."""
         if self.standardization is None or self.state.tuned is None:
             return inner, 0.0
-        return self.standardization.to_user(inner, self.state.tuned)
+        return self._user_coordinates(inner, self.state.tuned)
 
     def update_positions(self) -> None:
         if self.state.inner_positions is not None:
@@ -145,7 +156,7 @@ class Chains:
         if state.tuned is None:
             return
         if self.standardization and self.standardization.size == len(state.tuned):
-            mapped = self.standardization.to_user(state.inner, state.tuned)[0]
+            mapped = self._user_coordinates(state.inner, state.tuned)[0]
             if torch.allclose(mapped, state.positions.to(mapped), rtol=1e-5, atol=1e-8):
                 return
         state.tuned, state.inner_positions, state.reparameterized = None, None, []

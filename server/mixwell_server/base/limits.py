@@ -5,7 +5,7 @@ from mixwell_kernels.compiler import limits as compiler
 from mixwell_kernels.importance import estimate
 from mixwell_kernels.importance.tally import MAX_RESAMPLED
 from mixwell_kernels.mcmc import chains
-from mixwell_kernels.mcmc.samplers import hmc, nuts
+from mixwell_kernels.mcmc.samplers import hmc, nuts, smc
 from mixwell_kernels.mixture.limits import LIMITS as GMM_LIMITS
 from mixwell_kernels.runtime.child import COMPILE_SECONDS
 from mixwell_kernels.vae import draws as latent_draws
@@ -39,6 +39,8 @@ LIMITS = {
     "chain_iterations": chains.MAX_ITERATIONS,
     "hmc_num_steps": hmc.MAX_STEPS,
     "nuts_max_depth": nuts.MAX_DEPTH,
+    "smc_particles": smc.MAX_PARTICLES,
+    "smc_moves": smc.MAX_MOVES,
     "model_dim": compiler.MAX_DIM,
     "graph_nodes": compiler.MAX_NODES,
     "graph_node_axes": compiler.MAX_AXES,

@@ -14,6 +14,7 @@ from mixwell_server.calls.ledger import Ledger
 from mixwell_server.cluster.pool import Hardware, Pool
 from mixwell_server.jobs.job import Job
 from mixwell_server.jobs.runner import Runner
+from mixwell_server.resources.recent_targets import RecentTargets
 from mixwell_server.resources.registry import Registry
 from mixwell_server.resources.retention import Retention
 from mixwell_server.store.folder import Store
@@ -56,6 +57,7 @@ class Core:
         self.store = Store(folder) if folder else None
         self.registry = Registry(self.hardware, self.store, retention)
         self.ledger = Ledger(self.store)
+        self.recent_targets = RecentTargets()
         self.time_slices = TimeSlices(2 if backend.gpu else max(2, backend.processors // 4))
         self.faults = Faults(backend)
         self.admission = Admission(self.faults)

@@ -50,7 +50,10 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
     count = request.count or (usual if given is None else given)
     check_range("chains", count, 1, MAX_CHAINS)
     spec, probe = decode_target(call, request.target), decode_probe(call, request.target)
-    target = spec.build()
+    key = call.core.recent_targets.key(
+        spec, (call.owner, sampler, count, precision, bool(request.init_fit_id))
+    )
+    target = call.core.recent_targets.find(key) or spec.build()
     require_memory(call.device, count * target.dim * _COORDINATE_BYTES, f"{count:,} chains", "use fewer")
     if planned:
         plan, dtype = request.plan, likely_dtype(precision, call.backend)
@@ -75,6 +78,7 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         chains.prepare(likely_dtype(precision, call.backend) if planned else None).result()
     # A plan means that a warm-up and a later check are coming; otherwise this may be the only check.
     rounding = [] if planned else chains.precision_warnings()
+    call.core.recent_targets.add(key, target)
     made = ChainSet(spec, chains)
     made.temporary = request.probe_follows
     response = pb.CreateChainsResponse(chains=_describe(call, call.add(made)))

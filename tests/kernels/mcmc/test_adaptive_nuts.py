@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 from mixwell_kernels.density.fused.density import FusedDensity
+from mixwell_kernels.density.standardization import UserCoordinates
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.samplers.adaptive_nuts import AdaptiveNuts
 from mixwell_kernels.mcmc.samplers.nuts import Nuts
@@ -100,10 +101,12 @@ def test_the_change_of_variables_is_a_bijection_with_the_right_jacobian(device, 
     change, dim = chains.standardization, chains.target.dim
     tuned = random_points(1, change.size, 1)[0].square().index_fill(0, torch.tensor([0]), 1).to(device)
     inner = random_points(3, dim).to(device)
-    points, log_jacobians = change.to_user(inner, tuned)
+    points, log_jacobians = UserCoordinates(change, chains.backend)(inner, tuned)
     torch.testing.assert_close(change.to_inner(points, change.effects(points), tuned), inner)
     steps = 1e-6 * torch.eye(dim, dtype=torch.float64, device=device)
-    up, down = (change.to_user(inner[:, None] + sign * steps, tuned)[0] for sign in (1, -1))
+    up, down = (
+        UserCoordinates(change, chains.backend)(inner[:, None] + sign * steps, tuned)[0] for sign in (1, -1)
+    )
     torch.testing.assert_close(((up - down) / 2e-6).slogdet()[1], log_jacobians, rtol=1e-6, atol=1e-6)
     written = chains.user_density().evaluate(points)[0]
     chains.state.tuned = tuned

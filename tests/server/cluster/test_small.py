@@ -42,6 +42,11 @@ def test_workers_give_what_one_server_gives(mw):
             assert post.path == "fused+ray" and re.fullmatch(where, post.device)
             assert post.num_chains == (64 if on_gpu else 4)
             assert head.metric("mixwell_draws_total") == post.num_chains * (1000 if on_gpu else 1500)
+            particles = spread.sample(GAUSSIAN, sampler=mx.SMC(250), draws=300, seed=1)
+            assert abs(particles.log_evidence) < 5 * particles.log_evidence_error and not particles.warnings
+            assert (
+                len(set(particles.group_log_evidences)) == particles.num_chains and "+ray" in particles.path
+            )
         samples = head.samples()
     exposed = {
         s.name for s in samples if s.name.startswith("mixwell_ray") and not s.name.endswith("_created")

@@ -32,6 +32,12 @@ class Model:
     host: Interpreter = field(default_factory=lambda: Interpreter(torch.device("cpu")))  # keeps folded data
     as_written: "Model | None" = None  # the client's own terms, if rewrites/tails.py has changed them
     tuned: tuple[Node, ...] = ()
+    _interpreters: dict[torch.device, Interpreter] = field(default_factory=dict)
+
+    def interpreter(self, device: torch.device) -> Interpreter:
+        return (
+            self.host if device.type == "cpu" else self._interpreters.setdefault(device, Interpreter(device))
+        )
 
     def add_tuned(self, shape: Shape, initial: float) -> Node:
         """Numbers that `Density.tune` can change between launches. To the interpreter they stay `initial`."""

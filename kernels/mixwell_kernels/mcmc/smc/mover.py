@@ -7,6 +7,7 @@ from collections.abc import Generator
 import numpy as np
 import torch
 
+from mixwell_kernels.density.standardization import UserCoordinates
 from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metric
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.samplers.smc import Smc
@@ -27,8 +28,11 @@ _POWER_ITERATIONS = 4
 class Mover:
     """`chains` has one chain for each particle, group after group. The pilot is the first group."""
 
-    def __init__(self, path: TemperedPath, chains: Chains, sampler: Smc, groups: int) -> None:
+    def __init__(
+        self, path: TemperedPath, to_user: UserCoordinates | None, chains: Chains, sampler: Smc, groups: int
+    ) -> None:
         self.path, self.chains, self.state = path, chains, chains.state
+        self._to_user = to_user
         self.shape = groups + 1, chains.count // (groups + 1)
         self._target_accept, dim = sampler.target_accept, chains.target.dim
         self._pilot = min(self.shape[1], _PILOT_POINTS, max(_PILOT_ELEMENTS // dim, 2 * _FEWEST_MOVED))
@@ -98,9 +102,9 @@ class Mover:
 
     def to_user(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Float64 points in the user's coordinates, and the log Jacobians of the change."""
-        if self.path.standardization is None or self.standardizing is None:
+        if self._to_user is None or self.standardizing is None:
             return points.double(), 0.0
-        return self.path.standardization.to_user(points.double(), self.standardizing)
+        return self._to_user(points.double(), self.standardizing)
 
     def to_inner(self, points: torch.Tensor) -> torch.Tensor:
         """From the user's coordinates, in the precision that is in use."""

@@ -12,6 +12,7 @@ from mixwell_kernels.density.base import LEAPFROG_COST, Density
 from mixwell_kernels.density.choice import choose_placement, compile_for_points
 from mixwell_kernels.density.modes.search import search_bytes
 from mixwell_kernels.density.precision import likely_dtype
+from mixwell_kernels.density.standardization import UserCoordinates
 from mixwell_kernels.mcmc.adaptation.other_modes import search_for_modes
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, Chains
 from mixwell_kernels.mcmc.metric import Metric
@@ -41,9 +42,14 @@ class Particles(Chains):
         assert isinstance(self.state.sampler, Smc)
         return self.state.sampler
 
-    @functools.cached_property
+    @property
     def _path(self) -> TemperedPath:
-        return TemperedPath(self.target, self.backend)
+        self.target.instructions(1)  # the graph must grow in the same order after a restart
+        return self.target.derived(TemperedPath)
+
+    @functools.cached_property
+    def _to_user(self) -> UserCoordinates | None:
+        return self._path.standardization and UserCoordinates(self._path.standardization, self.backend)
 
     @property
     def _total(self) -> int:
@@ -101,10 +107,11 @@ class Particles(Chains):
     def _with_mover(
         self, work: Callable[[Mover], Generator[Trace, None, None]]
     ) -> Generator[Trace, None, None]:
+        self.prepare()
         chains = self._movers
         idle, chains.state = chains.state, self._mover_state(chains.state.positions.to(self.dtype))
         try:
-            yield from work(Mover(self._path, chains, self._sampler, self.count))
+            yield from work(Mover(self._path, self._to_user, chains, self._sampler, self.count))
         finally:
             chains.state = idle
 
@@ -113,8 +120,8 @@ class Particles(Chains):
         compiling = chains.prepare(dtype)
         for each in dict.fromkeys([dtype, torch.float64]):
             chains.density(each).prepare(chains.density(each).evaluate_kernel)
-        if self._path.standardization:
-            self._path.standardization.prepare()
+        if self._to_user:
+            self._to_user.prepare()
         return compiling
 
     def warm_up_bytes(self, iterations: int) -> int:

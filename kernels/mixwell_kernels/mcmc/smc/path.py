@@ -13,7 +13,6 @@ from mixwell_kernels.compiler.rewrites.tempered import find_prior, tempered
 from mixwell_kernels.density.spread import Spread, spread_of
 from mixwell_kernels.density.standardization import Standardization
 from mixwell_kernels.density.target import Target
-from mixwell_kernels.runtime import Backend
 
 WIDE_SCALE = 10.0  # of the reference, at least, where there is no prior
 # This share of the reference's precision stays beside the prior, and fades as the likelihood comes in.
@@ -28,11 +27,11 @@ class TemperedPath:
     the posterior. Hierarchies are standardized all along, since a hierarchical prior is a funnel.
     """
 
-    def __init__(self, target: Target, backend: Backend) -> None:
+    def __init__(self, target: Target) -> None:
         model, spread = target.model, spread_of(target)
         prior = find_prior(model, torch.from_numpy(spread.centres), torch.from_numpy(spread.scales))
         hierarchies = [each for each in target.analysed(find_hierarchies) if each.prior.term in prior.terms]
-        self.standardization = Standardization(target, hierarchies, backend) if hierarchies else None
+        self.standardization = Standardization(target, hierarchies) if hierarchies else None
         inner = self.standardization.inner.model if self.standardization else model
         sizes = [node.size for node in model.parameters.values()]
         has_prior = np.repeat([name in prior.parameters for name in model.parameters], sizes)
