@@ -19,7 +19,7 @@ import torch
 import mixwell as mx
 
 # target_ess, moves at each temperature, and leapfrog steps in a move
-BLACKJAX_SETTINGS = [(0.5, 10, 10), (0.5, 3, 4), (0.9, 1, 4)]
+BLACKJAX_SETTINGS = [(0.5, 10, 4), (0.9, 3, 4), (0.95, 1, 4)]
 LOG_ROOT_2PI = 0.5 * float(np.log(2 * np.pi))
 
 
