@@ -1,6 +1,7 @@
 """SMC against BlackJAX's and PyMC's, at equal error in the log evidence.
 
-An error falls as the square root of the work, so the measure is time times squared error, over many seeds.
+An error falls as the square root of the work, so the measure is time times mean squared error, over many
+seeds. The truth comes from importance sampling around the posterior's peaks, in NumPy and SciPy.
 Compiling is left out on both sides. Ours is the whole call, on default settings. BlackJAX runs on the same
 device, in the same precision, at the best of several settings. PyMC runs on the cores, on its defaults.
 """
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import optimize, special, stats
 
 import mixwell as mx
 
@@ -31,6 +33,7 @@ class Case:
     prior_scale: float
     terms: Callable
     data: dict[str, np.ndarray]
+    modes: int = 1  # all alike, and far apart
 
 
 def cases() -> dict[str, Case]:
@@ -57,9 +60,31 @@ def cases() -> dict[str, Case]:
         ),
         "logistic": Case(12, 3, logistic, {"x": long, "y": successes}),
         "mixture": Case(
-            4, 3, mixture, {"y": random.choice([-2.0, 0.5, 3], 200) + 0.6 * random.normal(size=200)}
+            4, 3, mixture, {"y": random.choice([-2.0, 0.5, 3], 200) + 0.6 * random.normal(size=200)}, modes=6
         ),
     }
+
+
+def true_evidence(case: Case, draws: int = 100_000) -> tuple[float, float]:
+    """With its standard error."""
+
+    def log_density(q: np.ndarray) -> np.ndarray:
+        """Of points in columns."""
+        data = {name: x[:, None] if x.ndim == 1 else x for name, x in case.data.items()}
+        return stats.norm(0, case.prior_scale).logpdf(q).sum(0) + case.terms(np, q, **data).sum(0)
+
+    starts = np.random.default_rng(0).normal(size=(case.modes, case.dim))
+    peak = min(
+        (optimize.minimize(lambda q: -log_density(q[:, None])[0], x) for x in starts), key=lambda x: x.fun
+    )
+    mean, covariance, random = peak.x, peak.hess_inv, np.random.default_rng(0)
+    for count in draws // 10, draws // 10, draws:  # each round's weighted draws shape the next
+        proposal = stats.multivariate_t(mean, covariance, df=20, seed=random)
+        points = proposal.rvs(count)
+        heights = np.concatenate([log_density(part.T) for part in np.split(points, count // 1000)])
+        weights = special.softmax(log_weights := heights - proposal.logpdf(points))
+        mean, covariance = weights @ points, np.cov(points.T, aweights=weights)
+    return special.logsumexp(log_weights) + np.log(case.modes / draws), np.sqrt(weights @ weights - 1 / draws)
 
 
 @dataclass(frozen=True)
@@ -75,16 +100,14 @@ class Runs:
         estimates = np.array([run(seed) for seed in range(count)])
         return cls(label, (time.perf_counter() - began) / count, estimates)
 
-    @property
-    def cost(self) -> float:
-        """The seconds to an error of 0.01. Bias is left out, which favours a side that has some."""
-        return self.seconds * self.log_evidences.var(ddof=1) / 0.01**2
+    def cost(self, truth: float) -> float:
+        """The seconds to an error of 0.01."""
+        return self.seconds * np.square(self.log_evidences - truth).mean() / 0.01**2
 
-    def __str__(self) -> str:
-        mean, sd = self.log_evidences.mean(), self.log_evidences.std(ddof=1)
-        return (
-            f"{self.label:34}{self.seconds:8.3f} s {mean:10.3f} ± {sd:.4f}, so {self.cost:9.3f} s for ± 0.01"
-        )
+    def row(self, truth: float) -> str:
+        bias, sd = self.log_evidences.mean() - truth, self.log_evidences.std(ddof=1)
+        errors = f"bias {bias:7.4f}, sd {sd:.4f}"
+        return f"  {self.label:24}{self.seconds:7.3f} s, {errors}: {self.cost(truth):8.2f} s to 0.01"
 
 
 def run_ours(mw: mx.Connection, case: Case, count: int) -> tuple[Runs, mx.Posterior, np.ndarray]:
@@ -191,9 +214,12 @@ def main() -> None:
         for name in options.models:
             case = cases()[name]
             ours, post, errors = run_ours(mw, case, options.seeds)
-            covered = (np.abs(ours.log_evidences - ours.log_evidences.mean()) < 2 * errors).mean()
-            print(f"{name}: {post.precision} {post.path}; two errors reach the mean in {covered:.0%} of runs")
-            print(f"  {ours}", flush=True)
+            truth, error = true_evidence(case)
+            covered = (np.abs(ours.log_evidences - truth) < 2 * errors).mean()
+            print(
+                f"{name}: {truth:.4f} ± {error:.4f}; {post.precision} {post.path}; covered in {covered:.0%}"
+            )
+            print(ours.row(truth), flush=True)
             peers = []
             if "blackjax" in options.peers:
                 particles = post.num_chains * post.num_draws
@@ -201,7 +227,7 @@ def main() -> None:
             if "pymc" in options.peers:
                 peers.append([run_pymc(case, options.peer_seeds)])
             for runs in (runs for peer in peers for runs in peer):
-                print(f"  {runs}: {runs.cost / ours.cost:.1f}x", flush=True)
+                print(f"{runs.row(truth)}, {runs.cost(truth) / ours.cost(truth):.1f}x", flush=True)
 
 
 if __name__ == "__main__":

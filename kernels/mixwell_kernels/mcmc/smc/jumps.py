@@ -21,6 +21,7 @@ MAX_MODES = 16
 _EXAMINED = 32  # peaks
 _NEGLIGIBLE = 12.0  # nats below the heaviest mode
 _PRIOR_DRAWS = 64
+_ELEMENTS = 1 << 23  # of points times modes, at once
 _NARROWING = 0.05  # a guess at a mode's width, from the prior's
 
 
@@ -57,20 +58,18 @@ class Jumps:
 
     def _locate(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each point's mode, and its place there as standard scores."""
-        modes, scores = points.new_zeros(len(points), dtype=torch.int64), torch.zeros_like(points)
-        least = points.new_full((len(points),), math.inf)
-        for number, (mean, whitener) in enumerate(zip(self._means, self._whiteners, strict=True)):
-            own = (points - mean) @ whitener
-            nearer = (distances := torch.linalg.vector_norm(own, dim=1)) < least
-            modes, least = modes.masked_fill(nearer, number), distances.where(nearer, least)
-            scores = own.where(nearer[:, None], scores)
-        return modes, scores
+        scores = (points @ self._whiteners).sub_(self._means[:, None] @ self._whiteners)
+        modes = torch.linalg.vector_norm(scores, dim=2).argmin(0)
+        return modes, scores.take_along_dim(modes[None, :, None], 0)[0]
 
     def propose(self, points: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         """Also the log Jacobians, or -inf where the way back would be another."""
+        parts = [self._propose(x, generator) for x in points.split(_ELEMENTS // self._means.numel())]
+        return torch.cat([x for x, _ in parts]), torch.cat([x for _, x in parts])
+
+    def _propose(self, points: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         count, (sources, scores) = len(self._means), self._locate(points)
         goals = (sources + torch.empty_like(sources).random_(1, count, generator=generator)) % count
-        for number, (mean, root) in enumerate(zip(self._means, self._roots, strict=True)):
-            points = torch.addmm(mean, scores, root).where((goals == number)[:, None], points)
+        points = (scores @ self._roots).take_along_dim(goals[None, :, None], 0)[0] + self._means[goals]
         log_jacobians = self._log_volumes[goals] - self._log_volumes[sources]
         return points, log_jacobians.where(self._locate(points)[0] == goals, -math.inf)

@@ -35,7 +35,7 @@ class Mover:
         self._to_user = to_user
         self.shape = groups + 1, chains.count // (groups + 1)
         self._target_accept, dim = sampler.target_accept, chains.target.dim
-        self._pilot = min(self.shape[1], _PILOT_POINTS, max(_PILOT_ELEMENTS // dim, 2 * _FEWEST_MOVED))
+        self.pilot = min(self.shape[1], _PILOT_POINTS, max(_PILOT_ELEMENTS // dim, 2 * _FEWEST_MOVED))
         self._step_size, self._duration = dim**-0.25, _QUARTER_TURN  # the longest step, and a move's time
         self.standardizing: torch.Tensor | None = None  # the tuned values of the path's standardization
         if path.standardization:
@@ -75,15 +75,15 @@ class Mover:
 
     def tuned_move(self, moves: int, thorough: bool) -> Generator[Trace, None, None]:
         """Then tunes the step size, and if `thorough` the metric and the duration."""
-        before = self.state.positions[: self._pilot].clone() if thorough else None
+        before = self.state.positions[: self.pilot].clone() if thorough else None
         yield from self.move(1)
-        moved, (count, size) = self.chains.accepted[: self._pilot].cpu(), self.steps()
+        moved, (count, size) = self.chains.accepted[: self.pilot].cpu(), self.steps()
         # Rejections go as the square of the step size.
         rejected = max(1 - float(moved.double().mean()), 0.01)
         factor = 0.5 if rejected > 0.7 else math.sqrt((1 - self._target_accept) / rejected)
         self._step_size = math.sqrt(self._step_size * size * min(factor, 2.5)) * min(factor, 1) ** 0.5
         if before is not None and moved.sum() >= _FEWEST_MOVED:
-            ends = torch.stack([before, self.state.positions[: self._pilot]], 1)
+            ends = torch.stack([before, self.state.positions[: self.pilot]], 1)
             gradients = self.evaluate(self.weights, ends.flatten(0, 1))[1].view_as(ends)
             ends, gradients = torch.stack([ends, gradients]).cpu().double()[:, moved]
             self._learn(ends, gradients, count * size)
@@ -131,9 +131,9 @@ class Mover:
             return
         points, likelihood = self.to_user(self.state.positions)[0], torch.zeros_like(self.weights)
         likelihood[1] = self.weights[1]
-        slopes = self.evaluate(likelihood, self.state.positions[: self._pilot])[1].double()
+        slopes = self.evaluate(likelihood, self.state.positions[: self.pilot])[1].double()
         effects, earlier = (
-            standardization.effects(points[: self._pilot]),
+            standardization.effects(points[: self.pilot]),
             self.standardizing.to(points.device),
         )
         self.standardizing = standardization.fit(effects, slopes, earlier, with_prior=False).cpu()

@@ -9,7 +9,7 @@ import torch
 
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.density.base import LEAPFROG_COST, Density
-from mixwell_kernels.density.choice import choose_placement, compile_for_points
+from mixwell_kernels.density.choice import MAX_FUSED_DIM, choose_placement, compile_for_points
 from mixwell_kernels.density.modes.search import search_bytes
 from mixwell_kernels.density.precision import likely_dtype
 from mixwell_kernels.density.standardization import UserCoordinates
@@ -25,8 +25,9 @@ from mixwell_kernels.mcmc.trace import COLUMN, Trace
 from mixwell_kernels.runtime import Kernel
 
 # By default a group has as many particles as these allow, on a GPU and on the CPU.
-_INSTRUCTIONS = {True: 2e10, False: 2e8}  # for one gradient of every particle
+_INSTRUCTIONS = {True: 5e10, False: 2e8}  # for one gradient of every particle
 _ELEMENTS = 1 << 24
+_CACHED_TABLE_BYTES = 400 << 10  # as float64
 _FEWEST, _MOST = 250, {True: 4000, False: 1000}
 _PARTICLE_BYTES, _COORDINATE_BYTES = 256, 96
 
@@ -63,6 +64,9 @@ class Particles(Chains):
             particles = min(max(int(affordable / self.count) // _FEWEST * _FEWEST, _FEWEST), _MOST[gpu])
             state.sampler = dataclasses.replace(self._sampler, particles=particles)
         check_range("the number of particles in all groups", self._total, 1, MAX_CHAINS)
+        # Very many fused teams share each read of data that the nearest cache holds.
+        is_small = gpu and self._path.target.code(32, gpu).table_bytes <= _CACHED_TABLE_BYTES
+        path = path or ("fused" if is_small and target.dim <= MAX_FUSED_DIM else None)
         placement = choose_placement(self._path.target, self._total, self.backend, LEAPFROG_COST, path)
         state.path, state.team = placement.path, team or placement.team
 

@@ -21,7 +21,8 @@ _LEAST_RISE = 1e-30
 _BISECTIONS = 12
 _USUAL_TIME = 2.3  # in moves: the autocorrelation time of the log-likelihood on a normal target
 _SLOWEST_PACE = 0.1
-_PRECISION_PERIOD = 16  # temperatures
+_TUNING_LENGTH = 0.33
+_PRECISION_PERIOD = 32  # temperatures
 _TEMPERING_TOLERANCE = 0.05  # of float32. The last weights come from float64.
 _FLAT = 1e-12  # of the reference. A proper posterior is reached before so little is left.
 
@@ -64,13 +65,14 @@ class Tempering:
 
     def _leg(self, start: torch.Tensor, end: torch.Tensor, is_last: bool) -> Generator[Trace, None, None]:
         mover, reached, left, count = self._mover, 0.0, 1.0, 0
-        # A temperature narrows a coordinate by a share that goes as 1 / sqrt(dim).
-        period = min(max(round(math.sqrt(mover.chains.target.dim)), 2), 5)
+        # A length of the path, in standard deviations, narrows a coordinate by about that over sqrt(2 dim).
+        period = since_tuning = _TUNING_LENGTH * min(max(math.sqrt(mover.chains.target.dim), 2), 5)
         earlier = None  # the pilot's slopes before its last move
         while left:
             slopes = _usable(mover.evaluate(end - start, mover.state.positions)[0])
             pilot = slopes[: mover.shape[1]]
-            both = torch.stack([pilot] if earlier is None else [pilot, earlier]).cpu().numpy()
+            watched = [pilot] if earlier is None else [pilot, earlier]
+            both = torch.stack(watched)[:, :: mover.shape[1] // mover.pilot].cpu().numpy()
             memory = _correlation(*both) if earlier is not None else 0.0
             # Particles lag behind by all the rises that their moves have not yet forgotten. A lag of over
             # a standard deviation would bias every group alike, so slow moves get small rises.
@@ -89,11 +91,14 @@ class Tempering:
             mover.weights = start.lerp(end, reached) if reached < left else end.lerp(start, left)
             if count % _PRECISION_PERIOD == 1:
                 mover.choose_precision(_TEMPERING_TOLERANCE)
-            if is_last and count % period == 0:
+            since_tuning += math.sqrt(-pace * math.log(self._sampler.target_ess))
+            if thorough := since_tuning >= period:
+                since_tuning = 0
+            if is_last and thorough:
                 mover.standardize()
-            if self._jumps and (count % period == 0 or not left):
+            if self._jumps and (thorough or not left):
                 mover.jump(self._jumps, self.generator)
-            yield from mover.tuned_move(self._sampler.moves, thorough=count % period == 0)
+            yield from mover.tuned_move(self._sampler.moves, thorough)
             count, self.temperatures = count + 1, self.temperatures + 1
             if is_last:  # temperatures soon rise by a steady ratio
                 to_come = -math.log(min(reached, 1)) * reached / rise
@@ -135,10 +140,12 @@ def _usable(log_weights: torch.Tensor) -> torch.Tensor:
 
 
 def _correlation(slopes: NDArray[np.float64], earlier: NDArray[np.float64]) -> float:
+    """Or 0, if it is negative or undefined."""
     with np.errstate(all="ignore"):
         finite = np.isfinite(slopes + earlier)
-        found = np.corrcoef(slopes[finite], earlier[finite])[0, 1] if finite.sum() > 2 else 0.0
-    return float(np.nan_to_num(found).clip(min=0))
+        x, y = (each[finite] - each[finite].sum() / finite.sum() for each in (slopes, earlier))
+        found = float(x @ y / np.sqrt((x @ x) * (y @ y)))
+    return found if found > 0 else 0.0
 
 
 def next_rise(slopes: NDArray[np.float64], most: float, target_ess: float) -> float:
