@@ -1,5 +1,6 @@
 """A target as plain values, which can be saved and built again."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,8 +25,8 @@ class TargetSpec:
         tensors = {"weights": mixture.weights, "means": mixture.means, "covariances": mixture.covariances}
         return cls("mixture", {"covariance_type": mixture.covariance_type}, tensors)
 
-    def build(self) -> Target:
-        """Checks a regression or a graph; a mixture was checked when it was made."""
+    def build(self, per_set: Collection[str] = ()) -> Target:
+        """Checks a regression or a graph; a mixture was checked when it was made. See `check_model`."""
         if self.kind == "mixture":
             return mixture_target(Mixture(covariance_type=self.fields["covariance_type"], **self.tensors))
         if self.kind == "regression":
@@ -34,7 +35,7 @@ class TargetSpec:
             NodeSpec(op, tuple(inputs), tuple(attributes), tuple(shape), *rest)
             for op, inputs, attributes, shape, *rest in self.fields["nodes"]
         ]
-        model = check_model(specs, self.tensors, self.fields["terms"], self.fields["variables"])
+        model = check_model(specs, self.tensors, self.fields["terms"], self.fields["variables"], per_set)
         target = Target(with_stable_tails(model))
         if start := self.fields.get("start"):
             target.start = np.array(start)

@@ -3,6 +3,9 @@
 compiler/rewrites/standardized.py has the formulas. *Inner* coordinates are the ones that a sampler moves.
 """
 
+import numpy as np
+from mixwell_kernels.compiler import Node
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,20 +18,25 @@ from mixwell_kernels.density.choice import MAX_FUSED_DIM, choose_placement, comp
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.runtime import Backend
 
+Evaluate = Callable[[Sequence[Node], torch.Tensor], list[torch.Tensor]]  # nodes, at positions
 _MANY_POINTS = 1 << 16  # as a block of draws has
 
 
 class Effects(NamedTuple):
-    """One hierarchy at some points. Each is (points, elements)."""
+    """One hierarchy at some points. Each is (..., points, elements)."""
 
     scores: torch.Tensor
+    prior_locations: torch.Tensor
     prior_scales: torch.Tensor
     locations: torch.Tensor
     scales: torch.Tensor
 
 
 class Standardization:
-    """`tuned` vectors are float64. For each hierarchy they hold a switch, precisions and observations."""
+    """`tuned` vectors are float64. For each hierarchy they hold a switch, precisions and observations.
+
+    Positions are (..., points, dim) and tuned values (..., size), where any leading axis is of data sets.
+    """
 
     def __init__(self, target: Target, hierarchies: list[Hierarchy]) -> None:
         self._model, self.hierarchies = target.model, hierarchies
@@ -51,74 +59,76 @@ class Standardization:
         return tuned
 
     def parts(self, tuned: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
-        """Views of each hierarchy's switch, precisions and observations."""
-        views = tuned.split(self._sizes)
+        """Views of each hierarchy's switch, precisions and observations, with an axis for the points."""
+        views = tuned[..., None, :].split(self._sizes, -1)
         return [views[first : first + 3] for first in range(0, len(views), 3)]
 
-    def switches(self, tuned: torch.Tensor | None) -> list[bool]:
-        if tuned is None:
-            return [False] * len(self.hierarchies)
-        return torch.cat([switch for switch, *_ in self.parts(tuned)]).bool().tolist()
-
     def spans(self, tuned: torch.Tensor | None) -> list[Span]:
-        """The coordinates that it changes."""
-        return [x.span for x, on in zip(self.hierarchies, self.switches(tuned), strict=True) if on]
+        """The coordinates that it changes, in one data set."""
+        switches = [] if tuned is None else torch.cat([switch[0] for switch, *_ in self.parts(tuned)]).tolist()
+        return [each.span for each, on in zip(self.hierarchies, switches, strict=False) if on]
 
     def names(self, tuned: torch.Tensor | None) -> list[str]:
         """Of the parameters that it changes."""
         return list(dict.fromkeys(self._model.parameter_at(x.start)[0] for x in self.spans(tuned)))
 
-    def effects(self, positions: torch.Tensor) -> list[Effects]:
-        """At the user's positions."""
-        nodes = [
-            node for x in self.hierarchies for node in (x.prior.location, x.prior.scale, x.location, x.scale)
-        ]
-        values = iter(self._model.interpreter(positions.device).evaluate(nodes, positions))
-        found = []
-        for each in self.hierarchies:
+    def effects(
+        self, positions: torch.Tensor, evaluate: Evaluate | None = None, chosen: slice = slice(None)
+    ) -> list[Effects]:
+        """At the user's positions. Without `evaluate`, they are (points, dim), and have the model's own data."""
+        hierarchies, found = self.hierarchies[chosen], []
+        nodes = [node for x in hierarchies for node in (x.prior.location, x.prior.scale, x.location, x.scale)]
+        values = iter((evaluate or self._model.interpreter(positions.device).evaluate)(nodes, positions))
+        for each in hierarchies:
             centre, width, location, scale = (
-                next(values).reshape(len(positions), -1).nan_to_num_(x, x, x) for x in (0.0, 1.0, 0.0, 1.0)
+                next(values).reshape(*positions.shape[:-1], -1).nan_to_num_(x, x, x) for x in (0.0, 1.0, 0.0, 1.0)
             )
-            found.append(Effects((positions[:, slice(*each.span)] - centre) / width, width, location, scale))
+            found.append(Effects((positions[..., slice(*each.span)] - centre) / width, centre, width, location, scale))
         return found
 
-    def only(self, chosen: list[bool], tuned: torch.Tensor, others: torch.Tensor | None) -> torch.Tensor:
-        """`tuned` for the chosen hierarchies, and `others` for the rest."""
-        sizes = torch.tensor(self._sizes).view(-1, 3).sum(1)
-        mask = torch.tensor(chosen).repeat_interleave(sizes).to(tuned.device)
-        return torch.where(mask, tuned, 0.0 if others is None else others)
+    def only(self, chosen: torch.Tensor, tuned: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        """`tuned` for the hierarchies that are chosen, along the last axis, and `others` for the rest."""
+        owners = np.repeat(np.arange(len(self._sizes)) // 3, self._sizes)
+        return tuned.where(chosen[..., owners], others)
 
     def to_inner(self, positions: torch.Tensor, effects: list[Effects], tuned: torch.Tensor) -> torch.Tensor:
         inner = positions.clone()
-        for each, at, on, (_, precision, observation) in zip(
-            self.hierarchies, effects, self.switches(tuned), self.parts(tuned), strict=True
-        ):
-            if on:
-                pull = precision * at.scales
-                sharpening = pull * at.scales + 1
-                mean = (observation - at.locations) * pull / sharpening
-                inner[:, slice(*each.span)] = (at.scores - mean) * sharpening.sqrt()
+        for each, at, (switch, *observed) in zip(self.hierarchies, effects, self.parts(tuned), strict=True):
+            (mean, sharpening), own = _conditional(at, *observed), inner[..., slice(*each.span)]
+            own.copy_(((at.scores - mean) * sharpening).where(switch != 0, own))
         return inner
 
+    def to_user(self, inner: torch.Tensor, tuned: torch.Tensor, evaluate: Evaluate) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `UserCoordinates`, but interpreted, for many data sets."""
+        positions, log_jacobians = inner.clone(), torch.zeros_like(inner[..., 0])
+        for number, (switch, *observed) in enumerate(self.parts(tuned)):
+            (at,) = self.effects(positions, evaluate, slice(number, number + 1))
+            (mean, sharpening), own = _conditional(at, *observed), positions[..., slice(*self.hierarchies[number].span)]
+            own.copy_((at.prior_locations + at.prior_scales * (mean + own / sharpening)).where(switch != 0, own))
+            log_jacobians += (at.prior_scales / sharpening).abs().log().where(switch != 0, 0.0).sum(-1)
+        return positions, log_jacobians
+
     def fit(
-        self,
-        effects: list[Effects],
-        gradients: torch.Tensor,
-        tuned: torch.Tensor | None,
-        with_prior: bool = True,
+        self, effects: list[Effects], gradients: torch.Tensor, tuned: torch.Tensor, with_prior: bool = True
     ) -> torch.Tensor:
         """New tuned values, all switched on. The gradients are in the inner coordinates of `tuned`.
 
         They are those of the whole density, or unless `with_prior`, of the likelihood alone.
         """
         fitted = []
-        earlier = [None] * len(effects) if tuned is None else self.parts(tuned)
-        for each, at, on, old in zip(self.hierarchies, effects, self.switches(tuned), earlier, strict=True):
-            stretch = (1 + old[1] * at.scales.square()).sqrt() if old and on else at.prior_scales
-            slopes = gradients[:, slice(*each.span)] * stretch + at.scores * with_prior
-            fitted += [gradients.new_ones(1), *_observation(at, slopes)]
+        for each, at, (switch, *observed) in zip(self.hierarchies, effects, self.parts(tuned), strict=True):
+            stretch = _conditional(at, *observed)[1].where(switch != 0, at.prior_scales)
+            slopes = gradients[..., slice(*each.span)] * stretch + at.scores * with_prior
+            fitted += [torch.ones_like(switch), *_observation(at, slopes)]
         # Both precisions must make the same change.
-        return torch.cat(fitted).float().nan_to_num(0.0, 0.0, 0.0).double()
+        return torch.cat(fitted, -1)[..., 0, :].float().nan_to_num(0.0, 0.0, 0.0).double()
+
+
+def _conditional(at: Effects, precision: torch.Tensor, observation: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean of a standard score given its parents, and the reciprocal of its standard deviation."""
+    pull = precision * at.scales
+    sharpening = pull * at.scales + 1
+    return (observation - at.locations) * pull / sharpening, sharpening.sqrt()
 
 
 class UserCoordinates:
@@ -152,14 +162,14 @@ def _observation(at: Effects, slopes: torch.Tensor) -> tuple[torch.Tensor, torch
     effects, forces = at.locations + at.scales * at.scores, slopes / at.scales
     # Where the scale is small, the prior's part is large, and so is any error in taking it out.
     weights = at.scales.square()
-    weights = weights.minimum(weights.median(0).values)
-    weights = weights / weights.sum(0)
+    weights = weights.minimum(weights.median(-2, keepdim=True).values)
+    weights = weights / weights.sum(-2, keepdim=True)
     forces = forces.nan_to_num(0.0, 0.0, 0.0)
-    mean, force = (weights * effects).sum(0), (weights * forces).sum(0)
+    mean, force = (weights * effects).sum(-2, keepdim=True), (weights * forces).sum(-2, keepdim=True)
     effects, forces = effects - mean, forces - force
     leverage = weights * effects
-    variance = (leverage * effects).sum(0)
-    precision = -(leverage * forces).sum(0) / variance
-    error = (leverage * (forces + precision * effects)).square().sum(0).sqrt() / variance
+    variance = (leverage * effects).sum(-2, keepdim=True)
+    precision = -(leverage * forces).sum(-2, keepdim=True) / variance
+    error = (leverage * (forces + precision * effects)).square().sum(-2, keepdim=True).sqrt() / variance
     precision = precision.clamp(min=0) + error  # too high is safe: it only centres a wide effect sooner
     return precision, mean + force / precision

@@ -76,7 +76,7 @@ def replace_unusable(points: torch.Tensor, usable: torch.Tensor) -> None:
 
 
 def is_usable(values: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
-    return values.isfinite() & slopes.isfinite().all(1)
+    return values.isfinite() & slopes.isfinite().all(-1)
 
 
 def _off_plateaus(

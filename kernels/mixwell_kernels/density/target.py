@@ -1,5 +1,6 @@
 """A model that is ready to be compiled."""
 
+from mixwell_kernels.compiler.codegen.tables import Tables
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class DensityCode:
     pack: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # float64 constants, int32 indices
     workspace: int = 0  # more reals for each team, in device memory
     loaded: Loaded | None = None
+    tables: Tables | None = None  # for other data of the same shapes
 
 
 class Target:
@@ -56,7 +58,7 @@ class Target:
         source = compiler.emit(*self._loops, loaded := LoadedWriter(), team, gpu, scratch_limit)
         tables, memory = source.tables, source.memory.totals
         return DensityCode(
-            source.text, memory["scratch"], tables.bytes, tables.pack, memory["workspace"], loaded.finish()
+            source.text, memory["scratch"], tables.bytes, tables.pack, memory["workspace"], loaded.finish(), tables
         )
 
     def instructions(self, team: int) -> float:

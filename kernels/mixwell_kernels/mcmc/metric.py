@@ -34,6 +34,10 @@ class Metric:
         """From float64, in which metrics are made."""
         return self if dtype == self.scales.dtype else self._float32
 
+    def ranks(self) -> torch.Tensor:
+        """In whole groups, if the directions have a leading axis of data sets. Those not in use come last."""
+        return (self.directions.any(2).sum(1) + GROUP - 1) // GROUP * GROUP
+
     def on(self, device: torch.device) -> "Metric":
         return Metric(self.scales.to(device), self.directions.to(device), self.stretches.to(device))
 
@@ -72,6 +76,8 @@ class Metric:
         return self.scales if self.scales.ndim == 1 else self.scales[:chains, None]
 
     def _stretch(self, vectors: torch.Tensor, stretches: torch.Tensor) -> torch.Tensor:
-        if not len(stretches):
+        if not stretches.shape[-1]:
             return vectors
-        return vectors + (vectors @ self.directions.T * stretches) @ self.directions
+        rows = vectors.reshape(*stretches.shape[:-1], -1, vectors.shape[-1])  # by data set, if there are several
+        along = rows @ self.directions.mT * stretches[..., None, :]
+        return vectors + (along @ self.directions).view(vectors.shape)

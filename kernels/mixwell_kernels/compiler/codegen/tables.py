@@ -1,8 +1,10 @@
 """Lays folded data out in the order in which the generated loops read it.
 
-No value reaches the code, and no count of rows does; see layout.py.
+No value reaches the code, and no count of rows does; see layout.py. So one layout serves many data sets of
+one shape. Every array here has a leading axis of data sets, of length 1 where they share it.
 """
 
+from mixwell_kernels.compiler.graph.interpret import Interpreter
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -39,20 +41,70 @@ class Ordering:
 
 
 def order_rows(index: Integers, groups: int, lanes: int, gpu: bool) -> Ordering:
-    lanes = lanes if gpu else _CPU_RUNS
-    by_group = np.argsort(index, kind="stable")
-    turn, lane = np.divmod(np.arange(len(index)), lanes)
-    share, longer = divmod(len(index), lanes)
-    rows = by_group[lane * share + np.minimum(lane, longer) + turn]
-    slots = index[rows] + (lane if gpu else 0)
-    sorted_slots = np.sort(slots)
-    counts = np.bincount(index, minlength=groups)
-    ends = np.cumsum(counts)
-    first = sorted_slots[np.minimum(ends - counts, len(index) - 1)]
-    return Ordering(rows, slots, np.concatenate([first, np.where(counts, sorted_slots[ends - 1] + 1, first)]))
+    (sets, count), lanes = index.shape, lanes if gpu else _CPU_RUNS
+    turn, lane = np.divmod(np.arange(count), lanes)
+    share, longer = divmod(count, lanes)
+    rows = np.argsort(index, 1, kind="stable")[:, lane * share + np.minimum(lane, longer) + turn]
+    slots = _taken(index, rows) + (lane if gpu else 0)
+    sorted_slots = np.sort(slots, 1)
+    counts = np.bincount((index + groups * np.arange(sets)[:, None]).ravel(), minlength=sets * groups)
+    ends = np.cumsum(counts := counts.reshape(sets, groups), 1)
+    first = _taken(sorted_slots, np.minimum(ends - counts, count - 1))
+    return Ordering(rows, slots, np.hstack([first, np.where(counts, _taken(sorted_slots, ends - 1) + 1, first)]))
 
 
-Fill = Callable[[], NDArray[Any]]
+def _taken(values: NDArray[Any], places: Integers) -> NDArray[Any]:
+    """Each data set's values, (sets, n), at its own places."""
+    if len(values) == 1:
+        return values[0][places]
+    return values[np.arange(len(values)).reshape(-1, *[1] * (places.ndim - 1)), places]
+
+
+class _Reader:
+    """The data of some data sets, as the tables' entries read them."""
+
+    def __init__(self, interpreter: Interpreter, team: int, gpu: bool) -> None:
+        self._interpreter, self._team, self._gpu = interpreter, team, gpu
+        self._orderings: dict[Grouping, Ordering] = {}
+
+    def values(self, node: Node) -> NDArray[Any]:
+        folded = self._interpreter.fold_each(node)
+        return folded.reshape(len(folded), -1).numpy()
+
+    def ordering(self, grouping: Grouping) -> Ordering:
+        if grouping not in self._orderings:
+            index = self.values(grouping.labels).astype(np.int64)
+            self._orderings[grouping] = order_rows(index, grouping.groups, self._team, self._gpu)
+        return self._orderings[grouping]
+
+    def entries(self, entry: Expr, axes: list[Expr], grouping: Grouping | None) -> NDArray[Any]:
+        """At every turn of the loops over `axes`."""
+        grids = {}
+        for place, variable in enumerate(axes):
+            turns = self.ordering(grouping).rows if grouping and variable.shared else np.arange(variable.extent)[None]
+            grids[variable] = turns.reshape(len(turns), *(-1 if k == place else 1 for k in range(len(axes))))
+        values = self._read(entry, grids)
+        return np.broadcast_to(values, (len(values), *(variable.extent for variable in axes)))
+
+    def _read(self, entry: Expr, variables: dict[Expr, Any]) -> Any:
+        node, flat = entry.detail
+        places = self._evaluate(flat, variables) + np.zeros((1,) * (1 + len(variables)), np.int64)
+        values = _taken(self.values(node), places)
+        return values.astype(np.int64) if entry.op is Kind.LOOKUP else values
+
+    def _evaluate(self, index: Index, variables: dict[Expr, Any]) -> Any:
+        if isinstance(index, int) or index.op is Kind.AFFINE:
+            parts, offset = Scalars.parts(index)
+            return sum((factor * self._evaluate(atom, variables) for atom, factor in parts.items()), offset)
+        if index.op is Kind.VARIABLE:
+            return variables[index]
+        if index.op is Kind.LOOKUP:
+            return self._read(index, variables)
+        dividend = self._evaluate(index.args[0], variables)
+        return dividend // index.detail if index.op is Kind.QUOTIENT else dividend % index.detail
+
+
+Fill = Callable[[_Reader], NDArray[Any]]
 
 
 @dataclass(eq=False)
@@ -69,12 +121,12 @@ class _Sheet:
     def shape(self) -> tuple[int, int, int]:
         return -(-self.rows // self.block), len(self.fills), self.pitch
 
-    def pack(self, packed: NDArray[Any]) -> None:
-        blocks = packed[self.start : self.start + math.prod(self.shape)].reshape(self.shape)
+    def pack(self, packed: NDArray[Any], reader: _Reader) -> None:
+        blocks = packed[:, self.start : self.start + math.prod(self.shape)].reshape(-1, *self.shape)
         for column, fill in enumerate(self.fills):
-            padded = np.zeros(len(blocks) * self.block, packed.dtype)
-            padded[: self.rows] = fill()
-            blocks[:, column, : self.block] = padded.reshape(-1, self.block)
+            padded = np.zeros((len(values := fill(reader)), self.shape[0] * self.block), packed.dtype)
+            padded[:, : self.rows] = values
+            blocks[:, :, column, : self.block] = padded.reshape(len(values), -1, self.block)
 
 
 @dataclass
@@ -111,14 +163,15 @@ class _Table:
                 f"the model reads more than the limit of {MAX_TABLE_ELEMENTS:,} data elements; use less data"
             )
 
-    def pack(self) -> torch.Tensor:
-        packed: NDArray[Any] = np.zeros(self.size, self._dtype)
+    def pack(self, reader: _Reader, sets: int) -> torch.Tensor:
+        packed: NDArray[Any] = np.zeros((sets, round_up(self.size, _ALIGNMENT)), self._dtype)
         for zone, start in (self.fixed, 0), (self.long, self.long_start()):
             for offset, fill in zone.fills:
-                values = fill()
-                packed[start + offset :][: values.size].reshape(values.shape)[...] = values
+                values = fill(reader)
+                place = packed[:, start + offset :][:, : values[0].size]
+                place.reshape(sets, *values.shape[1:])[...] = values
         for sheet in self.sheets.values():
-            sheet.pack(packed)
+            sheet.pack(packed, reader)
         return torch.from_numpy(packed)
 
 
@@ -132,9 +185,8 @@ class Tables:
         self._interpreter, self._sizes, self._team, self._gpu = model.host, sizes, team, gpu
         self._constants, self._indices = _Table("constants", np.float64), _Table("indices", np.int32)
         if len(tuned := model.initial_tuned()):
-            self._constants.fixed.reserve(len(tuned), tuned.numpy)
+            self._constants.fixed.reserve(len(tuned), lambda _: tuned.numpy()[None])
         self._addresses: dict[Any, str] = {}
-        self._orderings: dict[Grouping, Ordering] = {}
 
     def entry(
         self, expr: Expr, grouping: Grouping | None, name: Callable[[Expr], str], in_tiles: bool
@@ -145,9 +197,8 @@ class Tables:
         grouping = grouping if any(v.shared for v in axes) else None
         extents = [variable.extent for variable in axes]
 
-        def fill() -> NDArray[Any]:
-            grids = np.ix_(*(self._turns(variable, grouping) for variable in axes))
-            return np.broadcast_to(self._read(expr, dict(zip(axes, grids, strict=True))), extents)
+        def fill(reader: _Reader) -> NDArray[Any]:
+            return reader.entries(expr, axes, grouping)
 
         table = self._indices if expr.op is Kind.LOOKUP else self._constants
         if len(axes) == 1 and axes[0].shared and in_tiles and not self._sizes.is_fixed(extents[0]):
@@ -160,21 +211,21 @@ class Tables:
 
     def whole(self, node: Node) -> str:
         """A pointer to all of a tensor of data, in row-major order."""
-        start = self._start(node, self._constants, node.shape, lambda: self._interpreter.fold(node).numpy())
+        start = self._start(node, self._constants, node.shape, lambda reader: reader.values(node))
         return f"constants + {start}"
 
     def ordering(self, grouping: Grouping, part: Literal["rows", "slots"]) -> str:
         """This place's entry of one field of an `Ordering`."""
 
-        def fill() -> NDArray[Any]:
-            return getattr(self._ordering(grouping), part)
+        def fill(reader: _Reader) -> NDArray[Any]:
+            return getattr(reader.ordering(grouping), part)
 
         return self._column((part, grouping), self._indices, grouping.labels.size, grouping, fill)
 
     def bounds(self, grouping: Grouping) -> str:
         """A pointer to those of an `Ordering`."""
         start = self._start(
-            grouping, self._indices, (2, grouping.groups), lambda: self._ordering(grouping).bounds
+            grouping, self._indices, (2, grouping.groups), lambda reader: reader.ordering(grouping).bounds
         )
         return f"indices + {start}"
 
@@ -183,8 +234,14 @@ class Tables:
         self._indices.finish()
 
     def pack(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The float64 constants and the int32 indices."""
-        return self._constants.pack(), self._indices.pack()
+        """The float64 constants and the int32 indices, of the model's own data."""
+        constants, indices = self.pack_sets(self._interpreter, 1)
+        return constants[0], indices[0]
+
+    def pack_sets(self, interpreter: Interpreter, sets: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same, with a row for each of the interpreter's data sets."""
+        reader = _Reader(interpreter, self._team, self._gpu)
+        return self._constants.pack(reader, sets), self._indices.pack(reader, sets)
 
     @property
     def bytes(self) -> int:
@@ -214,28 +271,3 @@ class Tables:
             self._addresses[key] = f"({table.name} + {start} + u32(first) / {sheet.block} * {width} + {place}"
             sheet.fills.append(fill)
         return self._addresses[key]
-
-    def _ordering(self, grouping: Grouping) -> Ordering:
-        if grouping not in self._orderings:
-            index = self._interpreter.fold(grouping.labels).long().numpy()
-            self._orderings[grouping] = order_rows(index, grouping.groups, self._team, self._gpu)
-        return self._orderings[grouping]
-
-    def _turns(self, variable: Expr, grouping: Grouping | None) -> Integers:
-        return self._ordering(grouping).rows if grouping and variable.shared else np.arange(variable.extent)
-
-    def _read(self, entry: Expr, variables: dict[Expr, Any]) -> Any:
-        node, flat = entry.detail
-        values = self._interpreter.fold(node).reshape(-1).numpy()[self._evaluate(flat, variables)]
-        return values.astype(np.int64) if entry.op is Kind.LOOKUP else values
-
-    def _evaluate(self, index: Index, variables: dict[Expr, Any]) -> Any:
-        if isinstance(index, int) or index.op is Kind.AFFINE:
-            parts, offset = Scalars.parts(index)
-            return sum((factor * self._evaluate(atom, variables) for atom, factor in parts.items()), offset)
-        if index.op is Kind.VARIABLE:
-            return variables[index]
-        if index.op is Kind.LOOKUP:
-            return self._read(index, variables)
-        dividend = self._evaluate(index.args[0], variables)
-        return dividend // index.detail if index.op is Kind.QUOTIENT else dividend % index.detail

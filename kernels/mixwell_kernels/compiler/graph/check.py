@@ -1,5 +1,6 @@
 """Builds a `Model` from a client's graph, of which nothing is trusted."""
 
+from collections.abc import Collection
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
@@ -35,10 +36,15 @@ def check_model(
     data: dict[str, torch.Tensor],
     terms: Sequence[tuple[str, int, Role]],
     variables: Sequence[tuple[str, int]],
+    per_set: Collection[str] = (),
 ) -> Model:
-    """Check a client's graph: its order, shapes, sizes and every index. Compiles nothing."""
+    """Check a client's graph: its order, shapes, sizes and every index. Compiles nothing.
+
+    The data named in `per_set` only stand for those of many data sets, so nothing may depend on their values.
+    """
     check_graph_size(max(len(specs), len(data), len(terms), len(variables)))
     model = Model(Graph(), {}, [], {})
+    model.data = {name: model.graph.add_data(data[name], per_set=True) for name in per_set}
     nodes: list[Node] = []
     scans = Scans(model.graph)
     reached: set[int] = set()  # by a parameter
@@ -178,13 +184,19 @@ def _check_operation(operation: Operation, spec: NodeSpec, shapes: list[Shape]) 
 def _check_index(model: Model, node: Node, size: int) -> None:
     if node.varies:
         raise InputError("its index depends on a parameter; select with `where`, or sum over the choices")
+    if node.per_set:
+        model.set_indices.append((node, size))
+        return
     try:
         index = model.host.fold(node)
     except (IndexError, RuntimeError):  # it comes from a scan that itself reads by an index
         raise InputError("an index in the scan that makes its index is out of range") from None
-    wrong = ~((index >= 0) & (index < size) & (index == index.floor()))
-    if wrong.any():
+    if (wrong := wrong_indices(index, size)).any():
         raise InputError(
             f"index {index[wrong][0].item():g} is out of range for size {size}; indices are whole numbers "
             "that start at 0"
         )
+
+
+def wrong_indices(index: torch.Tensor, size: int) -> torch.Tensor:
+    return ~((index >= 0) & (index < size) & (index == index.floor()))

@@ -1,7 +1,7 @@
 """Evaluates a graph with torch, in float64: to fold data, and to turn draws into named values."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -21,18 +21,43 @@ def _widest(nodes: list[Node]) -> int:
     return max(1, max(sizes, default=1))
 
 
-class Interpreter:
-    """Remembers what depends on data alone. Values have one leading axis, of length 1 or of points."""
+class DependsOnSetError(Exception):
+    """A decision for all data sets asked for a value that differs between them."""
 
-    def __init__(self, device: torch.device) -> None:
+
+class Interpreter:
+    """Remembers what depends on data alone. Values have one leading axis, of length 1 or of points.
+
+    `given` has the values of data that differ between data sets, which then take the place of points.
+    """
+
+    def __init__(self, device: torch.device, given: Mapping[Node, torch.Tensor] | None = None) -> None:
         self._device = device
-        self._folded: dict[Node, torch.Tensor] = {}
+        self._folded: dict[Node, torch.Tensor] = dict(given or {})
 
     def fold(self, node: Node) -> torch.Tensor:
         """The value of a node that depends on no parameter."""
+        if node.per_set:
+            raise DependsOnSetError
+        return self.fold_each(node)[0]
+
+    def fold_each(self, node: Node) -> torch.Tensor:
         if node not in self._folded:
             self._folded[node] = self._run([node], None)[0]
-        return self._folded[node][0]
+        return self._folded[node]
+
+    def evaluate_sets(self, nodes: Sequence[Node], positions: torch.Tensor, most: int = 0) -> list[torch.Tensor]:
+        """As `evaluate`, at positions shaped (sets, points, dim). A pass has at most `most` points, if that is set."""
+        flat, needed = positions.flatten(0, 1), ancestors(nodes)
+        read = [x for x in {*nodes, *(x for node in needed if node.varies for x in node.inputs)} if not x.varies]
+        rows = max(1, _PASS_ELEMENTS // max(_widest(needed), *(x.size for x in read if x.per_set), 1))
+        rows, results = min(rows, most or rows), [flat.new_empty(len(flat), *node.shape) for node in nodes]
+        for start in range(0, len(flat), rows):
+            sets = torch.arange(start, min(start + rows, len(flat)), device=flat.device) // positions.shape[1]
+            own = Interpreter(self._device, {x: self.fold_each(x)[sets if x.per_set else ...] for x in read})
+            for result, value in zip(results, own._run(nodes, flat[start : start + rows]), strict=True):
+                result[start : start + rows] = value
+        return [result.unflatten(0, positions.shape[:2]) for result in results]
 
     def evaluate(self, nodes: Sequence[Node], positions: torch.Tensor) -> list[torch.Tensor]:
         """Each node at each row of `positions`, in their dtype. Works in passes of bounded memory."""

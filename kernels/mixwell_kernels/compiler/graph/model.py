@@ -32,6 +32,7 @@ class Model:
     host: Interpreter = field(default_factory=lambda: Interpreter(torch.device("cpu")))  # keeps folded data
     as_written: "Model | None" = None  # the client's own terms, if rewrites/tails.py has changed them
     tuned: tuple[Node, ...] = ()
+    set_indices: list[tuple[Node, int]] = field(default_factory=list)  # to check in each set, with their limits
     _interpreters: dict[torch.device, Interpreter] = field(default_factory=dict)
 
     def interpreter(self, device: torch.device) -> Interpreter:

@@ -36,6 +36,7 @@ class Node:
     varies: bool  # depends on a parameter, on a tuned value, or on a scan's step
     source: str  # the line of the user's program
     literal: float | None = None  # the value of every element, if the graph's structure fixes it
+    per_set: bool = False  # depends on data that differ between the data sets that share the graph
 
     @property
     def core(self) -> "Node":
@@ -198,9 +199,11 @@ class Graph:
         self.dim += node.size
         return node
 
-    def add_data(self, tensor: torch.Tensor) -> Node:
+    def add_data(self, tensor: torch.Tensor, per_set: bool = False) -> Node:
         self.data.append(tensor.detach().to("cpu", torch.float64))
-        return self.node(Op.DATA, (), (len(self.data) - 1,), tuple(tensor.shape))
+        node = self.node(Op.DATA, (), (len(self.data) - 1,), tuple(tensor.shape))
+        node.per_set = per_set
+        return node
 
     def pattern(self, tensor: torch.Tensor) -> Node:
         """Data that shapes alone decide, such as a mask. Its values may appear in generated code."""
@@ -245,6 +248,7 @@ class Graph:
         varies = any(x.varies for x in inputs) or op in (Op.PARAMETER, Op.TUNED, Op.ARGUMENT)
         node = Node(self, len(self), op, inputs, attributes, shape, math.prod(shape), varies, self.source)
         node.literal = inputs[0].literal if op is Op.BROADCAST else None
+        node.per_set = any(x.per_set for x in inputs)
         self._nodes[key] = node
         return node
 

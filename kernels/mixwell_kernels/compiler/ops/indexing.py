@@ -91,6 +91,11 @@ class _Indexed(AlongAxis):
         return chosen.where(source.reshape(*outer, 1, columns.size, *inner), 0.0).sum(axis + 1)
 
 
+def _points(index: Tensor) -> Tensor:
+    """Beside an index that differs between points, as it does between data sets."""
+    return torch.arange(len(index), device=index.device)[:, None]
+
+
 class Gather(_Indexed, op=Op.GATHER):
     def shape(self, shapes: list[Shape], attributes: Attributes) -> Shape:
         (axis,) = self.checked(attributes, 1, shapes[0])
@@ -102,7 +107,10 @@ class Gather(_Indexed, op=Op.GATHER):
         return inputs[0].shape[axis]
 
     def torch_form(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
-        return x.index_select(axis + 1, index[0].long())
+        if len(index) == 1:
+            return x.index_select(axis + 1, index[0].long())
+        rows = x.movedim(axis + 1, 1).expand(len(index), *[-1] * (x.ndim - 1))
+        return rows[_points(index), index.long()].movedim(1, axis + 1)
 
     def gradient(self, g: Node, out: Node, x: Node, index: Node) -> Parts:
         return [g.apply(Op.SCATTER, index, attributes=(out.axis, x.shape[out.axis])), None]
@@ -158,6 +166,7 @@ class _Unmasked:
             masked.op is not Op.WHERE
             or len(node.shape) > 1
             or masked.inputs[0].varies
+            or masked.inputs[0].per_set
             or masked.inputs[2].literal != 0
         ):
             return None
@@ -185,6 +194,10 @@ class Scatter(_Indexed, op=Op.SCATTER):
         return groups
 
     def torch_form(self, x: Tensor, index: Tensor, axis: int, groups: int) -> Tensor:
+        if len(index) > 1:
+            rows = x.movedim(axis + 1, 1).expand(len(index), *[-1] * (x.ndim - 1))
+            sums = rows.new_zeros(len(index), groups, *rows.shape[2:])
+            return sums.index_put_((_points(index), index.long()), rows, accumulate=True).movedim(1, axis + 1)
         rows = x.movedim(axis + 1, 0)
         # index_put_ sums in a fixed order on CUDA, where index_add_ does not.
         sums = rows.new_zeros(groups, *rows.shape[1:]).index_put_((index[0].long(),), rows, accumulate=True)

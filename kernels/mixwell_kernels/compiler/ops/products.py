@@ -59,7 +59,8 @@ class MatMul(TensorOperation, op=Op.MATMUL):
 
     def masked(self, parts: Parts, g: Node, out: Node, fold: Fold) -> Parts:
         """Skips dropped entries, whose rows may hold NaN, unless one factor is finite data."""
-        if any(not factor.varies and fold(factor).isfinite().all() for factor in out.inputs):
+        # A data set with NaN there then has no finite gradient, and is compiled by itself.
+        if any(not x.varies and (x.per_set or fold(x).isfinite().all()) for x in out.inputs):
             return parts
         a, b = out.inputs
         *batch, m, k = a.shape
@@ -121,7 +122,7 @@ def _is_sparse(node: Node) -> bool:
     source = elements.unviewed(node)
     sides = node.shape[-2:]
     small = source.op is Op.DATA and TINY < source.size == math.prod(sides) and max(sides) <= _SHORT_SIDE
-    return small and bool(_entries(node).ne(0).double().mean() <= _SPARSE_SHARE)
+    return small and not source.per_set and bool(_entries(node).ne(0).double().mean() <= _SPARSE_SHARE)
 
 
 def _without_zeros(lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:

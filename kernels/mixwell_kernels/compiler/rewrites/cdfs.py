@@ -1,5 +1,6 @@
 """Recognises sums of distribution functions, however they are spelled, and gives their logarithms."""
 
+import torch
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -101,13 +102,13 @@ class CdfFinder:
 
     def number(self, node: Node) -> float | None:
         """The value of a literal, or of data with a single element."""
-        if node.literal is not None or node.varies or node.core.size != 1:
+        if node.literal is not None or node.varies or node.per_set or node.core.size != 1:
             return node.literal
         return float(self._fold(node.core).item())
 
     def find(self, node: Node, given: Assumption = None, depth: int = MAX_DEPTH) -> CdfSum | None:
         if not node.varies:
-            values = self._fold(node.core).flatten()
+            values = torch.empty(0) if node.per_set else self._fold(node.core).flatten()
             uniform = len(values) and values[0].isfinite() and (values == values[0]).all()
             return CdfSum(float(values[0])) if uniform else None
         if not depth or not (given or node in self.reached):

@@ -77,6 +77,8 @@ class _Rows:
             if node.varies and any(COSTS.get(x.op, 0) >= _WORTH_A_TABLE for x in _scalar_steps(node.core)):
                 self._costly.add(node)
             return frozenset()
+        if node.per_set and not node.varies:
+            return None
         if not node.varies:
             sample = self._fold(node).flatten()[:: node.size // _SAMPLED_ROWS]
             return frozenset([node]) if 2 * len(sample.unique()) <= len(sample) else None

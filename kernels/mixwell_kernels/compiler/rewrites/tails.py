@@ -154,7 +154,7 @@ class _Complements:
         if len(total.attributes) != 1 or total.inputs[0].op is not Op.MUL:
             return None
         axis, (powers, weights) = total.axis, total.inputs[0].inputs
-        if powers.op is not Op.EXP or weights.varies or powers.inputs[0].op is not Op.ADD:
+        if powers.op is not Op.EXP or weights.varies or weights.per_set or powers.inputs[0].op is not Op.ADD:
             return None
         pair, shift = powers.inputs[0].inputs
         if pair.op is not Op.CONCAT or pair.axis != axis or (len(pair.inputs), pair.shape[axis]) != (2, 2):
@@ -239,7 +239,7 @@ class _ZeroWeights:
         if node.op is not Op.MUL:
             return None
         weight, log = sorted(node.inputs, key=lambda x: x.varies)
-        if weight.varies or log.op not in (Op.LOG, Op.LOG1P) or self._fold(weight.core).all():
+        if weight.varies or log.op not in (Op.LOG, Op.LOG1P) or not self._may_equal(weight, 0):
             return None
         singular = self._mask(log.inputs[0], infinite=True)
         if log.op is Op.LOG:
@@ -247,7 +247,10 @@ class _ZeroWeights:
         if not singular:
             return None
         empty = singular.apply(Op.LOGICAL_AND, weight.apply(Op.EQUAL, 0.0))
-        return empty.where(0.0, node) if self._fold(empty).any() else None
+        return empty.where(0.0, node) if self._may_equal(empty, 1) else None
+
+    def _may_equal(self, data: Node, value: float) -> bool:
+        return data.per_set or bool((self._fold(data.core) == value).any())
 
     def _mask(self, node: Node, infinite: bool, depth: int = MAX_DEPTH) -> Node | None:
         """The elements that the data make infinite, or else zero. None if there are none."""
@@ -258,7 +261,7 @@ class _ZeroWeights:
     def _recognised(self, node: Node, infinite: bool, depth: int) -> Node | None:
         if not node.varies:
             value = math.inf if infinite else 0.0
-            return node.apply(Op.EQUAL, value) if (self._fold(node.core) == value).any() else None
+            return node.apply(Op.EQUAL, value) if self._may_equal(node, value) else None
         if node.op in _MOVES:
             inner = self._mask(node.inputs[0], infinite, depth)
             return inner and moved_as(node, inner)

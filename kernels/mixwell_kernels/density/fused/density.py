@@ -41,6 +41,7 @@ def choose_team(target: Target, chains: int, backend: Backend, step: StepCost) -
 class FusedDensity(Density):
     path = "fused"
     evaluate_kernel = KernelSpec("density/fused/evaluate.cu", "evaluate")
+    has_sets = False
 
     def __init__(self, target: Target, backend: Backend, team: int, dtype: torch.dtype) -> None:
         super().__init__(target, backend, team, dtype)
@@ -66,6 +67,7 @@ class FusedDensity(Density):
             BLOCK=self._block,
             IN_STEP=kernel.in_step,
             COSTLY=self.is_costly,
+            SETS=self.has_sets,
         ).with_values(self._code.loaded)
 
     def direction_cost(self, chains: int, step: StepCost) -> float:
@@ -74,11 +76,12 @@ class FusedDensity(Density):
         return direction / (self.instructions + step.instructions(dim, team))
 
     @functools.cached_property
-    def _tables(self) -> dict[str, torch.Tensor]:
+    def _tables(self) -> dict[str, Any]:
         self.require_memory(self._code.table_bytes, "the model's data", "use less data", share=0.5)
         constants, indices = self._code.pack()
         device = self.backend.device
-        return {"constants": constants.to(self.dtype).to(device), "indices": indices.to(device)}
+        tables = {"constants": constants.to(self.dtype).to(device), "indices": indices.to(device)}
+        return tables | dict.fromkeys(["set_size", "constants_stride", "indices_stride"], 0)
 
     def _constant_tables(self) -> list[torch.Tensor]:
         return [self._tables["constants"]]

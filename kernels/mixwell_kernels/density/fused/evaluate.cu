@@ -9,8 +9,8 @@ struct EvaluateArgs : DensityArgs {
 };
 
 MW_KERNEL(evaluate, EvaluateArgs, BLOCK) {
-  Density density = team_density(a);
   for (i64 point = Team::index(); point < a.points; point += Team::count()) {
+    Density density = team_density(a, SETS ? point / a.set_size : 0);
     Vector position, gradient;
     position.load(a.positions + point * DIM);
     double value = density.evaluate(position, gradient, true);

@@ -25,7 +25,7 @@ _POOLED_DRAWS = 16_384  # enough for any estimate; a window with more is thinned
 _POOLED_ELEMENTS = 1 << 26  # bounds their memory where there are very many parameters
 _COSTLY_INSTRUCTIONS = 2000  # of a gradient
 _WALL_SHARE = 0.02  # of a usual chain's transitions
-_EARLY_DEPTH = 6  # with a poor metric, long trajectories cost much and teach little
+EARLY_DEPTH = 6  # with a poor metric, long trajectories cost much and teach little
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
         state.metric = Metric.diagonal(gradients.abs().nan_to_num(1.0).clamp(1, 1e30).rsqrt())
         state.step_sizes = torch.full_like(state.step_sizes, _initial_step_size(chains))
     gradients_taken = 0
-    depth, halvings = _EARLY_DEPTH if len(windows) > 2 else None, state.sampler.halving_limit
+    depth, halvings = EARLY_DEPTH if len(windows) > 2 else None, state.sampler.halving_limit
     standardizing = _standardizing_windows(chains, windows)
     for number, (before, window) in enumerate(zip([None, *windows], windows, strict=False)):
         if window.learns == "step":
@@ -124,7 +124,7 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
             state.step_sizes = tuned.clamp(min=tuned.median()) if settled and not changed else afresh
             # The next window waits for its slowest chain, so no tree may be much deeper than is usual.
             usual_steps = np.quantile(kept.statistics[..., COLUMN["n_steps"]].mean(1).numpy(force=True), 0.9)
-            depth = max(_EARLY_DEPTH, math.ceil(math.log2(usual_steps + 1)) + 1)
+            depth = max(EARLY_DEPTH, math.ceil(math.log2(usual_steps + 1)) + 1)
         else:
             # The median is far less noisy than one chain's figure, but a chain in a tight spot needs its own.
             state.step_sizes, state.warmed_up = torch.minimum(tuned.median(), 2 * tuned), True

@@ -29,6 +29,7 @@ class Run(NamedTuple):
     thin: int
     tuners: torch.Tensor | None
     after_last_launch: Callable[[], None] | None
+    set_seeds: torch.Tensor | None = None  # if the density has several data sets
 
     def arguments(self) -> dict[str, Any]:
         """ChainArgs in chain.cuh."""
@@ -42,7 +43,7 @@ class Run(NamedTuple):
             "scale_stride": state.positions.shape[1] * (metric.scales.ndim - 1),
             "directions": metric.directions,
             "stretches": metric.stretches,
-            "rank": len(metric.stretches),
+            "rank": metric.stretches.shape[-1],
             "step_sizes": state.step_sizes,
             "jitter": self.sampler.jitter if state.warmed_up or self.tuners is not None else 0.0,
             "tuners": self.tuners,

@@ -101,7 +101,7 @@ MW_KERNEL(sample, SampleArgs, THREADS, RESIDENT) {
   }
   if (c.status == Status::resting && c.done < limit) {
     const real step = a.tuners ? real(mw::fast_exp(c.tuner.log_step)) : real(a.step_sizes[chain]);
-    begin_transition(a, chain, c.done, step, c.sampler, c.z, c.uniforms);
+    begin_transition(a, a.seed, chain, c.done, step, c.sampler, c.z, c.uniforms);
     c.status = Status::moving;
   }
   if (c.status == Status::moving) metric.drift(c.z.point.position, c.sampler.step, c.z.momentum);

@@ -21,11 +21,11 @@ struct ChainArgs : SamplerSettings {
 };
 
 // Every transition has random numbers of its own, so that it does not matter where launches end.
-MW_INLINE void begin_transition(const ChainArgs& a, i64 chain, int done, real step, Sampler& sampler, Phase& z,
+MW_INLINE void begin_transition(const ChainArgs& a, u64 seed, i64 chain, int done, real step, Sampler& sampler, Phase& z,
                                 Uniforms& uniforms) {
   const u32 iteration = u32(a.first_iteration + done);
-  draw_momentum(z.momentum, {a.seed, mw::Purpose::momentum, u64(chain), iteration});
-  uniforms = {{a.seed, mw::Purpose::transition, u64(chain), iteration}, {}, 0};
+  draw_momentum(z.momentum, {seed, mw::Purpose::momentum, u64(chain), iteration});
+  uniforms = {{seed, mw::Purpose::transition, u64(chain), iteration}, {}, 0};
   if (a.jitter != 0) step *= 1 + real(a.jitter) * (2 * uniforms.next() - 1);
   sampler.begin(z, step, uniforms);
 }

@@ -15,6 +15,10 @@ struct SampleArgs : DensityArgs, ChainArgs {
   bool* accepted;  // (chains), of the last transition
   i64* totals;     // one Totals, added to
 
+  // With SETS, a data set's chains have a seed and directions of their own. `rank` is then the room for those.
+  const i64* set_seeds;
+  const i64* set_ranks;
+
   u64 cancel_flag;    // 0, or the address of an int that abandons the launch once it is set
   i64 cancel_period;  // gradients between two reads of it
 
@@ -55,7 +59,8 @@ MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Samp
 }
 
 MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampler& sampler) {
-  Metric metric{{}, a.directions, a.stretches, int(a.rank)};
+  const i64 set = SETS ? chain / a.set_size : 0;
+  Metric metric{{}, a.directions + set * a.rank * DIM, a.stretches + set * a.rank, int(SETS ? a.set_ranks[set] : a.rank)};
   metric.scale.load(a.scales + chain * a.scale_stride);
   StepSizeTuner tuner{};
   if (a.tuners) tuner = reinterpret_cast<const StepSizeTuner*>(a.tuners)[chain];
@@ -87,7 +92,8 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
         }
       }
       if (++done == a.iterations) break;
-      begin_transition(a, chain, done, a.tuners ? real(mw::fast_exp(tuner.log_step)) : fixed_step, sampler, z, uniforms);
+      const real step = a.tuners ? real(mw::fast_exp(tuner.log_step)) : fixed_step;
+      begin_transition(a, SETS ? a.set_seeds[set] : a.seed, chain - set * a.set_size, done, step, sampler, z, uniforms);
     }
     metric.drift(z.point.position, sampler.step, z.momentum);
   }
@@ -104,13 +110,14 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
 }
 
 MW_KERNEL(sample, SampleArgs, BLOCK) {
-  Density density = team_density(a);
-#if MW_GPU
+  #if MW_GPU
   Sampler::Stack stack;
   Sampler sampler(a, &stack);
 #else
   Sampler sampler(a, mw::shared_memory<real>() + a.scratch_size);  // with a large DIM, a thread's own stack is too small
 #endif
-  for (i64 chain = Team::index(); chain < a.chains && !cancelled(a, chain % CHAINS_FOR_EACH_READ == 0); chain += Team::count())
+  for (i64 chain = Team::index(); chain < a.chains && !cancelled(a, chain % CHAINS_FOR_EACH_READ == 0); chain += Team::count()) {
+    Density density = team_density(a, SETS ? chain / a.set_size : 0);
     run_chain(a, chain, density, sampler);
+  }
 }

@@ -46,6 +46,8 @@ class FusedDriver(Driver[FusedDensity]):
             "accepted": run.accepted,
             "totals": self._totals,
             "thin": thin,
+            "set_seeds": run.set_seeds,
+            "set_ranks": None if run.set_seeds is None else state.metric.ranks(),
             "cancel_period": max(1, int(_CHECK_INSTRUCTIONS // max(density.instructions, 1))),
         }
         most, done = state.longest_trace(thin) or run.iterations, 0
