@@ -14,8 +14,9 @@ _PRIOR_SHAPE, _PRIOR_COUNT = 0.5, 10
 _PASS_ELEMENTS = 1 << 20
 
 
-def tail_length(n: int) -> int:
-    return min(math.ceil(min(n / 5, 3 * math.sqrt(n))), MAX_TAIL, n - 1)
+def tail_length(n: int, efficiency: float = 1.0) -> int:
+    """`efficiency` is the effective sample size over n. Correlated draws need a longer tail."""
+    return min(math.ceil(min(n / 5, 3 * math.sqrt(n / efficiency))), MAX_TAIL, n - 1)
 
 
 def trusted_k(n: int) -> float:
@@ -68,3 +69,40 @@ def _fit_generalised_pareto(excesses: torch.Tensor) -> tuple[float, float]:
     shape = (-rate * excesses).log1p_().mean()
     shrunk = (count * shape + _PRIOR_COUNT * _PRIOR_SHAPE) / (count + _PRIOR_COUNT)
     return float(shrunk), float(-shape / rate)
+
+
+def smooth_tails(largest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Many tails at once, and their shapes. Each row has descending log weights, from 0 to its cutoff.
+
+    Weights that tie with the cutoff are no part of the tail. One that is too short to fit is left alone,
+    with an infinite shape.
+    """
+    floor = largest[:, -1:].clamp(min=_LOG_SMALLEST)
+    in_tail, threshold = largest > floor, floor.exp()
+    counts = in_tail.sum(1, keepdim=True, dtype=torch.float64)
+    excesses = (largest.exp() - threshold).where(in_tail, 0.0)
+    shape, scale = _fit_each_row(excesses, counts)
+    fitted = (counts >= _SHORTEST_TAIL) & (shape + scale).isfinite()
+    log_above = (
+        torch.arange(0.5, largest.shape[1], dtype=torch.float64, device=largest.device) / counts
+    ).log_()
+    quantiles = scale * torch.where(shape != 0, torch.expm1(-shape * log_above) / shape, -log_above)
+    smoothed = quantiles.add_(threshold).log_().clamp_(max=0)
+    return smoothed.where(in_tail & fitted, largest), shape.where(fitted, math.inf)[:, 0]
+
+
+def _fit_each_row(excesses: torch.Tensor, counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`_fit_generalised_pareto` for rows of `counts` descending values and then zeros, which add nothing."""
+    length = excesses.shape[1]
+    points = 30 + counts.sqrt().floor()
+    steps = torch.arange(0.5, 30 + math.isqrt(length), dtype=torch.float64, device=excesses.device)
+    quartile = excesses.gather(1, (counts - (counts / 4 + 0.5).floor()).long().clamp(max=length - 1))
+    rates = 1 / excesses[:, :1] + (1 - (points / steps).sqrt()) / (3 * quartile)
+    parts = (-rates).split(max(1, _PASS_ELEMENTS // excesses.numel()), 1)
+    shapes = torch.cat([(part[..., None] * excesses[:, None]).log1p_().sum(2) for part in parts], 1) / counts
+    on_grid = steps < points
+    fits = (counts * ((-rates / shapes).log() - shapes - 1)).where(on_grid, -math.inf)
+    rate = (fits.softmax(1) * rates.where(on_grid, 0.0)).sum(1, keepdim=True)
+    shape = (-rate * excesses).log1p_().sum(1, keepdim=True) / counts
+    shrunk = (counts * shape + _PRIOR_COUNT * _PRIOR_SHAPE) / (counts + _PRIOR_COUNT)
+    return shrunk, -shape / rate
