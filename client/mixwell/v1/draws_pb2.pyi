@@ -1,4 +1,5 @@
 from mixwell.v1 import resources_pb2 as _resources_pb2
+from mixwell.v1 import target_pb2 as _target_pb2
 from mixwell.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -140,3 +141,49 @@ class FollowDrawsResponse(_message.Message):
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     chunk: bytes
     def __init__(self, chunk: _Optional[bytes] = ...) -> None: ...
+
+class CreateDrawsRequest(_message.Message):
+    __slots__ = ("request_id", "target", "positions")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    target: _target_pb2.Target
+    positions: _tensor_pb2.Tensor
+    def __init__(self, request_id: _Optional[str] = ..., target: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., positions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class CreateDrawsResponse(_message.Message):
+    __slots__ = ("resource", "variables", "likelihoods")
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    LIKELIHOODS_FIELD_NUMBER: _ClassVar[int]
+    resource: _resources_pb2.Resource
+    variables: _containers.RepeatedCompositeFieldContainer[DrawnValue]
+    likelihoods: _containers.RepeatedCompositeFieldContainer[DrawnValue]
+    def __init__(self, resource: _Optional[_Union[_resources_pb2.Resource, _Mapping]] = ..., variables: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., likelihoods: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ...) -> None: ...
+
+class ComputeLooRequest(_message.Message):
+    __slots__ = ("id", "likelihoods")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LIKELIHOODS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    likelihoods: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., likelihoods: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ComputeLooResponse(_message.Message):
+    __slots__ = ("likelihoods", "elpd", "se", "p_eff", "pointwise", "pareto_k", "warnings")
+    LIKELIHOODS_FIELD_NUMBER: _ClassVar[int]
+    ELPD_FIELD_NUMBER: _ClassVar[int]
+    SE_FIELD_NUMBER: _ClassVar[int]
+    P_EFF_FIELD_NUMBER: _ClassVar[int]
+    POINTWISE_FIELD_NUMBER: _ClassVar[int]
+    PARETO_K_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    likelihoods: _containers.RepeatedCompositeFieldContainer[DrawnValue]
+    elpd: float
+    se: float
+    p_eff: float
+    pointwise: _tensor_pb2.Tensor
+    pareto_k: _tensor_pb2.Tensor
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, likelihoods: _Optional[_Iterable[_Union[DrawnValue, _Mapping]]] = ..., elpd: _Optional[float] = ..., se: _Optional[float] = ..., p_eff: _Optional[float] = ..., pointwise: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., pareto_k: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -16,6 +16,8 @@ from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionErro
 from mixwell_kernels.compiler import element_name
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.density.target import Target
+from mixwell_kernels.errors import CheckCancelled
+from mixwell_kernels.importance.loo import Loo, LooPlan
 from mixwell_kernels.mcmc import advice, diagnostics
 from mixwell_kernels.mcmc.smc.evidence import evidence_warnings
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
@@ -57,6 +59,7 @@ class Record:
     reparameterized: list[str] = field(default_factory=list)
     log_evidences: list[float] = field(default_factory=list)  # of each chain, if it is a group of particles
     modes: int = 0  # that a search found
+    given: bool = False  # a client sent the positions, so there are no statistics
 
 
 def choose_variables(target: Target, names: Sequence[str]) -> list[str]:
@@ -90,6 +93,7 @@ _RECORD = forms.fields_of(
     reparameterized=Via(LIST, omit_empty=True),
     log_evidences=Via(LIST, omit_empty=True),
     modes=Via(JSON, omit_empty=True),
+    given=Via(JSON, omit_empty=True),
 )
 Segments = dict[Span, tuple[torch.Tensor, torch.Tensor]]  # the values and the statistics of each span
 
@@ -140,6 +144,21 @@ class Draws(Resource):
         record = Record(source.id, state.seed, state.sampler.depth_limit, chosen, path=state.path)
         record.extra_statistics = list(state.sampler.extra_statistics)
         return cls(source.spec, chains.target, record, values, statistics)
+
+    @classmethod
+    def of_positions(cls, spec: TargetSpec, positions: torch.Tensor) -> Self:
+        target = spec.build()
+        if positions.ndim != 3 or positions.shape[2] != target.dim or 0 in positions.shape[:2]:
+            raise InvalidArgumentError(
+                f"positions has shape {tuple(positions.shape)}; it must be (chains, draws, {target.dim}), "
+                "with at least one chain and one draw"
+            )
+        chains, count, _ = positions.shape
+        require_room(target, (), chains, count, positions.dtype, positions.device)
+        record = Record("", 0, 0, [], count=count, given=True)
+        return cls(
+            spec, target, record, positions, positions.new_empty(chains, count, 0, dtype=torch.float64)
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -263,6 +282,41 @@ class Draws(Resource):
         self._require_room_for(name, shapes[name])
         return self.target.outputs([name], self._values[:, : self.record.count], terms=True)[0]
 
+    def loo(self, names: Sequence[str], check_cancelled: CheckCancelled) -> Loo:
+        """Of these likelihood terms, or all."""
+        if self.record.chosen:
+            raise PreconditionError(
+                f"loo needs every parameter, and these draws kept only {self.record.chosen}; "
+                "sample again without variables="
+            )
+        for name in names:
+            if name not in (known := self.likelihoods):
+                raise NotFoundError(f"terms has {name!r}, which is no likelihood; choose from {list(known)}")
+        terms = {term.name: term.node for term in self.target.model.terms if term.role == "likelihood"}
+        terms = {name: terms[name] for name in names or terms}
+        if not any(node.size for node in terms.values()):
+            raise PreconditionError(
+                "loo needs a likelihood term with an element for each observation, and the model has none; "
+                "give a PyMC or NumPyro model observed data, have an mx.Model return a dict with a term "
+                "that reads its data, or mark a Graph's term with likelihood=True"
+            )
+        if (count := self.chains * self.record.count) < 2:
+            raise PreconditionError(f"loo needs at least 2 draws, and there are {count}; take more draws")
+        device, positions = self._values.device, self._values[:, : self.record.count]
+        plan = LooPlan(terms, self.target.interpreter(device), count, self._relative_efficiency(), device)
+        copied = 0 if positions.is_contiguous() else positions.nbytes
+        require_memory(device, plan.working_bytes + copied, "loo", "choose fewer terms")
+        return plan.run(positions.flatten(0, 1), check_cancelled)
+
+    def _relative_efficiency(self) -> float:
+        """As ArviZ has it: the mean over all variables of the ESS of the mean, over the number of draws."""
+        if self.chains == 1:
+            return 1.0
+        table, count = self.summary()[0], self.chains * self.record.count
+        sd, error = (table[:, diagnostics.COLUMNS.index(name)] for name in ("sd", "mcse_mean"))
+        shares = ((sd / error).square() / count).nan_to_num(1.0, 1.0)  # a constant has no ESS in the table
+        return float(shares.mean()) if len(shares) else 1.0
+
     def _require_room_for(self, name: str, shape: Sequence[int]) -> None:
         needed = self.chains * self.record.count * math.prod(shape) * self.dtype.itemsize
         require_memory(self._values.device, needed, f"the values of {name!r}", "take fewer draws")
@@ -270,6 +324,8 @@ class Draws(Resource):
     def statistics(self, kept: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
         """By name: of all draws, or from some of the kept statistics."""
         kept = self._statistics[:, : self.record.count] if kept is None else kept
+        if self.record.given:
+            return {}
         if self.record.independent:
             return dict(zip(INDEPENDENT_STATISTICS, kept.unbind(2), strict=True))
         return split_statistics(kept, self.record.extra_statistics)
@@ -283,7 +339,7 @@ class Draws(Resource):
         if self._summary is None or self._summary[0] != record.count:
             particles, values = bool(record.log_evidences), [self._whole(name) for name in self.variables]
             table = diagnostics.summarize(_side_by_side(values), particles)
-            if record.independent:  # there is no mixing to judge
+            if record.independent or record.given:  # there is no sampler to judge
                 return table, record.warnings
             if particles:
                 warnings = evidence_warnings(record.log_evidences)

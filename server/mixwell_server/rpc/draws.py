@@ -1,7 +1,7 @@
 """DrawsService."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.base.staging import stage, staging_buffer
 from mixwell_server.resources.draws import Draws
 from mixwell_server.rpc.call import Call, decode_precision, describe
+from mixwell_server.rpc.targets import decode_target
 
 _WORKING_COPIES = 6  # of a block, some of them in float64
 
@@ -27,8 +28,8 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
             resource=describe(draws),
             chains=draws.chains,
             draws=record.count,
-            variables=[pb.DrawnValue(name=name, shape=node.shape) for name, node in draws.variables.items()],
-            likelihoods=[pb.DrawnValue(name=name, shape=shape) for name, shape in draws.likelihoods.items()],
+            variables=_encode_shapes({name: node.shape for name, node in draws.variables.items()}),
+            likelihoods=_encode_shapes(draws.likelihoods),
             summary=call.encode(table),
             summary_columns=COLUMNS,
             divergences=record.divergences,
@@ -42,6 +43,34 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
             reparameterized=record.reparameterized,
             evidence=_encode_evidence(record.log_evidences),
         )
+
+
+def create_draws(call: Call, request: pb.CreateDrawsRequest) -> pb.CreateDrawsResponse:
+    spec, positions = decode_target(call, request.target), call.tensor("positions", request.positions)
+    draws = call.add(Draws.of_positions(spec, positions))
+    return pb.CreateDrawsResponse(
+        resource=describe(draws),
+        variables=_encode_shapes({name: node.shape for name, node in draws.variables.items()}),
+        likelihoods=_encode_shapes(draws.likelihoods),
+    )
+
+
+def compute_loo(call: Call, request: pb.ComputeLooRequest) -> pb.ComputeLooResponse:
+    with call.hold(Draws, request.id) as draws:
+        loo = draws.loo(request.likelihoods, call.check_cancelled)
+    return pb.ComputeLooResponse(
+        likelihoods=_encode_shapes(loo.shapes),
+        elpd=loo.elpd,
+        se=loo.se,
+        p_eff=loo.p_eff,
+        pointwise=call.encode(loo.pointwise),
+        pareto_k=call.encode(loo.pareto_k),
+        warnings=loo.warnings,
+    )
+
+
+def _encode_shapes(shapes: Mapping[str, tuple[int, ...]]) -> list[pb.DrawnValue]:
+    return [pb.DrawnValue(name=name, shape=shape) for name, shape in shapes.items()]
 
 
 def _encode_evidence(log_evidences: list[float]) -> pb.Evidence | None:
