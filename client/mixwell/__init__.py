@@ -12,7 +12,9 @@ from mixwell.calls.samplers import HMC, NUTS, SMC, AdaptiveNUTS
 from mixwell.calls.vae import Vae
 from mixwell.calls.vae_results import Elbo, VaeFit
 from mixwell.calls.vi import ViFit
+from mixwell.comparison import compare
 from mixwell.connection import Connection, connect
+from mixwell.draws import Draws
 from mixwell.errors import (
     CancelledError,
     DataLossError,
@@ -27,6 +29,8 @@ from mixwell.errors import (
     UnavailableError,
 )
 from mixwell.frontends import Model, from_numpyro, from_pymc, scan
+from mixwell.loading import load
+from mixwell.loo import Loo
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.supports import (
     corr_cholesky,
@@ -38,7 +42,7 @@ from mixwell.modeling.supports import (
     simplex,
 )
 from mixwell.modeling.targets import Gaussian, Mixture, Regression
-from mixwell.posterior import Draws, Posterior
+from mixwell.posterior import Posterior
 from mixwell.version import __version__
 from mixwell.wire.channel import Tls
 from mixwell.wire.data import Data
@@ -68,6 +72,7 @@ __all__ = [
     "JobStatus",
     "LatentDraws",
     "LimitError",
+    "Loo",
     "Mixture",
     "MixwellError",
     "MixwellWarning",
@@ -86,11 +91,13 @@ __all__ = [
     "ViFit",
     "WeightedEstimates",
     "__version__",
+    "compare",
     "connect",
     "corr_cholesky",
     "from_numpyro",
     "from_pymc",
     "interval",
+    "load",
     "ordered",
     "positive",
     "positive_ordered",

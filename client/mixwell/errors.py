@@ -23,6 +23,10 @@ class ModelError(InvalidArgumentError):
     """A model's function cannot be turned into a graph. The message has the line and a remedy."""
 
 
+class UnknownArgumentError(InvalidArgumentError, TypeError):
+    """A call was given a keyword that it does not take."""
+
+
 class NotFoundError(MixwellError, LookupError):
     """No resource or variable has that name."""
 

@@ -1,15 +1,17 @@
 """Draws for other libraries: ArviZ and matplotlib."""
 
+import datetime
 import importlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.errors import InvalidArgumentError, PreconditionError, emit
+from mixwell.errors import InvalidArgumentError, ModelError, PreconditionError, emit
 from mixwell.version import __version__
 
 _PLOTTED_CHAINS = 4
@@ -25,11 +27,49 @@ class Labels:
     observed: dict[str, NDArray[Any]] = field(default_factory=dict)
     constant: dict[str, NDArray[Any]] = field(default_factory=dict)
 
-    def updated(self, dims: Mapping[str, Sequence[str]] | None, coords: Mapping[str, Any] | None) -> "Labels":
+    def updated(
+        self, dims: Mapping[str, Sequence[str | None] | None] | None, coords: Mapping[str, Any] | None
+    ) -> "Labels":
         if not all(x is None or isinstance(x, Mapping) for x in (dims, coords)):
             raise InvalidArgumentError("dims and coords must be dicts, as in dims={'theta': ['school']}")
-        named = {name: [axes] if isinstance(axes, str) else axes for name, axes in (dims or {}).items()}
+        named = {name: _as_axes(name, axes) for name, axes in (dims or {}).items()}
         return replace(self, dims={**self.dims, **named}, coords={**self.coords, **(coords or {})})
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse dims that do not fit variables of these shapes, or the data. Front ends call it."""
+        lengths = {dim: (len(labels), "its coords have") for dim, labels in self.coords.items()}
+        data = {name: array.shape for name, array in (self.observed | self.constant).items()}
+        for name, shape in {**data, **shapes}.items():
+            if len(dims := self.dims.get(name) or ()) > len(shape):
+                raise ModelError(
+                    f"{name!r} has shape {shape}, but the {len(dims)} dims {tuple(dims)}; name at most "
+                    f"{len(shape)}, or correct its shape"
+                )
+            for dim, length in zip(dims, shape, strict=False):
+                expected, source = lengths.setdefault(dim or "", (length, f"{name!r} has"))
+                if dim and length != expected:
+                    raise ModelError(
+                        f"{name!r} has {length:,} entries along the dim {dim!r}, but {source} {expected:,}; "
+                        "correct its dims, its shape or the coords"
+                    )
+
+    def element_names(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        """As `element_labels`, with a coordinate's labels in place of positions: "beta[north, 1]"."""
+        dims = itertools.chain(self.dims.get(name) or (), itertools.repeat(None))
+        axes = []
+        for dim, length in zip(dims, shape, strict=False):
+            labels = self.coords.get(dim, ()) if dim else ()
+            axes.append([_as_text(x) for x in (labels if len(labels) == length else range(length))])
+        return [f"{name}[{', '.join(index)}]" if shape else name for index in itertools.product(*axes)]
+
+    def saved(self) -> dict[str, Any]:
+        dims = {name: list(axes or ()) for name, axes in self.dims.items()}
+        coords = {dim: _as_coordinate(labels) for dim, labels in self.coords.items()}
+        return {"dims": dims, "coords": coords, "observed": self.observed, "constant": self.constant}
+
+    @classmethod
+    def from_saved(cls, state: Mapping[str, Any]) -> "Labels":
+        return cls(state["dims"], state["coords"], state["observed"], state["constant"])
 
     def renamed(self, new: Mapping[str, str]) -> "Labels":
         """The axes `chain` and `draw` keep their names."""
@@ -42,10 +82,27 @@ class Labels:
 
     def axes(self, name: str, count: int, partial: bool) -> list[str]:
         """A likelihood is `partial`: it has only the first axes of a multivariate observation."""
-        given = list(self.dims.get(name, ()))
+        given = list(self.dims.get(name) or ())
         if (named := len(given)) > count and not partial:
             raise InvalidArgumentError(f"dims[{name!r}] names {named} axes of {count}; name at most those")
         return [(axis < named and given[axis]) or f"{name}_dim_{axis}" for axis in range(count)]
+
+
+def _as_axes(name: str, axes: Any) -> list[str | None]:
+    if axes is None or isinstance(axes, str):
+        return [] if axes is None else [axes]
+    if not np.iterable(axes) or not all(isinstance(axis, Hashable) for axis in axes):
+        raise InvalidArgumentError(f"dims[{name!r}] is {axes!r}; give a name or None for each axis")
+    return list(axes)
+
+
+def _as_text(label: Any) -> str:
+    """The parts of a tuple are joined with no quotes, and a time at midnight is its date."""
+    if isinstance(label, tuple):
+        return f"({', '.join(map(_as_text, label))})"
+    if isinstance(label, np.datetime64):
+        return str(np.datetime_as_string(label, "auto"))
+    return str(label).removesuffix(" 00:00:00") if isinstance(label, datetime.datetime) else str(label)
 
 
 def import_extra(module: str, extra: str) -> Any:
@@ -109,9 +166,15 @@ def _new_names(variables: Sequence[str], labels: Labels) -> dict[str, str]:
 
 
 def _as_coordinate(values: Any) -> Any:
-    """Labels that are tuples, as those of a MultiIndex are, stay one to an entry."""
-    array = np.asarray(values)
-    return array if array.ndim == 1 else np.fromiter(map(tuple, values), object)
+    """One label to an entry, each unchanged. NumPy alone would split tuples, and turn mixed types to text."""
+    if hasattr(values, "dtype") and np.ndim(values) == 1:
+        return np.asarray(values)
+    if isinstance(values, str) or not np.iterable(values):
+        raise ValueError(f"{values!r} is not a list of labels")
+    labels = [tuple(x) if isinstance(x, list | np.ndarray) else x for x in values]
+    plain = all(isinstance(x, str) for x in labels) or all(isinstance(x, numbers.Number) for x in labels)
+    plain = plain or all(isinstance(x, np.datetime64) for x in labels)
+    return np.asarray(labels) if plain else np.fromiter(labels, object)
 
 
 def plot_traces(draws: Mapping[str, NDArray[Any]], names: Sequence[str], rows: int) -> Any:

@@ -1,65 +1,49 @@
 """Draws, with their diagnostics."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell import export
-from mixwell.errors import MixwellError, NotFoundError, PreconditionError, UnavailableError, emit
+from mixwell import archive, export
+from mixwell.draws import Draws, UnknownVariableError
+from mixwell.errors import InvalidArgumentError, MixwellError, PreconditionError, UnavailableError, emit
+from mixwell.given_draws import MissingParametersError, given_draws
+from mixwell.loo import Loo, compute_loo
+from mixwell.modeling.targets import Target
 from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import draws_pb2
+from mixwell.wire.arguments import as_names
 from mixwell.wire.delivery import Arrays, Delivery, arrives_whole
-from mixwell.wire.handles import Handle
+from mixwell.wire.handles import Handle, no_server
 from mixwell.wire.transport import Transport
 
 if TYPE_CHECKING:
     import pandas
 
 _LIKELIHOOD_BYTES = 64 << 20  # up to this size, it is loaded before a private server ends
+_STORED_LIKELIHOOD_BYTES = 1 << 30  # up to this size, it is loaded for a pickle or a file
 _POLL_SECONDS = 0.1
-_NO_SERVER = SimpleNamespace(closed=True)
-
-
-class UnknownVariableError(NotFoundError, KeyError):
-    __str__ = Exception.__str__  # KeyError's would quote the message
-
-
-class Draws(Mapping[str, NDArray[Any]]):
-    """Constrained values by name, each (chain, draw, ...)."""
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __init__(self, values: Arrays, stats: Arrays) -> None:
-        self._values, self._stats = values, stats
-        self.shapes = {name: value.shape[2:] for name, value in values.items()}
-
-    @property
-    def stats(self) -> Arrays:
-        """The sampler's statistics, each (chain, draw)."""
-        return self._stats
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in self:
-            raise UnknownVariableError(f"there are no draws of {name!r}; choose from {list(self)}")
-        return self._values[name]
-
-    def pooled(self) -> Arrays:
-        """All chains' draws together, each (chain * draw, ...), as NumPyro's Predictive takes them."""
-        return {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in self.items()}
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
+_UNLINKED = {
+    "_transport": no_server("call this on the result that the server gave"),
+    "_finalizer": None,
+    "_chains": None,
+    "_layout": None,
+    "_target": None,
+    "_lost": "they were not loaded when the result was pickled or saved",
+}
+# What a file holds, besides labels and leave-one-out estimates. It has the names with no leading underscore.
+_SAVED = (
+    "id", "shapes", "num_chains", "num_draws", "divergences", "gradient_evaluations", "seed",
+    "reparameterized", "log_evidence", "log_evidence_error", "group_log_evidences", "warnings", "device",
+    "precision", "path", "warmup_seconds", "sampling_seconds", "_values", "_stats", "_likelihoods",
+    "_likelihood_shapes", "_summary", "_columns", "_on_server",
+)  # fmt: skip
 
 
 class Posterior(Handle, Draws):
@@ -71,20 +55,51 @@ class Posterior(Handle, Draws):
     log_evidence: float | None = None
     log_evidence_error: float | None = None
     group_log_evidences: NDArray[np.float64] | None = None
+    _target: Target | None = None
+    _on_server = True  # False if the result arrived whole, and no draws resource has its id
+    _loos: Mapping[tuple[str, ...], Loo] = {}  # by the terms chosen; replaced, never changed in place
 
     def __init__(self, transport: Transport, draws_id: str, chains: Any, one_shot: bool) -> None:
         """`chains` are the `Chains` that can extend it, or None."""
         Handle.__init__(self, transport, draws_id, one_shot)
         Draws.__init__(self, {}, {})
         self._chains, self._thin = chains, 1
-        self._labels = export.Labels() if chains is None else chains._labels
+        if chains is not None:
+            self._labels, self._target = chains._labels, chains._target
         self._likelihoods: Arrays = {}
         self._lost = "the connection was closed first; call load() before closing it"
+
+    @classmethod
+    def _from_reply(
+        cls,
+        transport: Transport,
+        reply: draws_pb2.GetDrawsResponse,
+        values: Arrays,
+        stats: Arrays,
+        target: Target | None,
+    ) -> Self:
+        """A result that has arrived whole, with any of its variables and statistics. It emits no warnings.
+
+        `reply.variables` lists those that the summary has, and `reply.likelihoods` all the target's terms.
+        """
+        posterior = cls(transport, reply.resource.id, None, one_shot=False)
+        posterior._read(reply)
+        posterior._values, posterior._stats = dict(values), dict(stats)
+        posterior._target, posterior._on_server = target, False
+        return posterior
+
+    @functools.cached_property
+    def _labels(self) -> export.Labels:
+        return export.Labels() if self._target is None else self._target._labels()
 
     def _describe(self, progress: bool | None = None) -> None:
         with waiting("Summary", progress):
             reply = self._transport.call(draws_pb2.GetDrawsRequest(id=self.id))
-        self._values, self._stats, self._likelihoods = {}, {}, {}
+        self._read(reply)
+        self._transport.dependents[id(self)] = self
+
+    def _read(self, reply: draws_pb2.GetDrawsResponse) -> None:
+        self._values, self._stats, self._likelihoods, self._loos = {}, {}, {}, {}
         self._summary, self._columns = self._transport.array(reply.summary), list(reply.summary_columns)
         self._layout = reply.layout
         self._likelihood_shapes = {value.name: tuple(value.shape) for value in reply.likelihoods}
@@ -105,7 +120,6 @@ class Posterior(Handle, Draws):
         self.path: str = reply.execution.path
         self.warmup_seconds: float = reply.warmup_seconds
         self.sampling_seconds: float = reply.sampling_seconds
-        self._transport.dependents[id(self)] = self
 
     def _deliver(
         self, notes: Sequence[str] = (), early: Delivery | None = None, progress: bool | None = None
@@ -134,7 +148,7 @@ class Posterior(Handle, Draws):
         self, variables: Iterable[str] = (), stats: bool = False, progress: bool | None = None
     ) -> None:
         missing, stats = {name for name in variables if name not in self._values}, stats and not self._stats
-        if missing or stats:
+        if self._on_server and (missing or stats):
             self._require_server()
             self._receive(Delivery(self._transport, self.id, self._layout, missing, stats), progress)
 
@@ -154,6 +168,35 @@ class Posterior(Handle, Draws):
         if self._transport.closed:
             raise UnavailableError(f"these draws were left on the server: {self._lost}")
 
+    def _require_server_for(self, call: str) -> None:
+        if self._transport.closed:
+            raise UnavailableError(
+                f"{call} is computed on the server, which this result can no longer reach; call it before "
+                "closing the connection, and before pickling or saving the result"
+            )
+
+    @contextlib.contextmanager
+    def _draws_id(self, call: str) -> Iterator[str]:
+        """The draws on the server. Those that are not there are sent for the length of the block."""
+        self._require_server_for(call)
+        if self._on_server:
+            yield self.id
+        elif self._target is None:
+            raise MissingParametersError(
+                f"{call} needs the target, which a result that was fetched by its id lacks; call it on the "
+                "result of the job that you submitted, or sample this target again"
+            )
+        else:
+            with given_draws(self._transport, self._target, self._values) as draws:
+                yield draws.id
+
+    def _values_under(self, target: Target) -> Arrays:
+        """The derived variables of another target with the same parameters, at each of these draws."""
+        self._require_server_for("another target's value at these draws")
+        with given_draws(self._transport, target, self if self._on_server else self._values) as draws:
+            reply = self._transport.call(draws_pb2.ReadDrawsRequest(id=draws.id, variables=draws.derived))
+            return self._transport.arrays(reply.variables)
+
     def load(self) -> Self:
         """Bring all draws and statistics to the client."""
         self._fetch(self.shapes, stats=True)
@@ -161,28 +204,93 @@ class Posterior(Handle, Draws):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         self._fetch([name] if name in self else [])
+        if name in self.shapes and name not in self._values:
+            raise UnknownVariableError(
+                f"the draws of {name!r} were not kept, only their summary; choose from {list(self._values)}, "
+                "or sample again with it among variables="
+            )
         return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes if self._on_server else self._values)
+
+    def __len__(self) -> int:
+        return len(self.shapes if self._on_server else self._values)
+
+    def __contains__(self, name: object) -> bool:
+        return name in (self.shapes if self._on_server else self._values)
 
     @property
     def stats(self) -> Arrays:
         """lp, energy, acceptance_rate, step_size, n_steps, tree_depth, diverging and the sampler's own."""
         self._fetch(stats=True)
+        if not self._stats and not self._on_server:
+            raise PreconditionError(
+                "the sampler's statistics were not kept with this result; see its divergences and warnings, "
+                "or sample its target alone with sample()"
+            )
         return self._stats
 
     def log_likelihood(self) -> Arrays:
         """Each likelihood term's elements at every draw, computed on the server."""
-        if missing := [name for name in self._likelihood_shapes if name not in self._likelihoods]:
-            self._require_server()
-            reply = self._transport.call(draws_pb2.ReadDrawsRequest(id=self.id, likelihoods=missing))
-            self._likelihoods |= self._transport.arrays(reply.likelihoods)
+        if self._likelihood_shapes and not self._likelihoods:
+            with self._draws_id("log_likelihood()") as draws_id:
+                self._read_likelihoods(draws_id)
         return self._likelihoods
 
-    def summary(self) -> "pandas.DataFrame":
-        """Mean, sd, quantiles, Monte Carlo errors, bulk and tail ESS and R-hat of every element."""
-        import pandas
+    def _read_likelihoods(self, draws_id: str) -> None:
+        request = draws_pb2.ReadDrawsRequest(id=draws_id, likelihoods=self._likelihood_shapes)
+        self._likelihoods = self._transport.arrays(self._transport.call(request).likelihoods)
 
-        rows = [label for name, shape in self.shapes.items() for label in export.element_labels(name, shape)]
-        return pandas.DataFrame(self._summary, rows, self._columns, copy=True)
+    def loo(self, terms: str | Sequence[str] | None = None, *, progress: bool | None = None) -> Loo:
+        """Leave-one-out cross-validation by Pareto-smoothed importance sampling, computed on the server.
+
+        Each element of each likelihood term is one observation. `terms` chooses among the terms.
+        """
+        result = self._loo(tuple(dict.fromkeys(as_names(terms, "terms"))), progress)
+        emit(result.warnings)
+        return result
+
+    def _loo(self, terms: tuple[str, ...], progress: bool | None = None) -> Loo:
+        terms = () if terms == tuple(self._likelihood_shapes) else terms
+        if terms not in self._loos:
+            with self._draws_id("loo()") as draws_id:
+                self._loos = {**self._loos, terms: compute_loo(self._transport, draws_id, terms, progress)}
+        return self._loos[terms]
+
+    def _load_likelihood_and_loo(self, most_bytes: int, loo_of_any_size: bool) -> None:
+        """Before the result is parted from its server."""
+        fits = self._bytes(self._likelihood_shapes) <= most_bytes
+        observed = self._bytes(self._likelihood_shapes) > 0 and self.num_chains * self.num_draws > 1
+        needs_likelihood = fits and self._likelihood_shapes and not self._likelihoods
+        needs_loo = observed and (fits or loo_of_any_size) and () not in self._loos
+        if needs_likelihood or needs_loo:
+            with self._draws_id("the log-likelihood") as draws_id:
+                if needs_likelihood:
+                    self._read_likelihoods(draws_id)
+                if needs_loo:
+                    self._loos = {**self._loos, (): compute_loo(self._transport, draws_id, (), None)}
+
+    def summary(
+        self, variables: str | Sequence[str] | None = None, *, labels: bool | None = None
+    ) -> "pandas.DataFrame":
+        """Mean, sd, quantiles, Monte Carlo errors, bulk and tail ESS and R-hat of every element.
+
+        The index holds positions, "z[0]". Where the model has coordinates, a row prints with its label,
+        "z[north]", and `.loc` takes either. With `labels=True` the index holds the labels themselves, and
+        with False it knows none.
+        """
+        from mixwell.summary import summary_frame  # pandas is slow to import
+
+        if not isinstance(labels, bool | None):
+            raise InvalidArgumentError(f"labels is {labels!r}; it must be True, False or None")
+        chosen = list(self.shapes if variables is None else dict.fromkeys(as_names(variables)))
+        if unknown := [name for name in chosen if name not in self.shapes]:
+            raise UnknownVariableError(
+                f"variables has {unknown[0]!r}, which the summary lacks; choose from {list(self.shapes)}"
+            )
+        known = export.Labels() if labels is False else self._labels
+        return summary_frame(self._summary, self._columns, self.shapes, chosen, known, labels)
 
     @property
     def min_ess(self) -> float:
@@ -203,7 +311,7 @@ class Posterior(Handle, Draws):
         self,
         log_likelihood: bool = True,
         *,
-        dims: Mapping[str, Sequence[str]] | None = None,
+        dims: Mapping[str, Sequence[str | None] | None] | None = None,
         coords: Mapping[str, Any] | None = None,
     ) -> Any:
         """An InferenceData (ArviZ 0.x) or a DataTree (1.x), with the likelihood terms if there are any.
@@ -211,12 +319,18 @@ class Posterior(Handle, Draws):
         `dims` and `coords` add to those of a PyMC or NumPyro model, whose data are included too.
         """
         labels = self._labels.updated(dims, coords)
-        groups = {"posterior": dict(self.load()), "sample_stats": self.stats}
+        groups = {"posterior": dict(self.load()), "sample_stats": self._stats}
+        if self.shapes and not groups["posterior"]:
+            raise PreconditionError(
+                "this result kept a summary and no draws; sample again with the variables that you need"
+            )
         try:
             if log_likelihood and self._likelihood_shapes:
                 groups["log_likelihood"] = self.log_likelihood()
         except UnavailableError:
             emit(["The log-likelihood is left out: call log_likelihood() before the connection closes."])
+        except MissingParametersError as error:
+            emit([f"The log-likelihood is left out: {error}."])
         attributes: dict[str, Any] = {
             "seed": str(self.seed),
             "device": self.device,
@@ -225,17 +339,26 @@ class Posterior(Handle, Draws):
         if self.group_log_evidences is not None:
             attributes |= {"log_evidence": self.log_evidence, "log_evidence_error": self.log_evidence_error}
             each = np.repeat(self.group_log_evidences[:, None], self.num_draws, 1)
-            groups["sample_stats"] = self.stats | {"log_marginal_likelihood": each}  # as PyMC names it
-        return export.to_arviz(groups, attributes, labels)
+            groups["sample_stats"] = self._stats | {"log_marginal_likelihood": each}  # as PyMC names it
+        return export.to_arviz({name: group for name, group in groups.items() if group}, attributes, labels)
 
     def plot(self, variables: Sequence[str] | None = None, rows: int = 12) -> Any:
         """A matplotlib figure with the density and the trace of the first `rows` elements."""
         names = [variables] if isinstance(variables, str) else variables or list(self)
         return export.plot_traces(self, names, rows)
 
+    def keep(self) -> None:
+        """Keep the draws on the server after this result is gone, until they are deleted."""
+        if not self._on_server:
+            raise PreconditionError(
+                "this result arrived whole, and has no draws of its own on the server; use save() to keep it"
+            )
+        super().keep()
+
     def delete(self) -> None:
         """Delete the draws from the server. What has been loaded stays readable."""
-        super().delete()
+        if self._on_server:
+            super().delete()
         self._transport.dependents.pop(id(self), None)
         self._release()
 
@@ -245,8 +368,7 @@ class Posterior(Handle, Draws):
             return
         try:
             self.load()
-            if self._bytes(self._likelihood_shapes) <= _LIKELIHOOD_BYTES:
-                self.log_likelihood()
+            self._load_likelihood_and_loo(_LIKELIHOOD_BYTES, loo_of_any_size=False)
         except (MixwellError, MemoryError) as error:
             self._lost = f"they could not be loaded before the private server ended ({error!r})"
             if len(self._values) < len(self):
@@ -258,12 +380,43 @@ class Posterior(Handle, Draws):
                 handle._finalizer()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the draws and the summary, and no tie to a server."""
-        unlinked = {"_transport": _NO_SERVER, "_finalizer": None, "_chains": None, "_layout": None}
-        return vars(self.load()) | unlinked | {"_lost": "they were not loaded when the result was pickled"}
+        """A pickle holds all that can be read from the result, and no tie to a server or a target."""
+        self._load_for_storing()
+        return vars(self) | _UNLINKED | {"_labels": self._labels}
+
+    def _load_for_storing(self) -> None:
+        self.load()
+        if self._layout is None:  # it has been stored before
+            return
+        cause = f"it is over {_STORED_LIKELIHOOD_BYTES >> 30} GiB; call log_likelihood() first to keep it"
+        try:
+            self._load_likelihood_and_loo(_STORED_LIKELIHOOD_BYTES, loo_of_any_size=True)
+        except MissingParametersError:
+            return  # it never had a log-likelihood to lose
+        except (MixwellError, MemoryError) as error:
+            cause = str(error) or "it does not fit in memory"
+        if self._likelihood_shapes and not self._likelihoods:
+            emit([f"The result is stored without its log-likelihood: {cause}."])
+
+    def save(self, path: archive.FilePath) -> None:
+        """Write the draws, summary, labels, log-likelihood and `loo` to a file, for `mixwell.load`."""
+        self._load_for_storing()
+        state = {name.removeprefix("_"): getattr(self, name) for name in _SAVED}
+        loos = {terms: vars(loo) for terms, loo in self._loos.items()}
+        archive.write(path, "posterior", state | {"labels": self._labels.saved(), "loos": loos})
+
+    @classmethod
+    def _from_saved(cls, state: Mapping[str, Any]) -> Self:
+        posterior = cls.__new__(cls)
+        vars(posterior).update({name: state[name.removeprefix("_")] for name in _SAVED} | _UNLINKED)
+        posterior._labels = export.Labels.from_saved(state["labels"])
+        posterior._loos = {
+            terms: Loo(*(loo[field.name] for field in fields(Loo))) for terms, loo in state["loos"].items()
+        }
+        return posterior
 
     def __repr__(self) -> str:
         return (
-            f"<Posterior of {', '.join(self)}: {self.num_chains:,} chains of {self.num_draws:,} draws, "
-            f"{self.precision} on {self.device}, {len(self.warnings)} warnings>"
+            f"<Posterior of {', '.join(self.shapes)}: {self.num_chains:,} chains of {self.num_draws:,} "
+            f"draws, {self.precision} on {self.device}, {len(self.warnings)} warnings>"
         )

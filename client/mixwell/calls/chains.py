@@ -11,16 +11,18 @@ from numpy.typing import NDArray
 
 from mixwell.calls.samplers import Sampler, encode_sampler
 from mixwell.calls.vi import ViFit
+from mixwell.draws import Draws
 from mixwell.errors import InvalidArgumentError, LimitError, emit
 from mixwell.export import Labels
 from mixwell.modeling.targets import Target, encode_target, encode_target_without_probe
-from mixwell.posterior import Draws, Posterior
+from mixwell.posterior import Posterior
 from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import chains_pb2 as pb
 from mixwell.v1 import graph_pb2
-from mixwell.wire.arguments import UINT32, as_count, as_names, as_number, as_seed, as_text, optional
+from mixwell.wire.arguments import UINT32, Seed, as_count, as_names, as_number, as_seed, as_text, optional
 from mixwell.wire.delivery import EarlyDelivery
 from mixwell.wire.handles import Calls, Handle, execution_fields
+from mixwell.wire.keywords import hinting
 from mixwell.wire.transport import Transport
 
 DEFAULT_DRAWS = 1000
@@ -48,10 +50,10 @@ class Chains(Handle):
     """Chains that stay on the server until they are deleted."""
 
     def __init__(
-        self, transport: Transport, message: pb.Chains, one_shot: bool = False, labels: Labels | None = None
+        self, transport: Transport, message: pb.Chains, one_shot: bool = False, target: Target | None = None
     ) -> None:
         super().__init__(transport, message.resource.id, one_shot)
-        self._labels = labels or Labels()
+        self._target, self._labels = target, Labels() if target is None else target._labels()
         self._warm_up_phase = "Tempering" if message.sampler == "smc" else "Warm-up"
         self.count, self.dim, self.seed = message.count, message.dim, message.seed
         self.device, self.path = message.execution.device, message.execution.path
@@ -104,6 +106,7 @@ class Chains(Handle):
                 update(reply.done, "")
         return list(reply.chains.warnings)
 
+    @hinting
     def sample(
         self,
         draws: int | None = None,
@@ -212,6 +215,7 @@ def _draws_needed(posterior: Posterior, wanted: float, limit: int) -> int:
 
 
 class ChainCalls(Calls):
+    @hinting
     def sample(
         self,
         target: Target,
@@ -221,7 +225,7 @@ class ChainCalls(Calls):
         sampler: Sampler | None = None,
         *,
         init: Any = None,
-        seed: int | None = None,
+        seed: Seed = None,
         precision: str = "auto",
         thin: int = 1,
         variables: Names = None,
@@ -240,7 +244,7 @@ class ChainCalls(Calls):
         )
         _checked_until_ess(until_ess)
         created = self._create(target, chains, sampler, init, seed, precision, plan, progress)
-        made = Chains(self._transport, created, one_shot=True, labels=target._labels())
+        made = Chains(self._transport, created, one_shot=True, target=target)
         try:
             made._warm_up(warmup, progress)
             names, unspecified = list(plan.variables), draws is None and until_ess is None
@@ -249,6 +253,7 @@ class ChainCalls(Calls):
             self._transport.release(made.id)  # a traceback would keep the handle alive
             raise
 
+    @hinting
     def create_chains(
         self,
         target: Target,
@@ -256,7 +261,7 @@ class ChainCalls(Calls):
         sampler: Sampler | None = None,
         init: Any = None,
         *,
-        seed: int | None = None,
+        seed: Seed = None,
         precision: str = "auto",
         progress: bool | None = None,
     ) -> Chains:
@@ -268,7 +273,7 @@ class ChainCalls(Calls):
         """
         message = self._create(target, chains, sampler, init, seed, precision, None, progress)
         emit(message.warnings)
-        return Chains(self._transport, message, labels=target._labels())
+        return Chains(self._transport, message, target=target)
 
     def _create(
         self,

@@ -1,24 +1,26 @@
 """Gaussian mixtures: fitting them, and using a fit."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mixwell import archive
 from mixwell.calls.seeded import SeededArray
 from mixwell.errors import InvalidArgumentError, emit
 from mixwell.modeling.targets import Mixture, Target, encode_target
 from mixwell.v1 import gmm_pb2 as pb
 from mixwell.v1 import resources_pb2, target_pb2
 from mixwell.wire import codec
-from mixwell.wire.arguments import UINT32, as_array, as_count, as_number, as_seed, as_text, optional
-from mixwell.wire.handles import Calls
+from mixwell.wire.arguments import UINT32, Seed, as_array, as_count, as_number, as_seed, as_text, optional
+from mixwell.wire.handles import Calls, no_server
 from mixwell.wire.transport import Sender, Transport
 
 _MOST_CHOICES = 4096
+_ARRAYS = "weights", "means", "covariances"
 _CANDIDATE_FIELDS = ("n_components", "covariance_type", "log_likelihood", "bic", "converged", "collapsed")
 
 
@@ -36,18 +38,20 @@ class GMM(Target):
     @classmethod
     def _from_mixture(cls, transport: Transport, mixture: Mixture, **settings: Any) -> Self:
         """One that is no resource: like a fit from a batch, it sends its parameters with each call."""
-        names = "weights", "means", "covariances"
-        tensors = {name: codec.encode(as_array(name, getattr(mixture, name))) for name in names}
+        tensors = {name: codec.encode(as_array(name, getattr(mixture, name))) for name in _ARRAYS}
         parameters = target_pb2.MixtureTarget(covariance_type=mixture.covariance_type, **tensors)
         return cls(transport, pb.Gmm(parameters=parameters, settings=pb.GmmSettings(**settings)))
 
     def _read(self, message: pb.Gmm) -> None:
+        self._read_report(message)
+        self.weights = self._transport.array(message.parameters.weights)
+        self.means = self._transport.array(message.parameters.means)
+        self.covariances = self._transport.array(message.parameters.covariances)
+
+    def _read_report(self, message: pb.Gmm) -> None:
         parameters, report, fitted = message.parameters, message.report, message.HasField("report")
         self._id, self._settings, self._candidates = message.resource.id, message.settings, report.candidates
         self._report = report if fitted else None
-        self.weights = self._transport.array(parameters.weights)
-        self.means = self._transport.array(parameters.means)
-        self.covariances = self._transport.array(parameters.covariances)
         self.covariance_type = parameters.covariance_type
         self.log_likelihood = report.log_likelihood if fitted else None
         self.bic = report.bic if fitted else None
@@ -103,7 +107,7 @@ class GMM(Target):
         """Each row's log density."""
         return self._score(X, missing, "log_densities")
 
-    def sample(self, n: int, *, seed: int | None = None, return_labels: bool = False) -> Any:
+    def sample(self, n: int, *, seed: Seed = None, return_labels: bool = False) -> Any:
         """Independent draws, (n, columns), with their `seed`; with `return_labels`, also their components."""
         with self._transport.sending() as send:
             request = pb.SampleGmmRequest(gmm=self._source(send), n=as_count("n", n), seed=as_seed(seed))
@@ -137,6 +141,43 @@ class GMM(Target):
         """Delete the mixture from the server. Its arrays stay on this object."""
         if self._id:
             self._transport.call(resources_pb2.DeleteResourceRequest(id=self._id))
+
+    def save(self, path: archive.FilePath) -> None:
+        """Write the mixture's parameters and report to a file, for `mixwell.load`."""
+        archive.write(path, "gmm", self.__getstate__())
+
+    @classmethod
+    def _from_saved(cls, state: Mapping[str, Any]) -> Self:
+        gmm = cls.__new__(cls)
+        gmm.__setstate__(state)
+        return gmm
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The parameters, and all else as a `Gmm` message, with no tie to a server."""
+        message = pb.Gmm(
+            resource={"id": self._id},
+            parameters={"covariance_type": self.covariance_type},
+            settings=self._settings,
+            report=self._report,
+            warnings=self.warnings,
+            execution={"device": self.device, "precision": self.precision, "path": self.path},
+        )
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        return arrays | {"message": np.frombuffer(message.SerializeToString(), np.uint8)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._transport = no_server(
+            "put the mixture on one with mw.create_gmm(gmm.weights, gmm.means, gmm.covariances, "
+            "gmm.covariance_type)"
+        )
+        self._read_report(pb.Gmm.FromString(state["message"].tobytes()))
+        self.weights, self.means, self.covariances = (state[name] for name in _ARRAYS)
+
+    def __copy__(self) -> Self:
+        """Another handle on the same connection."""
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def __repr__(self) -> str:
         fit = "" if self.log_likelihood is None else f", log-likelihood {self.log_likelihood:.3f}"
@@ -187,7 +228,7 @@ class GmmCalls(Calls):
         sample_weight: Any = None,
         missing: str = "error",
         init: Target | None = None,
-        seed: int | None = None,
+        seed: Seed = None,
     ) -> GMM:
         """Fit a mixture with "full" (the default), "tied", "diag" or "spherical" covariances.
 

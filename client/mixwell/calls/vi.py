@@ -7,15 +7,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from mixwell import archive
 from mixwell.errors import emit
 from mixwell.export import Labels
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.posterior import Posterior
 from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import vi_pb2 as pb
-from mixwell.wire.arguments import UINT32, as_count, as_seed, as_text, optional
-from mixwell.wire.handles import Calls, Handle
+from mixwell.wire.arguments import UINT32, Seed, as_count, as_seed, as_text, optional
+from mixwell.wire.handles import Calls, Handle, no_server
+from mixwell.wire.keywords import hinting
 from mixwell.wire.transport import Transport
+
+_SAVED = (
+    "id", "family", "weights", "means", "scales", "elbo", "elbo_error", "elbo_trace", "steps", "pareto_k",
+    "status", "converged", "seed", "device", "precision", "path", "warnings",
+)  # fmt: skip
 
 
 class ViFit(Handle):
@@ -25,9 +32,9 @@ class ViFit(Handle):
     those of this handle's last call.
     """
 
-    def __init__(self, transport: Transport, fit_id: str, labels: Labels | None = None) -> None:
+    def __init__(self, transport: Transport, fit_id: str, target: Target | None = None) -> None:
         super().__init__(transport, fit_id)
-        self._labels = labels or Labels()
+        self._target, self._labels = target, Labels() if target is None else target._labels()
 
     def _read(self, message: pb.ViFit) -> Self:
         array = self._transport.array
@@ -81,13 +88,38 @@ class ViFit(Handle):
             return self._refresh()
         return self._read(reply.fit)
 
-    def sample(self, n: int = 1000, *, seed: int | None = None) -> Posterior:
+    def sample(self, n: int = 1000, *, seed: Seed = None) -> Posterior:
         """`n` independent draws, constrained and by name, as one chain. They carry the fit's warnings."""
         request = pb.SampleViFitRequest(id=self.id, draws=as_count("n", n), seed=as_seed(seed))
         posterior = Posterior(self._transport, self._transport.call(request).draws_id, None, one_shot=True)
-        posterior._labels = self._labels
+        posterior._labels, posterior._target = self._labels, self._target
         posterior._describe()
         return posterior._deliver()
+
+    def save(self, path: archive.FilePath) -> None:
+        """Write the fit's parameters and report to a file, for `mixwell.load`."""
+        archive.write(path, "vi_fit", self.__getstate__())
+
+    @classmethod
+    def _from_saved(cls, state: Mapping[str, Any]) -> Self:
+        fit = cls.__new__(cls)
+        fit.__setstate__(state)
+        return fit
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The attributes, with no tie to a server. While the server has the fit, its id still names it."""
+        return {name: getattr(self, name) for name in _SAVED}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        remedy = "use mw.vi_fit(fit.id) while the server has the fit, or save fit.sample() beside it"
+        ViFit.__init__(self, no_server(remedy), state["id"])
+        vars(self).update({name: state[name] for name in _SAVED})
+
+    def __copy__(self) -> Self:
+        """Another handle on the same connection."""
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def __repr__(self) -> str:
         return (
@@ -97,6 +129,7 @@ class ViFit(Handle):
 
 
 class ViCalls(Calls):
+    @hinting
     def fit_vi(
         self,
         target: Target,
@@ -106,7 +139,7 @@ class ViCalls(Calls):
         covariance_type: str | None = None,
         max_steps: int | None = None,
         init: Any = None,
-        seed: int | None = None,
+        seed: Seed = None,
         progress: bool | None = None,
     ) -> ViFit:
         """Maximise the ELBO over a family: "meanfield", "fullrank", or a "mixture" of `n_components`.
@@ -128,7 +161,7 @@ class ViCalls(Calls):
                     ),
                 )
             with waiting("Compiling", progress):
-                fit = ViFit(self._transport, self._transport.call(request).resource.id, target._labels())
+                fit = ViFit(self._transport, self._transport.call(request).resource.id, target)
         try:
             return fit.resume(budget, progress=progress)
         except BaseException:

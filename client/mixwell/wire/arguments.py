@@ -3,7 +3,7 @@
 import numbers
 import secrets
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mixwell.errors import InvalidArgumentError, LimitError
 
 UINT32 = 2**32 - 1
+Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | np.random.SeedSequence | None"
 
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
@@ -66,11 +67,11 @@ def as_text(name: str, value: Any) -> str:
     return value
 
 
-def as_names(variables: Any) -> list[str]:
+def as_names(variables: Any, argument: str = "variables") -> list[str]:
     """From one name, several, or None."""
     several = isinstance(variables, list | tuple | set)
     listed = variables if several else [] if variables is None else [variables]
-    return [as_text("each of variables", name) for name in listed]
+    return [as_text(f"each of {argument}", name) for name in listed]
 
 
 def optional(convert: Any, name: str, value: Any, *bounds: int) -> Any:
@@ -79,5 +80,9 @@ def optional(convert: Any, name: str, value: Any, *bounds: int) -> Any:
 
 
 def as_seed(seed: Any) -> int:
-    """The seed given, or a fresh one."""
+    """The seed given, one drawn from a NumPy generator or seed sequence, or a fresh one."""
+    if isinstance(seed, np.random.RandomState):
+        return int(seed.randint(2**63, dtype=np.uint64))
+    if isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.SeedSequence):
+        return int(np.random.default_rng(seed).integers(2**63))
     return secrets.randbits(63) if seed is None else as_count("seed", seed, 0, 2**64 - 1)

@@ -1,8 +1,9 @@
 """What the client's calls, handles and results share."""
 
 import weakref
-from typing import Any
+from typing import Any, cast
 
+from mixwell.errors import UnavailableError
 from mixwell.v1 import resources_pb2, tensor_pb2
 from mixwell.wire.transport import Transport
 
@@ -10,6 +11,23 @@ from mixwell.wire.transport import Transport
 def execution_fields(message: tensor_pb2.Execution) -> dict[str, Any]:
     """What ran, under the names that every result has."""
     return {"device": message.device, "precision": message.precision, "path": message.path}
+
+
+class _NoServer:
+    closed = True
+
+    def __init__(self, remedy: str) -> None:
+        self._remedy = remedy
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UnavailableError(f"a result that was pickled or saved has no server; {self._remedy}")
+
+
+def no_server(remedy: str) -> Transport:
+    """The transport of a result that was pickled or saved. It refuses every call."""
+    return cast(Transport, _NoServer(remedy))
 
 
 class Calls:
