@@ -56,6 +56,7 @@ class Posterior(Handle, Draws):
     log_evidence_error: float | None = None
     group_log_evidences: NDArray[np.float64] | None = None
     _target: Target | None = None
+    _layout: Any = None  # a DrawsLayout; None once the result has been pickled or saved
     _on_server = True  # False if the result arrived whole, and no draws resource has its id
     _loos: Mapping[tuple[str, ...], Loo] = {}  # by the terms chosen; replaced, never changed in place
 

@@ -11,6 +11,7 @@ import pytest
 import mixwell as mx
 from mixwell import archive, posterior
 from mixwell.export import Labels
+from tests.promises import RELEASES
 from tests.promises.pickles import TABLE, contents
 from tests.results import REGRESSION, Y, arrived_whole, sampled
 
@@ -58,6 +59,14 @@ def test_a_result_that_arrived_whole_is_stored_with_what_it_has(mw, stored):
     assert empty.summary().equals(post.summary())
     with pytest.raises(mx.NotFoundError, match="not kept"):
         empty["beta"]
+
+
+def test_a_pickle_of_the_first_release_can_be_saved(tmp_path):
+    old = pickle.loads((RELEASES / "0.1.0/pickles/posterior_with_labels.pickle").read_bytes())
+    old.save(tmp_path / "old")
+    again = mx.load(tmp_path / "old")
+    np.testing.assert_equal(contents(again)["[mu]"], contents(old)["[mu]"])
+    assert "mu[north]" in repr(again.summary()) and again.log_likelihood().keys() == {"y"}
 
 
 def test_a_stored_mixture_has_its_parameters_and_its_report(mw, stored):
