@@ -250,7 +250,7 @@ def test_built_in_targets_take_init_by_name(mw: mx.Connection) -> None:
         np.testing.assert_allclose(chains.step().positions, expected, atol=1e-5)
         chains.delete()
     for init, message in (
-        ({"beta": [1, 2]}, "needs exactly"),
+        ({"beta": [1, 2], "tau": 1}, "needs some or all"),
         ({"beta": [1, 2], "sigma": 0}, "inside its support"),
         ({"beta": [1, 2, 3], "sigma": 1}, "init has shape"),
     ):

@@ -64,7 +64,7 @@ def test_a_support_maps_onto_its_set_with_the_right_jacobian(support, holds, coo
         (lambda: mx.Model(print, {"x": 3}), "support"),
         (lambda: mx.Model(print, {"x": mx.real()}, {"x": [1]}), "both a parameter and data"),
         (lambda: mx.Model(print, {"x": mx.simplex(2)})._unconstrain({"x": [0.5, 0.7]}), "inside its support"),
-        (lambda: mx.Model(print, {"x": mx.real()})._unconstrain({"y": 1}), "needs exactly"),
+        (lambda: mx.Model(print, {"x": mx.real()})._unconstrain({"y": 1}), "needs some or all"),
     ],
 )
 def test_a_bad_declaration_is_refused(make, message):

@@ -1,22 +1,27 @@
 """A user's own model, written with torch, PyMC or NumPyro. A library is imported only when it is used."""
 
 import importlib.util
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell.export import import_extra
+from mixwell.modeling.new_data import checked_copies
+from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.probe import encode_probe, with_probe
 from mixwell.modeling.supports import Support, unconstrain_all
-from mixwell.modeling.targets import Target
+from mixwell.modeling.symbolic import Inputs, OwnCheck, SymbolicTarget, SymbolicTrace
 from mixwell.modeling.traced import TracedModel
+from mixwell.modeling.user_code import UserCode
 from mixwell.v1 import target_pb2
 from mixwell.wire.transport import Sender
 
 
 @dataclass(frozen=True, eq=False)
-class Model(Target):
+class Model(SymbolicTarget):
     """A log density over named parameters.
 
     `log_prob` is called with each parameter and each entry of `data` by name, as float64 tensors
@@ -46,6 +51,17 @@ class Model(Target):
         if shared := [name for name in self.params if self.data is not None and name in self.data]:
             raise InvalidArgumentError(f"{shared[0]!r} names both a parameter and data; rename one")
 
+    def with_data(self, /, **data: Any) -> "Model":
+        current = {} if self.data is None else dict(self.data.items())
+        return replace(self, data=current | checked_copies(data, current, "the keys of the model's data"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        functions = {"log_prob": self.log_prob, "derived": self.derived}
+        return vars(self) | {name: Portable(name, x) for name, x in functions.items() if x is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(unwrapped(state))
+
     def _target_message(self, send: Sender) -> target_pb2.Target:
         _require_torch()
         from mixwell.frontends.torch.trace import trace
@@ -55,6 +71,29 @@ class Model(Target):
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         return unconstrain_all(self.params, values)
+
+    def _origin(self) -> Hashable:
+        return id(self.log_prob), id(self.derived), tuple(self.params.items())
+
+    def _inputs(self) -> Inputs:
+        _require_torch()
+        from mixwell.frontends.torch.inputs import data_arrays
+
+        return data_arrays(self.data, self.log_prob, self.derived)
+
+    def _symbolic_trace(self, inputs: Inputs) -> SymbolicTrace:
+        from mixwell.frontends.torch.trace import symbolic_trace
+
+        return symbolic_trace(self.log_prob, self.params, inputs, self.derived)
+
+    def _own_check(self) -> OwnCheck:
+        from mixwell.frontends.torch.trace import trace
+
+        _, probe = trace(self.log_prob, self.params, self.data, self.derived)
+        return OwnCheck(lambda: probe, probe is not None and bool(np.isfinite(probe.values).any()))
+
+    def _may_branch_on_lengths(self, given_as_number: bool) -> bool:
+        return UserCode(self.log_prob, self.derived).may_branch_on_lengths(given_as_number)
 
 
 def from_pymc(model: Any = None) -> TracedModel:

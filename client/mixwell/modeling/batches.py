@@ -1,20 +1,31 @@
 """Sorts the targets of a batch into groups that share one graph."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, MixwellError
-from mixwell.modeling.targets import Target
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.padding import PaddedGraph, stack_padded
+from mixwell.modeling.positions import Array
+from mixwell.modeling.probe import Probe, encode_probe, with_probe
+from mixwell.modeling.regression import RegressionGraph
+from mixwell.modeling.sharing import Form, Match, TemplateFinder, capacity_for, form_of
+from mixwell.modeling.symbolic import Inputs, SymbolicTarget
+from mixwell.modeling.targets import PendingProbe, Regression, Target
+from mixwell.v1 import target_pb2
+from mixwell.wire.transport import Sender, Uploaded
 
 
 @dataclass(frozen=True)
 class TargetGroup:
     """Targets whose graphs are the same, node for node, and differ only in data."""
 
-    entries: list[int]  # places in the input
+    entries: list[int]  # places in the input, not always in order
     target: Target  # the shared graph, with the first entry's data. Its probe, if any, is of that entry.
     # For each data node that may differ between entries, by its name: (len(entries), *its shape).
     data: dict[str, NDArray[Any]] = field(default_factory=dict)
@@ -23,17 +34,168 @@ class TargetGroup:
     # The padded axis of each variable and likelihood that has one. An entry's part of that axis is the
     # first `length - (capacity - rows)` places.
     row_axes: dict[str, int] = field(default_factory=dict)
+    # Each entry's own `Graph.start`, (len(entries), dim), if the library has one. It may depend on the data.
+    starts: Array | None = None
+    # The number of the group whose probe stands for this one's. If that probe fails, this group must too.
+    probed_in: int | None = None
+
+
+@dataclass(eq=False)
+class _Entry:
+    place: int
+    target: SymbolicTarget
+    inputs: Inputs
+    rows: int = 0
+    start: Array | None = None
+
+
+@dataclass(eq=False)
+class _Members:
+    """A group, before its graph is built."""
+
+    match: Match
+    capacity: int
+    entries: list[_Entry] = field(default_factory=list)
+    get_probe: Callable[[], Probe | None] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class _SharedGraph(Target):
+    graph: Graph
+    first: _Entry
+    get_probe: Callable[[], Probe | None] | None
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        target, pending = self._message_without_probe(send)
+        return with_probe(target, pending(send) if pending else None)
+
+    def _message_without_probe(self, send: Sender) -> tuple[target_pb2.Target, PendingProbe | None]:
+        target, get_probe = self.graph._target_message(send), self.get_probe
+        if self.first.start is not None:
+            target.graph.start.extend(self.first.start)
+        return target, (lambda send: encode_probe(get_probe(), send)) if get_probe else None
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        return self.first.target._unconstrain(values)
 
 
 def group_targets(targets: Sequence[Target]) -> tuple[list[TargetGroup], dict[int, MixwellError]]:
-    """Each place in `targets` is in one group, or has an error."""
+    """Each place in `targets` is in one group, or has an error.
+
+    A target that can share nothing is a group of its own. It is traced only when its message is asked for,
+    which may then raise.
+    """
     groups: list[TargetGroup] = []
     errors: dict[int, MixwellError] = {}
+    by_origin: dict[Hashable, list[_Entry]] = defaultdict(list)
     for place, target in enumerate(targets):
-        if isinstance(target, Target):
-            groups.append(TargetGroup([place], target))
-        else:
-            errors[place] = InvalidArgumentError(
-                f"targets[{place}] is a {type(target).__name__}; pass targets, such as those of `with_data`"
-            )
-    return groups, errors
+        try:
+            if symbolic := _as_symbolic(place, target):
+                entry = _Entry(place, symbolic, symbolic._inputs())
+                by_origin[symbolic._origin()].append(entry)
+            else:
+                groups.append(TargetGroup([place], target))
+        except MixwellError as error:
+            errors[place] = error
+    for entries in by_origin.values():
+        shared, alone = _sorted_by_template(entries, errors)
+        groups += [TargetGroup([entry.place], targets[entry.place]) for entry in alone]
+        for family in shared:
+            _choose_probe(family, errors)
+            family = [members for members in family if members.entries]
+            probed = next((len(groups) + at for at, members in enumerate(family) if members.get_probe), None)
+            groups += [_build_group(members, probed) for members in family]
+    return groups, dict(sorted(errors.items()))
+
+
+def _as_symbolic(place: int, target: Any) -> SymbolicTarget | None:
+    if not isinstance(target, Target):
+        raise InvalidArgumentError(
+            f"targets[{place}] is a {type(target).__name__}; pass targets, such as those of `with_data`"
+        )
+    if isinstance(target, Regression) and not any(isinstance(x, Uploaded) for x in (target.X, target.y)):
+        return RegressionGraph(target)
+    return target if isinstance(target, SymbolicTarget) else None
+
+
+def _sorted_by_template(
+    entries: list[_Entry], errors: dict[int, MixwellError]
+) -> tuple[list[list[_Members]], list[_Entry]]:
+    """Families of groups, each of which needs one probe; and the entries that share nothing."""
+    forms = [form_of(entry.inputs) for entry in entries]
+    matches = TemplateFinder(entries[0].target).match(dict.fromkeys(forms))
+    groups: dict[tuple[Form, int], _Members] = {}
+    alone = []
+    for entry, form in zip(entries, forms, strict=True):
+        match = matches.get(form)
+        if match is None or any(entry.inputs[x].min(initial=0) < 0 for x in match.template.trace.indices):
+            alone.append(entry)
+            continue
+        try:
+            entry.rows, entry.start = match.rows, entry.target._start()
+        except MixwellError as error:
+            errors[entry.place] = error
+            continue
+        entry.target._note_shared(match.template.trace)
+        capacity = match.rows and capacity_for(match.rows)
+        groups.setdefault((match.form, capacity), _Members(match, capacity)).entries.append(entry)
+    families: dict[Hashable, list[_Members]] = defaultdict(list)
+    for members in groups.values():
+        operations = tuple(node.op for node in members.match.template.nodes)
+        families[bool(members.capacity), operations].append(members)
+    return list(families.values()), alone
+
+
+def _choose_probe(family: list[_Members], errors: dict[int, MixwellError]) -> None:
+    """Moves an entry with good data to the front of its group, and takes the probe from it.
+
+    The probe comes from that entry's ordinary trace, so it checks the symbolic trace and the padding at once.
+    """
+    candidates = [(members, entry) for members in family for entry in members.entries]
+    candidates.sort(key=lambda pair: pair[1].rows == pair[0].capacity)  # a full one has no padding to check
+    doubtful = []
+    for members, entry in candidates:
+        if not all(np.isfinite(x).all() for x in entry.inputs.values() if isinstance(x, np.ndarray)):
+            doubtful.append((members, entry))
+        elif _try_probe(members, entry, errors, need_valid=True):
+            return
+        elif entry.place not in errors:
+            doubtful.append((members, entry))
+    for members, entry in doubtful:  # a model may mask its missing values
+        if _try_probe(members, entry, errors, need_valid=False):
+            return
+
+
+def _try_probe(members: _Members, entry: _Entry, errors: dict[int, MixwellError], need_valid: bool) -> bool:
+    try:
+        check = entry.target._own_check()
+    except MixwellError as error:
+        errors[entry.place] = error
+        members.entries.remove(entry)
+        return False
+    if need_valid and not check.data_are_valid:
+        return False
+    members.entries.remove(entry)
+    members.entries.insert(0, entry)
+    members.get_probe = check.get_probe
+    return True
+
+
+def _build_group(members: _Members, probed_in: int | None) -> TargetGroup:
+    entries, capacity = members.entries, members.capacity
+    padded = PaddedGraph(members.match.template, capacity)
+    rows = np.array([entry.rows for entry in entries])
+    data = {name: np.ascontiguousarray(compute(rows)) for name, compute in padded.computed.items()}
+    for name, axis in padded.inputs.items():
+        data[name] = stack_padded([entry.inputs[name] for entry in entries], axis, rows, capacity)
+    padded.fill({name: np.asarray(arrays[0]) for name, arrays in data.items()})
+    return TargetGroup(
+        [entry.place for entry in entries],
+        _SharedGraph(padded.graph, entries[0], members.get_probe),
+        data,
+        rows.tolist() if capacity else [],
+        capacity,
+        padded.row_axes,
+        None if entries[0].start is None else np.array([entry.start for entry in entries]),
+        probed_in,
+    )

@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, LimitError, ModelError
+from mixwell.modeling.new_data import checked_copies
 from mixwell.modeling.positions import Shape
 from mixwell.modeling.supports import Support, unconstrain_all
-from mixwell.modeling.targets import Target
+from mixwell.modeling.symbolic import Inputs, SymbolicTarget, SymbolicTrace
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.arguments import as_array, as_text
 from mixwell.wire.transport import Sender
@@ -220,8 +222,12 @@ class Value:
         return (*self.shape[:axis], length, *self.shape[axis + 1 :])
 
 
-class Graph(Target):
+class Graph(SymbolicTarget):
     """A model stated node by node: declare parameters, then add the terms of the log density."""
+
+    # Whether the data nodes stand for any values, so that front ends must leave checks of them to the graph.
+    symbolic = False
+    _snapshot: "_FinishedGraph | None" = None
 
     def __init__(self) -> None:
         self.source = ""  # given to the nodes made next
@@ -372,10 +378,86 @@ class Graph(Target):
         return self._message.nodes[value.node]
 
     def _target_message(self, send: Sender) -> target_pb2.Target:
-        target = target_pb2.Target(graph=self._message)
-        for name, array in self._data.items():
-            target.graph.data.add(name=name, tensor=send(name, array))
-        return target
+        return _encoded(self._message, self._data, send)
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         return unconstrain_all(self.supports, values)
+
+    def with_data(self, /, **data: Any) -> SymbolicTarget:
+        """The graph as it is now, with other values of the same shapes for its named data."""
+        return self._finished().with_data(**data)
+
+    def _finished(self) -> "_FinishedGraph":
+        """A copy, which is made again only if the graph has grown."""
+        if self._snapshot is None or _size(self._snapshot.message) != _size(self._message):
+            message = graph_pb2.Graph()
+            message.CopyFrom(self._message)
+            named = {name: x for name, x in self._data.items() if not name.startswith("#")}
+            self._snapshot = _FinishedGraph(message, dict(self._data), dict(self.supports), named)
+        return self._snapshot
+
+    def _origin(self) -> Hashable:
+        return self._finished()._origin()
+
+    def _inputs(self) -> Inputs:
+        return self._finished()._inputs()
+
+    def _symbolic_trace(self, inputs: Inputs) -> SymbolicTrace:
+        return self._finished()._symbolic_trace(inputs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _FinishedGraph(SymbolicTarget):
+    """Made by `Graph.with_data`."""
+
+    message: graph_pb2.Graph
+    arrays: dict[str, NDArray[Any]]  # with which it was built
+    supports: dict[str, Support]
+    named: dict[str, Any]
+
+    def with_data(self, /, **data: Any) -> "_FinishedGraph":
+        return replace(self, named=self.named | checked_copies(data, self.named, "the graph's named data"))
+
+    def _origin(self) -> Hashable:
+        return id(self.message)
+
+    def _inputs(self) -> Inputs:
+        return self._of_built_shapes({name: as_array(name, value) for name, value in self.named.items()})
+
+    def _of_built_shapes(self, inputs: Inputs) -> Inputs:
+        for name, array in inputs.items():
+            if array.shape != self.arrays[name].shape:
+                raise InvalidArgumentError(
+                    f"{name} has shape {array.shape}, but the graph was built for {self.arrays[name].shape}; "
+                    "build a Graph for each shape, or write the model as a mixwell.Model"
+                )
+        return inputs
+
+    def _symbolic_trace(self, inputs: Inputs) -> SymbolicTrace:
+        return SymbolicTrace(self.message, {**self.arrays, **self._of_built_shapes(inputs)})
+
+    def _target_message(self, send: Sender) -> target_pb2.Target:
+        return _encoded(self.message, {**self.arrays, **self._inputs()}, send)
+
+    def _unconstrain(self, values: Mapping[str, Any]) -> Any:
+        return unconstrain_all(self.supports, values)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {', '.join(self.supports)}>"
+
+
+def _size(message: graph_pb2.Graph) -> tuple[int, ...]:
+    return len(message.nodes), len(message.terms), len(message.variables), len(message.warnings)
+
+
+def _encoded(message: graph_pb2.Graph, data: Mapping[str, Any], send: Sender) -> target_pb2.Target:
+    target = target_pb2.Target(graph=message)
+    for name, array in data.items():
+        target.graph.data.add(name=name, tensor=send(name, array))
+    return target
+
+
+def symbolic_graph() -> Graph:
+    graph = Graph()
+    graph.symbolic = True
+    return graph

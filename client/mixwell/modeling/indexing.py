@@ -50,6 +50,10 @@ def write(x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, add: bool) 
     places = broadcast(_places(_aligned(coordinates, np.ndim(updates)), shape), np.shape(updates))
     places, updates = flatten(places), flatten(updates)
     if not known(places):
+        if graph.symbolic and not tensors.varies(places):
+            if not add:
+                raise Unsupported("which of two updates at one place stays depends on the data")
+            return sums_at(shape, places, lift(graph, updates)) + x
         hits = _matches(places, size)
         sums = hits.where(lift(graph, reshape(updates, [places.size, 1])), 0).sum(0).reshape(shape)
         return sums + x if add else where(hits.sum(0).reshape(shape), sums, x)
@@ -147,6 +151,7 @@ def numpy_places(graph: Graph, shape: Shape, key: Sequence[Any]) -> Value:
     zeroed = tuple(entry if known(entry) else np.zeros(entry.shape, int) for entry in key)
     places, plain = graph.value(np.arange(math.prod(shape)).reshape(shape)[zeroed]), _PlainKey(shape, key)
     for axis, index in plain.computed.items():
+        _require_in_range(index, shape[axis])
         places = places + index.take(plain.indices(axis)) * math.prod(shape[axis + 1 :])
     return places
 
@@ -198,8 +203,16 @@ def _aligned(coordinates: Sequence[Tensor], ndim: int) -> list[Tensor]:
 def _places(coordinates: list[Tensor], shape: Sequence[int]) -> Tensor:
     places = coordinates[0] if coordinates else np.zeros((), np.int64)
     for index, length in zip(coordinates[1:], shape[1:], strict=True):
+        _require_in_range(index, length)
         places = places * length + index
     return places
+
+
+def _require_in_range(index: Tensor, length: int) -> None:
+    """Once indices are merged into places, one that is too large would quietly reach into the next row."""
+    if not known(index) and index.graph.symbolic and not tensors.varies(index):
+        inside = (index >= 0).apply("logical_and", index < length)
+        index.graph.require("the check that an index is in range (indices start at 0)", inside)
 
 
 def _block(places: Any, shape: Shape) -> tuple[int, int, int] | None:

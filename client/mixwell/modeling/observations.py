@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.modeling.graph import Value
+from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.positions import Array
 from mixwell.modeling.tensors import inputs_of
+from mixwell.v1 import graph_pb2
 
 _RULES = {
     "positive numbers": "lognormal gamma inversegamma invgamma weibull wald chi2",
@@ -37,6 +38,14 @@ class Observations:
         cell = f"{self.name}{first or ''} = {self.values[tuple(first)]:.12g}".replace("= nan", "= NaN")
         cell += f" (and {len(others):,} more)" * bool(others)
         return f"the check that {cell} is in the support of {family}" + (f" ({rule})" if rule else "")
+
+
+def fails_on_data(graph: Graph) -> bool:
+    """Whether the data alone plainly fail one of the graph's requirements."""
+    message = graph._message
+    nodes = [term.node for term in message.terms if term.role == graph_pb2.TERM_ROLE_REQUIREMENT]
+    checks = (_of_data(Value(graph, node, tuple(message.nodes[node].shape))) for node in nodes)
+    return any(holds is not None and not holds.all() for holds in checks)
 
 
 def _of_data(condition: Value) -> NDArray[np.bool_] | None:

@@ -36,11 +36,12 @@ def from_init(
     """Positions from constrained values by name, each with or without a leading axis of chains.
 
     `unconstrain` takes and returns arrays that all have that axis, and gives NaN or an infinity for a
-    value outside its support. `supports` are only named in the refusal.
+    value outside its support. It returns every parameter: one that it is not given is at the centre of its
+    default start. `supports` are only named in the refusal.
     """
-    if set(init) != set(shapes):
-        raise InvalidArgumentError(f"init has the names {list(init)}; it needs exactly {list(shapes)}")
-    arrays = {name: as_array(f"init[{name!r}]", init[name]) for name in shapes}
+    if not init or not set(init) <= set(shapes):
+        raise InvalidArgumentError(f"init has the names {list(init)}; it needs some or all of {list(shapes)}")
+    arrays = {name: as_array(f"init[{name!r}]", init[name]) for name in shapes if name in init}
     for name, x in arrays.items():
         if shapes[name] not in (x.shape, x.shape[1:]):
             raise InvalidArgumentError(

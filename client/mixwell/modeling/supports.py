@@ -207,6 +207,8 @@ def unconstrain_all(supports: Mapping[str, Support], init: Mapping[str, Any]) ->
     """Positions from `init`, for parameters that have Mixwell's own supports."""
 
     def unconstrain(values: dict[str, Array]) -> dict[str, Array]:
-        return {name: supports[name].unconstrain(x) for name, x in values.items()}
+        chains = len(next(iter(values.values())))
+        centres = {name: np.zeros((chains, *support.free_shape)) for name, support in supports.items()}
+        return centres | {name: supports[name].unconstrain(x) for name, x in values.items()}
 
     return from_init(init, {name: support.shape for name, support in supports.items()}, unconstrain, supports)

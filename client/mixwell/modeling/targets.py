@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mixwell.errors import InvalidArgumentError
 from mixwell.export import Labels
+from mixwell.modeling.new_data import checked_copies
 from mixwell.modeling.supports import Real, Support, positive, unconstrain_all
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.arguments import as_array, as_number, as_text
@@ -18,6 +19,19 @@ PendingProbe = Callable[[Sender], graph_pb2.Probe | None]
 
 class Target(ABC):
     """A model that the server can compile and sample from."""
+
+    def with_data(self, /, **data: Any) -> "Target":
+        """The same model with other data, by name. This target stays as it is.
+
+        The values are copied now, and checked when the new target is used. Data that are not named are
+        shared with this target.
+        """
+        if data:
+            raise InvalidArgumentError(
+                f"with_data was given {next(iter(data))!r}, but a {type(self).__name__} has no named data; "
+                "make a new target"
+            )
+        return self
 
     @abstractmethod
     def _target_message(self, send: Sender) -> target_pb2.Target: ...
@@ -67,6 +81,9 @@ class Gaussian(Target):
     mean: Any
     cov: Any = None
 
+    def with_data(self, /, **data: Any) -> "Gaussian":
+        return replace(self, **checked_copies(data, ("mean", "cov"), "a Gaussian's fields"))
+
     def _target_message(self, send: Sender) -> target_pb2.Target:
         gaussian = target_pb2.GaussianTarget(mean=send("mean", self.mean), cov=send.optional("cov", self.cov))
         return target_pb2.Target(gaussian=gaussian)
@@ -80,6 +97,10 @@ class Mixture(Target):
     means: Any
     covariances: Any
     covariance_type: str = "full"
+
+    def with_data(self, /, **data: Any) -> "Mixture":
+        names = "weights", "means", "covariances", "covariance_type"
+        return replace(self, **checked_copies(data, names, "a Mixture's fields"))
 
     def _target_message(self, send: Sender) -> target_pb2.Target:
         mixture = target_pb2.MixtureTarget(
@@ -105,6 +126,9 @@ class Regression(Target):
     prior_scale: float = 5.0
     sigma_scale: float = 5.0
 
+    def with_data(self, /, **data: Any) -> "Regression":
+        return replace(self, **checked_copies(data, ("X", "y"), "a Regression's data"))
+
     def _target_message(self, send: Sender) -> target_pb2.Target:
         regression = target_pb2.RegressionTarget(
             x=send("X", self.X),
@@ -117,4 +141,6 @@ class Regression(Target):
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         noise = {"sigma": positive()} if self.family == "normal" else {}
-        return unconstrain_all({"beta": _vector("beta", values), **noise}, values)
+        columns = self.X.shape if hasattr(self.X, "shape") else as_array("X", self.X).shape
+        beta = _vector("beta", values) if "beta" in values else Real(tuple(columns[1:2]))
+        return unconstrain_all({"beta": beta, **noise}, values)

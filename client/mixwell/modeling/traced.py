@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from mixwell.errors import ModelError
 from mixwell.export import Labels
 from mixwell.modeling import probe
 from mixwell.modeling.graph import Graph, Value
-from mixwell.modeling.observations import Observations
+from mixwell.modeling.observations import Observations, fails_on_data
 from mixwell.modeling.positions import Array, Shape, from_init
-from mixwell.modeling.targets import PendingProbe, Target
+from mixwell.modeling.symbolic import OwnCheck, SymbolicTarget, SymbolicTrace
+from mixwell.modeling.targets import PendingProbe
 from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal
 from mixwell.progress import waiting
 from mixwell.v1 import graph_pb2, target_pb2
@@ -42,12 +43,25 @@ class Trace:
     )
 
 
-class TracedModel(Target):
-    """Traced when it is made, and again before any use at which a digest of its data has changed."""
+class TracedModel(SymbolicTarget):
+    """Traced when it is made, and again before any use at which a digest of its data has changed.
+
+    One that `with_data` made, or that was unpickled, is first traced when it is used.
+    """
+
+    _OF_ONE_TRACE: tuple[str, ...] = ("_trace", "_get_probe", "_digest")  # left out of copies and pickles
+    _digest = b""  # of the data that were last traced; empty before the first trace
 
     def __init__(self) -> None:
-        self._digest = b""
         self._refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key not in self._OF_ONE_TRACE}
+
+    def _untraced_copy(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(self.__getstate__())
+        return other
 
     @abstractmethod
     def _make_trace(self) -> Trace: ...
@@ -58,7 +72,10 @@ class TracedModel(Target):
 
     @abstractmethod
     def _free_values(self, values: dict[str, Array]) -> Mapping[str, Array]:
-        """The library's unconstrained form of constrained values. All have a leading axis of chains."""
+        """The library's unconstrained form of every parameter, from constrained values of some or all.
+
+        All have a leading axis of chains.
+        """
 
     def _named_arguments(self) -> dict[str, Array]:
         """The user's arrays that the labels leave out, for messages."""
@@ -70,10 +87,7 @@ class TracedModel(Target):
         return dict(self._refresh().layout)
 
     def _refresh(self) -> Trace:
-        digest = hashlib.blake2b()
-        for entry in self._state():
-            digest.update(_as_bytes(entry))
-        if digest.digest() != self._digest:
+        if self._current_digest() != self._digest:
             with waiting("Tracing"):
                 trace = self._trace_or_name_nan()
             get_probe = functools.cache(functools.partial(_probe_of, trace))
@@ -83,8 +97,14 @@ class TracedModel(Target):
             _refuse_missing_values(labels.constant | labels.observed, get_probe)
             if any(x.ndim and _has_nan(x) for x in trace.graph._data.values()):  # an unused NaN does no harm
                 _refuse_missing_values(self._named_arguments(), get_probe)
-            self._trace, self._get_probe, self._digest = trace, get_probe, digest.digest()
+            self._trace, self._get_probe, self._digest = trace, get_probe, self._current_digest()
         return self._trace
+
+    def _current_digest(self) -> bytes:
+        digest = hashlib.blake2b()
+        for entry in self._state():
+            digest.update(_as_bytes(entry))
+        return digest.digest()
 
     def _trace_or_name_nan(self) -> Trace:
         try:
@@ -107,12 +127,22 @@ class TracedModel(Target):
         return target, lambda send: probe.encode_probe(get_probe(), send)
 
     def _labels(self) -> Labels:
-        return self._trace.labels
+        return (self._trace if self._digest else self._refresh()).labels
+
+    def _note_shared(self, trace: SymbolicTrace) -> None:
+        if self._digest and self._digest != self._current_digest():
+            self._digest = b""  # its labels are those of earlier data
+
+    def _own_check(self) -> OwnCheck:
+        graph = self._refresh().graph
+        return OwnCheck(self._get_probe, not fails_on_data(graph))
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Array:
         return from_init(values, self._refresh().shapes, self._free_values)
 
     def __repr__(self) -> str:
+        if not self._digest:
+            return f"<{type(self).__name__}, not yet traced>"
         return f"<{type(self).__name__} of {', '.join(self._trace.layout)}>"
 
 

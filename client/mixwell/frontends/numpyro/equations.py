@@ -22,7 +22,9 @@ def _folder_of(package: str) -> str:
 CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 JAX, NUMPYRO, PANDAS = map(_folder_of, ("jax", "numpyro", "pandas"))
 _LIBRARIES = JAX, NUMPYRO, PANDAS, os.path.join(os.path.dirname(os.__file__), "contextlib")
-_MODEL_CALLERS = tuple(os.path.join(os.path.dirname(__file__), name) for name in ("model", "reference"))
+_MODEL_CALLERS = tuple(
+    os.path.join(os.path.dirname(__file__), name) for name in ("model", "outputs", "reference")
+)
 _TYPED_IN = ("<string", "<stdin", "<ipython")  # any other "<...>" is generated code
 
 

@@ -3,48 +3,88 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
-from numpyro.infer.util import potential_energy, unconstrain_fn
+from numpyro import distributions, handlers
+from numpyro.infer.util import unconstrain_fn
 
 from mixwell.errors import InvalidArgumentError, ModelError
 from mixwell.export import Labels
 from mixwell.frontends.numpyro import equations
+from mixwell.frontends.numpyro.arguments import Arguments, widened
 from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks, on_cpu
+from mixwell.frontends.numpyro.outputs import OutputKey, site_outputs, translate_outputs
 from mixwell.frontends.numpyro.reference import Reference
 from mixwell.frontends.numpyro.sites import Sites, find_sites
+from mixwell.frontends.numpyro.symbolic import trace_symbolically
 from mixwell.frontends.numpyro.translate import Translator
 from mixwell.modeling.graph import Graph
-from mixwell.modeling.observations import Observations
+from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.positions import Array
 from mixwell.modeling.refusals import refusing
-from mixwell.modeling.tensors import Tensor, known, lift, varies
-from mixwell.modeling.traced import Trace, TracedModel, add_term
-from mixwell.v1 import graph_pb2
+from mixwell.modeling.symbolic import Inputs, SymbolicTrace
+from mixwell.modeling.traced import Trace, TracedModel
+from mixwell.modeling.user_code import UserCode
 
-OutputKey = tuple[str, bool]  # a site's name, and whether the output is its density or its value
+
+class _Source:
+    """The user's function, and what all the targets that come from it by `with_data` share."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        self._first = self.digests()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"fn": Portable("the NumPyro model's function", self.fn)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _Source.__init__(self, unwrapped(state)["fn"])
+
+    def digests(self) -> dict[str, bytes]:
+        """Of the globals and closure values that the function reads."""
+        return UserCode(self.fn).digests()
+
+    def after_tracing(self, before: dict[str, bytes], graph: Graph) -> None:
+        """A change may be meant, or may be that of a loop's variable, so the results tell of it."""
+        changed = [name for name, x in before.items() if self._first.get(name, x) != x]
+        written = {name: x for name, x in self.digests().items() if before.get(name) != x}
+        self._first |= written  # by the function itself, as to a log or a cache
+        if changed := [name for name in changed if name not in written]:
+            graph.warn(
+                f"The model's function reads {', '.join(map(repr, changed[:5]))}, which changed after "
+                "from_numpyro was called, and the new value was used. To fix a value for each target, "
+                "pass it as an argument."
+            )
 
 
 class NumPyroModel(TracedModel):
     """Made by `mixwell.from_numpyro`."""
+
+    _OF_ONE_TRACE = (*TracedModel._OF_ONE_TRACE, "_model", "_labels_of")
+    _labels_of: Callable[[Inputs], Labels] | None = None  # from a batch, which spares it a trace of its own
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not callable(fn):
             raise InvalidArgumentError(
                 f"fn is a {type(fn).__name__}; pass the model's function, then its data"
             )
-        self._fn = fn
-        self._arguments = args, kwargs
+        self._source = _Source(fn)
+        self._arguments = Arguments.of(fn, args, kwargs)
         self._double = True  # whether JAX runs it in 64 bits
         super().__init__()
 
+    def with_data(self, /, **data: Any) -> "NumPyroModel":
+        other = self._untraced_copy()
+        other._arguments = self._arguments.updated(data)
+        return other
+
     def _state(self) -> Iterable[Any]:
-        leaves, structure = jax.tree.flatten(self._arguments)
+        yield self._source.digests()
+        leaves, structure = jax.tree.flatten((self._arguments.args, self._arguments.kwargs))
         pandas = sys.modules.get("pandas")  # slow to import, and loaded if an argument comes from it
         yield structure
         for x in leaves:
@@ -56,9 +96,9 @@ class NumPyroModel(TracedModel):
                 yield x if isinstance(x, np.ndarray | int | float) else id(x)
 
     def _named_arguments(self) -> dict[str, Array]:
-        args, kwargs = self._arguments
+        args, kwargs = self._arguments.args, self._arguments.kwargs
         try:
-            named = inspect.signature(self._fn).bind(*args, **kwargs).arguments
+            named = inspect.signature(self._source.fn).bind(*args, **kwargs).arguments
         except (TypeError, ValueError):
             return {}
         pandas, arrays = sys.modules.get("pandas"), {}
@@ -82,9 +122,10 @@ class NumPyroModel(TracedModel):
 
     def _traced(self, double: bool) -> Trace:
         self._double = double
+        before = self._source.digests()
         with on_cpu(double):
-            args, kwargs = _widened(self._arguments)
-            model = functools.partial(self._fn, *args, **kwargs)
+            args, kwargs = widened((self._arguments.args, self._arguments.kwargs))
+            model = functools.partial(self._source.fn, *args, **kwargs)
             sites = find_sites(model)
             if not sites.layout:
                 raise ModelError(
@@ -93,8 +134,10 @@ class NumPyroModel(TracedModel):
             self._model = NoKeys(handlers.substitute(model, data=sites.fixed))
             closed, keys = _traced_outputs(self._model, sites)
             jaxpr, values = equations.opened(closed)
-            translator, observed = _translated(jaxpr, values, keys, sites)
+            translator = Translator(Graph())
+            observed = translate_outputs(translator, jaxpr, values, keys, sites)
             reference = Reference(jaxpr, values, sites.layout, double)
+        self._source.after_tracing(before, translator.graph)
         return Trace(
             translator.graph,
             sites.layout,
@@ -105,28 +148,54 @@ class NumPyroModel(TracedModel):
             probe_can_wait=not reference.needs_user_code(),
         )
 
+    def _labels(self) -> Labels:
+        if self._labels_of and not self._digest:
+            return self._labels_of(self._inputs())
+        return super()._labels()
+
+    def _origin(self) -> Hashable:
+        return id(self._source)
+
+    def _inputs(self) -> Inputs:
+        return self._arguments.inputs()
+
+    def _symbolic_trace(self, inputs: Inputs) -> SymbolicTrace:
+        def bind(inputs: Inputs) -> Callable[[], Any]:
+            args, kwargs = self._arguments.from_inputs(inputs)
+            return functools.partial(self._source.fn, *args, **kwargs)
+
+        before = self._source.digests()
+        with on_cpu(double=True), refusing(equations.locate, equations.explain):
+            graph, labels = trace_symbolically(bind, inputs)
+        self._source.after_tracing(before, graph)
+        return SymbolicTrace(graph._message, graph._data, labels)
+
+    def _may_branch_on_lengths(self, given_as_number: bool) -> bool:
+        return UserCode(self._source.fn).may_branch_on_lengths(given_as_number)
+
+    def _note_shared(self, trace: SymbolicTrace) -> None:
+        super()._note_shared(trace)
+        self._labels_of = trace.labels
+
     def _free_values(self, values: dict[str, Array]) -> dict[str, Array]:
-        def with_check(values: dict[str, Any]) -> dict[str, Any]:
-            sites = handlers.trace(handlers.substitute(self._model, data=values)).get_trace()
-            free = unconstrain_fn(self._model, (), {}, values)
-            inside = {name: jnp.all(sites[name]["fn"].support(x)) for name, x in values.items()}
-            return {name: jnp.where(inside[name], free[name], jnp.nan) for name in values}
+        layout = self._trace.layout
+
+        def with_check(given: dict[str, Any]) -> dict[str, Any]:
+            def choose(site: dict[str, Any]) -> Any:
+                if site["type"] != "sample" or (name := site["name"]) not in layout:
+                    return None
+                if name in given:
+                    return given[name]
+                return distributions.biject_to(site["fn"].support)(jnp.zeros(layout[name]))
+
+            sites = handlers.trace(handlers.substitute(self._model, substitute_fn=choose)).get_trace()
+            free = unconstrain_fn(self._model, (), {}, {name: sites[name]["value"] for name in layout})
+            inside = {name: jnp.all(sites[name]["fn"].support(x)) for name, x in given.items()}
+            centres = {name: jnp.zeros(shape) for name, shape in layout.items()}
+            return centres | {name: jnp.where(inside[name], free[name], jnp.nan) for name in given}
 
         with on_cpu(self._double), refusing(equations.locate, equations.explain):
             return {name: np.asarray(x) for name, x in jax.jit(jax.vmap(with_check))(values).items()}
-
-
-def _widened(x: Any) -> Any:
-    """Arguments in 64 bits. `jax.tree.map` would change the order of a dict."""
-    if type(x) is dict:
-        return {key: _widened(entry) for key, entry in x.items()}
-    if type(x) in (list, tuple):
-        return type(x)(map(_widened, x))
-    if not (isinstance(x, jax.Array) or type(x) is np.ndarray) or not jnp.issubdtype(x.dtype, jnp.number):
-        return x
-    array = np.asarray(x)
-    array = array.astype({"f": np.float64, "i": np.int64}.get(array.dtype.kind, array.dtype))
-    return jnp.asarray(array) if isinstance(x, jax.Array) else array
 
 
 def _traced_outputs(model: Callable[[], Any], sites: Sites) -> tuple[Any, list[OutputKey]]:
@@ -134,46 +203,9 @@ def _traced_outputs(model: Callable[[], Any], sites: Sites) -> tuple[Any, list[O
     keys: list[OutputKey] = []
 
     def outputs(*free: Any) -> list[Any]:
-        with handlers.trace() as seen:
-            energy = potential_energy(model, (), {}, dict(zip(sites.layout, free, strict=True)))
-        found = {(name, True): _log_density(site) for name, site in seen.items() if site["type"] == "sample"}
-        for name, site in seen.items():
-            if name in sites.layout or name in sites.observed or site["type"] == "deterministic":
-                found[name, False] = jnp.asarray(site["value"])
+        found, density = site_outputs(model, sites, free)
         keys.extend(found)
-        return [*found.values(), -energy]
+        return [*found.values(), density]
 
     with deferred_checks():  # `find_sites` has made them
         return jax.make_jaxpr(outputs)(*map(np.zeros, sites.layout.values())), keys
-
-
-def _translated(
-    jaxpr: Any, values: dict[Any, Tensor], keys: list[OutputKey], sites: Sites
-) -> tuple[Translator, dict[str, Array]]:
-    """Also the observed data. Values that hold imputed latents are not data."""
-    observed = dict(sites.observed)
-    translator = Translator(graph := Graph())
-    for variable, (name, shape) in zip(jaxpr.invars, sites.layout.items(), strict=True):
-        values[variable] = graph.node("parameter", [], (), shape, name=name)
-    for (name, density), atom in zip(keys, jaxpr.outvars[:-1], strict=True):
-        translator.site = name if name in sites.names else name[1 : -len("_log_det")]
-        translator.compute(jaxpr.eqns, [atom], values)
-        value = equations.value_of(atom, values)
-        if density:
-            role = graph_pb2.TERM_ROLE_UNSPECIFIED if name in sites.names else graph_pb2.TERM_ROLE_JACOBIAN
-            role = graph_pb2.TERM_ROLE_LIKELIHOOD if name in sites.observed else role
-            cells = None
-            if name in sites.observed:
-                cells = Observations(name, sites.observed[name], sites.distributions[name])
-            add_term(graph, translator.site, value, role, cells)
-        elif name not in observed:
-            graph.derived(name, lift(graph, value))
-        elif not known(value) and varies(value):
-            del observed[name]
-    return translator, observed
-
-
-def _log_density(site: dict[str, Any]) -> Any:
-    extra = [site["intermediates"]] if site["intermediates"] else []
-    density = site["fn"].log_prob(site["value"], *extra)
-    return jnp.asarray(density if site["scale"] is None else site["scale"] * density)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -49,13 +50,13 @@ class Reference:
     def _compiled(self) -> Callable[..., Any]:
         arguments = np.zeros(sum(x.aval.size for x in self._parameters)), self._data
         try:
-            lowered = jax.jit(jax.value_and_grad(self._density)).lower(*arguments)
+            lowered = jax.jit(jax.value_and_grad(self._density), keep_unused=True).lower(*arguments)
         except (ValueError, NotImplementedError):  # JAX lacks some slopes, such as betainc's
-            lowered = jax.jit(lambda q, data: (self._density(q, data), q * np.nan)).lower(*arguments)
-        for options in _OPTIONS:
-            with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return lowered.compile(options)
-        return lowered.compile()
+            lowered = jax.jit(lambda q, data: (self._density(q, data), q * np.nan), keep_unused=True).lower(
+                *arguments
+            )
+        # The text of a program does not say which Python function a callback calls.
+        return _compile(lowered) if self.needs_user_code() else _compile_once(_Program(lowered))
 
     def _density(self, position: Any, data: list[Any]) -> Any:
         inputs = [*split(position, self._layout).values(), *data]
@@ -64,6 +65,32 @@ class Reference:
             results = eq.bind(equation, *(eq.value_of(atom, values) for atom in equation.invars))
             values.update(zip(equation.outvars, results, strict=True))
         return eq.value_of(self._output, values)
+
+
+class _Program:
+    """Compared by its text. The data are arguments, so new data of the same shapes give the same program."""
+
+    def __init__(self, lowered: Any) -> None:
+        self.lowered = lowered
+        self._key = hashlib.blake2b(lowered.as_text().encode()).digest(), lowered.in_tree
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self._key == other._key
+
+
+@functools.lru_cache(8)
+def _compile_once(program: _Program) -> Any:
+    return _compile(program.lowered)
+
+
+def _compile(lowered: Any) -> Any:
+    for options in _OPTIONS:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return lowered.compile(options)
+    return lowered.compile()
 
 
 def _factors_of_data(jaxpr: Any, values: dict[Any, Any]) -> list[Any]:

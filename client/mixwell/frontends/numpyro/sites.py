@@ -57,7 +57,7 @@ def _by_tracing(model: Callable[[], Any]) -> Sites | None:
             trace = _run(NoKeys(model), scale, random)
         checks += [(distributions.constraints.positive, x["scale"]) for x in trace.values() if _is_scaled(x)]
         found.append(sites := _described(trace))
-        valid = [constraint(x) for constraint, x in checks if _in_trace_of(marker, (constraint, x))]
+        valid = checks_in_trace(marker, checks)
         return valid, {name: x for name, x in sites.observed.items() if isinstance(x, jax.core.Tracer)}
 
     for scale in _FIRST_POINT_SCALES:
@@ -68,6 +68,17 @@ def _by_tracing(model: Callable[[], Any]) -> Sites | None:
         if all(map(np.all, valid)):
             return dataclasses.replace(sites, observed=sites.observed | observed)
     return None
+
+
+def describe_sites(model: Callable[[], Any]) -> Sites:
+    """Within a trace of JAX's, and with none of NumPyro's checks."""
+    with deferred_checks():
+        return _described(_run(model, 0.0, np.random.default_rng(0)))
+
+
+def checks_in_trace(marker: Any, checks: list[tuple[Any, Any]]) -> list[Any]:
+    """Whether each deferred check holds. `marker` is any tracer of the model's own trace."""
+    return [constraint(x) for constraint, x in checks if _in_trace_of(marker, (constraint, x))]
 
 
 def _is_scaled(site: Site) -> bool:

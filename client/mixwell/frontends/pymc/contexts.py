@@ -3,9 +3,13 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import pytensor
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
 from mixwell.modeling.refusals import FROM_ZERO, Place, refusing
 
@@ -26,6 +30,31 @@ def in_python() -> Iterator[None]:
         finally:
             if unsettled:
                 blas.pop("val", None)
+
+
+@contextlib.contextmanager
+def watching_reads() -> Iterator[list[str]]:
+    """Lists the named shared variables that this thread reads with `get_value` or `eval`."""
+    names: list[str] = []
+    thread = threading.get_ident()
+
+    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+        def read(variable: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                names.extend(
+                    x.name for x in ancestors([variable]) if isinstance(x, SharedVariable) and x.name
+                )
+            return method(variable, *args, **kwargs)
+
+        return read
+
+    with _flags_lock:
+        get_value, evaluate = SharedVariable.get_value, Variable.eval
+        SharedVariable.get_value, Variable.eval = watched(get_value), watched(evaluate)
+        try:
+            yield names
+        finally:
+            SharedVariable.get_value, Variable.eval = get_value, evaluate
 
 
 def explaining(place: str, remedy: str = "") -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,8 @@
 """A PyMC model as a target."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,104 +12,271 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 from pymc.logprob.utils import replace_rvs_by_values
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from mixwell.errors import InvalidArgumentError, ModelError
 from mixwell.export import Labels
 from mixwell.frontends.pymc.contexts import explaining, in_python
-from mixwell.frontends.pymc.reference import Reference, compile_function
-from mixwell.frontends.pymc.translate import Translator
-from mixwell.modeling.graph import Graph
-from mixwell.modeling.observations import Observations
+from mixwell.frontends.pymc.program import Data, Program, function_of_data, plain, shared_variables, values_of
+from mixwell.modeling.graph import Graph, symbolic_graph
+from mixwell.modeling.new_data import checked_copies
+from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.positions import Array, join
-from mixwell.modeling.tensors import lift
-from mixwell.modeling.traced import Trace, TracedModel, add_term
-from mixwell.v1 import graph_pb2
+from mixwell.modeling.symbolic import Inputs, SymbolicTrace
+from mixwell.modeling.traced import Trace, TracedModel
+from mixwell.wire.arguments import as_array
 
-_ROLES = {True: graph_pb2.TERM_ROLE_LIKELIHOOD, False: graph_pb2.TERM_ROLE_UNSPECIFIED}  # by whether observed
-_AFTERWARDS = ". Or remove this Deterministic, and compute it from the draws"
+
+class _Source:
+    """The user's model, and what all the targets that come from it by `with_data` share."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._program: Program | None = None
+        self._labels: Labels | None = None
+        self._structure: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": Portable("the PyMC model", self.model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _Source.__init__(self, unwrapped(state)["model"])
+
+    def variables(self) -> dict[str, Any]:
+        """Each pm.Data, by name."""
+        return {x.name: x for x in self.model.data_vars if isinstance(x, SharedVariable)}
+
+    def program(self, for_trace: bool = False) -> Program:
+        """Made again if the model has changed in more than its data."""
+        model, program = self.model, self._program
+        structure = [*model.named_vars.values(), *model.rvs_to_initial_values.values(), model.check_bounds]
+        stale = program and for_trace and (program.values_read or program.reference.constants_have_changed())
+        if self._program is None or stale or list(map(id, structure)) != list(map(id, self._structure)):
+            _refuse_unsupported(model)
+            with in_python(), explaining("the model"):
+                self._program, self._structure, self._labels = Program(model), structure, None
+        return self._program
+
+    def labels(self, fresh: bool) -> Labels:
+        """With the model's own data."""
+        if fresh or self._labels is None:
+            with in_python(), explaining("the model"):
+                self._labels = _labels(self.model)
+        return self._labels
 
 
 class PyMCModel(TracedModel):
     """Made by `mixwell.from_pymc`."""
 
     def __init__(self, model: Any) -> None:
-        self._model = pymc.Model.get_context(error_if_none=False) if model is None else model
-        if not isinstance(self._model, pymc.Model):
+        model = pymc.Model.get_context(error_if_none=False) if model is None else model
+        if not isinstance(model, pymc.Model):
             raise InvalidArgumentError(
                 f"model is a {type(model).__name__}; pass a pymc.Model, or call this in its `with` block"
             )
+        self._source = _Source(model)
+        # After `with_data`, the value of each pm.Data, and the coords of that time. Until then, the model's.
+        self._given: dict[str, Any] = {}
+        self._coords: dict[str, Any] | None = None
         super().__init__()
 
+    @property
+    def _model(self) -> Any:
+        return self._source.model
+
+    def with_data(self, /, **data: Any) -> "PyMCModel":
+        variables = self._source.variables()
+        other = self._untraced_copy()
+        # pm.set_data replaces an array and never writes to it, so these need no copy.
+        current = {name: x.get_value(borrow=True) for name, x in variables.items()}
+        other._given = current | self._given | checked_copies(data, variables, "the model's pm.Data")
+        other._coords = dict(self._model.coords) if self._coords is None else self._coords
+        return other
+
+    def _arrays(self) -> dict[str, Any]:
+        """The value of each pm.Data, in its dtype."""
+        return {
+            name: _converted(self._given[name], x) if name in self._given else x.get_value(borrow=True)
+            for name, x in self._source.variables().items()
+        }
+
+    def _data(self, arrays: Inputs | None = None) -> dict[Any, Any]:
+        """Each pm.Data, and the length of each dim that one has. Empty if they are the model's own."""
+        if arrays is None and not self._given:
+            return {}
+        arrays = self._arrays() if arrays is None else arrays
+        given = [(variable, arrays[name]) for name, variable in self._source.variables().items()]
+        given += [(self._model.dim_lengths[dim], n) for dim, n in _dim_lengths(self._model, arrays).items()]
+        return {
+            variable.container: np.array(x, variable.dtype) if isinstance(x, int) else x
+            for variable, x in given
+            if isinstance(variable, SharedVariable)
+        }
+
     def _state(self) -> Iterable[Any]:
-        model = self._model
-        shared = _shared([*model.named_vars.values(), *model.rvs_to_values.values()])
-        arrays = [x.get_value(borrow=True) for x in shared if hasattr(x.type, "dtype")]
+        model, data = self._model, self._data()
+        shared = shared_variables([*model.named_vars.values(), *model.rvs_to_values.values()])
+        arrays = [data.get(x.container, x.get_value(borrow=True)) for x in shared if hasattr(x.type, "dtype")]
         return [list(model.named_vars), model.coords, *model.rvs_to_initial_values.values(), *arrays]
 
+    def _program_for(self, data: Data) -> Program:
+        program, variables = self._source.program(for_trace=True), self._source.variables()
+        for name in program.values_read:
+            given = data.get(variables[name].container) if name in variables else None
+            if given is not None and not _is_equal(given, variables[name].get_value(borrow=True)):
+                raise ModelError(
+                    f"a density of the model reads the pm.Data {name!r} with get_value or eval, where "
+                    "with_data cannot replace it; pass it to the distribution as a parameter, or use "
+                    "pm.set_data"
+                )
+        return program
+
     def _make_trace(self) -> Trace:
-        model = self._model
-        _refuse_unsupported(model)
+        program = self._program_for(data := self._data())
+        labels = self._current_labels(fresh=True)
         with in_python(), explaining("the model"):
-            start = model.initial_point(random_seed=0)
-            free = [model.rvs_to_values[rv] for rv in model.free_RVs]
-            layout = {rv.name: start[x.name].shape for rv, x in zip(model.free_RVs, free, strict=True)}
-            # PyMC 5's sample_posterior_predictive lists the model's observed variables a second time.
-            terms = list(dict.fromkeys(model.basic_RVs)) + model.potentials
-            reported = model.free_RVs + model.deterministics
-            outputs = [*model.logp(terms, sum=False), *model.replace_rvs_by_values(reported)]
-            shared = _shared(outputs)
-            translator = Translator(graph := Graph(), model.check_bounds)
-            rewritten = translator.rewritten(free + shared, [_plain(x) for x in outputs])
-            data = [x.get_value() for x in shared]
-            parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]
-            values, shapes = dict(zip(rewritten.inputs, parameters + data, strict=True)), {}
-            labels = _labels(model)
-            for place, (variable, output) in enumerate(zip(terms + reported, rewritten.outputs, strict=True)):
-                optional = place >= len(terms) + len(free)
-                with explaining(f"the variable {variable.name!r}", _AFTERWARDS * optional):
-                    result = lift(graph, translator.compute(output, values))
-                if place >= len(terms):
-                    graph.derived(variable.name, result)
-                    shapes[variable.name] = result.shape
-                else:
-                    role = _ROLES[variable in model.observed_RVs]
-                    add_term(graph, variable.name, result, role, _observations(variable, labels))
-            reference = Reference(rewritten, len(terms), layout, data)
-            return Trace(
-                graph,
-                layout,
-                {name: shapes[name] for name in layout},
-                labels,
-                reference,
-                single_precision=any(x.dtype != "float64" for x in free),
-                start=np.nan_to_num(join(start[x.name] for x in free), posinf=0, neginf=0),
-                probe_can_wait=not reference.needs_user_code(),
-            )
+            start = program.start(data)
+            layout = {name: x.shape for name, x in start.items()}
+            arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in program.density_data(data)]
+            shapes = program.translate(graph := Graph(), layout, arrays, labels.observed)
+        return Trace(
+            graph,
+            layout,
+            shapes,
+            labels,
+            functools.partial(program.reference, layout, arrays),
+            single_precision=any(x.dtype != "float64" for x in program.free),
+            start=_as_position(start),
+            probe_can_wait=not program.reference.needs_user_code(),
+        )
+
+    def _labels(self) -> Labels:
+        return self._trace.labels if self._digest else self._current_labels(fresh=False)
+
+    def _current_labels(self, fresh: bool) -> Labels:
+        program, labels = self._source.program(), self._source.labels(fresh or not self._given)
+        if not self._given:
+            return labels
+        arrays = self._arrays()
+        with explaining("the model"):
+            observed = labels.observed | program.observed(self._data(arrays))
+        lengths = _dim_lengths(self._model, arrays)
+        named = {dim: x for dim, x in (self._coords or {}).items() if x is not None}
+        coords = _coords({dim: x for dim, x in named.items() if lengths.get(dim, len(x)) == len(x)})
+        constant = {name: arrays.get(name, x) for name, x in labels.constant.items()}
+        observed, constant = (
+            {name: np.array(x) for name, x in each.items()} for each in (observed, constant)
+        )
+        return replace(labels, coords=coords, observed=observed, constant=constant)
+
+    def _origin(self) -> Hashable:
+        return id(self._model)
+
+    def _inputs(self) -> Inputs:
+        """A lone whole number may be a size."""
+        arrays = self._arrays()
+        return {name: int(x) if _is_size(x) else x for name, x in arrays.items()}
+
+    def _symbolic_trace(self, inputs: Inputs) -> SymbolicTrace:
+        graph, placeholders = symbolic_graph(), self._data(inputs)
+        data = dict(placeholders)
+        for name, variable in self._source.variables().items():
+            if isinstance(inputs[name], np.ndarray):
+                data[variable.container] = graph.data(name, inputs[name])
+        program = self._program_for(data)
+        with in_python(), explaining("the model"):
+            layout = {name: x.shape for name, x in program.start(placeholders).items()}
+            program.require_fixed_layout(graph, layout, data)
+            program.translate(graph, layout, program.density_data(data), {})
+        return SymbolicTrace(graph._message, graph._data)
+
+    def _start(self) -> Array:
+        with explaining("the model"):
+            return _as_position(self._source.program().start(self._data()))
 
     def _free_values(self, values: dict[str, Array]) -> dict[str, Array]:
-        model = self._model
-        given = {rv: rv.type() for rv in model.free_RVs}
-        free = []
-        for rv, value in given.items():
-            if (transform := model.rvs_to_transforms[rv]) is not None:
-                unconstrained = transform.forward(value, *rv.owner.inputs)
-                again = _plain(transform.backward(unconstrained, *rv.owner.inputs))
-                value = pt.switch(pt.allclose(again, _plain(value), atol=1e-5), _plain(unconstrained), np.nan)
-            free.append(_plain(value))
+        model, data = self._model, self._data()
         with in_python(), explaining("init"):
-            outputs = replace_rvs_by_values(free, rvs_to_values=given)
-            function = compile_function(list(given.values()), outputs)
-            chains = [function(*point) for point in zip(*values.values(), strict=True)]
-        return dict(zip(values, map(np.stack, zip(*chains, strict=True)), strict=True))
+            start = self._source.program().start(data)
+            inputs, outputs = _unconstraining(model, values, start)
+            shared = [x for x in shared_variables(outputs) if not isinstance(x.type, RandomType)]
+            function, arrays = function_of_data(inputs, shared, outputs), values_of(shared, data)
+            chains = [function(*point, *arrays) for point in zip(*values.values(), strict=True)]
+        return dict(zip(start, map(np.stack, zip(*chains, strict=True)), strict=True))
 
 
-def _shared(outputs: list[Any]) -> list[Any]:
-    return [x for x in ancestors(outputs) if isinstance(x, SharedVariable)]
+def _unconstraining(model: Any, given: Iterable[str], start: dict[str, Array]) -> tuple[list[Any], list[Any]]:
+    """From the constrained values that are given, to the unconstrained value of every free variable."""
+    inputs, outputs = [], []
+    constrained: dict[Any, Any] = {}
+    for rv in model.free_RVs:
+        transform = model.rvs_to_transforms[rv]
+        if rv.name in given:
+            inputs.append(value := rv.type())
+            free = plain(value)
+            if transform is not None:
+                unconstrained = transform.forward(value, *rv.owner.inputs)
+                again = plain(transform.backward(unconstrained, *rv.owner.inputs))
+                free = pt.switch(pt.allclose(again, free, atol=1e-5), plain(unconstrained), np.nan)
+        else:
+            value = model.rvs_to_values[rv].type.make_constant(start[rv.name])
+            free = plain(value)
+            if transform is not None:  # a later variable's bounds may depend on this one
+                backward = transform.backward(value, *rv.owner.inputs)
+                (value,) = replace_rvs_by_values([backward], rvs_to_values=constrained)
+        constrained[rv] = value
+        outputs.append(free)
+    return inputs, replace_rvs_by_values(outputs, rvs_to_values=constrained)
 
 
-def _plain(x: Any) -> Any:
-    """A tensor with named axes as one without."""
-    return x.values if hasattr(x.type, "dims") else x
+def _as_position(start: dict[str, Array]) -> Array:
+    position = join(start.values())
+    return np.where(np.isfinite(position), position, 0.0)
+
+
+def _is_equal(given: Any, value: Any) -> bool:
+    return isinstance(given, np.ndarray) and np.array_equal(given, value, equal_nan=True)
+
+
+def _is_size(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and not x.ndim and x.dtype.kind in "iu"
+
+
+def _converted(value: Any, variable: Any) -> Any:
+    if hasattr(value, "tocoo"):
+        return value
+    name, array = variable.name, as_array(variable.name, value)
+    fixed = variable.type.shape
+    if array.ndim != len(fixed) or any(n not in (None, m) for n, m in zip(fixed, array.shape, strict=True)):
+        raise InvalidArgumentError(
+            f"{name} has shape {array.shape}, but the model's pm.Data has shape "
+            f"{variable.get_value(borrow=True).shape}; give it the same axes"
+        )
+    if np.dtype(variable.dtype).kind == "f" or array.dtype == variable.dtype:
+        return array.astype(variable.dtype, copy=False)
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(variable.dtype)
+    if (changed := converted != array).any():
+        cell = np.argwhere(changed)[0].tolist()
+        raise InvalidArgumentError(
+            f"{name}{cell or ''} is {array[tuple(cell)]:g}, which the model's pm.Data of dtype "
+            f"{variable.dtype} cannot hold; correct it, or make that pm.Data from floats"
+        )
+    return converted
+
+
+def _dim_lengths(model: Any, arrays: Inputs) -> dict[str, int]:
+    """Of each dim that a pm.Data has."""
+    found: dict[str, tuple[str, int]] = {}
+    for name, array in arrays.items():
+        for dim, length in zip(model.named_vars_to_dims.get(name, ()), np.shape(array), strict=False):
+            other, expected = found.setdefault(dim, (name, length)) if dim else (name, length)
+            if length != expected:
+                raise InvalidArgumentError(
+                    f"{name} has {length} entries along the dim {dim!r}, and {other} has {expected}; give "
+                    "with_data every pm.Data that has this dim, all of one length"
+                )
+    return {dim: length for dim, (_, length) in found.items()}
 
 
 def _refuse_unsupported(model: Any) -> None:
@@ -138,17 +307,23 @@ def _refuse_unsupported(model: Any) -> None:
             )
 
 
-def _observations(variable: Any, labels: Labels) -> Observations | None:
-    if variable.name not in labels.observed:
-        return None
-    distribution = type(variable.owner.op).__name__.removesuffix("RV").replace("WeibullBeta", "Weibull")
-    return Observations(variable.name, labels.observed[variable.name], distribution)
-
-
 def _labels(model: Any) -> Labels:
-    coords, dims = coords_and_dims_for_inferencedata(model)
+    _, dims = coords_and_dims_for_inferencedata(model)
     observed, constant = (
         {name: np.array(x) for name, x in find(model).items() if not hasattr(x, "tocoo")}
         for find in (find_observations, find_constants)
     )
+    coords = _coords(model.coords)
     return Labels({name: tuple(names) for name, names in dims.items()}, coords, observed, constant)
+
+
+def _coords(coords: dict[str, Any]) -> dict[str, Any]:
+    """NumPy would make a table of labels that are tuples, and turn their numbers into text."""
+    arrays = {}
+    for dim, labels in coords.items():
+        if isinstance(labels, tuple):
+            nested = any(isinstance(label, tuple) for label in labels)
+            arrays[dim] = np.fromiter(labels, object, len(labels)) if nested else np.array(labels)
+        elif labels is not None:
+            arrays[dim] = labels
+    return arrays

@@ -22,11 +22,11 @@ _LAST = 100  # a position among PyTensor's rewrites
 
 
 class Reference:
-    """Compiled at the first call. It keeps copies of the data, so the model may change before then."""
+    """Compiled at the first call. It keeps copies of the constants, so the model may change before then."""
 
-    def __init__(self, graph: FunctionGraph, terms: int, layout: dict[str, Shape], data: list[Any]) -> None:
-        """The first `terms` outputs make up the density. The inputs are the parameters, then `data`."""
-        self._graph, self._terms, self._layout, self._data = graph, terms, layout, data
+    def __init__(self, graph: FunctionGraph, terms: int, parameters: int) -> None:
+        """The first `terms` outputs make up the density. The inputs are the parameters, then the data."""
+        self._graph, self._terms, self._parameters = graph, terms, parameters
         arrays = [x for x in graph.variables if isinstance(x, pt.TensorConstant) and x.ndim]
         self._copies = [(x, pt.TensorConstant(x.type, x.data.copy())) for x in arrays if x.data.size > 1]
 
@@ -35,15 +35,19 @@ class Reference:
         foreign = any(not kind.__module__.startswith(("pytensor", "pymc")) for kind in kinds)
         return foreign or any(kind.__name__ == "FromFunctionOp" for kind in kinds)
 
-    def __call__(self, position: Array) -> tuple[float, Array]:
+    def constants_have_changed(self) -> bool:
+        """A constant may be the user's own array, changed in place."""
+        return any(x.data.tobytes() != copy.data.tobytes() for x, copy in self._copies)
+
+    def __call__(self, layout: dict[str, Shape], data: list[Any], position: Array) -> tuple[float, Array]:
         with in_python(), explaining("the model"):
-            value, *gradients = self._compiled(*split(position, self._layout).values(), *self._data)
+            value, *gradients = self._compiled(*split(position, layout).values(), *data)
         return float(value), join(gradients)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
         total = functools.reduce(pt.add, (term.sum() for term in self._graph.outputs[: self._terms]))
-        free, shared = self._graph.inputs[: len(self._layout)], self._graph.inputs[len(self._layout) :]
+        free, shared = self._graph.inputs[: self._parameters], self._graph.inputs[self._parameters :]
         try:
             slopes = pytensor.grad(total, free, disconnected_inputs="ignore")
         except (NotImplementedError, NullTypeGradError):

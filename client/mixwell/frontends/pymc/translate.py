@@ -34,13 +34,14 @@ _REMEDIES = {
 
 
 class Translator:
-    def __init__(self, graph: Graph, check_bounds: bool) -> None:
+    def __init__(self, graph: Graph, check_bounds: bool, bodies: dict[Any, FunctionGraph]) -> None:
+        """`bodies` keeps the rewritten graphs inside operations, for later translations of the same model."""
         self.graph = graph
         checks = "local_check_parameter_to_ninf_switch" if check_bounds else "local_remove_check_parameter"
         # Asking for a rewrite before its module is loaded would make that module's import fail.
         named_axes = ["lower_xtensor"] if "pytensor.xtensor" in sys.modules else []
         self._query = RewriteDatabaseQuery([*_REWRITES, *named_axes, checks], exclude=_LEFT_OUT)
-        self._bodies: dict[Any, FunctionGraph] = {}
+        self._bodies = bodies
 
     def rewritten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
         """A copy, with the same rewrites for stability that PyMC's own compiled density gets."""

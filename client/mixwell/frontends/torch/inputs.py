@@ -22,26 +22,32 @@ _STRICT = """matmul __matmul__ __rmatmul__ mm mv bmm dot inner einsum linear ten
 _INDEXING = {"index", "index_select", "index_put", "index_put_", "take"}
 
 
-def data_tensors(data: Mapping[str, Any] | None, *functions: Callable[..., Any] | None) -> dict[str, Any]:
+def data_arrays(data: Mapping[str, Any] | None, *functions: Callable[..., Any] | None) -> dict[str, Any]:
     """Leaves out what is not numbers, such as a frame's text columns, unless a function names it."""
-    named = {name for f in functions if f for name in inspect.signature(f).parameters}
-    tensors = {}
+    arrays = {}
     for name, value in data.items() if data is not None else ():
         try:
-            tensors[name] = _tensor(name, value)
+            arrays[name] = _array(name, value)
         except InvalidArgumentError:
-            if name in named:
+            if any(name in inspect.signature(function).parameters for function in functions if function):
                 raise
-    return tensors
+    return arrays
 
 
-def _tensor(name: str, value: Any) -> Any:
+def data_tensors(data: Mapping[str, Any] | None, *functions: Callable[..., Any] | None) -> dict[str, Any]:
+    """Copies of `data_arrays`."""
+    return {
+        name: torch.from_numpy(np.array(x, order="C")) if isinstance(x, np.ndarray) else x
+        for name, x in data_arrays(data, *functions).items()
+    }
+
+
+def _array(name: str, value: Any) -> Any:
     """Python's integers, flags and strings pass through, to serve as sizes and settings."""
     if value is None or isinstance(value, int | str):
         return value
     array = value.download() if isinstance(value, Data) else as_array(f"data[{name!r}]", value)
-    dtype = {"f": np.float64, "b": np.bool_}.get(array.dtype.kind, np.int64)
-    return torch.from_numpy(np.array(array, dtype, order="C"))
+    return np.asarray(array, {"f": np.float64, "b": np.bool_}.get(array.dtype.kind, np.int64))
 
 
 class Promotion(TorchFunctionMode):
@@ -65,6 +71,7 @@ class DataFlow:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.indices: set[str] = set()  # the names of the data from which indices were made
         self._origins: dict[int, tuple[str, torch.Tensor]] = {}  # the tensor keeps its address in use
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
@@ -80,6 +87,11 @@ class DataFlow:
             for result in results:
                 if isinstance(result, torch.Tensor):
                     self.add(name, result)
+
+    def note_indices(self, op: str, operands: Sequence[Any]) -> None:
+        for tensor in operands if op in _INDEXING else ():
+            if (name := self.origin(tensor)) and tensor.dtype in (torch.int32, torch.int64):
+                self.indices.add(name)
 
     def inspect(self, place: str, op: str, constants: Sequence[Any], result: Any) -> None:
         """Two things that torch allows, and that seldom mean what was intended."""

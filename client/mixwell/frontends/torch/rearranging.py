@@ -34,11 +34,11 @@ class Call:
     memory: Memory
     value: Callable[[Any], Value]
     result: Any  # what torch returns for it
-    in_scan: bool
+    indices_vary: bool  # in a scan's step, or if the data are symbolic
 
-    def per_step(self, index: Any) -> bool:
-        """Whether an index changes with a scan's step. The server checks that only data decide it."""
-        return self.in_scan and self.memory.varies(index) and index.dtype in _INTEGERS
+    def in_graph(self, index: Any) -> bool:
+        """Whether an index is a value of the graph. The server checks that only data decide it."""
+        return self.indices_vary and self.memory.varies(index) and index.dtype in _INTEGERS
 
     def fixed(self, index: Any) -> Any:
         """An index or a mask, which must not depend on a parameter."""
@@ -50,7 +50,7 @@ class Call:
         """As an entry of a NumPy key."""
         if index is None:
             return slice(None)
-        return self.value(index) if self.per_step(index) else self.fixed(index).numpy()
+        return self.value(index) if self.in_graph(index) else self.fixed(index).numpy()
 
     def places(self, x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Value:
         """Of `x[indices]`."""
@@ -144,7 +144,9 @@ def _index_put(
         return condition.where(call.value(values).reshape(()), call.value(x))
     if accumulate:
         return call.value(x) + indexing.sums_at(x.shape, call.places(x, indices), call.value(values))
-    if any(map(call.per_step, indices)):
+    if any(map(call.in_graph, indices)):
+        if call.graph.symbolic and any(call.in_graph(index) and index.numel() > 1 for index in indices):
+            raise Unsupported("which of two updates at one place stays depends on the data")
         return indexing.set_at(call.value(x), call.places(x, indices), call.value(values))
     return _copies(aten.index_put, [0, 2], call, x, indices, values)
 
@@ -195,8 +197,10 @@ def _triangle(operator: Any, call: Call, x: torch.Tensor, diagonal: int = 0) -> 
 
 
 def _class_loss(call: Call, x: torch.Tensor, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
-    if weight is not None or (not call.per_step(target) and (call.fixed(target) == ignored).any()):
+    if weight is not None or (not call.in_graph(target) and (call.fixed(target) == ignored).any()):
         raise Unsupported("leave out weight and ignore_index, and weigh the terms yourself")
+    if call.graph.symbolic and call.in_graph(target):  # a label that torch would ignore must not wrap around
+        call.graph.require("the check that a class label is at least 0", call.value(target) >= 0)
     losses = -_gather(call, x, -1, target[..., None])
     return losses if reduction == 0 else arithmetic.RULES["mean" if reduction == 1 else "sum"](losses), None
 

@@ -75,6 +75,11 @@ class Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # else the first call imports torch._dynamo, which takes seconds
 
+    @property
+    def indices_vary(self) -> bool:
+        """Whether an index may be a value of the graph."""
+        return bool(self.open_scans) or self.graph.symbolic
+
     def refuse(self, problem: str) -> NoReturn:
         self.refusal = self.refusal or here().error(problem + _IN_SCAN * bool(self.open_scans))
         raise self.refusal
@@ -110,6 +115,7 @@ class Recorder(TorchDispatchMode):
                 result = func(*args, **kwargs)
             else:
                 result = self._record_or_refuse(func, name, args, kwargs)
+                self.flow.note_indices(name, operands)
                 self.flow.inspect(self.graph.source, name, constants, result)
             self.flow.follow(operands, tree_leaves(result))
             return result
@@ -174,7 +180,7 @@ class Recorder(TorchDispatchMode):
 
     def _values(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if name in rearranging.RULES:
-            call = rearranging.Call(self.graph, self.memory, self.value, result, bool(self.open_scans))
+            call = rearranging.Call(self.graph, self.memory, self.value, result, self.indices_vary)
             return rearranging.RULES[name](call, *args, **kwargs)
         logical = isinstance(result, torch.Tensor) and result.dtype == torch.bool
         rule = arithmetic.RULES.get("logical_or" if logical and name == "add" else name)
@@ -195,7 +201,7 @@ class Recorder(TorchDispatchMode):
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
             owners = (frame.f_locals.get("self") for frame in frames)
             owner = next((o for o in owners if isinstance(o, torch.distributions.Distribution)), None)
-            name = f"the check of {type(owner).__name__}'s arguments"
+            name = f"the check of {type(owner).__name__}'s arguments" if owner else "a check of the data"
             self.requirements.setdefault(condition.node, (name, condition))
 
 
@@ -211,11 +217,11 @@ class ReadGuard(TorchFunctionMode):
         if name in ("__repr__", "__format__"):
             with _disable_current_modes():
                 return func(*args, **kwargs)
-        if name in ("__getitem__", "__setitem__") and self._recorder.open_scans:
+        if name in ("__getitem__", "__setitem__") and self._recorder.indices_vary:
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(varies(x) and is_scalar_index(x) for x in key):
                 return (get_item if name == "__getitem__" else set_item)(args[0], key, *args[2:])
-        if name == "one_hot" and self._recorder.open_scans and any(map(varies, args)):
+        if name == "one_hot" and self._recorder.indices_vary and any(map(varies, args)):
             return self._one_hot(*args, **kwargs)
         if name in _READS and any(map(varies, args)):
             # torch's check of a covariance branches on its symmetry, which parameters' values do not change.
@@ -235,4 +241,6 @@ class ReadGuard(TorchFunctionMode):
         """torch's own reads the labels as Python numbers."""
         if num_classes < 0:
             self._recorder.refuse("takes the number of classes from the labels; give one_hot num_classes")
+        if self._recorder.graph.symbolic:  # torch's own refuses a label that is out of range
+            ((labels >= 0) & (labels < num_classes))._is_all_true()
         return (labels[..., None] == torch.arange(num_classes)).long()

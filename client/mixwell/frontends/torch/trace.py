@@ -15,11 +15,12 @@ import torch
 from mixwell.errors import MixwellError, ModelError
 from mixwell.frontends.torch.inputs import Promotion, data_tensors
 from mixwell.frontends.torch.recorder import ReadGuard, Recorder, locate
-from mixwell.modeling.graph import Graph
+from mixwell.modeling.graph import Graph, symbolic_graph
 from mixwell.modeling.positions import Array, split
-from mixwell.modeling.probe import EXACT, ROUNDED, Probe, make_probe
+from mixwell.modeling.probe import EXACT, ROUNDED, Evaluate, Probe, make_probe
 from mixwell.modeling.refusals import FROM_ZERO, refusing
 from mixwell.modeling.supports import Support
+from mixwell.modeling.symbolic import SymbolicTrace
 
 Function = Callable[..., Any]
 Supports = Mapping[str, Support]
@@ -43,53 +44,83 @@ class _TorchOps:
 def trace(
     log_prob: Function, params: Supports, inputs: Mapping[str, Any] | None, derived: Function | None
 ) -> tuple[Graph, Probe | None]:
-    data = data_tensors(inputs, log_prob, derived)
+    data, random = data_tensors(inputs, log_prob, derived), np.random.default_rng(0)
     recorder = Recorder(graph := Graph())
-    values = {name: graph.parameter(name, support) for name, support in params.items()}
-    dim = sum(math.prod(support.free_shape) for support in params.values())
-    random = np.random.default_rng(0)
-    example = torch.from_numpy(0.3 * random.standard_normal(dim))  # the position at which the functions run
-
-    def record(function: Function) -> Any:
-        arguments = _cloned(constrain(params, example)[0])
-        for name, tensor in arguments.items():
-            recorder.memory.define(tensor, values[name])
-        for name, tensor in _cloned(data).items():
-            arguments[name] = tensor
-            if isinstance(tensor, torch.Tensor):
-                recorder.memory.name(name, tensor)
-                recorder.flow.add(name, tensor)
-        with _explaining(data, recorder), ReadGuard(recorder), recorder:
-            return _call(function, arguments)
-
     with _float64():
-        terms = _terms(record(log_prob))
+        evaluate, tolerance = _record_model(recorder, log_prob, params, data, derived, random)
         with _explaining(data, recorder):
-            for name, term in terms.items():
-                observed = name in data or recorder.flow.origin(term) is not None
-                pointwise = term.ndim > 0 or getattr(data.get(name), "ndim", None) == 0
-                likelihood = observed and pointwise and name not in (*params, "log_prob")
-                graph.term(name, recorder.value(term), likelihood)
-        for name, condition in recorder.requirements.values():
-            graph.require(name, condition)
-        # What `derived` does must not loosen the probe.
-        evaluate = functools.partial(_evaluate, log_prob, params, data, recorder.detached)
-        tolerance = ROUNDED if recorder.rounded or recorder.factored else EXACT
-        reported = record(derived) if derived else {}
-        if not isinstance(reported, Mapping) or set(reported) & set(params):
-            raise ModelError("derived must return a dict of tensors, with names that no parameter has")
-        with _explaining(data, recorder):
-            for name, tensor in reported.items():
-                graph.derived(name, recorder.value(tensor))
-            probe = make_probe(evaluate, np.zeros(dim), random, tolerance, retry=False)
-    for warning in dict.fromkeys(recorder.flow.warnings):  # in order, each once
-        graph.warn(warning)
+            probe = make_probe(evaluate, np.zeros(_dim(params)), random, tolerance, retry=False)
     if not probe:
         graph.warn(
             "torch could not factor a matrix of the model at any test point, so the compiled density was not "
             "compared with the function. Add a small constant to the matrix's diagonal."
         )
     return graph, probe
+
+
+def symbolic_trace(
+    log_prob: Function, params: Supports, inputs: Mapping[str, Any], derived: Function | None
+) -> SymbolicTrace:
+    """Data are recorded as parameters are, so a function that reads their values is refused."""
+    data, recorder = data_tensors(inputs, log_prob, derived), Recorder(symbolic_graph())
+    with _float64():
+        _record_model(recorder, log_prob, params, data, derived, np.random.default_rng(0))
+    return SymbolicTrace(
+        recorder.graph._message, recorder.graph._data, indices=frozenset(recorder.flow.indices)
+    )
+
+
+def _dim(params: Supports) -> int:
+    return sum(math.prod(support.free_shape) for support in params.values())
+
+
+def _record_model(
+    recorder: Recorder,
+    log_prob: Function,
+    params: Supports,
+    data: dict[str, Any],
+    derived: Function | None,
+    random: np.random.Generator,
+) -> tuple[Evaluate, float]:
+    """Fills the recorder's graph. Returns the user's own density for the probe, and its tolerance."""
+    graph = recorder.graph
+    values = {name: graph.parameter(name, support) for name, support in params.items()}
+    if graph.symbolic:
+        values |= {name: graph.data(name, x) for name, x in data.items() if isinstance(x, torch.Tensor)}
+    example = torch.from_numpy(0.3 * random.standard_normal(_dim(params)))  # where the functions run
+
+    def record(function: Function) -> Any:
+        arguments = _cloned(constrain(params, example)[0] | data)
+        for name, tensor in arguments.items():
+            if name in values:
+                recorder.memory.define(tensor, values[name])
+            if name in data and isinstance(tensor, torch.Tensor):
+                recorder.memory.name(name, tensor)
+                recorder.flow.add(name, tensor)
+        with _explaining(data, recorder), ReadGuard(recorder), recorder:
+            return _call(function, arguments)
+
+    terms = _terms(record(log_prob))
+    with _explaining(data, recorder):
+        for name, term in terms.items():
+            observed = name in data or recorder.flow.origin(term) is not None
+            pointwise = term.ndim > 0 or getattr(data.get(name), "ndim", None) == 0
+            likelihood = observed and pointwise and name not in (*params, "log_prob")
+            graph.term(name, recorder.value(term), likelihood)
+    for name, condition in recorder.requirements.values():
+        graph.require(name, condition)
+    # What `derived` does must not loosen the probe.
+    evaluate = functools.partial(_evaluate, log_prob, params, data, recorder.detached)
+    tolerance = ROUNDED if recorder.rounded or recorder.factored else EXACT
+    reported = record(derived) if derived else {}
+    if not isinstance(reported, Mapping) or set(reported) & set(params):
+        raise ModelError("derived must return a dict of tensors, with names that no parameter has")
+    with _explaining(data, recorder):
+        for name, tensor in reported.items():
+            graph.derived(name, recorder.value(tensor))
+    for warning in dict.fromkeys(recorder.flow.warnings):  # in order, each once
+        graph.warn(warning)
+    return evaluate, tolerance
 
 
 @contextlib.contextmanager

@@ -1,0 +1,38 @@
+"""What `with_data` does for every kind of target: it checks names, and copies values."""
+
+import copy
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from mixwell.errors import InvalidArgumentError
+
+
+def checked_copies(data: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
+    """`kind` says what the names are. Values are not checked, so that in a batch a bad set fails alone."""
+    for name in data:
+        if name not in names:
+            remedy = f"use one of {list(names)}" if names else "this target has none, so make a new target"
+            raise InvalidArgumentError(f"with_data was given {name!r}, which is not among {kind}; {remedy}")
+    return {name: _copied(value) for name, value in data.items()}
+
+
+def _copied(value: Any) -> Any:
+    """The user may fill one buffer with each data set in turn."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is dict:
+        return {key: _copied(entry) for key, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
+    if torch and isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
+        return value.copy()
+    if isinstance(value, Mapping) or hasattr(value, "tocoo") or hasattr(value, "__array__"):
+        immutable = isinstance(value, np.generic) or type(value).__module__.startswith("jax")
+        return value if immutable else copy.deepcopy(value)
+    return value
