@@ -10,6 +10,7 @@ from mixwell.calls.gmm import GmmCalls
 from mixwell.calls.importance import ImportanceCalls
 from mixwell.calls.jobs import JobCalls
 from mixwell.calls.latent_draws import LatentCalls
+from mixwell.calls.sample_batch import SampleBatchCalls
 from mixwell.calls.vae import VaeCalls
 from mixwell.calls.vi import ViCalls
 from mixwell.errors import InvalidArgumentError, UnavailableError
@@ -46,7 +47,17 @@ class ResourceInfo:
     create_time: float
 
 
-class Connection(ChainCalls, DataCalls, GmmCalls, JobCalls, ImportanceCalls, LatentCalls, VaeCalls, ViCalls):
+class Connection(
+    ChainCalls,
+    DataCalls,
+    GmmCalls,
+    JobCalls,
+    SampleBatchCalls,
+    ImportanceCalls,
+    LatentCalls,
+    VaeCalls,
+    ViCalls,
+):
     """An open connection. Make one with `connect`. Threads may share it."""
 
     def __init__(self, transport: Transport, server: PrivateServer | None = None) -> None:

@@ -33,6 +33,30 @@ def summary_frame(
     return pandas.DataFrame(table[rows], _index_showing(names, shown) if shown else names, list(columns))
 
 
+def batch_frame(
+    tables: Sequence[NDArray[Any]],
+    columns: Sequence[str],
+    entries: Sequence[int],
+    layouts: Sequence[Mapping[str, tuple[int, ...]]],
+) -> pandas.DataFrame:
+    """The summaries of these entries, one below another. Like entries share one layout object."""
+    numbers: dict[str, int] = {}
+    codes = {
+        id(shapes): [
+            numbers.setdefault(x, len(numbers)) for name in shapes for x in element_labels(name, shapes[name])
+        ]
+        for shapes in {id(each): each for each in layouts}.values()
+    }
+    rows = [codes[id(shapes)] for shapes in layouts]
+    places = np.repeat(np.arange(len(rows)), np.array([len(each) for each in rows], int))
+    index = pandas.MultiIndex(
+        [list(entries), list(numbers)],
+        [places, np.concatenate([*rows, []]).astype(int)],
+        names=["entry", "variable"],
+    )
+    return pandas.DataFrame(np.concatenate([*tables, np.empty((0, len(columns)))]), index, list(columns))
+
+
 def _unambiguous(by_position: list[str], by_label: list[str]) -> bool:
     """False if a label is repeated, or reads as another row's position, as the labels 1, 2, 3 do."""
     pairs = zip(by_position, by_label, strict=True)

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +20,16 @@ from mixwell.errors import (
     error_for,
 )
 from mixwell.modeling.targets import Target
+from mixwell.posterior import Posterior
+from mixwell.progress import progress_bar
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell.v1 import tensor_pb2
 from mixwell.wire.arguments import as_array, as_number, as_text, optional
 from mixwell.wire.handles import Calls, Handle
 from mixwell.wire.transport import Sender, Transport, Uploaded
+
+if TYPE_CHECKING:
+    import pandas
 
 _TABLE_BYTES = 64 << 20  # of small data sets that travel as one upload
 
@@ -49,16 +54,22 @@ def _status(job: pb.Job) -> JobStatus:
     return JobStatus(state, job.total, job.done, job.failed, job.error)
 
 
-# How to read each kind of result, by its member of JobResult's oneof.
-_RESULT_READERS: dict[str, Any] = {"gmm": GMM, "error": lambda _, error: error_for(error.code, error.message)}
+Result = GMM | Posterior | MixwellError
 
 
 class Job(Handle):
     """A batch of fits. It runs whether or not a client is connected, and stays until it is deleted."""
 
-    def __init__(self, transport: Transport, message: pb.Job, columns: Sequence[list[str]] = ()) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        message: pb.Job,
+        columns: Sequence[list[str]] = (),
+        targets: Sequence[Target | MixwellError] = (),
+    ) -> None:
         super().__init__(transport, message.resource.id)
         self._columns = columns  # of each data set, if they differ: the server keeps only shared names
+        self._targets = targets  # or why one could not be sent
         self.seed = message.seed
 
     def status(self) -> JobStatus:
@@ -76,35 +87,84 @@ class Job(Handle):
         """Stop the job. The fits that it has finished are kept."""
         return _status(self._transport.call(pb.CancelJobRequest(id=self.id)).job)
 
-    def result(self, timeout: float | None = None) -> list[GMM | MixwellError]:
-        """Wait for the job. Returns, in input order, each data set's fit or its own error."""
+    def _wait(self, timeout: float | None, progress: bool | None) -> JobStatus:
         deadline = None if timeout is None else time.monotonic() + as_number("timeout", timeout)
-        for status in self.watch():
-            if deadline is not None and not status.ended and time.monotonic() >= deadline:
-                raise error_for(
-                    "DEADLINE_EXCEEDED",
-                    f"{self.id} had done {status.done:,} of {status.total:,} fits at the timeout; "
-                    "it goes on, so ask again",
-                )
-        results: list[GMM | MixwellError] = []
+        statuses = self.watch()
+        status = next(statuses)
+        with progress_bar("Fitting", status.total, progress, brief=True) as update:
+            while not status.ended:
+                if deadline is not None and time.monotonic() >= deadline:
+                    raise error_for(
+                        "DEADLINE_EXCEEDED",
+                        f"{self.id} had done {status.done:,} of {status.total:,} fits at the timeout; "
+                        "it goes on, so ask again",
+                    )
+                status = next(statuses)
+                update(status.done, f"{status.failed:,} failed" if status.failed else "")
+        return status
+
+    def result(self, timeout: float | None = None, *, progress: bool | None = None) -> list[Any]:
+        """Wait for the job. Returns, in input order, each entry's `GMM` or `Posterior`, or its own error."""
+        status, results = self._wait(timeout, progress), list[Result]()
         while len(results) < status.total:
             page = self._transport.call(pb.ListJobResultsRequest(id=self.id, first=len(results)))
             for entry in page.results:
-                if not entry.ListFields():
-                    raise PreconditionError(
-                        f"{self.id} is a kind of job that this client lacks; upgrade mixwell"
-                    )
-                ((member, message),) = entry.ListFields()
-                results.append(_RESULT_READERS[member.name](self._transport, message))
+                results.append(self._read(entry, len(results)))
         for fit, names in zip(results, self._columns, strict=False):
             if isinstance(fit, GMM):
                 fit._settings.column_names[:] = names
-        warned = [(index, fit) for index, fit in enumerate(results) if isinstance(fit, GMM) and fit.warnings]
+        warned = [(at, x) for at, x in enumerate(results) if not isinstance(x, MixwellError) and x.warnings]
         if warned:
-            index, fit = warned[0]
-            share = f"{len(warned):,} of {len(results):,}"
-            emit([f"{share} fits list warnings. Entry {index}: {fit.warnings[0]}"])
+            emit([_warned(len(warned), status.total, warned[0][0], warned[0][1].warnings[0])])
         return results
+
+    def _read(self, entry: pb.JobResult, place: int) -> Result:
+        transport, target = self._transport, self._targets[place] if self._targets else None
+        if isinstance(target, MixwellError):
+            return target
+        match entry.WhichOneof("outcome"):
+            case "gmm":
+                return GMM(transport, entry.gmm)
+            case "error":
+                return error_for(entry.error.code, entry.error.message)
+            case "posterior":
+                values, stats = map(transport.arrays, (entry.posterior.variables, entry.posterior.statistics))
+                return Posterior._from_reply(transport, entry.posterior.description, values, stats, target)
+        raise PreconditionError(f"{self.id} is a kind of job that this client lacks; upgrade mixwell")
+
+    def summary(self, timeout: float | None = None, *, progress: bool | None = None) -> "pandas.DataFrame":
+        """Wait for a sampling job. One frame for all that succeeded, indexed by entry and coordinate."""
+        from mixwell.summary import batch_frame
+
+        status, pages = self._wait(timeout, progress), list[pb.SummarizeJobResponse]()
+        while (first := pages[-1].next if pages else 0) < status.total:
+            pages.append(self._transport.call(pb.SummarizeJobRequest(id=self.id, first=first)))
+        entries = [entry for page in pages for entry in page.entries]
+        notes = []
+        if missing := status.total - len(entries):
+            notes.append(
+                f"{missing:,} of {status.total:,} entries failed and are left out; result() has their errors."
+            )
+        if warned := [entry for page in pages for entry in page.warned_entries]:
+            notes.append(
+                _warned(
+                    len(warned),
+                    status.total,
+                    warned[0],
+                    next(x.first_warning for x in pages if x.first_warning),
+                )
+            )
+        emit(notes)
+        shapes = [
+            [{x.name: tuple(x.shape) for x in layout.variables} for layout in page.layouts] for page in pages
+        ]
+        layouts = [own[at] for page, own in zip(pages, shapes, strict=True) for at in page.entry_layouts]
+        tables = [self._transport.array(page.summary) for page in pages if page.entries]
+        return batch_frame(tables, pages[0].summary_columns, entries, layouts)
+
+
+def _warned(count: int, total: int, first: int, warning: str) -> str:
+    return f"{count:,} of {total:,} fits list warnings. Entry {first}: {warning}"
 
 
 class JobCalls(Calls):

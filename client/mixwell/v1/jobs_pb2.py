@@ -22,46 +22,71 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from mixwell.v1 import chains_pb2 as mixwell_dot_v1_dot_chains__pb2
+from mixwell.v1 import draws_pb2 as mixwell_dot_v1_dot_draws__pb2
 from mixwell.v1 import gmm_pb2 as mixwell_dot_v1_dot_gmm__pb2
 from mixwell.v1 import resources_pb2 as mixwell_dot_v1_dot_resources__pb2
+from mixwell.v1 import target_pb2 as mixwell_dot_v1_dot_target__pb2
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mixwell/v1/jobs.proto\x12\nmixwell.v1\x1a\x14mixwell/v1/gmm.proto\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/tensor.proto\"\x9c\x01\n\x03Job\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12#\n\x05state\x18\x02 \x01(\x0e\x32\x14.mixwell.v1.JobState\x12\r\n\x05total\x18\x03 \x01(\r\x12\x0c\n\x04\x64one\x18\x04 \x01(\r\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\r\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\r\n\x05\x65rror\x18\x07 \x01(\t\"J\n\nTableSlice\x12\r\n\x05table\x18\x01 \x01(\r\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x11\n\x04rows\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_rows\"o\n\nBatchEntry\x12!\n\x01x\x18\x01 \x01(\x0b\x32\x16.mixwell.v1.TableSlice\x12-\n\rsample_weight\x18\x02 \x01(\x0b\x32\x16.mixwell.v1.TableSlice\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"\xa1\x01\n\x15SubmitGmmBatchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x06tables\x18\x02 \x03(\x0b\x32\x12.mixwell.v1.Tensor\x12\'\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x16.mixwell.v1.BatchEntry\x12\'\n\x07options\x18\x04 \x01(\x0b\x32\x16.mixwell.v1.GmmOptions\"6\n\x16SubmitGmmBatchResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Job\"E\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x18\n\x0bwait_beyond\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_wait_beyond\".\n\x0eGetJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Job\"2\n\x10\x43\x61ncelJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"1\n\x11\x43\x61ncelJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Job\"2\n\x15ListJobResultsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x66irst\x18\x02 \x01(\r\"+\n\nEntryError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"_\n\tJobResult\x12\x1e\n\x03gmm\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.GmmH\x00\x12\'\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x16.mixwell.v1.EntryErrorH\x00\x42\t\n\x07outcome\"@\n\x16ListJobResultsResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.mixwell.v1.JobResult*\x95\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x15\n\x11JOB_STATE_RUNNING\x10\x02\x12\x12\n\x0eJOB_STATE_DONE\x10\x03\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x04\x12\x14\n\x10JOB_STATE_FAILED\x10\x05\x32\xc9\x02\n\nJobService\x12W\n\x0eSubmitGmmBatch\x12!.mixwell.v1.SubmitGmmBatchRequest\x1a\".mixwell.v1.SubmitGmmBatchResponse\x12?\n\x06GetJob\x12\x19.mixwell.v1.GetJobRequest\x1a\x1a.mixwell.v1.GetJobResponse\x12H\n\tCancelJob\x12\x1c.mixwell.v1.CancelJobRequest\x1a\x1d.mixwell.v1.CancelJobResponse\x12W\n\x0eListJobResults\x12!.mixwell.v1.ListJobResultsRequest\x1a\".mixwell.v1.ListJobResultsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mixwell/v1/jobs.proto\x12\nmixwell.v1\x1a\x17mixwell/v1/chains.proto\x1a\x16mixwell/v1/draws.proto\x1a\x14mixwell/v1/gmm.proto\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/target.proto\x1a\x17mixwell/v1/tensor.proto\"\x9c\x01\n\x03Job\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12#\n\x05state\x18\x02 \x01(\x0e\x32\x14.mixwell.v1.JobState\x12\r\n\x05total\x18\x03 \x01(\r\x12\x0c\n\x04\x64one\x18\x04 \x01(\r\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\r\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\r\n\x05\x65rror\x18\x07 \x01(\t\"J\n\nTableSlice\x12\r\n\x05table\x18\x01 \x01(\r\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x11\n\x04rows\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_rows\"o\n\nBatchEntry\x12!\n\x01x\x18\x01 \x01(\x0b\x32\x16.mixwell.v1.TableSlice\x12-\n\rsample_weight\x18\x02 \x01(\x0b\x32\x16.mixwell.v1.TableSlice\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"\xa1\x01\n\x15SubmitGmmBatchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x06tables\x18\x02 \x03(\x0b\x32\x12.mixwell.v1.Tensor\x12\'\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x16.mixwell.v1.BatchEntry\x12\'\n\x07options\x18\x04 \x01(\x0b\x32\x16.mixwell.v1.GmmOptions\"6\n\x16SubmitGmmBatchResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Job\"\xbb\x02\n\x0bTargetGroup\x12\x0f\n\x07\x65ntries\x18\x01 \x03(\r\x12\"\n\x06target\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Target\x12%\n\x04\x64\x61ta\x18\x03 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\x04\x12\x0c\n\x04rows\x18\x05 \x03(\x04\x12\x36\n\x08row_axes\x18\x06 \x03(\x0b\x32$.mixwell.v1.TargetGroup.RowAxesEntry\x12\"\n\x06starts\x18\x07 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x16\n\tprobed_in\x18\x08 \x01(\rH\x00\x88\x01\x01\x1a.\n\x0cRowAxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\x0c\n\n_probed_in\"\xff\x02\n\x18SubmitSampleBatchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\'\n\x06groups\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.TargetGroup\x12\x44\n\x08refusals\x18\x03 \x03(\x0b\x32\x32.mixwell.v1.SubmitSampleBatchRequest.RefusalsEntry\x12\x0e\n\x06\x63hains\x18\x04 \x01(\r\x12\r\n\x05\x64raws\x18\x05 \x01(\x04\x12\x13\n\x06warmup\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12$\n\x07sampler\x18\x07 \x01(\x0b\x32\x13.mixwell.v1.Sampler\x12\x11\n\tvariables\x18\x08 \x03(\t\x12\x16\n\x0esummaries_only\x18\t \x01(\x08\x12\x0c\n\x04seed\x18\n \x01(\x04\x12\x11\n\tprecision\x18\x0b \x01(\t\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_warmup\"9\n\x19SubmitSampleBatchResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Job\"E\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x18\n\x0bwait_beyond\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_wait_beyond\".\n\x0eGetJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Job\"2\n\x10\x43\x61ncelJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"1\n\x11\x43\x61ncelJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.Job\"2\n\x15ListJobResultsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x66irst\x18\x02 \x01(\r\"+\n\nEntryError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x9c\x01\n\x0e\x42\x61tchPosterior\x12\x31\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x1c.mixwell.v1.GetDrawsResponse\x12*\n\tvariables\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12+\n\nstatistics\x18\x03 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\"\x90\x01\n\tJobResult\x12\x1e\n\x03gmm\x18\x01 \x01(\x0b\x32\x0f.mixwell.v1.GmmH\x00\x12\'\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x16.mixwell.v1.EntryErrorH\x00\x12/\n\tposterior\x18\x03 \x01(\x0b\x32\x1a.mixwell.v1.BatchPosteriorH\x00\x42\t\n\x07outcome\"@\n\x16ListJobResultsResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.mixwell.v1.JobResult\"0\n\x13SummarizeJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x66irst\x18\x02 \x01(\r\":\n\rSummaryLayout\x12)\n\tvariables\x18\x01 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\"\xe5\x01\n\x14SummarizeJobResponse\x12\x0c\n\x04next\x18\x01 \x01(\r\x12\x0f\n\x07\x65ntries\x18\x02 \x03(\r\x12*\n\x07layouts\x18\x03 \x03(\x0b\x32\x19.mixwell.v1.SummaryLayout\x12\x15\n\rentry_layouts\x18\x04 \x03(\r\x12#\n\x07summary\x18\x05 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x17\n\x0fsummary_columns\x18\x06 \x03(\t\x12\x16\n\x0ewarned_entries\x18\x07 \x03(\r\x12\x15\n\rfirst_warning\x18\x08 \x01(\t*\x95\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x15\n\x11JOB_STATE_RUNNING\x10\x02\x12\x12\n\x0eJOB_STATE_DONE\x10\x03\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x04\x12\x14\n\x10JOB_STATE_FAILED\x10\x05\x32\xfe\x03\n\nJobService\x12W\n\x0eSubmitGmmBatch\x12!.mixwell.v1.SubmitGmmBatchRequest\x1a\".mixwell.v1.SubmitGmmBatchResponse\x12`\n\x11SubmitSampleBatch\x12$.mixwell.v1.SubmitSampleBatchRequest\x1a%.mixwell.v1.SubmitSampleBatchResponse\x12?\n\x06GetJob\x12\x19.mixwell.v1.GetJobRequest\x1a\x1a.mixwell.v1.GetJobResponse\x12H\n\tCancelJob\x12\x1c.mixwell.v1.CancelJobRequest\x1a\x1d.mixwell.v1.CancelJobResponse\x12W\n\x0eListJobResults\x12!.mixwell.v1.ListJobResultsRequest\x1a\".mixwell.v1.ListJobResultsResponse\x12Q\n\x0cSummarizeJob\x12\x1f.mixwell.v1.SummarizeJobRequest\x1a .mixwell.v1.SummarizeJobResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mixwell.v1.jobs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_JOBSTATE']._serialized_start=1163
-  _globals['_JOBSTATE']._serialized_end=1312
-  _globals['_JOB']._serialized_start=113
-  _globals['_JOB']._serialized_end=269
-  _globals['_TABLESLICE']._serialized_start=271
-  _globals['_TABLESLICE']._serialized_end=345
-  _globals['_BATCHENTRY']._serialized_start=347
-  _globals['_BATCHENTRY']._serialized_end=458
-  _globals['_SUBMITGMMBATCHREQUEST']._serialized_start=461
-  _globals['_SUBMITGMMBATCHREQUEST']._serialized_end=622
-  _globals['_SUBMITGMMBATCHRESPONSE']._serialized_start=624
-  _globals['_SUBMITGMMBATCHRESPONSE']._serialized_end=678
-  _globals['_GETJOBREQUEST']._serialized_start=680
-  _globals['_GETJOBREQUEST']._serialized_end=749
-  _globals['_GETJOBRESPONSE']._serialized_start=751
-  _globals['_GETJOBRESPONSE']._serialized_end=797
-  _globals['_CANCELJOBREQUEST']._serialized_start=799
-  _globals['_CANCELJOBREQUEST']._serialized_end=849
-  _globals['_CANCELJOBRESPONSE']._serialized_start=851
-  _globals['_CANCELJOBRESPONSE']._serialized_end=900
-  _globals['_LISTJOBRESULTSREQUEST']._serialized_start=902
-  _globals['_LISTJOBRESULTSREQUEST']._serialized_end=952
-  _globals['_ENTRYERROR']._serialized_start=954
-  _globals['_ENTRYERROR']._serialized_end=997
-  _globals['_JOBRESULT']._serialized_start=999
-  _globals['_JOBRESULT']._serialized_end=1094
-  _globals['_LISTJOBRESULTSRESPONSE']._serialized_start=1096
-  _globals['_LISTJOBRESULTSRESPONSE']._serialized_end=1160
-  _globals['_JOBSERVICE']._serialized_start=1315
-  _globals['_JOBSERVICE']._serialized_end=1644
+  _globals['_TARGETGROUP_ROWAXESENTRY']._loaded_options = None
+  _globals['_TARGETGROUP_ROWAXESENTRY']._serialized_options = b'8\001'
+  _globals['_SUBMITSAMPLEBATCHREQUEST_REFUSALSENTRY']._loaded_options = None
+  _globals['_SUBMITSAMPLEBATCHREQUEST_REFUSALSENTRY']._serialized_options = b'8\001'
+  _globals['_JOBSTATE']._serialized_start=2551
+  _globals['_JOBSTATE']._serialized_end=2700
+  _globals['_JOB']._serialized_start=187
+  _globals['_JOB']._serialized_end=343
+  _globals['_TABLESLICE']._serialized_start=345
+  _globals['_TABLESLICE']._serialized_end=419
+  _globals['_BATCHENTRY']._serialized_start=421
+  _globals['_BATCHENTRY']._serialized_end=532
+  _globals['_SUBMITGMMBATCHREQUEST']._serialized_start=535
+  _globals['_SUBMITGMMBATCHREQUEST']._serialized_end=696
+  _globals['_SUBMITGMMBATCHRESPONSE']._serialized_start=698
+  _globals['_SUBMITGMMBATCHRESPONSE']._serialized_end=752
+  _globals['_TARGETGROUP']._serialized_start=755
+  _globals['_TARGETGROUP']._serialized_end=1070
+  _globals['_TARGETGROUP_ROWAXESENTRY']._serialized_start=1010
+  _globals['_TARGETGROUP_ROWAXESENTRY']._serialized_end=1056
+  _globals['_SUBMITSAMPLEBATCHREQUEST']._serialized_start=1073
+  _globals['_SUBMITSAMPLEBATCHREQUEST']._serialized_end=1456
+  _globals['_SUBMITSAMPLEBATCHREQUEST_REFUSALSENTRY']._serialized_start=1398
+  _globals['_SUBMITSAMPLEBATCHREQUEST_REFUSALSENTRY']._serialized_end=1445
+  _globals['_SUBMITSAMPLEBATCHRESPONSE']._serialized_start=1458
+  _globals['_SUBMITSAMPLEBATCHRESPONSE']._serialized_end=1515
+  _globals['_GETJOBREQUEST']._serialized_start=1517
+  _globals['_GETJOBREQUEST']._serialized_end=1586
+  _globals['_GETJOBRESPONSE']._serialized_start=1588
+  _globals['_GETJOBRESPONSE']._serialized_end=1634
+  _globals['_CANCELJOBREQUEST']._serialized_start=1636
+  _globals['_CANCELJOBREQUEST']._serialized_end=1686
+  _globals['_CANCELJOBRESPONSE']._serialized_start=1688
+  _globals['_CANCELJOBRESPONSE']._serialized_end=1737
+  _globals['_LISTJOBRESULTSREQUEST']._serialized_start=1739
+  _globals['_LISTJOBRESULTSREQUEST']._serialized_end=1789
+  _globals['_ENTRYERROR']._serialized_start=1791
+  _globals['_ENTRYERROR']._serialized_end=1834
+  _globals['_BATCHPOSTERIOR']._serialized_start=1837
+  _globals['_BATCHPOSTERIOR']._serialized_end=1993
+  _globals['_JOBRESULT']._serialized_start=1996
+  _globals['_JOBRESULT']._serialized_end=2140
+  _globals['_LISTJOBRESULTSRESPONSE']._serialized_start=2142
+  _globals['_LISTJOBRESULTSRESPONSE']._serialized_end=2206
+  _globals['_SUMMARIZEJOBREQUEST']._serialized_start=2208
+  _globals['_SUMMARIZEJOBREQUEST']._serialized_end=2256
+  _globals['_SUMMARYLAYOUT']._serialized_start=2258
+  _globals['_SUMMARYLAYOUT']._serialized_end=2316
+  _globals['_SUMMARIZEJOBRESPONSE']._serialized_start=2319
+  _globals['_SUMMARIZEJOBRESPONSE']._serialized_end=2548
+  _globals['_JOBSERVICE']._serialized_start=2703
+  _globals['_JOBSERVICE']._serialized_end=3213
 # @@protoc_insertion_point(module_scope)

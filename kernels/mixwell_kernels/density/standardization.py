@@ -3,13 +3,13 @@
 compiler/rewrites/standardized.py has the formulas. *Inner* coordinates are the ones that a sampler moves.
 """
 
-import numpy as np
-from mixwell_kernels.compiler import Node
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from mixwell_kernels.compiler import Node
 from mixwell_kernels.compiler.rewrites.hierarchies import Hierarchy, find_hierarchies
 from mixwell_kernels.compiler.rewrites.priors import Span
 from mixwell_kernels.compiler.rewrites.standardized import standardize
@@ -65,7 +65,9 @@ class Standardization:
 
     def spans(self, tuned: torch.Tensor | None) -> list[Span]:
         """The coordinates that it changes, in one data set."""
-        switches = [] if tuned is None else torch.cat([switch[0] for switch, *_ in self.parts(tuned)]).tolist()
+        switches = (
+            [] if tuned is None else torch.cat([switch[0] for switch, *_ in self.parts(tuned)]).tolist()
+        )
         return [each.span for each, on in zip(self.hierarchies, switches, strict=False) if on]
 
     def names(self, tuned: torch.Tensor | None) -> list[str]:
@@ -75,15 +77,18 @@ class Standardization:
     def effects(
         self, positions: torch.Tensor, evaluate: Evaluate | None = None, chosen: slice = slice(None)
     ) -> list[Effects]:
-        """At the user's positions. Without `evaluate`, they are (points, dim), and have the model's own data."""
+        """At the user's positions. Without `evaluate`, they are (points, dim), with the model's own data."""
         hierarchies, found = self.hierarchies[chosen], []
         nodes = [node for x in hierarchies for node in (x.prior.location, x.prior.scale, x.location, x.scale)]
         values = iter((evaluate or self._model.interpreter(positions.device).evaluate)(nodes, positions))
         for each in hierarchies:
             centre, width, location, scale = (
-                next(values).reshape(*positions.shape[:-1], -1).nan_to_num_(x, x, x) for x in (0.0, 1.0, 0.0, 1.0)
+                next(values).reshape(*positions.shape[:-1], -1).nan_to_num_(x, x, x)
+                for x in (0.0, 1.0, 0.0, 1.0)
             )
-            found.append(Effects((positions[..., slice(*each.span)] - centre) / width, centre, width, location, scale))
+            found.append(
+                Effects((positions[..., slice(*each.span)] - centre) / width, centre, width, location, scale)
+            )
         return found
 
     def only(self, chosen: torch.Tensor, tuned: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
@@ -98,13 +103,20 @@ class Standardization:
             own.copy_(((at.scores - mean) * sharpening).where(switch != 0, own))
         return inner
 
-    def to_user(self, inner: torch.Tensor, tuned: torch.Tensor, evaluate: Evaluate) -> tuple[torch.Tensor, torch.Tensor]:
+    def to_user(
+        self, inner: torch.Tensor, tuned: torch.Tensor, evaluate: Evaluate
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """As `UserCoordinates`, but interpreted, for many data sets."""
         positions, log_jacobians = inner.clone(), torch.zeros_like(inner[..., 0])
         for number, (switch, *observed) in enumerate(self.parts(tuned)):
             (at,) = self.effects(positions, evaluate, slice(number, number + 1))
-            (mean, sharpening), own = _conditional(at, *observed), positions[..., slice(*self.hierarchies[number].span)]
-            own.copy_((at.prior_locations + at.prior_scales * (mean + own / sharpening)).where(switch != 0, own))
+            (mean, sharpening), own = (
+                _conditional(at, *observed),
+                positions[..., slice(*self.hierarchies[number].span)],
+            )
+            own.copy_(
+                (at.prior_locations + at.prior_scales * (mean + own / sharpening)).where(switch != 0, own)
+            )
             log_jacobians += (at.prior_scales / sharpening).abs().log().where(switch != 0, 0.0).sum(-1)
         return positions, log_jacobians
 
@@ -124,7 +136,9 @@ class Standardization:
         return torch.cat(fitted, -1)[..., 0, :].float().nan_to_num(0.0, 0.0, 0.0).double()
 
 
-def _conditional(at: Effects, precision: torch.Tensor, observation: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _conditional(
+    at: Effects, precision: torch.Tensor, observation: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean of a standard score given its parents, and the reciprocal of its standard deviation."""
     pull = precision * at.scales
     sharpening = pull * at.scales + 1

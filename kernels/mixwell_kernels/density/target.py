@@ -1,6 +1,5 @@
 """A model that is ready to be compiled."""
 
-from mixwell_kernels.compiler.codegen.tables import Tables
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from mixwell_kernels import compiler
 from mixwell_kernels.compiler import Lowered, Model, Statement
+from mixwell_kernels.compiler.codegen.tables import Tables
 from mixwell_kernels.runtime.loaded import Loaded, LoadedWriter
 
 T = TypeVar("T")
@@ -58,7 +58,13 @@ class Target:
         source = compiler.emit(*self._loops, loaded := LoadedWriter(), team, gpu, scratch_limit)
         tables, memory = source.tables, source.memory.totals
         return DensityCode(
-            source.text, memory["scratch"], tables.bytes, tables.pack, memory["workspace"], loaded.finish(), tables
+            source.text,
+            memory["scratch"],
+            tables.bytes,
+            tables.pack,
+            memory["workspace"],
+            loaded.finish(),
+            tables,
         )
 
     def instructions(self, team: int) -> float:

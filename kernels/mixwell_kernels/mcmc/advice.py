@@ -1,15 +1,18 @@
 """Plain-language warnings about a set of draws."""
 
-from collections.abc import Callable
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 
-from mixwell_kernels.compiler import Model
+from mixwell_kernels.compiler import Model, element_name
 from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, RunningMoments, energy_fraction
 
 MIN_EFFECTIVE_SIZE = 400
-_MIN_ENERGY_FRACTION = 0.3
+MIN_ENERGY_FRACTION = 0.3
 _NAMED = 5
 _FAR_APART = 1.1  # an R-hat that slow mixing alone seldom gives
 _DISAGREEMENT = "the chains disagree, so do not trust these draws. Warm up and sample for longer"
@@ -57,13 +60,36 @@ def chain_warnings(log_densities: torch.Tensor, energies: torch.Tensor) -> list[
             "or use a smaller step size."
         )
     # Among many chains a few fall below by chance.
-    low = int((energy_fraction(energies) < _MIN_ENERGY_FRACTION).sum())
+    low = int((energy_fraction(energies) < MIN_ENERGY_FRACTION).sum())
     if low > 0.2 * chains:
         warnings.append(
-            f"E-BFMI is below {_MIN_ENERGY_FRACTION} in {low} of {chains} chains: they move between energy "
+            f"E-BFMI is below {MIN_ENERGY_FRACTION} in {low} of {chains} chains: they move between energy "
             "levels slowly and may miss heavy tails. Reparameterise the model."
         )
     return warnings
+
+
+def trial_points(dim: int) -> torch.Tensor:
+    """A few positions, with a leading axis of one data set, for `varying_rows`."""
+    return torch.randn(1, 4, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def varying_rows(variables: Sequence[torch.Tensor]) -> torch.Tensor:
+    """From their values at `trial_points`. False for elements that no position changes, like the zeros of a
+    Cholesky factor."""
+    values = torch.cat([x.reshape(*x.shape[:2], x.shape[2:].numel()) for x in variables], 2)
+    return (values != values[:, :1]).any(1)
+
+
+def row_names(shapes: Mapping[str, Sequence[int]]) -> Callable[[int], str]:
+    """Names a row of the summary of these variables."""
+    names, starts = list(shapes), [0, *itertools.accumulate(map(math.prod, shapes.values()))]
+
+    def name(row: int) -> str:
+        place = bisect.bisect_right(starts, row) - 1
+        return element_name(names[place], tuple(shapes[names[place]]), row - starts[place])
+
+    return name
 
 
 def summary_warnings(

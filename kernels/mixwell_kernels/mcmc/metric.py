@@ -78,6 +78,8 @@ class Metric:
     def _stretch(self, vectors: torch.Tensor, stretches: torch.Tensor) -> torch.Tensor:
         if not stretches.shape[-1]:
             return vectors
-        rows = vectors.reshape(*stretches.shape[:-1], -1, vectors.shape[-1])  # by data set, if there are several
+        rows = vectors.reshape(
+            *stretches.shape[:-1], -1, vectors.shape[-1]
+        )  # by data set, if there are several
         along = rows @ self.directions.mT * stretches[..., None, :]
         return vectors + (along @ self.directions).view(vectors.shape)

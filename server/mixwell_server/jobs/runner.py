@@ -49,7 +49,7 @@ class Runner:
     def __init__(self, registry: Registry, time_slices: TimeSlices, faults: Faults) -> None:
         self._registry, self._time_slices, self._faults = registry, time_slices, faults
         backend = registry.hardware.backend
-        self._first_turn_entries = 512 if backend.gpu else 4
+        self._gpu = backend.gpu
         on_cuda = backend.device.type == "cuda"
         self._idle_streams = [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS)]
         self._waiting: dict[str, deque[_Run]] = {}  # by owner
@@ -73,7 +73,7 @@ class Runner:
             )
 
     def submit(self, job: Job, handle: Handle) -> None:
-        self._enqueue(_Run(job, handle, self._saver(handle), self._first_turn_entries))
+        self._enqueue(_Run(job, handle, self._saver(handle), job.work.first_turn_entries(self._gpu)))
 
     def cancel(self, job: Job, handle: Handle) -> None:
         """A job commits outside any call's transaction, since the runner changes it too."""
@@ -109,7 +109,13 @@ class Runner:
 
     def _resume(self, job: Job, handle: Handle) -> None:
         crashes = job.crash_count
-        run = _Run(job, handle, self._saver(handle), 1 if crashes > 1 else self._first_turn_entries, crashes)
+        run = _Run(
+            job,
+            handle,
+            self._saver(handle),
+            1 if crashes > 1 else job.work.first_turn_entries(self._gpu),
+            crashes,
+        )
         cause = f"the server died in {crashes} turns of it in a row, perhaps for want of memory"
         if crashes >= len(_WAITS_AFTER_CRASHES):
             _log.error("a job failed", extra={"job": job.id, "cause": cause})

@@ -40,6 +40,10 @@ class Work(ABC, Generic[Input, Result]):
     @abstractmethod
     def seed(self) -> int: ...
 
+    def first_turn_entries(self, gpu: bool) -> int:
+        """Later turns follow the time that it takes."""
+        return 512 if gpu else 4
+
     @abstractmethod
     def prepare(self, tensors: Sequence[torch.Tensor | None]) -> Input:
         """One entry's input, from its slices of the job's tables. An InputError fails that entry alone."""

@@ -1,6 +1,5 @@
 """Draws that stay on the device, with their diagnostics."""
 
-import bisect
 import contextlib
 import itertools
 import math
@@ -13,7 +12,6 @@ from typing import ClassVar, Self
 import torch
 
 from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionError
-from mixwell_kernels.compiler import element_name
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.errors import CheckCancelled
@@ -62,22 +60,11 @@ class Record:
     given: bool = False  # a client sent the positions, so there are no statistics
 
 
-def choose_variables(target: Target, names: Sequence[str]) -> list[str]:
-    """The names given, once each, or all."""
-    known = target.model.variables
-    for name in names:
-        if name not in known:
-            raise InvalidArgumentError(
-                f"variables has {name!r}, which the model lacks; choose from {list(known)}"
-            )
-    return list(dict.fromkeys(names or known))
-
-
 def require_room(
     target: Target, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Refuse draws that could not be kept and summarised."""
-    reported = sum(target.model.variables[name].size for name in choose_variables(target, chosen))
+    reported = sum(target.model.variables[name].size for name in target.model.chosen_variables(chosen))
     values = (reported if chosen else target.dim) + 2 * reported
     needed = chains * draws * (values * dtype.itemsize + 8 * len(STATISTICS))
     needed += min(needed, TRACE_BYTES) + min(20 * needed, diagnostics.working_bytes(chains, draws, device))
@@ -116,7 +103,7 @@ class Draws(Resource):
         self, spec: TargetSpec, target: Target, record: Record, values: torch.Tensor, statistics: torch.Tensor
     ) -> None:
         self.spec, self.target, self.record, self.chains = spec, target, record, len(values)
-        self.variables = {x: target.model.variables[x] for x in choose_variables(target, record.chosen)}
+        self.variables = {x: target.model.variables[x] for x in target.model.chosen_variables(record.chosen)}
         terms = [] if record.chosen else target.model.terms  # they need the positions
         self.likelihoods = {term.name: term.node.shape for term in terms if term.role == "likelihood"}
         # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
@@ -137,7 +124,7 @@ class Draws(Resource):
     @classmethod
     def empty(cls, source: ChainSet, variables: Sequence[str]) -> Self:
         chains, state = source.chains, source.chains.state
-        chosen = choose_variables(chains.target, variables) if variables else []
+        chosen = chains.target.model.chosen_variables(variables) if variables else []
         width = sum(chains.target.model.variables[x].size for x in chosen) if chosen else chains.target.dim
         values = state.positions.new_empty(chains.count, 0, width)
         statistics = values.new_empty(chains.count, 0, state.statistics_count, dtype=torch.float64)
@@ -346,9 +333,11 @@ class Draws(Resource):
             else:
                 statistics = self.statistics()
                 warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
-            warnings += advice.summary_warnings(
-                table, self._varying(), self._row_name, record.count, particles, record.modes
+            (varies,) = advice.varying_rows(
+                self.target.outputs(list(self.variables), advice.trial_points(self.target.dim))
             )
+            names = advice.row_names({name: node.shape for name, node in self.variables.items()})
+            warnings += advice.summary_warnings(table, varies, names, record.count, particles, record.modes)
             if record.divergences:
                 warnings = advice.support_warnings(self.target.model) + warnings
             if self.target.moments:
@@ -357,19 +346,6 @@ class Draws(Resource):
         counts = record.transitions, record.divergences, record.max_depth_hits
         sampler = advice.sampler_warnings(*counts, record.max_depth)
         return self._summary[1], record.warnings + sampler + self._summary[2]
-
-    def _varying(self) -> torch.Tensor:
-        """False for elements that no position changes, like the zeros of a Cholesky factor."""
-        generator = torch.Generator().manual_seed(0)
-        points = torch.randn(1, 4, self.target.dim, dtype=torch.float64, generator=generator)
-        (values,) = _side_by_side(self.target.outputs(list(self.variables), points))
-        return (values != values[0]).any(0)
-
-    def _row_name(self, row: int) -> str:
-        starts = [0, *itertools.accumulate(node.size for node in self.variables.values())]
-        place = bisect.bisect_right(starts, row) - 1
-        name, node = list(self.variables.items())[place]
-        return element_name(name, node.shape, row - starts[place])
 
     @property
     def segments(self) -> Segments:

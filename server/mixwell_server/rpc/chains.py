@@ -25,7 +25,7 @@ from mixwell_kernels.vi.handover import chains_from_fit
 from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.resources.chains import ChainSet
-from mixwell_server.resources.draws import Draws, choose_variables, require_room
+from mixwell_server.resources.draws import Draws, require_room
 from mixwell_server.resources.retention import Lifetime
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, already_applied, describe, set_fields
@@ -38,7 +38,7 @@ _COORDINATE_BYTES = 48  # a float64 position and gradient, with working copies
 
 
 def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChainsResponse:
-    sampler = _decode_sampler(request.sampler)
+    sampler = decode_sampler(request.sampler)
     init = call.optional_tensor("init", request)
     planned, precision = request.HasField("plan"), request.precision or "auto"
     # Chains with no plan are for stepping, and a step takes less time than a trip to a worker.
@@ -235,7 +235,7 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
 def _plan_blocks(call: Call, request: pb.StreamChainsRequest, draws: int) -> tuple[list[str], int]:
     """The variables of a stream, and the draws in each of its blocks."""
     chains = call.get(ChainSet, request.id).chains
-    names = choose_variables(chains.target, request.variables)
+    names = chains.target.model.chosen_variables(request.variables)
     reported = sum(chains.target.model.variables[name].size for name in names)
     values = max(reported, chains.target.dim)
     draw_bytes = chains.count * (values * chains.dtype.itemsize + 8 * chains.state.statistics_count)
@@ -272,7 +272,7 @@ def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.Evalu
     )
 
 
-def _decode_sampler(message: pb.Sampler) -> Sampler:
+def decode_sampler(message: pb.Sampler) -> Sampler:
     settings = set_fields(message, "step_size", "target_accept")
     # A member of the oneof is a message of settings, named KIND; or the only setting, named KIND_SETTING.
     member = message.WhichOneof("kind")

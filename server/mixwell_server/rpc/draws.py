@@ -41,7 +41,7 @@ def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
             sampling_seconds=record.sampling_seconds,
             layout=encode_layout(draws, record.count),
             reparameterized=record.reparameterized,
-            evidence=_encode_evidence(record.log_evidences),
+            evidence=encode_evidence(record.log_evidences),
         )
 
 
@@ -73,7 +73,7 @@ def _encode_shapes(shapes: Mapping[str, tuple[int, ...]]) -> list[pb.DrawnValue]
     return [pb.DrawnValue(name=name, shape=shape) for name, shape in shapes.items()]
 
 
-def _encode_evidence(log_evidences: list[float]) -> pb.Evidence | None:
+def encode_evidence(log_evidences: list[float]) -> pb.Evidence | None:
     if not log_evidences:
         return None
     return pb.Evidence(**pooled_evidence(log_evidences)._asdict(), group_log_evidences=log_evidences)

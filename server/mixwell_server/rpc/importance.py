@@ -18,7 +18,6 @@ from mixwell_kernels.importance.smoothed import psis, weigh_mixture, weigh_model
 from mixwell_kernels.importance.tally import SmoothedEstimate, Wanted
 from mixwell_server.base import metrics
 from mixwell_server.base.memory import require_memory
-from mixwell_server.resources.draws import choose_variables
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, decode_precision
 from mixwell_server.rpc.targets import decode_mixture, decode_probe, decode_target, model_warnings
@@ -87,7 +86,7 @@ def _for_model(call: Call, request: Request) -> Response:
     _refuse_options(request, "")
     target, probe = decode_target(call, request.target).build(), decode_probe(call, request.target)
     proposal, (samples, n) = _proposal(call, request), _samples_and_n(call, request)
-    variables, computed, width = _columns_of(target.model, choose_variables(target, request.variables))
+    variables, computed, width = _columns_of(target.model, target.model.chosen_variables(request.variables))
     wanted = _wanted(call, request, n if samples is None else len(samples), width)
     exact = compile_for_points(target, call.backend)
     if probe:

@@ -6,14 +6,17 @@ from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionErro
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
+from mixwell_kernels.mcmc.sets.plan import Fit
 from mixwell_kernels.mixture.rows import check_missing
 from mixwell_server.base.limits import MAX_JOB_ENTRIES
 from mixwell_server.jobs.job import Entry, Job, Slice
 from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
+from mixwell_server.jobs.kinds.sample_batch import SampleBatch
 from mixwell_server.jobs.work import Refusal
 from mixwell_server.resources.gmm import GmmState
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.gmm import decode_options, encode_state
+from mixwell_server.rpc.sample_batch import decode_job, encode_fit, encode_summaries
 
 _WAIT_SECONDS = 1.0
 _NO_WORKERS = "it waits, because the Ray cluster has no workers"
@@ -35,6 +38,11 @@ def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.Submit
     return pb.SubmitGmmBatchResponse(job=_submit(call, Job(GmmBatch(options, missing), entries, tables)))
 
 
+def submit_sample_batch(call: Call, request: pb.SubmitSampleBatchRequest) -> pb.SubmitSampleBatchResponse:
+    call.core.runner.require_room(call.owner)
+    return pb.SubmitSampleBatchResponse(job=_submit(call, decode_job(call, request)))
+
+
 def get_job(call: Call, request: pb.GetJobRequest) -> pb.GetJobResponse:
     job = call.get(Job, request.id)
     if request.HasField("wait_beyond"):
@@ -49,16 +57,27 @@ def cancel_job(call: Call, request: pb.CancelJobRequest) -> pb.CancelJobResponse
     return pb.CancelJobResponse(job=_encode_job(call, job))
 
 
-def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJobResultsResponse:
-    job = call.get(Job, request.id)
+def summarize_job(call: Call, request: pb.SummarizeJobRequest) -> pb.SummarizeJobResponse:
+    job = _ended_job(call, request.id)
+    if not isinstance(job.work, SampleBatch):
+        raise PreconditionError(f"{job.id} samples nothing, so it has no summary; read its results")
+    return encode_summaries(call, job, request.first)
+
+
+def _ended_job(call: Call, job_id: str) -> Job:
+    job = call.get(Job, job_id)
     with job.changed:
         if not job.ended:
             raise PreconditionError(f"{job.id} is still {job.state}; wait for it to end, or cancel it")
-    results, size = [], 0
+    return job
+
+
+def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJobResultsResponse:
+    job, results, size = _ended_job(call, request.id), [], 0
     for index in range(request.first, len(job.entries)):
         results.append(_encode_result(call, job.result(index)))
         size += results[-1].ByteSize()
-        if size >= codec.CHUNK_BYTES:
+        if size >= codec.CHUNK_BYTES or call.downloads:
             break
     return pb.ListJobResultsResponse(results=results)
 
@@ -69,12 +88,14 @@ def _submit(call: Call, job: Job) -> pb.Job:
     return _encode_job(call, job)
 
 
-def _encode_result(call: Call, result: Refusal | GmmState) -> pb.JobResult:
+def _encode_result(call: Call, result: Refusal | GmmState | Fit) -> pb.JobResult:
     match result:
         case Refusal():
             return pb.JobResult(error=pb.EntryError(code=result.code, message=result.message))
         case GmmState():
             return pb.JobResult(gmm=encode_state(call, result))
+        case Fit():
+            return pb.JobResult(posterior=encode_fit(call, result))
 
 
 def _entry(name: str, message: pb.BatchEntry, tables: list[torch.Tensor], gone: dict[int, str]) -> Entry:

@@ -4,7 +4,6 @@ No value reaches the code, and no count of rows does; see layout.py. So one layo
 one shape. Every array here has a leading axis of data sets, of length 1 where they share it.
 """
 
-from mixwell_kernels.compiler.graph.interpret import Interpreter
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from mixwell_kernels.compiler.codegen.layout import Sizes
+from mixwell_kernels.compiler.graph.interpret import Interpreter
 from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.lowering.scalars import Expr, Grouping, Index, Kind, Scalars
@@ -50,7 +50,9 @@ def order_rows(index: Integers, groups: int, lanes: int, gpu: bool) -> Ordering:
     counts = np.bincount((index + groups * np.arange(sets)[:, None]).ravel(), minlength=sets * groups)
     ends = np.cumsum(counts := counts.reshape(sets, groups), 1)
     first = _taken(sorted_slots, np.minimum(ends - counts, count - 1))
-    return Ordering(rows, slots, np.hstack([first, np.where(counts, _taken(sorted_slots, ends - 1) + 1, first)]))
+    return Ordering(
+        rows, slots, np.hstack([first, np.where(counts, _taken(sorted_slots, ends - 1) + 1, first)])
+    )
 
 
 def _taken(values: NDArray[Any], places: Integers) -> NDArray[Any]:
@@ -81,7 +83,11 @@ class _Reader:
         """At every turn of the loops over `axes`."""
         grids = {}
         for place, variable in enumerate(axes):
-            turns = self.ordering(grouping).rows if grouping and variable.shared else np.arange(variable.extent)[None]
+            turns = (
+                self.ordering(grouping).rows
+                if grouping and variable.shared
+                else np.arange(variable.extent)[None]
+            )
             grids[variable] = turns.reshape(len(turns), *(-1 if k == place else 1 for k in range(len(axes))))
         values = self._read(entry, grids)
         return np.broadcast_to(values, (len(values), *(variable.extent for variable in axes)))

@@ -1,9 +1,8 @@
 """Builds a `Model` from a client's graph, of which nothing is trusted."""
 
-from collections.abc import Collection
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch

@@ -46,10 +46,14 @@ class Interpreter:
             self._folded[node] = self._run([node], None)[0]
         return self._folded[node]
 
-    def evaluate_sets(self, nodes: Sequence[Node], positions: torch.Tensor, most: int = 0) -> list[torch.Tensor]:
-        """As `evaluate`, at positions shaped (sets, points, dim). A pass has at most `most` points, if that is set."""
+    def evaluate_sets(
+        self, nodes: Sequence[Node], positions: torch.Tensor, most: int = 0
+    ) -> list[torch.Tensor]:
+        """As `evaluate`, at positions shaped (sets, points, dim). `most` limits the points of a pass."""
         flat, needed = positions.flatten(0, 1), ancestors(nodes)
-        read = [x for x in {*nodes, *(x for node in needed if node.varies for x in node.inputs)} if not x.varies]
+        read = [
+            x for x in {*nodes, *(x for node in needed if node.varies for x in node.inputs)} if not x.varies
+        ]
         rows = max(1, _PASS_ELEMENTS // max(_widest(needed), *(x.size for x in read if x.per_set), 1))
         rows, results = min(rows, most or rows), [flat.new_empty(len(flat), *node.shape) for node in nodes]
         for start in range(0, len(flat), rows):

@@ -1,6 +1,7 @@
 """A model: a graph with named parameters, terms and variables."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +11,7 @@ import torch
 from mixwell_kernels.compiler.graph.interpret import Interpreter
 from mixwell_kernels.compiler.graph.nodes import Graph, Node, Shape, ancestors
 from mixwell_kernels.compiler.graph.op import Op
+from mixwell_kernels.errors import InputError
 
 # A "requirement" adds nothing, but the density is zero unless all its elements are true.
 Role = Literal["prior", "likelihood", "jacobian", "requirement"]
@@ -32,7 +34,9 @@ class Model:
     host: Interpreter = field(default_factory=lambda: Interpreter(torch.device("cpu")))  # keeps folded data
     as_written: "Model | None" = None  # the client's own terms, if rewrites/tails.py has changed them
     tuned: tuple[Node, ...] = ()
-    set_indices: list[tuple[Node, int]] = field(default_factory=list)  # to check in each set, with their limits
+    set_indices: list[tuple[Node, int]] = field(
+        default_factory=list
+    )  # to check in each set, with their limits
     _interpreters: dict[torch.device, Interpreter] = field(default_factory=dict)
 
     def interpreter(self, device: torch.device) -> Interpreter:
@@ -65,6 +69,15 @@ class Model:
 
     def _total(self, nodes: list[Node]) -> Node:
         return sum((node.total() for node in nodes), self.graph.constant(0.0))
+
+    def chosen_variables(self, names: Sequence[str]) -> list[str]:
+        """The names given, once each, or all."""
+        for name in names:
+            if name not in self.variables:
+                raise InputError(
+                    f"variables has {name!r}, which the model lacks; choose from {list(self.variables)}"
+                )
+        return list(dict.fromkeys(names or self.variables))
 
     def parameter_at(self, coordinate: int) -> tuple[str, Node]:
         return next((name, x) for name, x in self.parameters.items() if coordinate < x.offset + x.size)

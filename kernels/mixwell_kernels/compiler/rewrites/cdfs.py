@@ -1,10 +1,11 @@
 """Recognises sums of distribution functions, however they are spelled, and gives their logarithms."""
 
-import torch
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+import torch
 
 from mixwell_kernels.compiler.graph.nodes import Fold, Node
 from mixwell_kernels.compiler.graph.op import VIEWS, Op

@@ -43,4 +43,9 @@ def _is_rounding_check(node: Node, fold: Fold) -> bool:
     if node.op is not Op.LESS_EQUAL or node.inputs[0].op is not Op.ABS:
         return False
     tolerance = node.inputs[1].core
-    return not tolerance.varies and not tolerance.per_set and tolerance.size == 1 and 0 < fold(tolerance).item() < _ROUNDING
+    return (
+        not tolerance.varies
+        and not tolerance.per_set
+        and tolerance.size == 1
+        and 0 < fold(tolerance).item() < _ROUNDING
+    )

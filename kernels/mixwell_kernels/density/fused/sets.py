@@ -1,6 +1,5 @@
 """A fused density over many data sets of one shape."""
 
-from mixwell_kernels.density.base import KernelSpec
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from mixwell_kernels.compiler import Interpreter, Node
+from mixwell_kernels.density.base import KernelSpec
 from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.density.target import Target
 from mixwell_kernels.runtime import Backend
@@ -19,12 +19,17 @@ class SetDensity(FusedDensity):
     has_sets = True
 
     def __init__(
-        self, target: Target, backend: Backend, team: int, dtype: torch.dtype, data: Mapping[Node, torch.Tensor]
+        self,
+        target: Target,
+        backend: Backend,
+        team: int,
+        dtype: torch.dtype,
+        data: Mapping[Node, torch.Tensor],
     ) -> None:
         """`data` are float64, with a leading axis of data sets."""
         super().__init__(target, backend, team, dtype)
-        self._data, self.sets = data, len(next(iter(data.values())))
-        
+        self.data, self.sets = data, len(next(iter(data.values())))
+
     def share_tables(self, other: "SetDensity") -> None:
         """With the same data in another precision, if its code is the same."""
         if self._code is other._code:
@@ -33,8 +38,10 @@ class SetDensity(FusedDensity):
     @functools.cached_property
     def _on_device(self) -> list[torch.Tensor]:
         assert self._code.tables is not None
-        self.require_memory(2 * self.sets * self._code.table_bytes, "the data sets", "use fewer rows", share=0.5)
-        tables = self._code.tables.pack_sets(Interpreter(torch.device("cpu"), self._data), self.sets)
+        self.require_memory(
+            2 * self.sets * self._code.table_bytes, "the data sets", "use fewer rows", share=0.5
+        )
+        tables = self._code.tables.pack_sets(Interpreter(torch.device("cpu"), self.data), self.sets)
         return [table.to(self.backend.device) for table in tables]
 
     @functools.cached_property

@@ -95,7 +95,9 @@ def _gains(standardization: Standardization, before: Scatter, after: Scatter) ->
     """
     misfits = torch.stack([x.draw_variances.mean(1) * x.gradient_variances.mean(1) for x in (before, after)])
     totals = [
-        torch.stack([misfits[..., slice(*span)].mean(2) for span in (each.span, *sorted(each.parents))]).sum(0)
+        torch.stack([misfits[..., slice(*span)].mean(2) for span in (each.span, *sorted(each.parents))]).sum(
+            0
+        )
         for each in standardization.hierarchies
     ]
     old, new = torch.stack(totals, 2)

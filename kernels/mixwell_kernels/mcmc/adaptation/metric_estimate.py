@@ -74,7 +74,9 @@ def pooled_metrics(scatter: Scatter, previous_scales: torch.Tensor, direction_co
     scaled = scaled.nan_to_num_(0.0, 0.0, 0.0).flatten(2, 3)
     # For one long window a plain product is far quicker than a batch of two.
     covariances = torch.stack([x.mT @ x if sets > 1 else (x[0].T @ x[0])[None] for x in scaled])
-    variances, vectors = _geometric_mean(covariances if sets > 1 and dim <= _MAX_JACOBI_DIM else covariances.cpu())
+    variances, vectors = _geometric_mean(
+        covariances if sets > 1 and dim <= _MAX_JACOBI_DIM else covariances.cpu()
+    )
     narrow, wide = _worth_correcting(variances.numpy(force=True), direction_cost, math.sqrt(dim / samples))
     places = np.arange(round_up(int((narrow + wide).max()), GROUP))
     is_used = torch.from_numpy(places < narrow + wide).to(vectors.device)
@@ -86,7 +88,7 @@ def pooled_metrics(scatter: Scatter, previous_scales: torch.Tensor, direction_co
 
 
 def _geometric_mean(covariances: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ascending eigenvalues, and eigenvectors, of each S that solves S Cg S = Cx. Failing that, the identity's."""
+    """Ascending eigenvalues, and eigenvectors, of each S that solves S Cg S = Cx. Failing that, of I."""
     identity = torch.eye(covariances.shape[-1], dtype=covariances.dtype, device=covariances.device)
     draw_variances, gradient_variances = covariances.diagonal(dim1=2, dim2=3)
     # A coordinate with a constant gradient says nothing of the shape, and keeps its scale.
@@ -101,7 +103,9 @@ def _geometric_mean(covariances: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
     return values.clamp(_RIDGE, 1 / _RIDGE), vectors
 
 
-def _worth_correcting(variances: np.ndarray, direction_cost: float, noise: float) -> tuple[np.ndarray, np.ndarray]:
+def _worth_correcting(
+    variances: np.ndarray, direction_cost: float, noise: float
+) -> tuple[np.ndarray, np.ndarray]:
     """How many of the narrowest and widest directions save more leapfrog steps than they cost, as columns.
 
     A trajectory must cross the widest direction that is left, in steps that go as

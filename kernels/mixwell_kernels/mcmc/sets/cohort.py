@@ -51,14 +51,20 @@ class Cohort:
         self._driver = FusedDriver(backend, CancelFlag(backend.device))
         self._density.prepare(self._driver.kernel(plan.sampler))
         self._density.share_tables(self._exact)
-        self._interpreter = Interpreter(backend.device, {x: y[self._copies].to(backend.device) for x, y in data.items()})
+        self._interpreter = Interpreter(
+            backend.device, {x: y[self._copies].to(backend.device) for x, y in data.items()}
+        )
         self._copies = self._copies.to(backend.device)
         self._seeds = torch.tensor(seeds, device=backend.device)
         self.positions = torch.zeros(room, plan.chains, dim, dtype=torch.float64, device=backend.device)
         self.step_sizes = torch.full_like(self.positions[..., 0], plan.sampler.step_size)
-        self.tuned = self.positions.new_zeros(room, template.standardization.size if template.standardization else 0)
+        self.tuned = self.positions.new_zeros(
+            room, template.standardization.size if template.standardization else 0
+        )
         none = self.positions.new_zeros(room, 0, dim)
-        self.metric = Metric(torch.ones_like(self.positions).flatten(0, 1), none, none[..., 0])  # scales by chain
+        self.metric = Metric(
+            torch.ones_like(self.positions).flatten(0, 1), none, none[..., 0]
+        )  # scales by chain
         self.iteration, self.warmed_up = 0, False
 
     def padded(self, by_item: torch.Tensor) -> torch.Tensor:
@@ -85,9 +91,15 @@ class Cohort:
         return self.template.standardization.to_user(inner, self.tuned[: len(inner)], self.interpret)
 
     def start(self, origins: torch.Tensor) -> torch.Tensor:
-        """Place the chains around each set's origin. Returns which sets have a finite density at all of them."""
-        random, origins = np.random.default_rng(self.plan.seed), origins.to(self.positions)[self._copies, None]
-        found, at_origins = torch.zeros_like(self.step_sizes, dtype=torch.bool), self.evaluate(origins, exact=True)[0]
+        """Place the chains around each set's origin. Returns which sets have a density at all of them."""
+        random, origins = (
+            np.random.default_rng(self.plan.seed),
+            origins.to(self.positions)[self._copies, None],
+        )
+        found, at_origins = (
+            torch.zeros_like(self.step_sizes, dtype=torch.bool),
+            self.evaluate(origins, exact=True)[0],
+        )
         for radius in _START_RADII:
             offsets = torch.from_numpy(random.uniform(-radius, radius, self.positions.shape[1:])).to(origins)
             values, slopes = self.evaluate(origins + offsets, exact=True)
@@ -103,10 +115,14 @@ class Cohort:
         """Keeps every draw, of the first `sets` only."""
         positions = self.positions[: self.sets].flatten(0, 1).to(self.dtype, copy=True)
         steps, accepted = self.step_sizes.flatten(), torch.zeros_like(positions[:, 0], dtype=torch.bool)
-        state = ChainState(sampler, 0, self.template.team, "", positions, self.metric, steps, self.iteration, self.warmed_up)
+        state = ChainState(
+            sampler, 0, self.template.team, "", positions, self.metric, steps, self.iteration, self.warmed_up
+        )
         self._density.tune(self.tuned)
         traces = []
-        for trace in self._driver.traces(self._density, Run(state, accepted, sampler, iterations, 1, tuners, None, self._seeds)):
+        for trace in self._driver.traces(
+            self._density, Run(state, accepted, sampler, iterations, 1, tuners, None, self._seeds)
+        ):
             traces.append(trace)
             self._check_cancelled()
         self.positions, self.iteration = self.padded(positions), state.iteration
@@ -115,12 +131,21 @@ class Cohort:
     def float32_errors(self) -> torch.Tensor:
         """For each set, how far float32 is off near its chains, as a multiple of what is tolerable."""
         room, chains, dim = self.positions.shape
-        noise = np.random.default_rng(self.plan.seed).standard_normal((chains, -(-_PRECISION_POINTS // chains), dim))
+        noise = np.random.default_rng(self.plan.seed).standard_normal(
+            (chains, -(-_PRECISION_POINTS // chains), dim)
+        )
         white = torch.from_numpy(noise / math.sqrt(dim)).to(self.positions).repeat(room, 1, 1)
         near = self.positions[:, :, None] + self.metric.displace(white).unflatten(0, (room, chains))
         points = torch.cat([self.positions, near.flatten(1, 2)], 1)
         (rough, gradients), exact = self.evaluate(points), self.evaluate(points, exact=True)[0]
-        errors = (rough + (gradients * 0).sum(2) - exact).nan_to_num(1e30, 1e30, 1e30).where(exact.isfinite(), math.nan)
+        errors = (
+            (rough + (gradients * 0).sum(2) - exact)
+            .nan_to_num(1e30, 1e30, 1e30)
+            .where(exact.isfinite(), math.nan)
+        )
         errors = (errors - errors.nanmedian(1, keepdim=True).values).abs()
-        shares = errors[:, chains:].nanquantile(0.9, 1) / SAMPLING_TOLERANCE, errors[:, :chains].amax(1) / CHAIN_TOLERANCE
+        shares = (
+            errors[:, chains:].nanquantile(0.9, 1) / SAMPLING_TOLERANCE,
+            errors[:, :chains].amax(1) / CHAIN_TOLERANCE,
+        )
         return torch.maximum(*shares).nan_to_num(math.inf)[: self.sets].cpu()

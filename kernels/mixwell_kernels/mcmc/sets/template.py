@@ -21,7 +21,9 @@ _USUAL_CHAINS = 2048  # in a launch. The team decides the bits, so it must not f
 
 
 class Template:
-    def __init__(self, spec: TargetSpec, per_set: Collection[str], sampler: Sampler, backend: Backend) -> None:
+    def __init__(
+        self, spec: TargetSpec, per_set: Collection[str], sampler: Sampler, backend: Backend
+    ) -> None:
         self.target, self.backend = spec.build(per_set), backend
         self.nodes = {name: self.target.model.data[name] for name in per_set}
         self.standardization = Standardization.of(self.target) if sampler.standardizes else None
@@ -29,7 +31,9 @@ class Template:
         self.team = 1
 
     @classmethod
-    def of(cls, spec: TargetSpec, per_set: Collection[str], sampler: Sampler, backend: Backend) -> "Template | None":
+    def of(
+        cls, spec: TargetSpec, per_set: Collection[str], sampler: Sampler, backend: Backend
+    ) -> "Template | None":
         """None if each data set must be compiled and sampled by itself. Its code is all generated here, so
         threads can share the result."""
         try:

@@ -30,7 +30,9 @@ def warm_up(cohort: Cohort) -> None:
         scales = _coarse(slopes.abs().nan_to_num(1.0).clamp(1, 1e30).rsqrt())
         cohort.metric, cohort.step_sizes = dataclasses.replace(cohort.metric, scales=scales), afresh
     pooled = [number for number, window in enumerate(windows) if window.learns == "pooled"]
-    cost = FusedDensity(template.inner, template.backend, template.team, cohort.dtype).direction_cost(chains, sampler.step_cost)
+    cost = FusedDensity(template.inner, template.backend, template.team, cohort.dtype).direction_cost(
+        chains, sampler.step_cost
+    )
     for number, window in enumerate(windows):
         metrics_known = sum(earlier < number for earlier in pooled)
         settled = metrics_known or window.learns == "step"
@@ -65,7 +67,9 @@ def warm_up(cohort: Cohort) -> None:
         cohort.step_sizes = tuned.maximum(medians).where(keeps_steps, afresh)
 
 
-def _standardize(cohort: Cohort, draws: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, Scatter]:
+def _standardize(
+    cohort: Cohort, draws: torch.Tensor, gradients: torch.Tensor
+) -> tuple[torch.Tensor, Scatter]:
     standardization = cohort.template.standardization
     assert standardization is not None
     points = cohort.to_user(torch.cat([draws.flatten(1, 2), cohort.positions], 1))[0]
@@ -74,6 +78,8 @@ def _standardize(cohort: Cohort, draws: torch.Tensor, gradients: torch.Tensor) -
     def slopes_at(inner: torch.Tensor, tuned: torch.Tensor) -> torch.Tensor:
         return cohort.evaluate(inner, tuned)[1]
 
-    change = fit_change(standardization, draws, gradients, cohort.positions, cohort.tuned, points, effects, slopes_at)
+    change = fit_change(
+        standardization, draws, gradients, cohort.positions, cohort.tuned, points, effects, slopes_at
+    )
     cohort.tuned, cohort.positions = change.tuned, change.positions
     return change.changed, change.scatter

@@ -1,0 +1,98 @@
+"""The call that samples many targets as one job."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mixwell.calls.chains import Names
+from mixwell.calls.jobs import Job
+from mixwell.calls.samplers import Sampler, encode_sampler
+from mixwell.errors import InvalidArgumentError, MixwellError
+from mixwell.modeling.batches import TargetGroup, group_targets
+from mixwell.modeling.targets import Target, encode_target
+from mixwell.progress import waiting
+from mixwell.v1 import jobs_pb2 as pb
+from mixwell.wire.arguments import UINT32, as_count, as_names, as_seed, as_text
+from mixwell.wire.handles import Calls
+from mixwell.wire.keywords import hinting
+from mixwell.wire.transport import Sender
+
+
+class SampleBatchCalls(Calls):
+    @hinting
+    def submit_sample_batch(
+        self,
+        targets: Iterable[Target],
+        chains: int | None = None,
+        draws: int | None = None,
+        warmup: int | None = None,
+        sampler: Sampler | None = None,
+        variables: Names = None,
+        seed: int | None = None,
+        *,
+        precision: str = "auto",
+    ) -> Job:
+        """Start sampling each target: by default 4 chains of 1,000 draws, after 500 iterations of warm-up.
+
+        Targets that `with_data` made from one model run together. `variables` chooses what is kept and
+        summarised; an empty list keeps no draws, and summarises everything.
+        """
+        if isinstance(targets, Target | str | Mapping) or not isinstance(targets, Iterable):
+            raise InvalidArgumentError(
+                f"targets is a single {type(targets).__name__}; pass a list of targets"
+            )
+        names, targets = as_names(variables), list(targets)
+        request = pb.SubmitSampleBatchRequest(
+            chains=0 if chains is None else as_count("chains", chains, 1, UINT32),
+            draws=0 if draws is None else as_count("draws", draws),
+            warmup=None if warmup is None else as_count("warmup", warmup, 0),
+            sampler=encode_sampler(sampler),
+            variables=names,
+            summaries_only=variables is not None and not names,
+            seed=as_seed(seed),
+            precision=as_text("precision", precision),
+        )
+        with self._transport.sending() as send:
+            with waiting("Tracing"):
+                groups, errors = group_targets(targets)
+                request.groups.extend(_encode_groups(groups, errors, send))
+            request.refusals.update({place: str(error) for place, error in errors.items()})
+            inputs = [errors.get(place, target) for place, target in enumerate(targets)]
+            return Job(self._transport, self._transport.call(request).job, targets=inputs)
+
+
+def _encode_groups(
+    groups: list[TargetGroup], errors: dict[int, MixwellError], send: Sender
+) -> list[pb.TargetGroup]:
+    """The entries of a group that cannot be sent, or whose probe's group cannot, join `errors`."""
+    messages: dict[int, Any] = {}
+    for number, group in enumerate(groups):
+        try:
+            messages[number] = _encode_group(group, send)
+        except InvalidArgumentError as error:
+            messages[number] = error
+    for number, group in enumerate(groups):
+        for outcome in messages[number], messages[number if group.probed_in is None else group.probed_in]:
+            if isinstance(outcome, MixwellError):
+                errors.update(dict.fromkeys(group.entries, outcome))
+    kept = {
+        number: at
+        for at, number in enumerate(x for x, group in enumerate(groups) if group.entries[0] not in errors)
+    }
+    for number in kept:
+        if (probed := groups[number].probed_in) is not None:
+            messages[number].probed_in = kept[probed]
+    return [messages[number] for number in kept]
+
+
+def _encode_group(group: TargetGroup, send: Sender) -> pb.TargetGroup:
+    message = pb.TargetGroup(
+        entries=group.entries,
+        target=encode_target("a target", group.target, send),
+        capacity=group.capacity,
+        rows=group.rows,
+        row_axes=group.row_axes,
+        starts=send.optional("starts", group.starts),
+    )
+    for name, stacked in group.data.items():
+        message.data.add(name=name, tensor=send(name, stacked))
+    return message

@@ -1,0 +1,151 @@
+"""Samples any data sets: compiles and checks each of their groups, and runs cohorts side by side."""
+
+import contextlib
+import functools
+import queue
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from mixwell_kernels.compiler.graph.interpret import DependsOnSetError
+from mixwell_kernels.density.choice import compile_for_points
+from mixwell_kernels.density.fused.sets import SetDensity
+from mixwell_kernels.density.precision import likely_dtype
+from mixwell_kernels.errors import CheckCancelled, InputError
+from mixwell_kernels.mcmc.chains import Chains
+from mixwell_kernels.mcmc.drivers.fused import FusedDriver
+from mixwell_kernels.mcmc.kinds import chains_class
+from mixwell_kernels.mcmc.sets.entries import DataSet, Group
+from mixwell_kernels.mcmc.sets.plan import Fit, Plan
+from mixwell_kernels.mcmc.sets.sampling import cohort_room, sample_alone, sample_together
+from mixwell_kernels.mcmc.sets.template import MAX_CHAINS, Template
+from mixwell_kernels.runtime import Backend
+
+Result = Fit | InputError
+
+_THREADS = {True: 4, False: 2}  # one's arithmetic on the host overlaps the others' launches
+_KEPT_TEMPLATES = 32
+_templates: OrderedDict[Hashable, Template | None] = OrderedDict()  # for the next turns of a job
+_building = threading.Lock()
+
+
+def sample_batch(
+    sets: Sequence[DataSet], plan: Plan, backend: Backend, check_cancelled: CheckCancelled
+) -> list[Result]:
+    """No result depends on the other data sets."""
+    places: dict[Group, list[int]] = defaultdict(list)
+    for at, each in enumerate(sets):
+        places[each.group].append(at)
+    results: dict[int, Result] = {}
+    templates: dict[Group, Template | InputError | None] = {}
+    for group in dict.fromkeys([*(each.probed for each in sets), *places]):
+        check_cancelled()
+        try:
+            templates[group] = _template(group, plan, backend)
+        except InputError as error:
+            templates[group] = error
+    verdicts = {x: _verdict(x, templates[x], backend) for x in dict.fromkeys(each.probed for each in sets)}
+    cohorts: list[tuple[Template, list[int]]] = []
+    for group, own in places.items():
+        template, verdict = templates[group], verdicts[sets[own[0]].probed]
+        if isinstance(refusal := verdict if isinstance(verdict, InputError) else template, InputError):
+            results |= dict.fromkeys(own, refusal)
+        elif isinstance(template, Template) and verdict:
+            room = cohort_room(template, plan)
+            cohorts += [(template, own[first : first + room]) for first in range(0, len(own), room)]
+
+    def run(template: Template, own: list[int], check: CheckCancelled) -> None:
+        results.update(
+            zip(own, sample_together(template, [sets[at] for at in own], plan, check), strict=True)
+        )
+
+    _side_by_side([functools.partial(run, *cohort) for cohort in cohorts], backend, check_cancelled)
+    return [
+        results.get(at) or sample_alone(each, plan, backend, check_cancelled) for at, each in enumerate(sets)
+    ]
+
+
+def _template(group: Group, plan: Plan, backend: Backend) -> Template | None:
+    """Its kernels begin to compile."""
+    if not group.per_set or plan.chains > MAX_CHAINS or chains_class(plan.sampler) is not Chains:
+        return None
+    with _building:
+        if (key := (group.digest, plan.sampler.kind, backend)) not in _templates:
+            _templates[key] = Template.of(group.spec, group.per_set, plan.sampler, backend)
+        _templates.move_to_end(key)
+        template = _templates[key]
+        if len(_templates) > _KEPT_TEMPLATES:
+            _templates.popitem(last=False)
+    if template:
+        template.target.model.chosen_variables(plan.variables)
+        likely, exact = (
+            _first_density(group, template, x) for x in (likely_dtype(plan.precision, backend), torch.float64)
+        )
+        likely.prepare(FusedDriver.kernel(plan.sampler))
+        for density in exact, likely:
+            density.prepare(density.evaluate_kernel)
+    return template
+
+
+def _first_density(group: Group, template: Template, dtype: torch.dtype) -> SetDensity:
+    data = {node: group.spec.tensors[name].double()[None] for name, node in template.nodes.items()}
+    return SetDensity(template.inner, template.backend, template.team, dtype, data)
+
+
+def _verdict(group: Group, template: Template | InputError | None, backend: Backend) -> bool | InputError:
+    """Of the probe: whether the template may be used, or the error if the graph itself is wrong."""
+    if not group.probe or not group.per_set or isinstance(template, InputError):
+        return True
+    if template:
+        density = _first_density(group, template, torch.float64)
+        with contextlib.suppress(InputError, DependsOnSetError):
+            if template.has_right_indices(density.data):
+                group.probe.verify(density)
+                return True
+    try:
+        group.probe.verify(compile_for_points(group.spec.build(), backend))
+    except InputError as error:
+        return error
+    return False
+
+
+def _side_by_side(
+    tasks: list[Callable[[CheckCancelled], None]], backend: Backend, check_cancelled: CheckCancelled
+) -> None:
+    """On a GPU each has a stream of its own. The first error stops the others."""
+    checking, errors = threading.Lock(), list[BaseException]()
+    streams = queue.SimpleQueue[torch.cuda.Stream | None]()
+    for stream in _streams(backend):
+        streams.put(stream)
+
+    def check() -> None:
+        with checking:
+            if errors:
+                raise errors[0]
+            check_cancelled()
+
+    def run(task: Callable[[CheckCancelled], None]) -> None:
+        stream = streams.get()
+        try:
+            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+                check()
+                task(check)
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            streams.put(stream)
+
+    with ThreadPoolExecutor(_THREADS[backend.gpu], "mixwell-sets") as pool:
+        list(pool.map(run, tasks))
+    if errors:
+        raise errors[0]
+
+
+@functools.cache
+def _streams(backend: Backend) -> list[torch.cuda.Stream | None]:
+    """Always the same ones, since torch keeps freed memory for the stream that used it."""
+    on_cuda = backend.device.type == "cuda"
+    return [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS[backend.gpu])]
