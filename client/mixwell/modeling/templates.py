@@ -74,6 +74,8 @@ def fit_template(counts: Sequence[int], traces: Sequence[SymbolicTrace], inputs:
         _fit_node(counts, traces, twins, tuple(numbers[x] for x in sources[twins]), inputs)
         for twins in numbers
     ]
+    if not all(_fits_inputs(node, [nodes[x].shape for x in node.inputs]) for node in nodes):
+        raise NotPaddable("an axis of rows meets one of a fixed length")
     return Template(
         nodes,
         [Output(t.name, numbers[twins], t.role) for t, twins in zip(graphs[0].terms, terms, strict=True)],
@@ -85,6 +87,24 @@ def fit_template(counts: Sequence[int], traces: Sequence[SymbolicTrace], inputs:
 def _require_same(found: Sequence[Any], what: str) -> None:
     if any(other != found[0] for other in found):
         raise NotPaddable(f"the traces differ in their {what}")
+
+
+def _fits_inputs(node: TemplateNode, shapes: list[tuple[Length, ...]]) -> bool:
+    """`Graph` leaves these checks to the server, so a trace may succeed at a row count that cannot be."""
+
+    def following(shape: Sequence[Length], skipped: int = -1) -> set[tuple[int, Length]]:
+        return {(len(shape) - axis, x) for axis, x in enumerate(shape) if x.per_row and axis != skipped}
+
+    if node.op == "concat":
+        axis = node.attributes[0].offset
+        return all(following(shape, axis) == following(node.shape, axis) for shape in shapes)
+    if node.op == "matmul":
+        inner = shapes[0][-1], shapes[1][-2]
+        return inner[0] == inner[1] or not any(x.per_row for x in inner)
+    if node.op == "broadcast":
+        pairs = zip(shapes[0][::-1], node.shape[::-1], strict=False)
+        return all(x in (y, Length(0, 1)) or not (x.per_row or y.per_row) for x, y in pairs)
+    return True
 
 
 def _matched(graphs: Sequence[graph_pb2.Graph], outputs: list[Twins]) -> dict[Twins, list[Twins]]:

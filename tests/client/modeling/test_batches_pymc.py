@@ -4,12 +4,14 @@ import inspect
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import mixwell as mx
-from tests.client.modeling.groups import ALONE, PADDED, SAME_SHAPE, check_batch
+from mixwell.modeling.batches import group_targets
+from tests.client.modeling.groups import ALONE, PADDED, SAME_SHAPE, assert_entry_matches, check_batch
 
 pm, pytensor = pytest.importorskip("pymc"), pytest.importorskip("pytensor")
-pt = pytensor.tensor
+pt, sparse = pytensor.tensor, pytest.importorskip("pytensor.sparse")
 CASES = []
 
 
@@ -92,6 +94,27 @@ def counts_its_groups(count, y):
 @case(ALONE)
 def masked(x, y):
     pm.Potential("kept", -((y[x > 0] - pm.Normal("a")) ** 2))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: pt.stack([x, np.arange(5.0)], axis=1),
+        lambda x: x @ np.arange(10.0).reshape(5, 2),
+        lambda x: pt.alloc(x, 2, 5),
+        lambda x: sparse.structured_dot(scipy.sparse.csr_matrix(np.eye(5)), x[:, None]),
+    ],
+)
+def test_rows_may_meet_an_axis_that_the_model_fixes(use):
+    def build(x):
+        with pm.Model():
+            pm.Potential("term", use(pm.Normal("a") * pm.Data("x", x)).sin())
+            return mx.from_pymc()
+
+    first = build(np.ones(5))
+    (group,), _ = group_targets([first.with_data(x=np.arange(5.0))])
+    assert_entry_matches(group, 0, build(np.arange(5.0)))
 
 
 @pytest.mark.parametrize(("body", "kind"), CASES)

@@ -37,7 +37,7 @@ class Reference:
 
     def constants_have_changed(self) -> bool:
         """A constant may be the user's own array, changed in place."""
-        return any(x.data.tobytes() != copy.data.tobytes() for x, copy in self._copies)
+        return any(_differ(x.data, copy.data) for x, copy in self._copies)
 
     def __call__(self, layout: dict[str, Shape], data: list[Any], position: Array) -> tuple[float, Array]:
         with in_python(), explaining("the model"):
@@ -57,6 +57,10 @@ class Reference:
         mode = Mode("py", RewriteDatabaseQuery(["fast_compile", "stabilize"]))
         mode = mode.register((in2out(_in_pairs), _LAST))
         return compile_function([*free, *data], [total, *slopes], mode, givens=givens)
+
+
+def _differ(array: Any, copy: Any) -> bool:
+    return bool((array != copy).nnz) if hasattr(array, "tocoo") else array.tobytes() != copy.tobytes()
 
 
 @node_rewriter([pt.add, pt.mul])
