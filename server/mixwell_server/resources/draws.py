@@ -1,6 +1,5 @@
 """Draws that stay on the device, with their diagnostics."""
 
-import bisect
 import contextlib
 import itertools
 import math
@@ -13,9 +12,10 @@ from typing import ClassVar, Self
 import torch
 
 from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionError
-from mixwell_kernels.compiler import element_name
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.density.target import Target
+from mixwell_kernels.errors import CheckCancelled
+from mixwell_kernels.importance.loo import Loo, LooPlan
 from mixwell_kernels.mcmc import advice, diagnostics
 from mixwell_kernels.mcmc.smc.evidence import evidence_warnings
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
@@ -57,24 +57,14 @@ class Record:
     reparameterized: list[str] = field(default_factory=list)
     log_evidences: list[float] = field(default_factory=list)  # of each chain, if it is a group of particles
     modes: int = 0  # that a search found
-
-
-def choose_variables(target: Target, names: Sequence[str]) -> list[str]:
-    """The names given, once each, or all."""
-    known = target.model.variables
-    for name in names:
-        if name not in known:
-            raise InvalidArgumentError(
-                f"variables has {name!r}, which the model lacks; choose from {list(known)}"
-            )
-    return list(dict.fromkeys(names or known))
+    given: bool = False  # a client sent the positions, so there are no statistics
 
 
 def require_room(
     target: Target, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Refuse draws that could not be kept and summarised."""
-    reported = sum(target.model.variables[name].size for name in choose_variables(target, chosen))
+    reported = sum(target.model.variables[name].size for name in target.model.chosen_variables(chosen))
     values = (reported if chosen else target.dim) + 2 * reported
     needed = chains * draws * (values * dtype.itemsize + 8 * len(STATISTICS))
     needed += min(needed, TRACE_BYTES) + min(20 * needed, diagnostics.working_bytes(chains, draws, device))
@@ -90,6 +80,7 @@ _RECORD = forms.fields_of(
     reparameterized=Via(LIST, omit_empty=True),
     log_evidences=Via(LIST, omit_empty=True),
     modes=Via(JSON, omit_empty=True),
+    given=Via(JSON, omit_empty=True),
 )
 Segments = dict[Span, tuple[torch.Tensor, torch.Tensor]]  # the values and the statistics of each span
 
@@ -112,7 +103,7 @@ class Draws(Resource):
         self, spec: TargetSpec, target: Target, record: Record, values: torch.Tensor, statistics: torch.Tensor
     ) -> None:
         self.spec, self.target, self.record, self.chains = spec, target, record, len(values)
-        self.variables = {x: target.model.variables[x] for x in choose_variables(target, record.chosen)}
+        self.variables = {x: target.model.variables[x] for x in target.model.chosen_variables(record.chosen)}
         terms = [] if record.chosen else target.model.terms  # they need the positions
         self.likelihoods = {term.name: term.node.shape for term in terms if term.role == "likelihood"}
         # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
@@ -133,13 +124,28 @@ class Draws(Resource):
     @classmethod
     def empty(cls, source: ChainSet, variables: Sequence[str]) -> Self:
         chains, state = source.chains, source.chains.state
-        chosen = choose_variables(chains.target, variables) if variables else []
+        chosen = chains.target.model.chosen_variables(variables) if variables else []
         width = sum(chains.target.model.variables[x].size for x in chosen) if chosen else chains.target.dim
         values = state.positions.new_empty(chains.count, 0, width)
         statistics = values.new_empty(chains.count, 0, state.statistics_count, dtype=torch.float64)
         record = Record(source.id, state.seed, state.sampler.depth_limit, chosen, path=state.path)
         record.extra_statistics = list(state.sampler.extra_statistics)
         return cls(source.spec, chains.target, record, values, statistics)
+
+    @classmethod
+    def of_positions(cls, spec: TargetSpec, positions: torch.Tensor) -> Self:
+        target = spec.build()
+        if positions.ndim != 3 or positions.shape[2] != target.dim or 0 in positions.shape[:2]:
+            raise InvalidArgumentError(
+                f"positions has shape {tuple(positions.shape)}; it must be (chains, draws, {target.dim}), "
+                "with at least one chain and one draw"
+            )
+        chains, count, _ = positions.shape
+        require_room(target, (), chains, count, positions.dtype, positions.device)
+        record = Record("", 0, 0, [], count=count, given=True)
+        return cls(
+            spec, target, record, positions, positions.new_empty(chains, count, 0, dtype=torch.float64)
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -263,6 +269,41 @@ class Draws(Resource):
         self._require_room_for(name, shapes[name])
         return self.target.outputs([name], self._values[:, : self.record.count], terms=True)[0]
 
+    def loo(self, names: Sequence[str], check_cancelled: CheckCancelled) -> Loo:
+        """Of these likelihood terms, or all."""
+        if self.record.chosen:
+            raise PreconditionError(
+                f"loo needs every parameter, and these draws kept only {self.record.chosen}; "
+                "sample again without variables="
+            )
+        for name in names:
+            if name not in (known := self.likelihoods):
+                raise NotFoundError(f"terms has {name!r}, which is no likelihood; choose from {list(known)}")
+        terms = {term.name: term.node for term in self.target.model.terms if term.role == "likelihood"}
+        terms = {name: terms[name] for name in names or terms}
+        if not any(node.size for node in terms.values()):
+            raise PreconditionError(
+                "loo needs a likelihood term with an element for each observation, and the model has none; "
+                "give a PyMC or NumPyro model observed data, have an mx.Model return a dict with a term "
+                "that reads its data, or mark a Graph's term with likelihood=True"
+            )
+        if (count := self.chains * self.record.count) < 2:
+            raise PreconditionError(f"loo needs at least 2 draws, and there are {count}; take more draws")
+        device, positions = self._values.device, self._values[:, : self.record.count]
+        plan = LooPlan(terms, self.target.interpreter(device), count, self._relative_efficiency(), device)
+        copied = 0 if positions.is_contiguous() else positions.nbytes
+        require_memory(device, plan.working_bytes + copied, "loo", "choose fewer terms")
+        return plan.run(positions.flatten(0, 1), check_cancelled)
+
+    def _relative_efficiency(self) -> float:
+        """As ArviZ has it: the mean over all variables of the ESS of the mean, over the number of draws."""
+        if self.chains == 1:
+            return 1.0
+        table, count = self.summary()[0], self.chains * self.record.count
+        sd, error = (table[:, diagnostics.COLUMNS.index(name)] for name in ("sd", "mcse_mean"))
+        shares = ((sd / error).square() / count).nan_to_num(1.0, 1.0)  # a constant has no ESS in the table
+        return float(shares.mean()) if len(shares) else 1.0
+
     def _require_room_for(self, name: str, shape: Sequence[int]) -> None:
         needed = self.chains * self.record.count * math.prod(shape) * self.dtype.itemsize
         require_memory(self._values.device, needed, f"the values of {name!r}", "take fewer draws")
@@ -270,6 +311,8 @@ class Draws(Resource):
     def statistics(self, kept: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
         """By name: of all draws, or from some of the kept statistics."""
         kept = self._statistics[:, : self.record.count] if kept is None else kept
+        if self.record.given:
+            return {}
         if self.record.independent:
             return dict(zip(INDEPENDENT_STATISTICS, kept.unbind(2), strict=True))
         return split_statistics(kept, self.record.extra_statistics)
@@ -283,16 +326,18 @@ class Draws(Resource):
         if self._summary is None or self._summary[0] != record.count:
             particles, values = bool(record.log_evidences), [self._whole(name) for name in self.variables]
             table = diagnostics.summarize(_side_by_side(values), particles)
-            if record.independent:  # there is no mixing to judge
+            if record.independent or record.given:  # there is no sampler to judge
                 return table, record.warnings
             if particles:
                 warnings = evidence_warnings(record.log_evidences)
             else:
                 statistics = self.statistics()
                 warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
-            warnings += advice.summary_warnings(
-                table, self._varying(), self._row_name, record.count, particles, record.modes
+            (varies,) = advice.varying_rows(
+                self.target.outputs(list(self.variables), advice.trial_points(self.target.dim))
             )
+            names = advice.row_names({name: node.shape for name, node in self.variables.items()})
+            warnings += advice.summary_warnings(table, varies, names, record.count, particles, record.modes)
             if record.divergences:
                 warnings = advice.support_warnings(self.target.model) + warnings
             if self.target.moments:
@@ -301,19 +346,6 @@ class Draws(Resource):
         counts = record.transitions, record.divergences, record.max_depth_hits
         sampler = advice.sampler_warnings(*counts, record.max_depth)
         return self._summary[1], record.warnings + sampler + self._summary[2]
-
-    def _varying(self) -> torch.Tensor:
-        """False for elements that no position changes, like the zeros of a Cholesky factor."""
-        generator = torch.Generator().manual_seed(0)
-        points = torch.randn(1, 4, self.target.dim, dtype=torch.float64, generator=generator)
-        (values,) = _side_by_side(self.target.outputs(list(self.variables), points))
-        return (values != values[0]).any(0)
-
-    def _row_name(self, row: int) -> str:
-        starts = [0, *itertools.accumulate(node.size for node in self.variables.values())]
-        place = bisect.bisect_right(starts, row) - 1
-        name, node = list(self.variables.items())[place]
-        return element_name(name, node.shape, row - starts[place])
 
     @property
     def segments(self) -> Segments:

@@ -9,9 +9,10 @@ import torch
 
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.density.base import LEAPFROG_COST, Density
-from mixwell_kernels.density.choice import choose_placement, compile_for_points
+from mixwell_kernels.density.choice import MAX_FUSED_DIM, choose_placement, compile_for_points
 from mixwell_kernels.density.modes.search import search_bytes
 from mixwell_kernels.density.precision import likely_dtype
+from mixwell_kernels.density.standardization import UserCoordinates
 from mixwell_kernels.mcmc.adaptation.other_modes import search_for_modes
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, Chains
 from mixwell_kernels.mcmc.metric import Metric
@@ -24,8 +25,9 @@ from mixwell_kernels.mcmc.trace import COLUMN, Trace
 from mixwell_kernels.runtime import Kernel
 
 # By default a group has as many particles as these allow, on a GPU and on the CPU.
-_INSTRUCTIONS = {True: 2e10, False: 2e8}  # for one gradient of every particle
+_INSTRUCTIONS = {True: 5e10, False: 2e8}  # for one gradient of every particle
 _ELEMENTS = 1 << 24
+_CACHED_TABLE_BYTES = 400 << 10  # as float64
 _FEWEST, _MOST = 250, {True: 4000, False: 1000}
 _PARTICLE_BYTES, _COORDINATE_BYTES = 256, 96
 
@@ -41,9 +43,14 @@ class Particles(Chains):
         assert isinstance(self.state.sampler, Smc)
         return self.state.sampler
 
-    @functools.cached_property
+    @property
     def _path(self) -> TemperedPath:
-        return TemperedPath(self.target, self.backend)
+        self.target.instructions(1)  # the graph must grow in the same order after a restart
+        return self.target.derived(TemperedPath)
+
+    @functools.cached_property
+    def _to_user(self) -> UserCoordinates | None:
+        return self._path.standardization and UserCoordinates(self._path.standardization, self.backend)
 
     @property
     def _total(self) -> int:
@@ -57,6 +64,9 @@ class Particles(Chains):
             particles = min(max(int(affordable / self.count) // _FEWEST * _FEWEST, _FEWEST), _MOST[gpu])
             state.sampler = dataclasses.replace(self._sampler, particles=particles)
         check_range("the number of particles in all groups", self._total, 1, MAX_CHAINS)
+        # Very many fused teams share each read of data that the nearest cache holds.
+        is_small = gpu and self._path.target.code(32, gpu).table_bytes <= _CACHED_TABLE_BYTES
+        path = path or ("fused" if is_small and target.dim <= MAX_FUSED_DIM else None)
         placement = choose_placement(self._path.target, self._total, self.backend, LEAPFROG_COST, path)
         state.path, state.team = placement.path, team or placement.team
 
@@ -101,10 +111,11 @@ class Particles(Chains):
     def _with_mover(
         self, work: Callable[[Mover], Generator[Trace, None, None]]
     ) -> Generator[Trace, None, None]:
+        self.prepare()
         chains = self._movers
         idle, chains.state = chains.state, self._mover_state(chains.state.positions.to(self.dtype))
         try:
-            yield from work(Mover(self._path, chains, self._sampler, self.count))
+            yield from work(Mover(self._path, self._to_user, chains, self._sampler, self.count))
         finally:
             chains.state = idle
 
@@ -113,8 +124,8 @@ class Particles(Chains):
         compiling = chains.prepare(dtype)
         for each in dict.fromkeys([dtype, torch.float64]):
             chains.density(each).prepare(chains.density(each).evaluate_kernel)
-        if self._path.standardization:
-            self._path.standardization.prepare()
+        if self._to_user:
+            self._to_user.prepare()
         return compiling
 
     def warm_up_bytes(self, iterations: int) -> int:
