@@ -45,7 +45,7 @@ def main() -> None:
     before = torch.cuda.memory_allocated(device) if on_gpu else psutil.Process().memory_info().rss
     for run in "first", "second":
         began = time.perf_counter()
-        plan = LooPlan(terms, target.interpreter(device), flags.draws, flags.efficiency, device)
+        plan = LooPlan(terms, target.model.interpreter(device), flags.draws, flags.efficiency, device)
         loo = plan.run(positions)
         print(f"{run} run: {time.perf_counter() - began:.2f} s")
     host_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -38,6 +38,13 @@ def test_slow_mixing_in_one_mode_is_not_blamed_on_modes(mw):
     assert not any("mode" in text for text in post.warnings)
 
 
+def test_a_flat_ridge_is_called_improper_and_not_a_row_of_modes(mw):
+    target = mx.Model(lambda x: -((x[0] + x[1] - 1) ** 2), {"x": mx.real(2)})
+    post = mw.sample(target, 4, 200, 200, seed=1)
+    assert any("improper" in text for text in post.warnings)
+    assert not about_modes(post) and not any("peaks" in text for text in post.warnings)
+
+
 def test_a_mode_with_next_to_no_mass_is_not_mentioned(mw):
     slight = geometries.Peaks([0.999, 0.001], geometries.FAR.means, [0.8, 0.05], 18)
     assert not mw.sample(slight.model(), seed=1).warnings

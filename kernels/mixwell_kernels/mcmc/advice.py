@@ -126,7 +126,7 @@ def summary_warnings(
             "that is meant, the chains are not moving: run a warm-up, or use a smaller step size."
         )
     if (apart := r_hat > r_hat_limit(draws)).any():
-        is_explained = modes > 1 or (modes == 1 and r_hat[apart].max() < _FAR_APART)
+        is_explained = modes > 0 and r_hat[apart].max() < _FAR_APART
         meaning = _GROUP_DISAGREEMENT if particles else _DISAGREEMENT + ("." if is_explained else _CAUSES)
         warnings.append(f"R-hat reaches {r_hat[apart].max():.3f} for {listed(apart, r_hat)}: {meaning}")
     if (few := size < MIN_EFFECTIVE_SIZE).any():

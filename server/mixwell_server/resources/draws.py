@@ -290,7 +290,9 @@ class Draws(Resource):
         if (count := self.chains * self.record.count) < 2:
             raise PreconditionError(f"loo needs at least 2 draws, and there are {count}; take more draws")
         device, positions = self._values.device, self._values[:, : self.record.count]
-        plan = LooPlan(terms, self.target.interpreter(device), count, self._relative_efficiency(), device)
+        plan = LooPlan(
+            terms, self.target.model.interpreter(device), count, self._relative_efficiency(), device
+        )
         copied = 0 if positions.is_contiguous() else positions.nbytes
         require_memory(device, plan.working_bytes + copied, "loo", "choose fewer terms")
         return plan.run(positions.flatten(0, 1), check_cancelled)

@@ -139,6 +139,7 @@ class PyMCModel(TracedModel):
             layout = {name: x.shape for name, x in start.items()}
             arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in program.density_data(data)]
             shapes = program.translate(graph := Graph(), layout, arrays, labels.observed)
+        labels.check(shapes)
         return Trace(
             graph,
             layout,

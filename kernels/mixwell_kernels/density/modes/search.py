@@ -5,6 +5,7 @@ from collections.abc import Generator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.modes.climb import VECTORS, Peak, climb
@@ -21,6 +22,7 @@ _TRIALS_FOR_EACH = 50
 _FREE_INSTRUCTIONS = {True: 2e9, False: 2e7}  # a few milliseconds, on a GPU and on the CPU
 _WEIGHED, _WEIGHED_UNREACHED = 8, 2  # peaks
 _HOPELESS_NATS = 20  # below the draws, besides 3 for each coordinate, which a wider mode could make up
+_VALLEY_POINTS, _VALLEY_NATS = 32, 0.1
 _VISITED = 0.2  # of the draws that its mass is due
 _WORTH_A_WARNING = 0.02  # of all mass
 _STREAM = 0x6D6F646573
@@ -91,7 +93,7 @@ def weigh_modes(
         with np.errstate(all="ignore"):
             if log_known is None:
                 log_known = log_mass_of_draws(density, known.draws, known.log_densities, known.scales)
-            if not any(other.holds(peak.point[None])[0] for _, other in weighed):
+            if all(_is_apart(density, peak, other) for _, other in weighed):
                 region = laplace(density, peak.point, known.scales)
                 ratio = math.exp(min(log_mass_within(density, region, random) - log_known, 100))
                 if peak.reached or ratio > 1:  # a point on a slope counts only if it outweighs the draws
@@ -109,6 +111,15 @@ def weigh_modes(
     return Findings(
         modes, MissedModes(count, share, density.target.model.coordinate_name(int(gaps.argmax())))
     )
+
+
+def _is_apart(density: Density, peak: Peak, other: Gaussian) -> bool:
+    """Whether a valley lies between them. Along a ridge, climbs end at many points."""
+    if other.holds(peak.point[None])[0]:
+        return False
+    between = peak.point + np.linspace(0, 1, _VALLEY_POINTS)[:, None] * (other.mean - peak.point)
+    heights = density.evaluate(torch.from_numpy(between))[0].cpu().numpy()
+    return not heights.min() > min(heights[0], heights[-1]) - _VALLEY_NATS
 
 
 def finished(search: Generator[None, None, T], check_cancelled: CheckCancelled) -> T:

@@ -80,8 +80,8 @@ def pooled_metrics(scatter: Scatter, previous_scales: torch.Tensor, direction_co
     narrow, wide = _worth_correcting(variances.numpy(force=True), direction_cost, math.sqrt(dim / samples))
     places = np.arange(round_up(int((narrow + wide).max()), GROUP))
     is_used = torch.from_numpy(places < narrow + wide).to(vectors.device)
-    chosen = np.where(places < narrow, places, dim - wide - narrow + places).clip(max=dim - 1)
-    chosen = torch.from_numpy(chosen).to(vectors.device)
+    order = np.where(places < narrow, places, dim - wide - narrow + places).clip(max=dim - 1)
+    chosen = torch.from_numpy(order).to(vectors.device)
     directions = vectors.mT.take_along_dim(chosen[..., None], 1) * is_used[..., None]
     stretches = (variances.take_along_dim(chosen, 1).sqrt() - 1) * is_used
     return Metric(scales, directions.contiguous(), stretches).on(scales.device)

@@ -15,7 +15,7 @@ from mixwell_kernels.density.spec import TargetSpec
 def _digest(text: str, tensors: Iterable[torch.Tensor]) -> bytes:
     digest = hashlib.blake2b(text.encode(), digest_size=16)
     for tensor in tensors:
-        digest.update(tensor.double().contiguous().numpy())
+        digest.update(tensor.double().numpy().tobytes())
     return digest.digest()
 
 

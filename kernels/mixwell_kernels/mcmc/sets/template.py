@@ -1,6 +1,6 @@
 """A model that many data sets share, ready to be compiled once for all."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -47,7 +47,7 @@ class Template:
             return None
         return template
 
-    def has_right_indices(self, data: dict[Node, torch.Tensor]) -> torch.Tensor:
+    def has_right_indices(self, data: Mapping[Node, torch.Tensor]) -> torch.Tensor:
         """For each data set. Nothing may read by an index before this has passed it."""
         right = torch.ones(len(next(iter(data.values()))), dtype=torch.bool)
         for node, size in self.target.model.set_indices:  # in order, since one may read by an earlier one

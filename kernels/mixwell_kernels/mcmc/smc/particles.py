@@ -50,7 +50,8 @@ class Particles(Chains):
 
     @functools.cached_property
     def _to_user(self) -> UserCoordinates | None:
-        return self._path.standardization and UserCoordinates(self._path.standardization, self.backend)
+        standardization = self._path.standardization
+        return UserCoordinates(standardization, self.backend) if standardization else None
 
     @property
     def _total(self) -> int:

@@ -68,9 +68,9 @@ class SampleBatch(Work[DataSet, Fit], kind="sample_batch"):
         return (1024 if gpu else 32) if all(group.per_set for group in self.groups) else 1
 
     def prepare(self, tensors: Sequence[Any]) -> DataSet:
-        place, start, *data = (x if x is None else x[0] for x in tensors)
-        group, probed, rows = place.tolist()
-        own = dict(zip(self.groups[group].per_set, data, strict=True))
+        place, start, *data = tensors
+        (group, probed, rows), start = place[0].tolist(), None if start is None else start[0]
+        own = {name: x[0] for name, x in zip(self.groups[group].per_set, data, strict=True)}
         return DataSet(self.groups[group], self.groups[probed], own, rows, start)
 
     def nbytes(self, prepared: DataSet) -> int:
