@@ -1,7 +1,6 @@
 """Connecting to a server."""
 
 import os
-import weakref
 from dataclasses import dataclass
 from typing import Self
 
@@ -64,7 +63,7 @@ class Connection(
         self._transport, self._server = transport, server
         # Handles hold the transport, so a private server lives for as long as any of them does.
         if server:
-            self._stop_server = weakref.finalize(transport, server.stop)
+            self._stop_server = transport.close_before(server.stop)
 
     @property
     def address(self) -> str:
@@ -99,7 +98,7 @@ class Connection(
             return
         try:
             for result in list(self._transport.dependents.values()):
-                result._before_close(server_ends=self._server is not None)
+                result._before_close(server_ends=self._server is not None and self._server.is_our_child)
         finally:
             self._transport.close()
             if self._server:
@@ -142,7 +141,7 @@ def connect(
         token = checked_token(os.environ.get("MIXWELL_TOKEN")) if token is None else token
         tls = channel.tls_from_environment() if tls is None else tls
         channel.warn_of_plain_token(as_text("address", address), token, tls)
-    connection = Connection(Transport(channel.open_channel(address, tls), address, token), server)
+    connection = Connection(Transport(lambda: channel.open_channel(address, tls), address, token), server)
     try:
         connection.info()
     except BaseException as error:

@@ -9,6 +9,7 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -28,7 +29,9 @@ def _end_with_the_tests():
 def _serve(arguments, output, log, prepare):
     from mixwell_server.__main__ import app
     from mixwell_server.base.memory import keep_freed_buffers
+    from mixwell_server.rpc import info
 
+    info._STARTED = time.monotonic()  # it was imported before the fork
     keep_freed_buffers()
     threading.Thread(target=_end_with_the_tests, daemon=True).start()
     os.dup2(output.fileno(), 1)
@@ -69,6 +72,9 @@ class Restartable:
         if self._child and self._child.is_alive():
             os.kill(self._child.pid, number)
         return self._child and self.wait()
+
+    def is_running(self):
+        return self._child.is_alive()
 
     def wait(self):
         self._child.join(60)

@@ -1,6 +1,7 @@
 """Kills the server under mixed load, and compares everything with an undisturbed run."""
 
 import contextlib
+import gc
 import itertools
 import random
 import signal
@@ -12,14 +13,14 @@ import numpy as np
 import pytest
 
 from tests.server.restarts import restartable
-from tests.server.workloads import SCRIPTS, Client
+from tests.server.workloads import SCRIPTS, Client, regressions, sample_results
 from tests.serving import eventually
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [3, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3600)])])
 def test_kills_lose_nothing_and_change_no_bit(real_device, kills):
     moments, stop = random.Random(kills), threading.Event()
-    answers = {script: [] for script in SCRIPTS}
+    answers, interrupted = {script: [] for script in SCRIPTS}, 0
 
     def run(script, client):
         for answer in script(client):
@@ -37,21 +38,34 @@ def test_kills_lose_nothing_and_change_no_bit(real_device, kills):
         def failed():
             return any(run.done() for run in runs)
 
+        def await_load():
+            """Briefly: clients hold back calls that were lost twice, and blame them if the kills stop."""
+            for _ in range(20):
+                if server.metric("mixwell_open_calls") >= len(SCRIPTS) / 2:
+                    return
+                time.sleep(0.05)
+
         eventually(lambda: all(answers.values()) or failed(), 300)  # every kernel is compiled
         for kill in range(kills):
-            eventually(lambda: server.metric("mixwell_open_calls") >= len(SCRIPTS) / 2 or failed())
+            if failed():
+                break
+            await_load()
             time.sleep(moments.uniform(0, 1))
+            interrupted += server.metric("mixwell_open_calls")
             server.restart()
             if kill % 10 == 9:  # an orderly stop must do no worse
-                eventually(lambda: server.metric("mixwell_open_calls") >= len(SCRIPTS) / 2 or failed())
+                await_load()
                 server.restart(signal.SIGTERM)
         stop.set()
         for finished in runs:
             finished.result()
+        assert interrupted >= kills, "the kills met no load"
 
         server.restart()
         mw = stack.enter_context(server.connect())
         kept = {id: reading for client in clients for id, reading in client.kept.items()}
+        gc.collect()  # the errors of lost attempts hold handles, which are then freed in the background
+        eventually(lambda: {resource.id for resource in mw.resources()} <= set(kept))
         assert {resource.id for resource in mw.resources()} == set(kept)
         for id, (read, acknowledged) in kept.items():
             np.testing.assert_equal(read(mw, id), acknowledged, err_msg=id)
@@ -61,4 +75,26 @@ def test_kills_lose_nothing_and_change_no_bit(real_device, kills):
         for script, disturbed in answers.items():
             undisturbed = list(itertools.islice(script(Client(mw)), len(disturbed)))
             np.testing.assert_equal(disturbed, undisturbed, err_msg=script.__name__)
-    print({script.__name__: len(calls) for script, calls in answers.items()})
+    print(
+        interrupted,
+        "calls were interrupted:",
+        {script.__name__: len(calls) for script, calls in answers.items()},
+    )
+
+
+@pytest.mark.long
+def test_a_sampling_job_that_is_killed_three_times_changes_no_bit(real_device):
+    def submit(mw):
+        return mw.submit_sample_batch(targets, draws=20, warmup=4000, seed=1)
+
+    targets = regressions(0, 20_000 if real_device.type == "cuda" else 600)
+    with restartable(device=real_device) as server, server.start().connect() as mw:
+        job, done = submit(mw), 0
+        for _ in range(3):
+            done = next(status.done for status in job.watch() if status.done > done)
+            server.restart()
+            done = job.status().done
+            assert done < len(targets), "the kill came too late"
+        disturbed = sample_results(mw, job.id)
+        np.testing.assert_equal(disturbed, sample_results(mw, submit(mw).id))
+        assert not any(isinstance(result, str) for result in disturbed) and not server.log()

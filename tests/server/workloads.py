@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch.distributions import Normal
 
 import mixwell as mx
 from tests.moments import covariance
@@ -15,6 +16,18 @@ WIDE = mx.Gaussian(np.zeros(64))
 def table(seed, rows=300):
     random = np.random.default_rng(seed)
     return (random.normal(size=(rows, 3)) + 6 * random.integers(2, size=(rows, 1))).astype("f4")
+
+
+def line(beta, x, y):
+    return Normal(0.0, 10.0).log_prob(beta).sum() + Normal(beta[0] + beta[1] * x, 1.0).log_prob(y).sum()
+
+
+def regressions(seed, count):
+    """One model with `count` data sets, of several sizes."""
+    random = np.random.default_rng(seed)
+    model = mx.Model(line, {"beta": mx.real(2)}, {"x": np.zeros(12), "y": np.zeros(12)})
+    sets = (random.normal(size=(2, 9 + at % 8)) for at in range(count))
+    return [model.with_data(x=x, y=2 * x + noise) for x, noise in sets]
 
 
 def pixels(seed, rows=64):
@@ -108,6 +121,21 @@ def batching(client):
         yield client.keep(job, job_results, job_results(client.mw, job.id))
 
 
+def sample_results(mw, id):
+    return [
+        str(post)
+        if isinstance(post, mx.MixwellError)
+        else (post["beta"], dict(post.stats), post.summary().values)
+        for post in mw.job(id).result()
+    ]
+
+
+def sampling_in_jobs(client):
+    for seed in itertools.count():
+        job = client.mw.submit_sample_batch(regressions(seed, 40), draws=50, warmup=100, seed=seed)
+        yield client.keep(job, sample_results, sample_results(client.mw, job.id))
+
+
 def training(client):
     vae = client.mw.create_vae(13, 9, 4, seed=4)
     for seed in itertools.count():
@@ -130,6 +158,7 @@ SCRIPTS = (
     uploading,
     updating,
     batching,
+    sampling_in_jobs,
     training,
     approximating,
 )

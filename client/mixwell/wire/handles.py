@@ -1,5 +1,6 @@
 """What the client's calls, handles and results share."""
 
+import os
 import weakref
 from typing import Any, cast
 
@@ -36,6 +37,12 @@ class Calls:
     _transport: Transport
 
 
+def _release(transport: Transport, resource_id: str, process: int) -> None:
+    """A forked child has copies of its parent's handles, whose resources are still the parent's."""
+    if process == os.getpid():
+        transport.release(resource_id)
+
+
 class Handle:
     """A resource on the server. One that is `one_shot` is deleted when its handle is collected, or
     when its lease runs out after this process has died."""
@@ -43,7 +50,9 @@ class Handle:
     def __init__(self, transport: Transport, resource_id: str, one_shot: bool = False) -> None:
         self.id = resource_id
         self._transport = transport
-        self._finalizer = weakref.finalize(self, transport.release, resource_id) if one_shot else None
+        self._finalizer = (
+            weakref.finalize(self, _release, transport, resource_id, os.getpid()) if one_shot else None
+        )
         if one_shot:
             transport.releaser.lease(resource_id)
 

@@ -52,8 +52,13 @@ class PrivateServer:
         cause = output.strip() or "see its error above"
         raise PreconditionError(f"the private server did not start: {cause}")
 
+    @property
+    def is_our_child(self) -> bool:
+        """False in a forked copy of the client, which leaves the server running."""
+        return os.getpid() == self._parent
+
     def stop(self) -> None:
-        if os.getpid() != self._parent:  # in a forked copy of the client
+        if not self.is_our_child:
             return
         self.process.terminate()
         try:

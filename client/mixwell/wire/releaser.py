@@ -16,7 +16,7 @@ RELEASER_REQUESTS = pb.DeleteResourceRequest, pb.LeaseResourcesRequest, pb.Relea
 _CALL_SECONDS = 10.0
 _RETRY_SECONDS = 1.0
 _RENEWALS = 4  # in the length of a lease
-_TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
+_TRANSIENT = ("UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
 
 
 class Releaser:
@@ -40,10 +40,16 @@ class Releaser:
         """`name` is a resource's id, or that of a stream's request. To forget is to stop renewing."""
         self._orders.put((action, name))
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
+        """Send what is queued. Returns whether the releaser's thread has ended."""
         self._orders.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join(_CALL_SECONDS)
+        return not self._thread.is_alive()
+
+    def delete_leased_and_finish(self) -> None:
+        self._orders.put(("delete leased", ""))
+        self.finish()
 
     def _work(self) -> None:
         pause = None
@@ -75,6 +81,9 @@ class Releaser:
             self._unsent.append(pb.LeaseResourcesRequest(ids=[name]))
         elif action == "delete":
             self._unsent.append(pb.DeleteResourceRequest(id=name))
+        elif action == "delete leased":
+            while self._leased:
+                self._unsent.append(pb.DeleteResourceRequest(id=self._leased.pop()))
         elif action == "stream":
             self._unsent.append(pb.ReleaseStreamRequest(stream_request_id=name))
 

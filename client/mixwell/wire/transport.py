@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import multiprocessing.util
+import os
 import secrets
 import time
 import weakref
@@ -15,32 +17,56 @@ from google.protobuf.message_factory import GetMessageClass
 from numpy.typing import NDArray
 
 from mixwell.errors import CancelledError, InvalidArgumentError, UnavailableError
-from mixwell.v1 import data_pb2, info_pb2, tensor_pb2
+from mixwell.v1 import data_pb2, info_pb2, jobs_pb2, tensor_pb2
 from mixwell.wire import codec
 from mixwell.wire.arguments import as_array
 from mixwell.wire.releaser import RELEASER_REQUESTS, Releaser
-from mixwell.wire.retries import Metadata, Retries
+from mixwell.wire.retries import Metadata, Restarts, Retries
 
 
 class Transport:
     """Every RPC has a request type of its own, so a request alone says where it goes."""
 
-    def __init__(self, channel: grpc.Channel, address: str, token: str | None = None) -> None:
+    def __init__(
+        self, open_channel: Callable[[], grpc.Channel], address: str, token: str | None = None
+    ) -> None:
         self.address, self.closed = address, False
-        self._channel = channel
+        self._open_channel = open_channel
         self._metadata: Metadata = (("authorization", f"Bearer {token}"),) if token else None
-        self._methods: dict[tuple[type, bool], Any] = {}
-        self._upload: Any = channel.stream_unary(
-            "/mixwell.v1.DataService/UploadData", None, data_pb2.UploadDataResponse.FromString
-        )
-        self._retry_seconds = 0.0
+        self._retry_seconds, self._restarts = 0.0, Restarts()
         # Once glibc has freed a block this large, it keeps smaller ones. Replies then cause no page faults.
         np.empty(4 * codec.CHUNK_BYTES, np.uint8)
+        self._open()
+        # Results that must fetch or free something before the connection ends.
+        self.dependents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def _open(self) -> None:
+        self._channel = self._open_channel()
+        self._methods: dict[tuple[type, bool], Any] = {}
+        self._upload: Any = self._channel.stream_unary(
+            "/mixwell.v1.DataService/UploadData", None, data_pb2.UploadDataResponse.FromString
+        )
+        self._process = os.getpid()
         # The releaser holds no reference to the transport, which can then be collected.
         self.releaser = Releaser({kind: self._method(kind()) for kind in RELEASER_REQUESTS}, self._metadata)
         self._finish_releasing = weakref.finalize(self, self.releaser.finish)
-        # Results that must fetch or free something before the connection ends.
-        self.dependents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def _continue_in_child(self) -> None:
+        """A forked child cannot share its parent's socket, and has no copy of the releaser's thread."""
+        self._parents_channel = self._channel  # held, since collecting it would close it
+        self._open()
+        self.releaser.leasing = True  # even a private server outlives a child that is killed
+        # multiprocessing ends its children without running atexit, and so without the handles' finalizers.
+        multiprocessing.util.Finalize(None, self.releaser.delete_leased_and_finish, exitpriority=0)
+
+    def close_before(self, stop_server: Callable[[], None]) -> Callable[[], object]:
+        """Call `stop_server` once: at collection, at exit, or when the returned function is called.
+
+        The channel closes first: gRPC prints a line if its server goes away while it is open.
+        """
+        return weakref.finalize(
+            self, _close_and_stop, self._process, self.releaser, self._channel, stop_server
+        )
 
     def enable_retries_and_leases(self, retry_seconds: float) -> None:
         """The server is shared: wait for it when it goes away, and lease what should not outlive us."""
@@ -122,17 +148,21 @@ class Transport:
     def _repeating(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Any:
         deadline = None if timeout is None else time.monotonic() + timeout
         metadata, retries = self._metadata, None
+        sent = time.monotonic()
         while True:
             self._require_open()
             try:
                 return method(request, timeout=timeout, metadata=metadata)
             except grpc.RpcError as error:
-                retries = retries or self._retries(deadline)
+                # GetJob only waits. If its job kills the server, the server gives the job up and says why.
+                retries = retries or self._retries(
+                    sent, deadline, isinstance(request, jobs_pb2.GetJobRequest)
+                )
                 metadata = retries.wait(error, received=0)
                 timeout = None if deadline is None else max(deadline - time.monotonic(), 0.001)
 
     def _resuming(self, start: Callable[[Any], Any]) -> Generator[Any, None, None]:
-        metadata, retries, received = self._metadata, self._retries(), 0
+        metadata, retries, received = self._metadata, self._retries(time.monotonic()), 0
         while True:
             self._require_open()
             responses = start(metadata)
@@ -148,13 +178,16 @@ class Transport:
             finally:
                 responses.cancel()
 
-    def _retries(self, deadline: float | None = None) -> Retries:
-        return Retries(self.address, self._probe, self._metadata, self._retry_seconds, deadline)
+    def _retries(self, sent: float, deadline: float | None = None, blameless: bool = False) -> Retries:
+        return Retries(
+            self.address, self._uptime, self._metadata, self._retry_seconds, deadline, self._restarts, sent,
+            blameless,
+        )  # fmt: skip
 
-    def _probe(self, timeout: float) -> None:
+    def _uptime(self, timeout: float) -> float:
         self._require_open()
         request = info_pb2.GetInfoRequest()
-        self._method(request)(request, timeout=timeout, metadata=self._metadata)
+        return self._method(request)(request, timeout=timeout, metadata=self._metadata).uptime_seconds
 
     @contextlib.contextmanager
     def sending(self) -> Iterator["Sender"]:
@@ -212,14 +245,15 @@ class Transport:
     def close(self) -> None:
         self._finish_releasing()
         self.closed = True
-        self._channel.close()
+        if self._process == os.getpid():
+            self._channel.close()
 
     def _method(self, request: Any, parse: bool = True) -> Any:
         if getattr(request, "request_id", None) == "":
             request.request_id = secrets.token_hex(16)
         kind = type(request)
+        self._require_open()
         if (kind, parse) not in self._methods:
-            self._require_open()
             services = request.DESCRIPTOR.file.services_by_name.values()
             method = next(m for s in services for m in s.methods if m.input_type is request.DESCRIPTOR)
             bind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
@@ -233,6 +267,17 @@ class Transport:
     def _require_open(self) -> None:
         if self.closed:
             raise UnavailableError("the connection is closed; open a new one with mixwell.connect()")
+        if self._process != os.getpid():
+            self._continue_in_child()
+
+
+def _close_and_stop(
+    process: int, releaser: Releaser, channel: grpc.Channel, stop_server: Callable[[], None]
+) -> None:
+    # A collection can run this on the releaser's thread, inside a call that closing would wait for.
+    if process == os.getpid() and releaser.finish():
+        channel.close()
+    stop_server()
 
 
 class Uploaded:
