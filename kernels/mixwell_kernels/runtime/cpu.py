@@ -34,6 +34,16 @@ def _fill(library: ctypes.CDLL, symbol: str, content: bytes) -> None:
     (ctypes.c_char * len(content)).in_dll(library, symbol).raw = content
 
 
+def _remedy(error: OSError) -> str:
+    """For a library that the loader refused."""
+    if any(words in str(error) for words in ("failed to map segment", "not permitted", "Permission denied")):
+        return "set TMPDIR to a folder that allows execution"
+    return (
+        f"`{cxx.compiler()}` builds for other libraries than this machine's. Name another compiler in CXX, "
+        "such as /usr/bin/g++"
+    )
+
+
 class CpuKernel(Kernel):
     def __init__(self, backend: "CpuBackend", program: Program, name: str) -> None:
         super().__init__(Signature(program, name, backend.device))
@@ -46,9 +56,7 @@ class CpuKernel(Kernel):
             try:
                 library = ctypes.CDLL(file.name)
             except OSError as error:
-                raise ToolchainError(
-                    f"a compiled kernel did not load ({error}); set TMPDIR to a folder that allows execution"
-                ) from error
+                raise ToolchainError(f"a compiled kernel did not load ({error}); {_remedy(error)}") from error
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         if program.loaded:
             _fill(library, loaded.SYMBOL, program.loaded.content())

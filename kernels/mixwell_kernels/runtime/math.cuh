@@ -2,13 +2,16 @@
 #pragma once
 
 #ifndef __CUDACC__
-// glibc has vector forms of these, but declares them only under -ffast-math.
+// glibc has vector forms of these since 2.22, but declares them only under -ffast-math. What counts is the
+// version that the compiler targets: for conda's that is 2.17, whatever the machine has.
 #include <features.h>
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#if __GLIBC_PREREQ(2, 22)
 #define MW_VECTOR_FORM(name)                                       \
   extern "C" __attribute__((simd("notinbranch"))) double name(double) noexcept; \
   extern "C" __attribute__((simd("notinbranch"))) float name##f(float) noexcept;
 MW_VECTOR_FORM(exp) MW_VECTOR_FORM(log) MW_VECTOR_FORM(sin) MW_VECTOR_FORM(cos)
+#endif
 #if __GLIBC_PREREQ(2, 35)
 MW_VECTOR_FORM(log1p) MW_VECTOR_FORM(expm1) MW_VECTOR_FORM(tanh) MW_VECTOR_FORM(erf) MW_VECTOR_FORM(erfc)
 #endif

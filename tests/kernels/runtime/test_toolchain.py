@@ -86,3 +86,18 @@ def test_a_missing_gpu_says_what_to_install(monkeypatch, cuda, remedy):
         select_device("cuda:0")
     with pytest.raises(InputError, match="auto, cpu"):
         select_device("gpu")
+
+
+def test_a_kernel_that_does_not_load_names_the_compiler_or_the_folder(monkeypatch):
+    backend = backend_for(torch.device("cpu"))
+    source = 'extern "C" double absent();\n' + FILL.replace("a.value", "absent()")
+    unlinked = Program.of("runtime/math.cuh", source, real=torch.float32)
+    with pytest.raises(ToolchainError, match=r"absent.*another compiler in CXX"):
+        backend.kernel(unlinked, "fill")
+
+    def refuse(path):
+        raise OSError(f"{path}: failed to map segment from shared object")  # on a noexec mount
+
+    monkeypatch.setattr("ctypes.CDLL", refuse)
+    with pytest.raises(ToolchainError, match="set TMPDIR"):
+        backend.kernel(unlinked, "fill")
