@@ -15,10 +15,17 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from deploy.checks import chart, compose, contract, image, monitoring
+from deploy.checks import chart, compose, contract, image, kuberay, monitoring
 from deploy.checks.tools import Failure
 
-PARTS = {"contract": contract, "monitoring": monitoring, "compose": compose, "chart": chart, "image": image}
+PARTS = {
+    "contract": contract,
+    "monitoring": monitoring,
+    "compose": compose,
+    "chart": chart,
+    "kuberay": kuberay,
+    "image": image,
+}
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ kind: ConfigMap
 metadata:
   name: mixwell-ray-environment
 data:
-  RAY_AUTH_MODE: token
   RAY_USAGE_STATS_ENABLED: "0"
   # Ray reports once that statistics are off.
   RAY_USAGE_STATS_REPORT_URL: http://127.0.0.1:1
@@ -43,9 +42,13 @@ spec:
         containers:
           - name: ray-head
             image: &image mixwell-ray:0.1.0
-            envFrom: &environment
+            envFrom: &quiet
               - configMapRef: {name: mixwell-ray-environment}
-              - secretRef: {name: mixwell-ray-token}
+            # Each worker's wait-gcs-ready container needs these. KubeRay gives it `env`, and not `envFrom`.
+            env: &environment
+              - {name: RAY_AUTH_MODE, value: token}
+              - name: RAY_AUTH_TOKEN
+                valueFrom: {secretKeyRef: {name: mixwell-ray-token, key: RAY_AUTH_TOKEN}}
             ports:
               - {name: gcs-server, containerPort: 6379}
             # KubeRay's own probes need the dashboard.
@@ -85,7 +88,8 @@ spec:
           containers:
             - name: ray-worker
               image: *image
-              envFrom: *environment
+              envFrom: *quiet
+              env: *environment
               readinessProbe: &worker-probe {tcpSocket: {port: 6380}, initialDelaySeconds: 10, failureThreshold: 12}
               livenessProbe: *worker-probe
               resources:
@@ -138,8 +142,12 @@ spec:
               && exec mixwell serve
           envFrom:
             - configMapRef: {name: mixwell-ray-environment}
-            - secretRef: {name: mixwell-ray-token}
           env:
+            - {name: RAY_AUTH_MODE, value: token}
+            - name: RAY_AUTH_TOKEN
+              valueFrom: {secretKeyRef: {name: mixwell-ray-token, key: RAY_AUTH_TOKEN}}
+            # How often a unit is repeated after Ray has killed it for memory. This is the server's default.
+            - {name: RAY_task_oom_retries, value: "3"}
             - {name: MIXWELL_RAY, value: "mixwell-ray-head-svc:6379"}
             # With `auto`, a server that started before any worker would look for CPUs.
             - {name: MIXWELL_RAY_DEVICE, value: cuda}

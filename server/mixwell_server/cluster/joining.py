@@ -1,13 +1,17 @@
-"""Checks the `--ray` flags, and joins the cluster."""
+"""Checks the `--ray` flags, and joins or starts the cluster."""
 
+import contextlib
 import importlib.util
 import os
 import socket
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell_server.base.settings import Settings, split_address
-from mixwell_server.cluster.pool import Pool
+from mixwell_server.cluster import this_machine
+from mixwell_server.cluster.pool import RETRIES, Pool
 
+# A task's max_retries does not cover kills by Ray's memory monitor, which by default are repeated for ever.
+MEMORY_RETRIES_VARIABLE = "RAY_task_oom_retries"
 _CONNECT_SECONDS = 10.0
 
 
@@ -16,7 +20,8 @@ def join(settings: Settings) -> Pool | None:
     if not settings.ray:
         return None
     # Given some other words, Ray would start a cluster, with its default reports to outside hosts.
-    head = None if settings.ray == "auto" else split_address("--ray", settings.ray)
+    local = settings.ray == this_machine.ADDRESS
+    head = None if local or settings.ray == "auto" else split_address("--ray", settings.ray)
     if settings.ray_device not in ("auto", "cuda", "cpu"):
         raise InvalidArgumentError(f"--ray-device is {settings.ray_device!r}; use auto, cuda or cpu")
     if settings.ray_split_rows < 1:
@@ -32,6 +37,8 @@ def join(settings: Settings) -> Pool | None:
                 "give the address of the head"
             ) from None
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    from mixwell_server.cluster.ray_pool import RayPool
+    os.environ.setdefault(MEMORY_RETRIES_VARIABLE, str(RETRIES))
+    with this_machine.private_environment() if local else contextlib.nullcontext():
+        from mixwell_server.cluster.ray_pool import RayPool
 
-    return RayPool(settings.ray, settings.ray_device, settings.ray_split_rows)
+        return RayPool(settings.ray, settings.ray_device, settings.ray_split_rows)

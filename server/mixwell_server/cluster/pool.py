@@ -12,6 +12,8 @@ from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.runtime import Backend
 from mixwell_server.cluster.context import Cache, Payload, UnitContext
 
+RETRIES = 3  # of a unit that was lost; those that Ray killed for memory are counted apart
+
 
 class Unit(NamedTuple):
     """`function` takes a `UnitContext`, and then its own arguments. Run again, it gives the same result."""

@@ -19,11 +19,11 @@ from mixwell.version import __version__
 from mixwell_kernels import KernelError
 from mixwell_kernels.runtime import statistics
 from mixwell_server.base.metrics import FORWARDED
+from mixwell_server.cluster import this_machine
 from mixwell_server.cluster.context import Payload
-from mixwell_server.cluster.pool import Answers, Arguments, Pool, Running, Shared, Unit
+from mixwell_server.cluster.pool import RETRIES, Answers, Arguments, Pool, Running, Shared, Unit
 from mixwell_server.cluster.worker import Outcome, perform
 
-RETRIES = 3
 _POLL_SECONDS = 0.05
 _COUNT_SECONDS = 1.0
 _NODE_DIGITS = 12  # of a node's id, in a label
@@ -58,9 +58,16 @@ class RayPool(Pool):
     suffix = "+ray"
 
     def __init__(self, address: str, device: str, split_rows: int) -> None:
+        starts = address == this_machine.ADDRESS
+        options = this_machine.OPTIONS if starts else {}
         try:
-            ray.init(address, log_to_driver=False, configure_logging=False)
+            ray.init(address, log_to_driver=False, configure_logging=False, **options)
         except Exception as error:
+            if starts:
+                raise PreconditionError(
+                    f"--ray is {address!r}, and Ray did not start ({error}). Its logs are in "
+                    "ray/session_latest under RAY_TMPDIR or /tmp, which must be a short, writable path"
+                ) from error
             raise PreconditionError(
                 f"--ray is {address!r}, where no Ray cluster could be joined ({error}). Run `ray start` on "
                 "this machine first, as the head or with --address"

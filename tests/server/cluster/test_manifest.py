@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -28,9 +29,14 @@ def test_every_pod_has_this_release_the_quiet_settings_and_the_network_policy():
         assert container["image"] == f"mixwell-ray:{mx.__version__}"
         assert guarded.items() <= pod["metadata"]["labels"].items()
         settings = OBJECTS["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
-        assert settings["RAY_USAGE_STATS_ENABLED"] == "0" and settings["RAY_AUTH_MODE"] == "token"
+        assert settings["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert {"name": "RAY_AUTH_MODE", "value": "token"} in container["env"]
         volumes = {volume["name"] for volume in pod["spec"].get("volumes", ())}
         assert {mount["name"] for mount in container.get("volumeMounts", ())} == volumes
+
+
+def test_the_deployment_check_passes_and_catches_the_faults_that_it_plants(tmp_path):
+    pytest.importorskip("deploy.checks.kuberay").check(tmp_path, Namespace())
 
 
 @pytest.mark.long

@@ -1,14 +1,17 @@
 """One small case of each thing that a cluster does, and the server without one."""
 
+import pickle
 import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import mixwell as mx
 from mixwell_server.base.settings import Settings
+from mixwell_server.cluster.context import Payload
 from mixwell_server.cluster.joining import join
 from tests.server.cluster.cases import assert_close, assert_same_bits, assert_sampled
 from tests.server.cluster.local import ADDRESS, isolated_cluster
@@ -58,6 +61,14 @@ def test_workers_give_what_one_server_gives(mw):
     assert [s.value for s in samples if s.name == "mixwell_ray_open_units"] == [0]
 
 
+def test_views_travel_without_the_tensor_that_they_view():
+    """As the draws of a sampling job's fits do, which are views of their cohort's."""
+    cohort = torch.randn(100, 50, 40)
+    payload = Payload.of([{"rows": cohort[at], "columns": cohort[:, at]} for at in range(2)])
+    assert len(pickle.dumps(payload)) < cohort.nbytes / 10
+    assert torch.equal(payload.open()[1]["columns"], cohort[:, 1])
+
+
 def test_a_server_without_the_flag_does_not_load_ray(servers):
     loaded = Path(f"/proc/{servers('cpu').process.pid}/maps").read_text()
     assert "libtorch" in loaded and "_raylet" not in loaded
@@ -66,11 +77,12 @@ def test_a_server_without_the_flag_does_not_load_ray(servers):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"ray": "local"}, "--ray is 'local'; write it as HOST:PORT"),
+        ({"ray": "head"}, "--ray is 'head'; write it as HOST:PORT"),
         ({"ray": "ray://127.0.0.1:10001"}, "write it as HOST:PORT"),
         ({"ray": "auto", "ray_device": "tpu"}, "--ray-device is 'tpu'"),
         ({"ray": "auto", "ray_split_rows": 0}, "--ray-split-rows is 0"),
         ({"ray": "auto"}, r"pip install '\.\[ray\]'"),
+        ({"ray": "local"}, r"pip install '\.\[ray\]'"),
     ],
 )
 def test_bad_flags_and_a_missing_extra_are_refused(flags, message, monkeypatch):
