@@ -7,6 +7,7 @@ on the device with means, deviations and split R-hat alone.
 """
 
 import argparse
+import atexit
 import json
 import os
 import subprocess
@@ -78,6 +79,7 @@ def ours(front: str, device: str, notes: dict) -> Timed:
     __import__(front)
     mw, first = mx.connect(device=device), []
     mw.info()
+    atexit.register(mw.close)
 
     def run(sets: list[dict]) -> tuple[float, np.ndarray]:
         began = time.perf_counter()
