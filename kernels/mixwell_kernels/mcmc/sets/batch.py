@@ -147,5 +147,8 @@ def _side_by_side(
 @functools.cache
 def _streams(backend: Backend) -> list[torch.cuda.Stream | None]:
     """Always the same ones, since torch keeps freed memory for the stream that used it."""
-    on_cuda = backend.device.type == "cuda"
+    if on_cuda := backend.device.type == "cuda":
+        # torch loads its solvers at their first use, which fails if two threads get there together.
+        with _building:
+            torch.linalg.cholesky_ex(torch.eye(2, device=backend.device))
     return [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS[backend.gpu])]
