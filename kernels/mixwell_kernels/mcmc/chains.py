@@ -96,6 +96,7 @@ class Chains:
             prepare_climb(backend)
         state.positions, state.warnings = find_start(chains.density(torch.float64), count, seed, init)
         chains.choose_precision(SAMPLING_TOLERANCE)
+        chains.prepare()  # with few cores, float64 starts only now that it is known to be needed
         return chains
 
     def _lay_out(self, team: int | None, path: str | None) -> None:

@@ -26,7 +26,7 @@ from mixwell_kernels.runtime import Backend
 
 Result = Fit | InputError
 
-_THREADS = {True: 4, False: 2}  # one's arithmetic on the host overlaps the others' launches
+_THREADS = {True: 8, False: 2}  # one's arithmetic on the host overlaps the others' launches
 _KEPT_TEMPLATES = 32
 _templates: OrderedDict[Hashable, Template | None] = OrderedDict()  # for the next turns of a job
 _building = threading.Lock()
