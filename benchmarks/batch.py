@@ -2,7 +2,7 @@
 
 Everybody runs 4 chains of 1,000 draws for each set, after 500 iterations of warm-up. Each side is timed twice
 in a new process: first with empty caches, and then on other data. nutpie's loop is timed on a few sets, and
-scaled up. NumPyro's chains are vectorised over all sets, which are padded to a few sizes, and it summarises
+scaled up. NumPyro's chains are vectorised over all sets, which are padded to one size, and it summarises
 on the device with means, deviations and split R-hat alone.
 """
 
@@ -24,12 +24,13 @@ MODELS = ("logistic", "intercepts")
 COLUMNS, GROUPS = 5, 10
 CHAINS, WARMUP, DRAWS = 4, 500, 1000
 LOOPED_SETS = 12
-PADDED_SIZES = {"numpyro": [500], "numpyro-sorted": [160, 320, 500]}
+MOST_ROWS = 500
+WARMUP_DEPTH = 5  # of NumPyro's trees. Every transition waits for the deepest of all sets.
 
 
 def simulate(name: str, count: int, seed: int) -> list[dict]:
     random, sets = np.random.default_rng(seed), []
-    for rows in random.integers(50, 501, count):
+    for rows in random.integers(50, MOST_ROWS + 1, count):
         if name == "logistic":
             x = np.column_stack([np.ones(rows), random.normal(size=(rows, COLUMNS - 1))])
             sets.append({"x": x, "y": 1 * (x @ random.normal(0, 0.7, COLUMNS) > random.logistic(size=rows))})
@@ -124,7 +125,7 @@ def nutpie_loop() -> Timed:
     return run
 
 
-def numpyro_vmap(sizes: list[int]) -> Timed:
+def numpyro_vmap() -> Timed:
     import jax
     import jax.numpy as jnp
     from numpyro.infer.hmc import hmc
@@ -140,7 +141,7 @@ def numpyro_vmap(sizes: list[int]) -> Timed:
             for x, own in zip(shapes, keys, strict=True)
         }
         start, transition = hmc(lambda q: potential_energy(in_numpyro, (), data, q), algo="NUTS")
-        state = start(point, WARMUP, trajectory_length=None, rng_key=key)
+        state = start(point, WARMUP, trajectory_length=None, max_tree_depth=(WARMUP_DEPTH, 10), rng_key=key)
         points = jax.lax.scan(
             lambda now, _: (after := transition(now), after.z), state, length=WARMUP + DRAWS
         )[1]
@@ -161,29 +162,26 @@ def numpyro_vmap(sizes: list[int]) -> Timed:
         return jax.tree.map(summary, jax.vmap(chain, (0, None))(jax.random.split(key, CHAINS), data))
 
     def run(sets: list[dict]) -> tuple[float, np.ndarray]:
-        began, means, results = time.perf_counter(), np.zeros(len(sets)), []
-        classes = np.searchsorted(sizes, [len(data["y"]) for data in sets])
-        for number, size in enumerate(sizes):
-            own = np.flatnonzero(classes == number)
-            # A fixed number of sets for each size, so that the second run compiles nothing.
-            share = (size - [49, *sizes][number]) / 451
-            own = np.resize(own, max(len(own), int(len(sets) * share * (1.15 if len(sizes) > 1 else 1))))
-            padded = [{name: x[np.arange(size) % len(x)] for name, x in sets[at].items()} for at in own]
-            data = {name: np.stack([each[name] for each in padded]) for name in sets[0]}
-            data["mask"] = np.arange(size) < np.array([[len(sets[at]["y"])] for at in own])
-            results.append((own, fit(jax.random.split(jax.random.key(1), len(own)), data)))
-        for own, result in results:
-            means[own] = jax.device_get(result)["beta"][:, 0, 0]
+        began = time.perf_counter()
+        means = jax.device_get(fit(jax.random.split(jax.random.key(1), len(sets)), padded(sets)))["beta"][
+            :, 0, 0
+        ]
         return time.perf_counter() - began, means
 
     return run
 
 
+def padded(sets: list[dict]) -> dict:
+    rows = np.arange(MOST_ROWS)
+    data = {name: np.stack([each[name][rows % len(each[name])] for each in sets]) for name in sets[0]}
+    return data | {"mask": rows < np.array([[len(each["y"])] for each in sets])}
+
+
 def report_one(tool: str, name: str, counts: list[int], device: str) -> None:
     warnings.simplefilter("ignore")
     notes: dict = {}
-    if tool in PADDED_SIZES:
-        run = numpyro_vmap(PADDED_SIZES[tool])
+    if tool == "numpyro":
+        run = numpyro_vmap()
     else:
         run = nutpie_loop() if tool == "nutpie" else ours(tool.partition("-")[2], device, notes)
     for seed, count in enumerate(counts):
@@ -199,7 +197,7 @@ def in_new_process(tool: str, name: str, counts: list[int], device: str) -> list
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"MIXWELL_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
         env |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        env["JAX_PLATFORMS"] = "" if tool in PADDED_SIZES and device != "cpu" else "cpu"
+        env["JAX_PLATFORMS"] = "" if tool == "numpyro" and device != "cpu" else "cpu"
         command = [
             sys.executable,
             "-m",
@@ -218,7 +216,7 @@ def in_new_process(tool: str, name: str, counts: list[int], device: str) -> list
 
 
 def main() -> None:
-    tools = ["mixwell-pymc", "nutpie", "mixwell-numpyro", *PADDED_SIZES]
+    tools = ["mixwell-pymc", "nutpie", "mixwell-numpyro", "numpyro"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
