@@ -40,9 +40,8 @@ def test_kills_lose_nothing_and_change_no_bit(real_device, kills):
 
         def await_load():
             """Briefly: clients hold back calls that were lost twice, and blame them if the kills stop."""
-            for _ in range(20):
-                if server.metric("mixwell_open_calls") >= len(SCRIPTS) / 2:
-                    return
+            end = time.monotonic() + 1
+            while server.metric("mixwell_open_calls") < len(SCRIPTS) / 2 and time.monotonic() < end:
                 time.sleep(0.05)
 
         eventually(lambda: all(answers.values()) or failed(), 300)  # every kernel is compiled
