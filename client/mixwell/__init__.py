@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from mixwell import moved  # noqa: F401 (registers the module names of earlier releases)
+from mixwell.calibration import Calibration
 from mixwell.calls.chains import Chains, Step
 from mixwell.calls.gmm import GMM
 from mixwell.calls.importance import ImportanceEstimate, WeightedEstimates
@@ -43,6 +44,7 @@ from mixwell.modeling.supports import (
 )
 from mixwell.modeling.targets import Gaussian, Mixture, Regression
 from mixwell.posterior import Posterior
+from mixwell.prediction import Simulation
 from mixwell.version import __version__
 from mixwell.wire.channel import Tls
 from mixwell.wire.data import Data
@@ -56,6 +58,7 @@ __all__ = [
     "NUTS",
     "SMC",
     "AdaptiveNUTS",
+    "Calibration",
     "CancelledError",
     "Chains",
     "Connection",
@@ -82,6 +85,7 @@ __all__ = [
     "Posterior",
     "PreconditionError",
     "Regression",
+    "Simulation",
     "Step",
     "Tls",
     "UnauthenticatedError",

@@ -11,6 +11,7 @@ from mixwell.calls.importance import ImportanceCalls
 from mixwell.calls.jobs import JobCalls
 from mixwell.calls.latent_draws import LatentCalls
 from mixwell.calls.sample_batch import SampleBatchCalls
+from mixwell.calls.simulation import SimulationCalls
 from mixwell.calls.vae import VaeCalls
 from mixwell.calls.vi import ViCalls
 from mixwell.errors import InvalidArgumentError, UnavailableError
@@ -52,6 +53,7 @@ class Connection(
     DataCalls,
     GmmCalls,
     JobCalls,
+    SimulationCalls,
     SampleBatchCalls,
     ImportanceCalls,
     LatentCalls,

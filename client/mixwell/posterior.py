@@ -15,10 +15,13 @@ from mixwell.draws import Draws, UnknownVariableError
 from mixwell.errors import InvalidArgumentError, MixwellError, PreconditionError, UnavailableError, emit
 from mixwell.given_draws import MissingParametersError, given_draws
 from mixwell.loo import Loo, compute_loo
+from mixwell.modeling.simulation import Fitted, Simulated
+from mixwell.modeling.simulators import simulator_of
 from mixwell.modeling.targets import Target
+from mixwell.prediction import Simulation, require_same_coords
 from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import draws_pb2
-from mixwell.wire.arguments import as_names
+from mixwell.wire.arguments import Seed, as_names, as_seed
 from mixwell.wire.delivery import Arrays, Delivery, arrives_whole
 from mixwell.wire.handles import Handle, no_server
 from mixwell.wire.transport import Transport
@@ -197,6 +200,34 @@ class Posterior(Handle, Draws):
         with given_draws(self._transport, target, self if self._on_server else self._values) as draws:
             reply = self._transport.call(draws_pb2.ReadDrawsRequest(id=draws.id, variables=draws.derived))
             return self._transport.arrays(reply.variables)
+
+    def predict(self, target: Target | None = None, seed: Seed = None) -> Simulation:
+        """New observations, one set at each draw, with the model's deterministics. It runs on the client.
+
+        `target` is the fitted one by default; `with_data` gives one with new rows. A `Model` or a `Graph`
+        cannot simulate, and gives its derived values, which the server computes.
+        """
+        seed, target = as_seed(seed), self._target if target is None else target
+        if target is None:
+            raise PreconditionError(
+                "predict needs the target, which a result lacks if it was pickled, loaded or fetched by its "
+                "id; pass it as target="
+            )
+        if simulator := simulator_of("target", target):
+            if coords := simulator.parameter_coords():
+                require_same_coords(self._labels.coords, coords)
+            fitted = Fitted(self, self.num_chains * self.num_draws, self._likelihood_shapes)
+            simulated = simulator.predict(fitted, seed)
+        else:
+            simulated = Simulated({}, Draws(self._values_under(target), {}).pooled(), {})
+        if not simulated.observed and not simulated.derived:
+            remedy = (
+                "pass a model that observes something"
+                if simulator
+                else "it is only a density, so return what you want from a Model's derived= function"
+            )
+            raise InvalidArgumentError(f"target has nothing to simulate and no derived value; {remedy}")
+        return Simulation(simulated, self.num_chains, seed)
 
     def load(self) -> Self:
         """Bring all draws and statistics to the client."""

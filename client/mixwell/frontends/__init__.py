@@ -52,8 +52,11 @@ class Model(SymbolicTarget):
             raise InvalidArgumentError(f"{shared[0]!r} names both a parameter and data; rename one")
 
     def with_data(self, /, **data: Any) -> "Model":
-        current = {} if self.data is None else dict(self.data.items())
+        current = self._named_data()
         return replace(self, data=current | checked_copies(data, current, "the keys of the model's data"))
+
+    def _named_data(self) -> dict[str, Any]:
+        return {} if self.data is None else dict(self.data.items())
 
     def __getstate__(self) -> dict[str, Any]:
         functions = {"log_prob": self.log_prob, "derived": self.derived}

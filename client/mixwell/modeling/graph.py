@@ -387,6 +387,9 @@ class Graph(SymbolicTarget):
         """The graph as it is now, with other values of the same shapes for its named data."""
         return self._finished().with_data(**data)
 
+    def _named_data(self) -> dict[str, Any]:
+        return dict(self._inputs())
+
     def _finished(self) -> "_FinishedGraph":
         """A copy, which is made again only if the graph has grown."""
         if self._snapshot is None or _size(self._snapshot.message) != _size(self._message):
@@ -423,6 +426,9 @@ class _FinishedGraph(SymbolicTarget):
 
     def _inputs(self) -> Inputs:
         return self._of_built_shapes({name: as_array(name, value) for name, value in self.named.items()})
+
+    def _named_data(self) -> dict[str, Any]:
+        return dict(self._inputs())
 
     def _of_built_shapes(self, inputs: Inputs) -> Inputs:
         for name, array in inputs.items():

@@ -8,6 +8,7 @@ from typing import Any
 from mixwell.errors import InvalidArgumentError
 from mixwell.export import Labels
 from mixwell.modeling.new_data import checked_copies
+from mixwell.modeling.simulation import Simulator
 from mixwell.modeling.supports import Real, Support, positive, unconstrain_all
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.arguments import as_array, as_number, as_text
@@ -40,6 +41,14 @@ class Target(ABC):
         """A target whose probe is slow leaves it for later."""
         return self._target_message(send), None
 
+    def _named_data(self) -> dict[str, Any]:
+        """The data that `with_data` can replace, as they are now."""
+        return {}
+
+    def _simulator(self) -> Simulator | None:
+        """A front end's, if its library can run the model forward. Ask `simulator_of`, which knows all."""
+        return None
+
     def _labels(self) -> Labels:
         """Dims, coords and data for ArviZ, as of the last `_target_message`."""
         return Labels()
@@ -55,17 +64,17 @@ def _vector(name: str, values: Mapping[str, Any]) -> Support:
 
 
 def encode_target(name: str, target: Any, send: Sender) -> target_pb2.Target:
-    return _as_target(name, target)._target_message(send)
+    return as_target(name, target)._target_message(send)
 
 
 def encode_target_without_probe(
     name: str, target: Any, send: Sender
 ) -> tuple[target_pb2.Target, PendingProbe | None]:
     """The probe can then be computed while the server compiles. With None, the message is complete."""
-    return _as_target(name, target)._message_without_probe(send)
+    return as_target(name, target)._message_without_probe(send)
 
 
-def _as_target(name: str, target: Any) -> Target:
+def as_target(name: str, target: Any) -> Target:
     if not isinstance(target, Target):
         raise InvalidArgumentError(
             f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted "
@@ -128,6 +137,9 @@ class Regression(Target):
 
     def with_data(self, /, **data: Any) -> "Regression":
         return replace(self, **checked_copies(data, ("X", "y"), "a Regression's data"))
+
+    def _named_data(self) -> dict[str, Any]:
+        return {"X": self.X, "y": self.y}
 
     def _target_message(self, send: Sender) -> target_pb2.Target:
         regression = target_pb2.RegressionTarget(

@@ -19,6 +19,7 @@ from mixwell.frontends.numpyro.arguments import Arguments, widened
 from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks, on_cpu
 from mixwell.frontends.numpyro.outputs import OutputKey, site_outputs, translate_outputs
 from mixwell.frontends.numpyro.reference import Reference
+from mixwell.frontends.numpyro.simulator import Forwards, NumPyroSimulator
 from mixwell.frontends.numpyro.sites import Sites, find_sites
 from mixwell.frontends.numpyro.symbolic import trace_symbolically
 from mixwell.frontends.numpyro.translate import Translator
@@ -36,6 +37,7 @@ class _Source:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
+        self.forwards = Forwards()
         self._first = self.digests()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,6 +83,15 @@ class NumPyroModel(TracedModel):
         other = self._untraced_copy()
         other._arguments = self._arguments.updated(data)
         return other
+
+    def _named_data(self) -> dict[str, Any]:
+        """An argument that was left at its default is None."""
+        arguments = self._arguments
+        given = dict(zip(arguments.positional, arguments.args, strict=True)) | arguments.kwargs
+        return {name: given.get(name) for name in arguments.names}
+
+    def _simulator(self) -> NumPyroSimulator:
+        return NumPyroSimulator(self)
 
     def _state(self) -> Iterable[Any]:
         yield self._source.digests()

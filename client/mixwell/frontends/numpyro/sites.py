@@ -105,7 +105,7 @@ def _by_running(model: Callable[[], Any]) -> Sites:
 def _run(model: Callable[[], Any], scale: float, random: np.random.Generator) -> dict[str, Site]:
     def choose(site: Site) -> Any:
         _refuse_unsupported(site)
-        if not _is_latent(site):
+        if not is_latent(site):
             return None
         transform = distributions.biject_to(site["fn"].support)
         shape = transform.inverse_shape(site["kwargs"].get("sample_shape", ()) + site["fn"].shape())
@@ -118,19 +118,21 @@ def _run(model: Callable[[], Any], scale: float, random: np.random.Generator) ->
 
 
 def _described(trace: dict[str, Site]) -> Sites:
-    latents = {name: site for name, site in trace.items() if _is_latent(site)}
+    latents = {name: site for name, site in trace.items() if is_latent(site)}
     return Sites(
         names=frozenset(trace),
         layout={name: _free_shape(site) for name, site in latents.items()},
         shapes={name: jnp.shape(site["value"]) for name, site in latents.items()},
         dims=_dims(trace),
-        observed={name: site["value"] for name, site in trace.items() if _is_likelihood(site)},
-        distributions={name: type(_base(x)).__name__ for name, x in trace.items() if _is_likelihood(x)},
+        observed={name: site["value"] for name, site in trace.items() if is_likelihood(site)},
+        distributions={
+            name: type(base_distribution(x)).__name__ for name, x in trace.items() if is_likelihood(x)
+        },
         fixed={name: site["value"] for name, site in trace.items() if site["type"] in ("param", "mutable")},
     )
 
 
-def _is_latent(site: Site) -> bool:
+def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
@@ -147,9 +149,9 @@ def _refuse_unsupported(site: Site) -> None:
         )
     if site["type"] == "deterministic" and isinstance(site["value"], dict):
         raise ModelError(f"the deterministic site {name!r} is a dict; give each of its arrays a site")
-    if not _is_latent(site):
+    if not is_latent(site):
         return
-    fn = _base(site)
+    fn = base_distribution(site)
     if isinstance(fn, distributions.Delta):
         raise ModelError(f"the latent site {name!r} is a Delta; use numpyro.deterministic for it")
     if fn.support.is_discrete:
@@ -159,14 +161,14 @@ def _refuse_unsupported(site: Site) -> None:
         )
 
 
-def _base(site: Site) -> Any:
+def base_distribution(site: Site) -> Any:
     fn = site["fn"]
     while isinstance(fn, distributions.ExpandedDistribution | distributions.Independent):
         fn = fn.base_dist
     return fn
 
 
-def _is_likelihood(site: Site) -> bool:
+def is_likelihood(site: Site) -> bool:
     fn = site.get("fn")
     while isinstance(fn, distributions.ExpandedDistribution | distributions.MaskedDistribution):
         fn = fn.base_dist

@@ -1,7 +1,7 @@
 """A PyMC model as a target."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,9 @@ from pytensor.tensor.random.type import RandomType
 from mixwell.errors import InvalidArgumentError, ModelError
 from mixwell.export import Labels
 from mixwell.frontends.pymc.contexts import explaining, in_python
+from mixwell.frontends.pymc.forward import Forward
 from mixwell.frontends.pymc.program import Data, Program, function_of_data, plain, shared_variables, values_of
+from mixwell.frontends.pymc.simulator import PyMCSimulator
 from mixwell.modeling.graph import Graph, symbolic_graph
 from mixwell.modeling.new_data import checked_copies
 from mixwell.modeling.pickling import Portable, unwrapped
@@ -35,6 +37,7 @@ class _Source:
         self._program: Program | None = None
         self._labels: Labels | None = None
         self._structure: list[Any] = []
+        self._forwards: dict[frozenset[str] | None, Forward] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": Portable("the PyMC model", self.model)}
@@ -55,7 +58,16 @@ class _Source:
             _refuse_unsupported(model)
             with in_python(), explaining("the model"):
                 self._program, self._structure, self._labels = Program(model), structure, None
+            self._forwards = {}
         return self._program
+
+    def forward(self, available: frozenset[str] | None) -> Forward:
+        """The model run forward, from the prior or from the draws of these free variables."""
+        self.program(for_trace=True)
+        if available not in self._forwards:
+            with in_python(), explaining("the model"):
+                self._forwards[available] = Forward(self.model, available)
+        return self._forwards[available]
 
     def labels(self, fresh: bool) -> Labels:
         """With the model's own data."""
@@ -93,6 +105,17 @@ class PyMCModel(TracedModel):
         other._coords = dict(self._model.coords) if self._coords is None else self._coords
         return other
 
+    def _named_data(self) -> dict[str, Any]:
+        return self._arrays()
+
+    def _simulator(self) -> PyMCSimulator:
+        return PyMCSimulator(self)
+
+    def _coords_of(self, variables: Iterable[str]) -> dict[str, Any]:
+        coords = self._model.coords if self._coords is None else self._coords
+        dims = {dim for name in variables for dim in self._model.named_vars_to_dims.get(name, ())}
+        return _coords({dim: labels for dim, labels in coords.items() if dim in dims})
+
     def _arrays(self) -> dict[str, Any]:
         """The value of each pm.Data, in its dtype."""
         return {
@@ -100,13 +123,20 @@ class PyMCModel(TracedModel):
             for name, x in self._source.variables().items()
         }
 
-    def _data(self, arrays: Inputs | None = None) -> dict[Any, Any]:
-        """Each pm.Data, and the length of each dim that one has. Empty if they are the model's own."""
+    def _data(self, arrays: Inputs | None = None, unread: Collection[str] = ()) -> dict[Any, Any]:
+        """Each pm.Data, and the length of each dim that one has. Empty if they are the model's own.
+
+        A pm.Data among `unread` need not agree with the others on a length.
+        """
         if arrays is None and not self._given:
             return {}
         arrays = self._arrays() if arrays is None else arrays
         given = [(variable, arrays[name]) for name, variable in self._source.variables().items()]
-        given += [(self._model.dim_lengths[dim], n) for dim, n in _dim_lengths(self._model, arrays).items()]
+        lengths: dict[str, int] = {}
+        for name in arrays.keys() & unread:
+            lengths |= _dim_lengths(self._model, {name: arrays[name]})
+        lengths |= _dim_lengths(self._model, {name: x for name, x in arrays.items() if name not in unread})
+        given += [(self._model.dim_lengths[dim], n) for dim, n in lengths.items()]
         return {
             variable.container: np.array(x, variable.dtype) if isinstance(x, int) else x
             for variable, x in given

@@ -53,6 +53,15 @@ class Program:
         """PyMC's initial point, unconstrained, by the names of the free variables."""
         return dict(zip((rv.name for rv in self._model.free_RVs), self._start(data), strict=True))
 
+    def constrained_shapes(self, data: Data) -> dict[str, Shape]:
+        values = zip(self._model.free_RVs, self._constrained_start(data), strict=True)
+        return {rv.name: x.shape for rv, x in values}
+
+    @functools.cached_property
+    def _constrained_start(self) -> "_Start":
+        with in_python():
+            return _Start(self._model, unconstrained=False)
+
     def density_data(self, data: Data) -> list[Any]:
         return values_of(self._shared, data)
 
@@ -118,12 +127,12 @@ class Program:
 class _Start:
     """`model.initial_point(random_seed=0)`, as a function of the data."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, unconstrained: bool = True) -> None:
         outputs = make_initial_point_expression(
             free_rvs=model.free_RVs,
             rvs_to_transforms=model.rvs_to_transforms,
             initval_strategies=model.rvs_to_initial_values,
-            return_transformed=True,
+            return_transformed=unconstrained,
         )
         outputs = replace_rng_nodes([plain(x) for x in outputs])
         self._generators = find_rng_nodes(outputs)
