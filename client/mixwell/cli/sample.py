@@ -14,21 +14,27 @@ import typer
 from rich.console import Console
 
 from mixwell.calls.samplers import SMC, AdaptiveNUTS
+from mixwell.cli.data_sets import DataFlags, read_sets
 from mixwell.cli.remote import Remote
+from mixwell.cli.sample_sets import FORMATS, TABLE_SUFFIXES, check_output, sample_sets
 from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
 from mixwell.export import import_extra
 from mixwell.modeling.targets import Target
 from mixwell.posterior import Posterior
 
 _ROWS = 40
-_FORMATS = {
-    "mean": "{:.4g}", "sd": "{:.3g}", "q5": "{:.4g}", "q95": "{:.4g}", "mcse_mean": "{:.2g}",
-    "ess_bulk": "{:,.0f}", "ess_tail": "{:,.0f}", "r_hat": "{:.3f}",
-}  # fmt: skip
+
+
+def _data_flag(meaning: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=meaning, metavar=metavar, rich_help_panel="Data files")
 
 
 def sample(
     file: Annotated[Path, typer.Argument(metavar="MODEL.py", help="Defines `model`, or just one target.")],
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[DATA]...", help="Tables, each fitted in place of its data."),
+    ] = None,
     chains: Annotated[int | None, typer.Option(help="By default 64 on a GPU and 4 on the CPU.")] = None,
     draws: Annotated[int | None, typer.Option(help="For each chain; by default 1,000 to 4,000.")] = None,
     warmup: Annotated[int | None, typer.Option(help="By default 1,000, or 500 with many chains.")] = None,
@@ -38,20 +44,55 @@ def sample(
     target_accept: Annotated[float, typer.Option(help="Raise it to remove divergences.")] = 0.8,
     seed: Annotated[int | None, typer.Option(help="By default a fresh one.")] = None,
     precision: Annotated[str, typer.Option(help="auto, float32 or float64.")] = "auto",
-    output: Annotated[Path | None, typer.Option(help="Save the draws: .npz, or .nc for ArviZ.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Draws: .npz or .nc. Summary of DATA: .csv or .parquet.")
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="Save densities and traces, as in trace.png.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
     smc: Annotated[bool, typer.Option("--smc", help="Weigh separate modes, and give the evidence.")] = False,
+    group_by: Annotated[str | None, _data_flag("One fit for each value of this column.")] = None,
+    columns: Annotated[
+        list[str] | None, _data_flag("As in y=sales, or X=1,a,b for a matrix.", "NAME=...")
+    ] = None,
+    index: Annotated[list[str] | None, _data_flag("Number a column's labels from 0.", "NAME=COLUMN")] = None,
+    keep: Annotated[list[str] | None, _data_flag("Data that stay as MODEL.py has them.", "NAME")] = None,
+    job: Annotated[str | None, _data_flag("Fetch the job that this command started earlier.", "ID")] = None,
+    encoding: Annotated[str | None, _data_flag("Such as cp1251; by default found.")] = None,
+    separator: Annotated[str | None, _data_flag("One character, or tab; by default found.")] = None,
+    decimal: Annotated[str | None, _data_flag("The decimal mark; by default found.")] = None,
+    header: Annotated[bool | None, _data_flag("Whether there is a row of names.")] = None,
     *,
     remote: Remote,
 ) -> None:
-    """Sample the model that a Python file defines, and print its summary."""
-    _check_outputs(output, plot)
+    """Sample the model that a Python file defines, on its own data or on each file or group."""
+    files, names = data or [], [name.strip() for name in variables.split(",")] if variables else None
+    flags = DataFlags(group_by, columns or [], index or [], keep or [], encoding, separator, decimal, header)
+    if not files and (job or flags != DataFlags()):
+        raise InvalidArgumentError("the flags for data files need one; name it after MODEL.py")
+    as_table = bool(files and output and output.suffix.lower() in TABLE_SUFFIXES)
+    batch = len(files) > 1 or group_by is not None or job is not None or as_table
+    if batch:
+        _refuse_in_batch({"--thin": thin != 1, "--until-ess": until_ess, "--plot": plot, "--smc": smc})
+        check_output(output, files)
+    else:
+        _check_outputs(output, plot)
     target, sampler = _load(file), SMC(target_accept=target_accept) if smc else AdaptiveNUTS(target_accept)
+    if files:
+        sets = read_sets(target, files, flags)
+        if batch:
+            settings: dict[str, Any] = {
+                "chains": chains,
+                "draws": draws,
+                "warmup": warmup,
+                "sampler": sampler,
+            }
+            settings |= {"variables": names or [], "seed": seed, "precision": precision}
+            return sample_sets(sets, settings, remote, job, output, as_json)
+        target = sets.only_target()
     with remote.connect() as mw:
         posterior = mw.sample(
             target, chains, draws, warmup, sampler, seed=seed, precision=precision, thin=thin,
-            variables=variables and [name.strip() for name in variables.split(",")], until_ess=until_ess,
+            variables=names, until_ess=until_ess,
         )  # fmt: skip
         if as_json:
             print(json.dumps(_as_json(posterior), indent=2))
@@ -67,6 +108,14 @@ def sample(
         except OSError as error:
             raise InvalidArgumentError(f"cannot write {error.filename or 'the output'}: {error}") from None
         posterior.delete()  # nothing more to load
+
+
+def _refuse_in_batch(flags: dict[str, Any]) -> None:
+    for flag, given in flags.items():
+        if given:
+            raise InvalidArgumentError(
+                f"{flag} is for a single fit; leave it out, or sample one file at a time"
+            )
 
 
 def _check_outputs(output: Path | None, plot: Path | None) -> None:
@@ -134,9 +183,9 @@ def _as_json(posterior: Posterior) -> dict[str, Any]:
 
 
 def print_posterior(console: Console, posterior: Posterior, labels: list[str] | None = None) -> None:
-    summary = posterior.summary()[list(_FORMATS)]
+    summary = posterior.summary()[list(FORMATS)]
     shown = (summary.set_axis(labels) if labels else summary).head(_ROWS)
-    formatters = {name: pattern.format for name, pattern in _FORMATS.items()}
+    formatters = {name: pattern.format for name, pattern in FORMATS.items()}
     console.print(shown.to_string(formatters=formatters), soft_wrap=True)
     if len(summary) > _ROWS:
         console.print(f"{len(summary) - _ROWS:,} more rows are not shown; --json has them all.")

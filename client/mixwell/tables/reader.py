@@ -1,7 +1,8 @@
 """Picks the columns and rows of a table file that can be fitted, and says what it left out."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ class ReadOptions:
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None
+    # With `optional`, only named columns are read: `columns`, and those of these that the file has.
+    optional: Sequence[str] | None = None
+    labels: Sequence[str] = ()  # columns to read as text
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Table:
     row_names: list[str] | None
     left_out: dict[str, str]  # columns, with the reason
     notes: list[str]
+    places: dict[str, int] = field(default_factory=dict)  # in `values`, by each name that was asked for
+    labels: dict[str, list[str]] = field(default_factory=dict)
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
@@ -75,7 +81,8 @@ class _TableBuilder:
         names = [name or str(j) for j, name in enumerate(raw.names or [""] * len(raw.columns))]
         self._names = [f"{name}.{j}" if name in names[:j] else name for j, name in enumerate(names)]
         self._columns = list(raw.columns)
-        self._named = [self._column_index("--columns", name) for name in options.columns or ()]
+        self._asked = [*(options.columns or ()), *filter(self._matches, options.optional or ())]
+        self._named = [self._column_index("--columns", name) for name in self._asked]
         for j in self._named:
             self._columns[j] = _without_unit(raw.columns[j]) or raw.columns[j]
         self._numeric = [j for j, column in enumerate(self._columns) if _is_numeric(column)]
@@ -89,6 +96,11 @@ class _TableBuilder:
         options = self._options
         group = None if options.group_by is None else self._column_index("--group-by", options.group_by)
         weight = None if options.weights is None else self._column_index("--weights", options.weights)
+        if options.optional is not None and not self._named:
+            raise InvalidArgumentError(
+                f"none of its columns {self._names} is named like the model's data {list(options.optional)}; "
+                "rename them, or pass --columns NAME=COLUMN"
+            )
         candidates = [] if self._named else [j for j in range(len(self._names)) if j not in (group, weight)]
         rejected = {j: reason for j in candidates if (reason := self._reason_to_reject(j))}
         chosen = self._named or [j for j in candidates if j not in rejected]
@@ -113,12 +125,22 @@ class _TableBuilder:
         values = np.stack([self._numbers(j) for j in chosen], 1)
         weights = None if weight is None else self._numbers(weight)
         groups = None if group is None else self._text(group)
-        used = self._usable_rows(values, chosen, weights, groups)
+        labels = {name: self._text(self._column_index("--index", name)) for name in options.labels}
+        used = self._usable_rows(values, chosen, weights, groups, labels)
+        places = {name: place for place, name in enumerate(self._asked)}
         names, unit, notes = [self._names[j] for j in chosen], self._unit, self._notes
-        return Table(values, names, used, unit, self._positions, groups, weights, row_names, left_out, notes)
+        return Table(
+            values, names, used, unit, self._positions, groups, weights, row_names, left_out, notes, places,
+            labels,
+        )  # fmt: skip
 
     def _usable_rows(
-        self, values: NDArray[Any], chosen: list[int], weights: NDArray[Any] | None, groups: list[str] | None
+        self,
+        values: NDArray[Any],
+        chosen: list[int],
+        weights: NDArray[Any] | None,
+        groups: list[str] | None,
+        labels: dict[str, list[str]],
     ) -> NDArray[np.bool_]:
         missing, total = np.isnan(values), np.zeros(len(values), bool)
         total[-1] = self._unit == "line" and _ends_with_total(values)
@@ -137,15 +159,16 @@ class _TableBuilder:
             reasons["the weight is missing"] = np.isnan(weights)
         if groups is not None:
             reasons["the group is blank"] = np.array([not group for group in groups])
+        for name, cells in labels.items():
+            reasons[f"{name!r} is blank"] = np.array([not cell for cell in cells])
         used = np.ones(len(values), bool)
         for reason, rows in reasons.items():
             if positions := self._positions[rows & used].tolist():
                 self._notes.append(f"left out because {reason}: {format_positions(self._unit, positions)}")
             used &= ~rows
         if not used.any():
-            raise InvalidArgumentError(
-                "every row has a missing cell; choose other --columns, or pass --missing marginalize"
-            )
+            remedy = ", or pass --missing marginalize" if self._options.optional is None else ""
+            raise InvalidArgumentError(f"every row has a missing cell; choose other --columns{remedy}")
         doubtful = used & (self._labelled(_TOTAL) | self._labelled(_AVERAGE))
         if positions := self._positions[doubtful].tolist():
             self._notes.append(
@@ -160,11 +183,19 @@ class _TableBuilder:
         labels = {cell for cell in set(column) if words.search(cell)} if self._unit == "line" else set()
         return np.array([cell in labels for cell in column] or [False] * len(self._positions))
 
+    def _matches(self, name: str) -> bool:
+        return any(_loose_name(each) == _loose_name(name) for each in self._names)
+
     def _column_index(self, flag: str, name: str) -> int:
         for key in normalize_name, _loose_name:
             found = [j for j, each in enumerate(self._names) if key(each) == key(name)]
             if len(found) == 1:
                 return found[0]
+        if found:
+            raise InvalidArgumentError(
+                f"{name!r} could be any of the columns {[self._names[j] for j in found]}; give {flag} one of "
+                "them, spelled as it is"
+            )
         raise InvalidArgumentError(f"{flag} names {name!r}, which is not a column; choose from {self._names}")
 
     def _reason_to_reject(self, j: int) -> str | None:
