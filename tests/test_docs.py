@@ -1,6 +1,8 @@
 """The manual's examples run, its links lead somewhere, and its table of operations is complete."""
 
 import re
+import runpy
+import sys
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -25,6 +27,8 @@ ROOT = Path(__file__).parents[1]
         "docs/variational.md",
         "docs/importance.md",
         pytest.param("docs/pymc-numpyro.md", marks=pytest.mark.long),
+        pytest.param("docs/results.md", marks=pytest.mark.long),
+        pytest.param("docs/workflow.md", marks=pytest.mark.long),
     ],
 )
 def test_the_examples_run(page, servers, monkeypatch):
@@ -37,6 +41,16 @@ def test_the_examples_run(page, servers, monkeypatch):
         if page != "docs/mixtures.md":
             post = names["post"] if "post" in names else mw.sample(names["model"], seed=0)
             assert post.summary()["r_hat"].max() < 1.2
+
+
+@pytest.mark.long
+def test_the_workflow_example_runs(servers, monkeypatch, tmp_path):
+    monkeypatch.setenv("MIXWELL_ADDRESS", servers("cpu").address)
+    monkeypatch.setattr(sys, "argv", ["workflow.py", "40"])
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(ROOT / "examples/workflow.py"))
+    assert names["comparison"].index[0] == "price" and names["calibration"].passed
+    assert names["covered"] > 0.7 and len(list(tmp_path.glob("workflow_*.png"))) == 3
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)

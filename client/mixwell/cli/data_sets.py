@@ -1,8 +1,10 @@
 """Turns table files into targets: columns become the model's data, for each file or group."""
 
 import csv
+import re
 import sys
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -94,7 +96,22 @@ def read_sets(target: Target, files: list[Path], flags: DataFlags) -> DataSets:
             own = target.with_data(**{name: x[rows] for name, x in arrays.items()})
             empty = InvalidArgumentError("every row has a missing cell; fill some in")
             sets.append(DataSet(file, group, len(rows), own if len(rows) else empty))
-    return DataSets(sets, levels, notes)
+    for labels in [*levels.values(), *(table.groups or () for table in good)]:
+        notes += _look_alikes(labels)
+    return DataSets(sets, levels, list(dict.fromkeys(notes)))
+
+
+def _look_alikes(labels: Iterable[str]) -> list[str]:
+    """Labels that differ only in case, width, or marks at their end may be typing slips."""
+    spellings: dict[str, list[str]] = {}
+    for label in dict.fromkeys(labels):
+        plain = re.sub(r"[.,\s\0]+$", "", unicodedata.normalize("NFKC", label).casefold())
+        spellings.setdefault(plain, []).append(label)
+    return [
+        f"{' and '.join(map(repr, alike))} are taken as different labels; if they are one, spell them alike"
+        for alike in spellings.values()
+        if len(alike) > 1
+    ]
 
 
 def _groups(table: Table) -> Iterator[tuple[str | None, NDArray[np.int64]]]:

@@ -109,6 +109,12 @@ def test_refusals(run, arguments, message):
     assert message in run(*arguments)[0]
 
 
+def test_labels_that_look_alike_are_noted(tmp_path):
+    (tmp_path / "a.csv").write_text("store,x,y\nBern,1,0\nBERN.,2,1\nBasel,3,1\n")
+    read = read_sets(mx.Regression([[0.0]], [0]), [tmp_path / "a.csv"], DataFlags("store"))
+    assert len(read.sets) == 3 and [note[:18] for note in read.notes] == ["'Bern' and 'BERN.'"]
+
+
 def test_labels_are_numbered_across_files_and_other_data_must_be_kept_on_purpose(tmp_path):
     files = [tmp_path / "a.csv", tmp_path / "b.csv"]
     files[0].write_text("site,y\nwest,1\n,2\nnorth,3\nwest,NA\n")
