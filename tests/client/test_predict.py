@@ -163,6 +163,14 @@ def test_compound_pymc_distributions(mw, loop):
 
 
 @pytest.mark.long
+def test_pymc_observations_that_fix_the_length_are_named(mw):
+    with pm.Model() as model:
+        pm.Normal("obs", pm.Normal("slope") * pm.Data("x", X), observed=pm.Data("y", Y))
+    with pytest.raises(mx.InvalidArgumentError, match="placeholders for the observations"):
+        mw.sample_prior(mx.from_pymc(model).with_data(x=X[:3]))
+
+
+@pytest.mark.long
 def test_what_a_pymc_prior_cannot_follow_is_named(mw):
     with pm.Model() as model:
         cuts = pm.Normal("cuts", [0, 1], transform=pm.distributions.transforms.ordered)

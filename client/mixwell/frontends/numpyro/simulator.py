@@ -4,6 +4,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -35,6 +36,17 @@ class Forwards:
             if len(self._made) > _KEPT:
                 self._made.popitem(last=False)
         return made
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """A model that has all its arguments, and so takes no arrays."""
+
+    model: Callable[[], Any]
+    arguments: Arguments  # a target's digest has the ids of some; while they are held, none is reused
+
+    def __call__(self, arrays: Arrays) -> Callable[[], Any]:
+        return self.model
 
 
 class NumPyroSimulator(Simulator):
@@ -72,8 +84,8 @@ class NumPyroSimulator(Simulator):
                 return None
 
         def for_these_values() -> Forward:
-            # The digest has the ids of some arguments. This holds them, so those ids are not reused.
-            return Forward(lambda _: bind(widened(arrays)), {}, observed)
+            args, kwargs = widened((arguments.args, arguments.kwargs))
+            return Forward(_Bound(functools.partial(fn, *args, **kwargs), arguments), {}, observed)
 
         if all(isinstance(x, int | np.integer | str) for x in jax.tree.leaves(settings)):
             shapes = tuple((name, x.shape, x.dtype) for name, x in arrays.items())

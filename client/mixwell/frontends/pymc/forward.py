@@ -55,6 +55,15 @@ class Forward:
                     raise
                 cause = str(error).partition("\n")[0]
                 raise InvalidArgumentError(f"in the data of target, {cause}. {NEW_GROUPS}") from None
+            except ValueError as error:
+                if "broadcast" not in str(error):
+                    raise
+                cause = str(error).partition("\n")[0]
+                raise InvalidArgumentError(
+                    f"the data of target differ in length ({cause}). Give with_data every pm.Data that goes "
+                    "by row, with placeholders for the observations, or give the observed variable its shape "
+                    "from a predictor, as in shape=x.shape"
+                ) from None
         ordered = iter(results)
         groups = self._latent, self._derived, self._observed
         latent, derived, observed = ({x.name: next(ordered) for x in group} for group in groups)
