@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.cli.fit_gmm import _CONTROL, _check_choices
+from mixwell.cli.table_text import CONTROL_CHARACTERS, check_choices
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.modeling.targets import Target
 from mixwell.tables.numerals import read_number
@@ -61,13 +61,13 @@ class DataSets:
             f"{name} counts from 0 through: {', '.join(labels)}" for name, labels in self.levels.items()
         ]
         for note in self.notes + numbered:
-            print(_CONTROL.sub("?", note), file=sys.stderr)
+            print(CONTROL_CHARACTERS.sub("?", note), file=sys.stderr)
 
 
 def read_sets(target: Target, files: list[Path], flags: DataFlags) -> DataSets:
     """A bad file among several is a set that holds its error."""
     separator = "\t" if flags.separator in ("tab", "\\t") else flags.separator
-    _check_choices("drop", separator, flags.decimal)
+    check_choices("drop", separator, flags.decimal)
     mapping = _Mapping(target, flags)
     options = ReadOptions(
         mapping.required, flags.group_by, None, "drop", flags.encoding, separator, flags.decimal,

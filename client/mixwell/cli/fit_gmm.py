@@ -16,14 +16,12 @@ from numpy.typing import NDArray
 from mixwell.calls.gmm import GMM
 from mixwell.cli.ellipses import MOST_PANELS, save_plot
 from mixwell.cli.remote import Remote
+from mixwell.cli.table_text import as_cell_text, check_choices, say
 from mixwell.connection import Connection
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.export import import_extra
 from mixwell.progress import progress_bar
 from mixwell.tables.reader import ReadOptions, Table, read_table
-
-_FORMULA_STARTS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass
@@ -79,7 +77,7 @@ def fit_gmm(
     """Fit a Gaussian mixture to a table, or one to each file or group."""
     separator = "\t" if separator in ("tab", "\\t") else separator
     counts = _counts(k)
-    _check_choices(missing, separator, decimal)
+    check_choices(missing, separator, decimal)
     _check_outputs(files, labels, plot)
     names = next(csv.reader([columns], skipinitialspace=True), None) if columns else None
     reading = ReadOptions(names, group_by, weights, missing, encoding, separator, decimal, header)
@@ -124,15 +122,6 @@ def _counts(text: str) -> list[int]:
             )
         counts += range(int(span[1]), int(span[2] or span[1]) + 1)
     return counts
-
-
-def _check_choices(missing: str, separator: str | None, decimal: str | None) -> None:
-    if missing not in ("drop", "marginalize", "error"):
-        raise InvalidArgumentError(f"--missing is {missing!r}; use drop, marginalize or error")
-    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise InvalidArgumentError(f"--separator is {separator!r}; give one character, or tab")
-    if decimal not in (None, ".", ","):
-        raise InvalidArgumentError(f"--decimal is {decimal!r}; give a point or a comma")
 
 
 def _check_outputs(files: list[Path], labels: Path | None, plot: Path | None) -> None:
@@ -195,12 +184,6 @@ def _report(part: _Part) -> dict[str, Any]:
     return report
 
 
-def _say(text: str) -> None:
-    """Files supply some of the text, so it must neither drive the terminal nor fail to encode."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(_CONTROL.sub("?", text).encode(encoding, "backslashreplace").decode(encoding))
-
-
 def _print_parts(parts: list[_Part]) -> None:
     import pandas as pd
 
@@ -209,33 +192,27 @@ def _print_parts(parts: list[_Part]) -> None:
         table, gmm = part.table, part.result
         if table and table is not described:
             share = f"{table.used.sum():,} of {len(table.used):,} rows"
-            _say(f"{part.file}: {share}; columns {', '.join(table.columns)}")
+            say(f"{part.file}: {share}; columns {', '.join(table.columns)}")
             if table.left_out:
                 reasons = (f"{name} ({why})" for name, why in table.left_out.items())
-                _say(f"columns left out: {', '.join(reasons)}")
-            _say("".join(f"{note}\n" for note in table.notes))
+                say(f"columns left out: {', '.join(reasons)}")
+            say("".join(f"{note}\n" for note in table.notes))
             described = table
         if not isinstance(gmm, GMM) or table is None:
-            _say(f"{part.title}: error: {gmm}\n" if table else f"error: {gmm}\n")
+            say(f"{part.title}: error: {gmm}\n" if table else f"error: {gmm}\n")
             continue
         if part.group is not None:
-            _say(f"{part.group}: {len(part.rows):,} rows")
+            say(f"{part.group}: {len(part.rows):,} rows")
         if len(gmm._candidates) > 1:
-            _say(gmm.selection.to_string(index=False, float_format="{:.2f}".format) + "\n")
+            say(gmm.selection.to_string(index=False, float_format="{:.2f}".format) + "\n")
         means = pd.DataFrame(np.column_stack([gmm.weights, gmm.means]), columns=["weight", *table.columns])
-        _say(means.rename_axis(columns="component").to_string(float_format="{:.6g}".format))
-        _say(f"{gmm.covariance_type} covariances, log-likelihood {gmm.log_likelihood:.3f}, BIC {gmm.bic:.3f}")
-        _say("".join(f"warning: {warning}\n" for warning in gmm.warnings))
+        say(means.rename_axis(columns="component").to_string(float_format="{:.6g}".format))
+        say(f"{gmm.covariance_type} covariances, log-likelihood {gmm.log_likelihood:.3f}, BIC {gmm.bic:.3f}")
+        say("".join(f"warning: {warning}\n" for warning in gmm.warnings))
         last = gmm
     if last:
         precisions = sorted({part.result.precision for part in parts if isinstance(part.result, GMM)})
-        _say(f"seed {last.seed}, {' and '.join(precisions)}, on {last.device}")
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
-    formula = cell.lstrip(" ").startswith(_FORMULA_STARTS) and not re.fullmatch(r"-\d+(\.\d+)?", cell)
-    return "'" + cell if formula else cell
+        say(f"seed {last.seed}, {' and '.join(precisions)}, on {last.device}")
 
 
 def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: str | None) -> None:
@@ -244,7 +221,7 @@ def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: st
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         writer = csv.writer(file)
         heading = ["file"] * many_files + ["row"] + ["name"] * named
-        heading += [] if group_by is None else [_as_text(group_by)]
+        heading += [] if group_by is None else [as_cell_text(group_by)]
         writer.writerow([*heading, "label", "probability"])
         for _, grouped in itertools.groupby(parts, lambda part: id(part.table)):
             own = list(grouped)
@@ -257,11 +234,13 @@ def _write_labels(path: Path, parts: list[_Part], many_files: bool, group_by: st
                     shares = part.result.predict_proba(part.values())
                     labels[part.rows] = shares.argmax(1)
                     chances[part.rows] = shares.max(1).astype(float).round(6)
-            fields: list[Any] = [[_as_text(str(own[0].file))] * count] * many_files + [range(1, count + 1)]
+            fields: list[Any] = [[as_cell_text(str(own[0].file))] * count] * many_files + [
+                range(1, count + 1)
+            ]
             if named:
-                fields.append(map(_as_text, table.row_names or [""] * count))
+                fields.append(map(as_cell_text, table.row_names or [""] * count))
             if table.groups is not None:
-                fields.append(map(_as_text, table.groups))
+                fields.append(map(as_cell_text, table.groups))
             writer.writerows(zip(*fields, labels, chances, strict=True))
 
 

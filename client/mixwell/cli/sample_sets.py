@@ -9,8 +9,8 @@ import numpy as np
 
 from mixwell.calls.jobs import Job
 from mixwell.cli.data_sets import DataSet, DataSets
-from mixwell.cli.fit_gmm import _as_text, _say
 from mixwell.cli.remote import Remote
+from mixwell.cli.table_text import as_cell_text, say
 from mixwell.connection import Connection
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.posterior import Posterior
@@ -121,22 +121,22 @@ def _print(summary: Any, outcomes: list[Outcome], seed: int) -> None:
     fits = [(data, result) for data, result in outcomes if isinstance(result, Posterior)]
     if fits:
         shown = summary[[*(x for x in ("file", "group", "variable") if x in summary), *FORMATS]].head(_ROWS)
-        _say(shown.to_string(index=False, formatters={name: x.format for name, x in FORMATS.items()}))
+        say(shown.to_string(index=False, formatters={name: x.format for name, x in FORMATS.items()}))
         if len(summary) > _ROWS:
-            _say(f"{len(summary) - _ROWS:,} more rows are not shown; --output and --json have them all.")
+            say(f"{len(summary) - _ROWS:,} more rows are not shown; --output and --json have them all.")
         first = fits[0][1]
-        _say(
+        say(
             f"\n{len(fits):,} fits, each {first.num_chains:,} chains of {first.num_draws:,} draws, "
             f"seed {seed}, on {first.device}"
         )
     warned = [(data, fit) for data, fit in fits if fit.warnings]
     for data, fit in warned[:_WARNED_SETS]:
-        _say("\n".join(f"warning: {_title(data)}: {warning}" for warning in fit.warnings))
+        say("\n".join(f"warning: {_title(data)}: {warning}" for warning in fit.warnings))
     if len(warned) > _WARNED_SETS:
-        _say(f"{len(warned) - _WARNED_SETS:,} more fits have warnings; --json has them all.")
+        say(f"{len(warned) - _WARNED_SETS:,} more fits have warnings; --json has them all.")
     for data, result in outcomes:
         if isinstance(result, MixwellError):
-            _say(f"error: {_title(data)}: {str(result).removeprefix(f'{data.file}: ')}")
+            say(f"error: {_title(data)}: {str(result).removeprefix(f'{data.file}: ')}")
 
 
 def _save(summary: Any, path: Path) -> None:
@@ -144,7 +144,7 @@ def _save(summary: Any, path: Path) -> None:
         if path.suffix.lower() == ".parquet":
             summary.to_parquet(path, index=False)
             return
-        texts = {x: summary[x].map(_as_text) for x in ("file", "group", "variable") if x in summary}
+        texts = {x: summary[x].map(as_cell_text) for x in ("file", "group", "variable") if x in summary}
         summary.assign(**texts).to_csv(path, index=False, encoding="utf-8-sig", errors="backslashreplace")
     except OSError as error:
         raise InvalidArgumentError(f"cannot write {path}: {error}") from None

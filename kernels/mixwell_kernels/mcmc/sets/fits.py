@@ -82,7 +82,9 @@ def fits_of(sampled: Sampled, sets: Sequence[DataSet], model: Model, plan: Plan)
                 warnings=warnings,
                 reparameterized=sampled.reparameterized[at],
                 log_evidences=sampled.log_evidences,
-                values={name: x[at][(..., *(slice(n) for n in shapes[name]))] for name, x in values.items()},
+                values={
+                    name: x[at][tuple(map(slice, [None, None, *shapes[name]]))] for name, x in values.items()
+                },
                 statistics={name: x[at] for name, x in typed.items()},
             )
         )
