@@ -43,7 +43,7 @@ class Settings:
     allow_unauthenticated: Annotated[bool, Option("--allow-unauthenticated", help=_OPEN)] = False
     ray: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help="Spread large work over this Ray cluster: HOST:PORT or auto."),
+        Option(metavar="ADDRESS", help="Spread large work over a Ray cluster: HOST:PORT, auto or local."),
     ] = None
     ray_device: Annotated[str, Option(help="What Ray's workers compute on: auto, cuda or cpu.")] = "auto"
     ray_split_rows: Annotated[
