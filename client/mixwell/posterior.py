@@ -15,6 +15,7 @@ from mixwell.draws import Draws, UnknownVariableError
 from mixwell.errors import InvalidArgumentError, MixwellError, PreconditionError, UnavailableError, emit
 from mixwell.given_draws import MissingParametersError, given_draws
 from mixwell.loo import Loo, compute_loo
+from mixwell.modeling.fingerprint import Fingerprint
 from mixwell.modeling.simulation import Fitted, Simulated
 from mixwell.modeling.simulators import simulator_of
 from mixwell.modeling.targets import Target
@@ -38,6 +39,7 @@ _UNLINKED = {
     "_chains": None,
     "_layout": None,
     "_target": None,
+    "_fingerprint": None,
     "_lost": "they were not loaded when the result was pickled or saved",
 }
 # What a file holds, besides labels and leave-one-out estimates. It has the names with no leading underscore.
@@ -59,6 +61,7 @@ class Posterior(Handle, Draws):
     log_evidence_error: float | None = None
     group_log_evidences: NDArray[np.float64] | None = None
     _target: Target | None = None
+    _fingerprint: Fingerprint | None = None  # of the target, as it was fitted
     _layout: Any = None  # a DrawsLayout; None once the result has been pickled or saved
     _on_server = True  # False if the result arrived whole, and no draws resource has its id
     _loos: Mapping[tuple[str, ...], Loo] = {}  # by the terms chosen; replaced, never changed in place
@@ -70,6 +73,7 @@ class Posterior(Handle, Draws):
         self._chains, self._thin = chains, 1
         if chains is not None:
             self._labels, self._target = chains._labels, chains._target
+            self._fingerprint = chains._fingerprint
         self._likelihoods: Arrays = {}
         self._lost = "the connection was closed first; call load() before closing it"
 
@@ -94,7 +98,20 @@ class Posterior(Handle, Draws):
 
     @functools.cached_property
     def _labels(self) -> export.Labels:
-        return export.Labels() if self._target is None else self._target._labels()
+        if self._target is None:
+            return export.Labels()
+        try:
+            self._require_fitted_data(self._target, "a label")
+        except PreconditionError:
+            return export.Labels()
+        return self._target._labels()
+
+    def _require_fitted_data(self, target: Target, call: str) -> None:
+        if self._fingerprint:
+            self._fingerprint.require_same_data(target, call)
+
+    def _warn_of_changed_code(self, target: Target, call: str) -> list[str]:
+        return emit(self._fingerprint.code_warnings(target, call)) if self._fingerprint else []
 
     def _describe(self, progress: bool | None = None) -> None:
         with waiting("Summary", progress):
@@ -191,6 +208,8 @@ class Posterior(Handle, Draws):
                 "result of the job that you submitted, or sample this target again"
             )
         else:
+            self._require_fitted_data(self._target, call)
+            self._warn_of_changed_code(self._target, call)
             with given_draws(self._transport, self._target, self._values) as draws:
                 yield draws.id
 
@@ -213,7 +232,10 @@ class Posterior(Handle, Draws):
                 "predict needs the target, which a result lacks if it was pickled, loaded or fetched by its "
                 "id; pass it as target="
             )
-        if simulator := simulator_of("target", target):
+        simulator, notes = simulator_of("target", target), []
+        if self._target is not None and target._functions() == self._target._functions():
+            notes = self._warn_of_changed_code(target, "predict")
+        if simulator:
             if coords := simulator.parameter_coords():
                 require_same_coords(self._labels.coords, coords)
             fitted = Fitted(self, self.num_chains * self.num_draws, self._likelihood_shapes)
@@ -227,7 +249,9 @@ class Posterior(Handle, Draws):
                 else "it is only a density, so return what you want from a Model's derived= function"
             )
             raise InvalidArgumentError(f"target has nothing to simulate and no derived value; {remedy}")
-        return Simulation(simulated, self.num_chains, seed)
+        simulation = Simulation(simulated, self.num_chains, seed)
+        simulation.warnings += notes
+        return simulation
 
     def load(self) -> Self:
         """Bring all draws and statistics to the client."""

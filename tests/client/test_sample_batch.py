@@ -134,6 +134,63 @@ def test_bits_do_not_depend_on_the_place_in_a_cohort(mw):
     assert_same_bits(run_small(mw, [targets[at] for at in order]), [wanted[at] for at in order])
 
 
+def test_a_set_whose_chains_miss_a_mode_is_told_so(mw):
+    def log_prob(m, y):
+        return {"m": d.Normal(0, 20).log_prob(m), "y": d.Normal((m - 10) ** 2 / 10, 0.2).log_prob(y)}
+
+    model = mx.Model(log_prob, {"m": mx.real()}, {"y": np.zeros(9)})
+    sets = [model.with_data(y=np.full(9, level)) for level in (-1.0, 10.0, 11.0)]
+    one, *two = mw.submit_sample_batch(sets, seed=1).result()
+    assert not one.warnings
+    for post in two:
+        assert post["m"].max() < 10 and "another mode" in post.warnings[0] and "mx.SMC()" in post.warnings[0]
+
+
+def test_a_result_knows_when_its_target_has_changed(mw):
+    noise, data = [0.7], rows_of(40)
+
+    def log_prob(beta, x, y):
+        return {
+            "beta": d.Normal(0, 30).log_prob(beta),
+            "y": d.Normal(beta[0] + beta[1] * x, noise[0]).log_prob(y),
+        }
+
+    (post,) = run_small(mw, [mx.Model(log_prob, {"beta": mx.real(2)}, data)])
+    data["y"] += 1
+    with pytest.raises(mx.PreconditionError, match="'y' changed"):
+        post.loo()
+    data["y"][:], noise[0] = rows_of(40)["y"], 3.0
+    with pytest.warns(mx.MixwellWarning, match="'noise', which changed after the fit"):
+        post.log_likelihood()
+
+
+@LONG
+def test_a_loop_of_set_data_is_refused(mw):
+    import pymc as pm
+
+    with pm.Model() as model:
+        pm.Normal("seen", pm.Normal("m", 0, 10), 1, observed=pm.Data("y", np.zeros(5)))
+        targets = []
+        for level in 1.0, 5.0:
+            pm.set_data({"y": np.full(5, level)})
+            targets.append(mx.from_pymc(model))
+    with pytest.raises(mx.InvalidArgumentError, match="with_data"):
+        mw.submit_sample_batch(targets)
+
+
+@LONG
+def test_a_row_count_that_is_rounded_down_is_not_padded_wrongly(mw):
+    def log_prob(m, y):
+        return {
+            "m": d.Normal(0, 30).log_prob(m),
+            "y": d.Normal(m, 1).log_prob(y[: len(y) // 100 * 100 or None]),
+        }
+
+    model = mx.Model(log_prob, {"m": mx.real()}, {"y": np.zeros(9)})
+    results = run_small(mw, [model.with_data(y=np.arange(rows) / 10) for rows in (20, 150, 200)])
+    np.testing.assert_allclose([post["m"].mean() for post in results], [0.95, 4.95, 9.95], atol=0.1)
+
+
 def test_variables_and_summaries_alone(mw):
     whole = run_small(mw, lines(SETS[:3]))
     for post, full in zip(run_small(mw, lines(SETS[:3]), variables="beta"), whole, strict=True):

@@ -142,6 +142,20 @@ def test_two_errors_cover_the_truth(mw):
     assert (np.abs(scores) < 2).mean() >= 0.88 and scores.std() > 0.6
 
 
+@pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=LONG) for seed in range(3, 7))])
+def test_a_spike_beside_a_slab(mw, seed):
+    def log_prob(b, y):
+        parts = d.Normal(0, torch.tensor([1e-4, 1])).log_prob(b) + np.log(0.5)
+        return {"b": parts.logsumexp(0), "y": d.Normal(b, 0.3).log_prob(y)}
+
+    target = mx.Model(log_prob, {"b": mx.real()}, {"y": [0.5]})
+    spike, slab = stats.norm.pdf(0.5, 0, [0.3, np.hypot(0.3, 1)]) / 2
+    post = mw.sample(target, sampler=mx.SMC(), seed=seed)
+    assert_evidence(post, np.log(spike + slab))
+    assert_means(np.abs(post["b"]) < 5e-4, spike / (spike + slab))
+    assert any("mode" in text for text in mw.sample(target, seed=seed).warnings)
+
+
 def test_an_improper_posterior_is_flagged(mw):
     target = mx.Model(lambda x: -((x[0] - x[1]) ** 2), {"x": mx.real(2)})
     assert any("improper" in text for text in mw.sample(target, sampler=mx.SMC(100), seed=1).warnings)

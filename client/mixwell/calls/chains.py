@@ -14,6 +14,7 @@ from mixwell.calls.vi import ViFit
 from mixwell.draws import Draws
 from mixwell.errors import InvalidArgumentError, LimitError, emit
 from mixwell.export import Labels
+from mixwell.modeling.fingerprint import code_fingerprint
 from mixwell.modeling.targets import Target, encode_target, encode_target_without_probe
 from mixwell.posterior import Posterior
 from mixwell.progress import progress_bar, waiting
@@ -54,6 +55,7 @@ class Chains(Handle):
     ) -> None:
         super().__init__(transport, message.resource.id, one_shot)
         self._target, self._labels = target, Labels() if target is None else target._labels()
+        self._fingerprint = None if target is None else code_fingerprint(target)
         self._warm_up_phase = "Tempering" if message.sampler == "smc" else "Warm-up"
         self.count, self.dim, self.seed = message.count, message.dim, message.seed
         self.device, self.path = message.execution.device, message.execution.path

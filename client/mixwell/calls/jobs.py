@@ -19,6 +19,7 @@ from mixwell.errors import (
     emit,
     error_for,
 )
+from mixwell.modeling.fingerprint import Fingerprint
 from mixwell.modeling.targets import Target
 from mixwell.posterior import Posterior
 from mixwell.progress import progress_bar
@@ -66,10 +67,12 @@ class Job(Handle):
         message: pb.Job,
         columns: Sequence[list[str]] = (),
         targets: Sequence[Target | MixwellError] = (),
+        fingerprints: Mapping[int, Fingerprint] | None = None,
     ) -> None:
         super().__init__(transport, message.resource.id)
         self._columns = columns  # of each data set, if they differ: the server keeps only shared names
         self._targets = targets  # or why one could not be sent
+        self._fingerprints = fingerprints
         self.seed = message.seed
 
     def status(self) -> JobStatus:
@@ -129,7 +132,11 @@ class Job(Handle):
                 return error_for(entry.error.code, entry.error.message)
             case "posterior":
                 values, stats = map(transport.arrays, (entry.posterior.variables, entry.posterior.statistics))
-                return Posterior._from_reply(transport, entry.posterior.description, values, stats, target)
+                posterior = Posterior._from_reply(
+                    transport, entry.posterior.description, values, stats, target
+                )
+                posterior._fingerprint = (self._fingerprints or {}).get(place)
+                return posterior
         raise PreconditionError(f"{self.id} is a kind of job that this client lacks; upgrade mixwell")
 
     def summary(self, timeout: float | None = None, *, progress: bool | None = None) -> "pandas.DataFrame":

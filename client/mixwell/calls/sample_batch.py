@@ -8,6 +8,7 @@ from mixwell.calls.jobs import Job
 from mixwell.calls.samplers import Sampler, encode_sampler
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.modeling.batches import TargetGroup, group_targets
+from mixwell.modeling.fingerprint import fingerprints
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.progress import waiting
 from mixwell.v1 import jobs_pb2 as pb
@@ -57,7 +58,10 @@ class SampleBatchCalls(Calls):
                 request.groups.extend(_encode_groups(groups, errors, send))
             request.refusals.update({place: str(error) for place, error in errors.items()})
             inputs = [errors.get(place, target) for place, target in enumerate(targets)]
-            return Job(self._transport, self._transport.call(request).job, targets=inputs)
+            job = self._transport.call(request).job
+        sent = [place for place in range(len(targets)) if place not in errors]
+        marks = dict(zip(sent, fingerprints(targets[place] for place in sent), strict=True))
+        return Job(self._transport, job, targets=inputs, fingerprints=marks)
 
 
 def _encode_groups(

@@ -75,6 +75,9 @@ class Model(SymbolicTarget):
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         return unconstrain_all(self.params, values)
 
+    def _functions(self) -> tuple[Any, ...]:
+        return self.log_prob, self.derived
+
     def _origin(self) -> Hashable:
         return id(self.log_prob), id(self.derived), tuple(self.params.items())
 

@@ -98,6 +98,7 @@ def group_targets(targets: Sequence[Target]) -> tuple[list[TargetGroup], dict[in
         except MixwellError as error:
             errors[place] = error
     for entries in by_origin.values():
+        _refuse_overwritten_data(entries)
         shared, alone = _sorted_by_template(entries, errors)
         groups += [TargetGroup([entry.place], targets[entry.place]) for entry in alone]
         for family in shared:
@@ -116,6 +117,21 @@ def _as_symbolic(place: int, target: Any) -> SymbolicTarget | None:
     if isinstance(target, Regression) and not any(isinstance(x, Uploaded) for x in (target.X, target.y)):
         return RegressionGraph(target)
     return target if isinstance(target, SymbolicTarget) else None
+
+
+def _refuse_overwritten_data(entries: list[_Entry]) -> None:
+    """As after a loop of `pm.set_data` and `from_pymc`, whose targets all hold the last data."""
+
+    def arrays(entry: _Entry) -> list[int]:
+        return [id(x) for x in entry.inputs.values() if isinstance(x, np.ndarray)]
+
+    for entry in (each for each in entries if each.target._is_outdated()):
+        for other in entries:
+            if other.target is not entry.target and arrays(entry) and arrays(other) == arrays(entry):
+                raise InvalidArgumentError(
+                    f"the data of targets[{entry.place}] changed after it was made, and are now those of "
+                    f"targets[{other.place}]; make one target, and the others from it with with_data"
+                )
 
 
 def _sorted_by_template(
@@ -142,7 +158,9 @@ def _sorted_by_template(
     families: dict[Hashable, list[_Members]] = defaultdict(list)
     for members in groups.values():
         operations = tuple(node.op for node in members.match.template.nodes)
-        families[bool(members.capacity), operations].append(members)
+        # A narrow type can overflow in the library, and then only its own probe may fail.
+        dtypes = tuple(x.dtype for x in members.entries[0].inputs.values() if isinstance(x, np.ndarray))
+        families[bool(members.capacity), operations, dtypes].append(members)
     return list(families.values()), alone
 
 

@@ -69,5 +69,9 @@ class SymbolicTarget(Target):
         """
         return False
 
+    def _is_outdated(self) -> bool:
+        """Whether its data have changed since it was last traced."""
+        return False
+
     def _note_shared(self, trace: SymbolicTrace) -> None:
         """Called when a batch finds that `trace` has this target's structure."""

@@ -49,6 +49,10 @@ class Target(ABC):
         """A front end's, if its library can run the model forward. Ask `simulator_of`, which knows all."""
         return None
 
+    def _functions(self) -> tuple[Any, ...]:
+        """The user's own, which may read globals."""
+        return ()
+
     def _labels(self) -> Labels:
         """Dims, coords and data for ArviZ, as of the last `_target_message`."""
         return Labels()

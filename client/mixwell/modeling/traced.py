@@ -129,8 +129,11 @@ class TracedModel(SymbolicTarget):
     def _labels(self) -> Labels:
         return (self._trace if self._digest else self._refresh()).labels
 
+    def _is_outdated(self) -> bool:
+        return bool(self._digest) and self._digest != self._current_digest()
+
     def _note_shared(self, trace: SymbolicTrace) -> None:
-        if self._digest and self._digest != self._current_digest():
+        if self._is_outdated():
             self._digest = b""  # its labels are those of earlier data
 
     def _own_check(self) -> OwnCheck:

@@ -38,12 +38,12 @@ class UserCode:
         for name, values in self._values.items():
             digest = hashlib.blake2b()
             for value in values:
-                digest.update(_content(value))
+                digest.update(content_of(value))
             digests[name] = digest.digest()
         return digests
 
     def may_branch_on_lengths(self, given_as_number: bool) -> bool:
-        """Whether the code has a length at hand, and takes a remainder or branches on a comparison."""
+        """Whether the code has a length at hand, and divides whole numbers or branches on a comparison."""
         has_length = given_as_number or any(_LENGTHS.intersection(code.co_names) for code in self._code)
         return has_length and any(map(_is_irregular, self._code))
 
@@ -111,11 +111,11 @@ def _parts(value: Any) -> list[Any]:
     return [attributes[key] for key in ("fn", "__wrapped__") if key in attributes]
 
 
-def _content(value: Any) -> bytes:
+def content_of(value: Any) -> bytes:
     """A container's own content is its length, since its parts are listed too."""
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame):
-        return b"".join(_content(label) + _content(column) for label, column in value.items())
+        return b"".join(content_of(label) + content_of(column) for label, column in value.items())
     if pandas and isinstance(value, pandas.Series):
         value = value.to_numpy()
     if isinstance(value, np.ndarray):
@@ -142,7 +142,7 @@ def _is_irregular(code: CodeType) -> bool:
     """Comparisons with text or of a number of axes do not count, and nor do those that only raise."""
     steps = [x for x in dis.get_instructions(code) if x.opname not in ("TO_BOOL", "EXTENDED_ARG")]
     for at, step in enumerate(steps):
-        if step.opname == "BINARY_OP" and step.argrepr in ("%", "%="):
+        if step.opname == "BINARY_OP" and step.argrepr in ("%", "%=", "//", "//="):
             return True
         if step.opname not in ("COMPARE_OP", "CONTAINS_OP") or "JUMP" not in steps[at + 1].opname:
             continue

@@ -37,7 +37,9 @@ def spread_of(target: Target) -> Spread:
     centres = np.zeros(target.dim) if target.start is None else target.start.astype(float)
     scales, is_stated = np.full(target.dim, USUAL_SCALE), np.zeros(target.dim, bool)
     for prior in location_scales(model):
-        if prior.term.role == "prior" and not (prior.location.varies or prior.scale.varies):
+        if prior.term.role == "prior" and not any(
+            x.varies or x.per_set for x in (prior.location, prior.scale)
+        ):
             span = slice(*span_of(prior.block) or ())
             location, scale = (model.host.fold(x).numpy().ravel() for x in (prior.location, prior.scale))
             new = np.isfinite(location + scale) & (scale != 0) & ~is_stated[span]
@@ -49,7 +51,7 @@ def _landmarks(model: Model) -> list[tuple[Span, Array]]:
     found: dict[Span, Array] = {}
     for node in ancestors(term.node for term in model.terms if term.role != "requirement"):
         for moving, fixed in (node.inputs, node.inputs[::-1]) if node.op is Op.ADD else ():
-            if fixed.varies or fixed.literal is not None or not moving.varies:
+            if fixed.varies or fixed.per_set or fixed.literal is not None or not moving.varies:
                 continue
             sign, core = -1, moving.core
             if core.op is Op.MUL and -1 in (x.literal for x in core.inputs):

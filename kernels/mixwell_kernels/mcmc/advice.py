@@ -133,7 +133,7 @@ def summary_warnings(
         remedy = (
             "Raise particles in mx.SMC(...), or chains."
             if particles
-            else "Take more draws, or pass until_ess."
+            else "Take more draws, or pass until_ess to sample."
         )
         warnings.append(
             f"The effective sample size is as low as {size[few].min():.0f} for {listed(few, -size)}; "

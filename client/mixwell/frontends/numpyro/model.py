@@ -90,6 +90,9 @@ class NumPyroModel(TracedModel):
         given = dict(zip(arguments.positional, arguments.args, strict=True)) | arguments.kwargs
         return {name: given.get(name) for name in arguments.names}
 
+    def _functions(self) -> tuple[Any, ...]:
+        return (self._source.fn,)
+
     def _simulator(self) -> NumPyroSimulator:
         return NumPyroSimulator(self)
 

@@ -19,8 +19,10 @@ struct ClimbArgs {
   double* points;        // (blocks, dim)
   const double* values;  // at the points
   const double* slopes;
-  const double* anchor;  // (dim): a start with no density is drawn towards it
-  const double* scales;  // (dim): the usual width of a mode
+  // Each run of `set_size` climbs has a row of these two.
+  const double* anchors;  // a start with no density is drawn towards it
+  const double* scales;   // the usual width of a mode
+  i64 set_size;
   i64 dim;
   double tolerance;      // the rise that is not worth another step
 };
@@ -28,13 +30,14 @@ struct ClimbArgs {
 struct Space {
   const ClimbArgs& a;
   double* rows;
+  const double* scales;
 
   MW_INLINE double* best() const { return rows; }
   MW_INLINE double* gradient() const { return rows + a.dim; }
   MW_INLINE double* direction() const { return rows + 2 * a.dim; }
   MW_INLINE double* move(int pair) const { return rows + (3 + 2 * (pair % MEMORY)) * a.dim; }
   MW_INLINE double* fall(int pair) const { return move(pair) + a.dim; }
-  MW_INLINE double preconditioner(i64 j) const { return a.scales[j] * a.scales[j]; }
+  MW_INLINE double preconditioner(i64 j) const { return scales[j] * scales[j]; }
   template <class Visit> MW_INLINE void each(Visit visit) const {
     for (i64 j = Block::lane(); j < a.dim; j += THREADS) visit(j);
   }
@@ -45,7 +48,8 @@ MW_KERNEL(climb, ClimbArgs, THREADS) {
   Climb c = reinterpret_cast<Climb*>(a.climbs)[number];
   Block::sync();
   if (c.done) return;
-  const Space space{a, a.vectors + number * (3 + 2 * MEMORY) * a.dim};
+  const i64 row = number / a.set_size * a.dim;
+  const Space space{a, a.vectors + number * (3 + 2 * MEMORY) * a.dim, a.scales + row};
   double *point = a.points + slot * a.dim, *best = space.best(), *gradient = space.gradient();
   const double *slopes = a.slopes + slot * a.dim, value = a.values[slot];
 
@@ -58,7 +62,7 @@ MW_KERNEL(climb, ClimbArgs, THREADS) {
   Block::sum_each(sums);
   const bool usable = mw::is_finite(value + sums[0]);
   if (!c.steps && !usable) {
-    space.each([&](i64 j) { point[j] = a.anchor[j] + (point[j] - a.anchor[j]) / 4; });
+    space.each([&](i64 j) { point[j] = a.anchors[row + j] + (point[j] - a.anchors[row + j]) / 4; });
     return;
   }
 

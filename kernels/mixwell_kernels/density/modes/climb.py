@@ -18,7 +18,7 @@ _MEMORY = 6
 _MOST_TRIALS = 150
 _QUEUED_TRIALS = 10  # between looks at which climbs have ended
 _TOLERANCE = 1e-3  # nats
-_SAME_PEAK = 0.5  # in the scales
+_SAME_PEAK, _SAME_NATS = 0.5, 1.0  # in the scales, and in height: a spike can stand close to a wide peak
 _THREADS = {True: 128, False: 1}
 VECTORS = 5 + 2 * _MEMORY  # that each climb holds
 
@@ -37,6 +37,14 @@ def prepare_climb(backend: Backend) -> Future[Kernel]:
     return compile_in_background(backend, program(backend.gpu), "climb")
 
 
+class Ends(NamedTuple):
+    """Where climbs ended. Each has leading axes of data sets and of their climbs."""
+
+    points: Array
+    heights: Array  # -inf where a climb never found a density
+    reached: NDArray[np.bool_]
+
+
 def climb(
     density: Density, starts: Array, anchor: Array, scales: Array, evaluations: float
 ) -> Generator[None, None, list[Peak]]:
@@ -44,33 +52,50 @@ def climb(
 
     `anchor` is a point with a density. It stops soon after `evaluations`, over all climbs.
     """
-    backend, (count, dim) = density.backend, starts.shape
-    given = torch.from_numpy(np.vstack([anchor, scales, starts])).to(backend.device)
-    points, climbs = given[2:], given.new_zeros(count, len(CLIMB_FIELDS))
-    vectors, active = given.new_empty(count, 3 + 2 * _MEMORY, dim), torch.arange(count, device=given.device)
-    fixed = {"climbs": climbs, "vectors": vectors, "anchor": given[0], "scales": given[1]}
+    ends = yield from climb_sets(density, starts[None], anchor[None], scales[None], evaluations)
+    (found,), (heights,), (reached,) = ends
+    left, peaks = np.argsort(-heights, kind="stable")[: np.isfinite(heights).sum()], []
+    while len(left):
+        same = is_same_peak(found[left], found[left[0]], scales) & (
+            heights[left[0]] - heights[left] < _SAME_NATS
+        )
+        same[0] = True
+        peaks.append(Peak(found[left[0]], heights[left[0]], bool(reached[left[same]].any())))
+        left = left[~same]
+    return peaks
+
+
+def is_same_peak(points: Array, others: Array, scales: Array) -> NDArray[np.bool_]:
+    return np.linalg.norm((points - others) / scales, axis=-1) < _SAME_PEAK
+
+
+def climb_sets(
+    density: Density, starts: Array, anchors: Array, scales: Array, evaluations: float
+) -> Generator[None, None, Ends]:
+    """From starts shaped (sets, climbs, dim). With several sets, ended climbs keep their places."""
+    backend, (sets, size, dim), count = density.backend, starts.shape, starts[..., 0].size
+    given = torch.from_numpy(np.vstack([anchors, scales, *starts])).to(backend.device)
+    points, climbs = given[2 * sets :], given.new_zeros(count, len(CLIMB_FIELDS))
+    vectors, active = given.new_zeros(count, 3 + 2 * _MEMORY, dim), torch.arange(count, device=given.device)
+    fixed = {"climbs": climbs, "vectors": vectors, "anchors": given[:sets], "scales": given[sets : 2 * sets]}
     kernel, trials = backend.kernel(program(backend.gpu), "climb"), 0
     while len(active) and trials < _MOST_TRIALS and evaluations > 0:
         values, slopes = points.new_empty(len(active)), torch.empty_like(points)
         decide = kernel.bind(
             len(active), _THREADS[backend.gpu], **fixed,
             active=active, points=points, values=values, slopes=slopes, dim=dim, tolerance=_TOLERANCE,
+            set_size=size,
         )  # fmt: skip
-        queued = min(_QUEUED_TRIALS, 1 + density.points_between_checks // len(active))
+        # How long a set climbs must not depend on how many climb with it.
+        queued = min(_QUEUED_TRIALS, 1 + density.points_between_checks // size)
         for _ in range(queued):
             density.evaluate_into(points, values, slopes)
             decide()
         trials, evaluations = trials + queued, evaluations - queued * len(active)
         going = (climbs[active, CLIMB_FIELDS.index("done")] == 0).nonzero()[:, 0]
-        active, points = active[going], points[going]
+        if sets == 1 or not len(going):
+            active, points = active[going], points[going]
         yield
-    ended = dict(zip(CLIMB_FIELDS, climbs.T.cpu().numpy(), strict=True))
-    found = vectors[:, 0].cpu().numpy()
-    left = np.flatnonzero(ended["steps"])
-    left, peaks = left[np.argsort(-ended["height"][left], kind="stable")], []
-    while len(left):
-        same = np.linalg.norm((found[left] - found[left[0]]) / scales, axis=1) < _SAME_PEAK
-        same[0] = True
-        peaks.append(Peak(found[left[0]], ended["height"][left[0]], bool(ended["done"][left[same]].any())))
-        left = left[~same]
-    return peaks
+    ended = dict(zip(CLIMB_FIELDS, climbs.T.cpu().numpy().reshape(-1, sets, size), strict=True))
+    heights = np.where(ended["steps"] > 0, ended["height"], -np.inf)
+    return Ends(vectors[:, 0].cpu().numpy().reshape(starts.shape), heights, ended["done"] > 0)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -44,6 +44,12 @@ class MissedModes(NamedTuple):
     share: float  # of all mass; more likely too low than too high
     coordinate: str  # in which the heaviest lies furthest from the draws
 
+    def chain_warning(self) -> str:
+        return (
+            f"A search from starts as wide as the prior found {self}, which the chains have missed, so do "
+            "not trust these draws. Use sampler=mx.SMC(), which weighs separate modes."
+        )
+
     def __str__(self) -> str:
         modes = "another mode" if self.number == 1 else f"{self.number} other modes"
         share = f"about {self.share:.0%}" if self.share < 0.99 else "nearly all"
@@ -57,6 +63,11 @@ class Findings(NamedTuple):
 
 def search_bytes(dim: int) -> int:
     return 8 * VECTORS * max(_START_ELEMENTS, _FEWEST_STARTS * dim) * (dim <= MAX_DIM)
+
+
+def hopeless_height(usual: Any, dim: int) -> Any:
+    """Below it, a peak cannot have much mass beside draws whose log densities are usually that."""
+    return usual - _HOPELESS_NATS - 3 * dim
 
 
 def find_peaks(
@@ -82,7 +93,7 @@ def weigh_modes(
 ) -> Generator[None, None, Findings]:
     """It yields between launches."""
     peaks = yield from find_peaks(density, spread, known, seed, evaluations)
-    floor = np.median(known.log_densities) - _HOPELESS_NATS - 3 * density.target.dim
+    floor = hopeless_height(np.median(known.log_densities), density.target.dim)
     peaks = [peak for peak in peaks if peak.height > floor]
     if len(peaks) < 2:
         return Findings(len(peaks))

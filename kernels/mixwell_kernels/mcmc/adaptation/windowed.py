@@ -134,10 +134,7 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
         assert kept.draws is not None and kept.statistics is not None
         heights = kept.statistics[..., COLUMN["lp"]]
         if missed := (yield from search_for_modes(chains, kept.draws, heights, gradients_taken)):
-            state.warnings.append(
-                f"A search from starts as wide as the prior found {missed}, which the chains have missed, "
-                "so do not trust these draws. Use sampler=mx.SMC(), which weighs separate modes."
-            )
+            state.warnings.append(missed.chain_warning())
 
 
 def _standardizing_windows(chains: Chains, windows: list[Window]) -> set[int]:

@@ -13,6 +13,7 @@ import torch
 from mixwell_kernels.compiler.graph.interpret import DependsOnSetError
 from mixwell_kernels.density.choice import compile_for_points
 from mixwell_kernels.density.fused.sets import SetDensity
+from mixwell_kernels.density.modes.climb import prepare_climb
 from mixwell_kernels.density.precision import likely_dtype
 from mixwell_kernels.errors import CheckCancelled, InputError
 from mixwell_kernels.mcmc.chains import Chains
@@ -85,6 +86,7 @@ def _template(group: Group, plan: Plan, backend: Backend) -> Template | None:
             _first_density(group, template, x) for x in (likely_dtype(plan.precision, backend), torch.float64)
         )
         likely.prepare(FusedDriver.kernel(plan.sampler))
+        prepare_climb(backend)
         for density in exact, likely:
             density.prepare(density.evaluate_kernel)
     return template

@@ -42,7 +42,7 @@ class Cohort:
     ) -> None:
         backend, dim = template.backend, template.target.dim
         self.template, self.plan, self.dtype, self.sets = template, plan, dtype, len(seeds)
-        self._check_cancelled, self._copies = check_cancelled, torch.arange(room) % self.sets
+        self.check_cancelled, self._copies = check_cancelled, torch.arange(room) % self.sets
         self._exact = self._density = SetDensity(template.inner, backend, template.team, torch.float64, data)
         self._exact.prepare(self._exact.evaluate_kernel)
         if dtype != torch.float64:
@@ -66,6 +66,15 @@ class Cohort:
             torch.ones_like(self.positions).flatten(0, 1), none, none[..., 0]
         )  # scales by chain
         self.iteration, self.warmed_up = 0, False
+
+    def exact_density(self, only: int | None = None) -> SetDensity:
+        """Over the inner coordinates as they are now: of all data sets, or of one."""
+        density, chosen = self._exact, slice(None) if only is None else slice(only, only + 1)
+        if only is not None:
+            data = {node: values[chosen] for node, values in density.data.items()}
+            density = SetDensity(density.target, density.backend, density.team, density.dtype, data)
+        density.tune(self.tuned[chosen])
+        return density
 
     def padded(self, by_item: torch.Tensor) -> torch.Tensor:
         """From a kernel's result, whose first axis has the points or chains of one set after another."""
@@ -124,7 +133,7 @@ class Cohort:
             self._density, Run(state, accepted, sampler, iterations, 1, tuners, None, self._seeds)
         ):
             traces.append(trace)
-            self._check_cancelled()
+            self.check_cancelled()
         self.positions, self.iteration = self.padded(positions), state.iteration
         return join_traces(traces)
 

@@ -28,8 +28,8 @@ class Sampled:
     seeds: Sequence[int]
     reparameterized: Sequence[list[str]]
     warnings: Sequence[list[str]]
-    log_evidences: list[float] = field(default_factory=list)  # these two only from one set's own chains
-    modes: int = 0
+    modes: Sequence[int]
+    log_evidences: list[float] = field(default_factory=list)  # of SMC, which takes one set at a time
 
 
 def fits_of(sampled: Sampled, sets: Sequence[DataSet], model: Model, plan: Plan) -> list[Fit]:
@@ -65,7 +65,7 @@ def fits_of(sampled: Sampled, sets: Sequence[DataSet], model: Model, plan: Plan)
         if doubtful[at]:
             named = advice.row_names(shapes)
             warnings += advice.summary_warnings(
-                tables[at, rows], varies[at, rows], named, plan.draws, particles, sampled.modes
+                tables[at, rows], varies[at, rows], named, plan.draws, particles, sampled.modes[at]
             )
         fits.append(
             Fit(

@@ -11,6 +11,7 @@ from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.sets.cohort import Cohort
 from mixwell_kernels.mcmc.sets.entries import DataSet
 from mixwell_kernels.mcmc.sets.fits import Sampled, fits_of
+from mixwell_kernels.mcmc.sets.other_modes import search_for_modes
 from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_kernels.mcmc.sets.template import Template
 from mixwell_kernels.mcmc.sets.warm_up import warm_up
@@ -73,6 +74,7 @@ def _sample(cohort: Cohort, sets: Sequence[DataSet], seeds: list[int]) -> list[F
     assert trace.draws is not None and trace.statistics is not None
     errors = cohort.float32_errors().tolist() if cohort.dtype == torch.float32 else [0.0] * count
     shape = count, plan.chains, plan.draws
+    findings = search_for_modes(cohort, trace)
     points, log_jacobians = cohort.to_user(trace.draws.view(count, -1, template.target.dim).double())
     statistics = trace.statistics.view(count, plan.chains * plan.draws, -1)
     statistics[..., COLUMN["lp"]] -= log_jacobians
@@ -89,7 +91,11 @@ def _sample(cohort: Cohort, sets: Sequence[DataSet], seeds: list[int]) -> list[F
         path="fused",
         seeds=seeds,
         reparameterized=[standardization.names(tuned[at]) if standardization else [] for at in range(count)],
-        warnings=[[_ROUNDING] * (error > _WARNED_ERROR) for error in errors],
+        warnings=[
+            [_ROUNDING] * (error > _WARNED_ERROR) + ([found.missed.chain_warning()] if found.missed else [])
+            for error, found in zip(errors, findings, strict=True)
+        ],
+        modes=[found.modes for found in findings],
     )
     fits = fits_of(sampled, sets, model, plan)
     return [fit if error <= 1 or is_forced else None for fit, error in zip(fits, errors, strict=True)]
@@ -127,6 +133,6 @@ def sample_alone(
         reparameterized=[state.reparameterized],
         warnings=[state.warnings + chains.precision_warnings()],
         log_evidences=state.log_evidences,
-        modes=state.modes,
+        modes=[state.modes],
     )
     return fits_of(sampled, [each], target.model, plan)[0]

@@ -9,7 +9,9 @@ from mixwell_kernels.compiler.graph.check import wrong_indices
 from mixwell_kernels.compiler.graph.interpret import DependsOnSetError
 from mixwell_kernels.density.fused.density import FusedDensity, choose_team
 from mixwell_kernels.density.spec import TargetSpec
+from mixwell_kernels.density.spread import spread_of
 from mixwell_kernels.density.standardization import Standardization
+from mixwell_kernels.density.target import Target
 from mixwell_kernels.mcmc.sampler import Sampler
 from mixwell_kernels.runtime import Backend
 
@@ -29,6 +31,9 @@ class Template:
         self.standardization = Standardization.of(self.target) if sampler.standardizes else None
         self.inner = self.standardization.inner if self.standardization else self.target
         self.team = 1
+        # Without the first data set's start, on which the others must not depend.
+        spans = [each.span for each in self.standardization.hierarchies] if self.standardization else []
+        self.spread = spread_of(Target(self.target.model)).standard_in(spans)
 
     @classmethod
     def of(

@@ -52,24 +52,24 @@ class Jumps:
     def __init__(self, modes: list[Gaussian], device: torch.device) -> None:
         roots = np.stack([(mode.place(np.eye(len(mode.mean))) - mode.mean) for mode in modes])
         parts = [mode.mean for mode in modes], roots, np.linalg.inv(roots), [x.log_volume for x in modes]
-        self._means, self._roots, self._whiteners, self._log_volumes = (
+        self.means, self._roots, self._whiteners, self._log_volumes = (
             torch.from_numpy(np.array(part)).to(device) for part in parts
         )
 
     def _locate(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each point's mode, and its place there as standard scores."""
-        scores = (points @ self._whiteners).sub_(self._means[:, None] @ self._whiteners)
+        scores = (points @ self._whiteners).sub_(self.means[:, None] @ self._whiteners)
         modes = torch.linalg.vector_norm(scores, dim=2).argmin(0)
         return modes, scores.take_along_dim(modes[None, :, None], 0)[0]
 
     def propose(self, points: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         """Also the log Jacobians, or -inf where the way back would be another."""
-        parts = [self._propose(x, generator) for x in points.split(_ELEMENTS // self._means.numel())]
+        parts = [self._propose(x, generator) for x in points.split(_ELEMENTS // self.means.numel())]
         return torch.cat([x for x, _ in parts]), torch.cat([x for _, x in parts])
 
     def _propose(self, points: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
-        count, (sources, scores) = len(self._means), self._locate(points)
+        count, (sources, scores) = len(self.means), self._locate(points)
         goals = (sources + torch.empty_like(sources).random_(1, count, generator=generator)) % count
-        points = (scores @ self._roots).take_along_dim(goals[None, :, None], 0)[0] + self._means[goals]
+        points = (scores @ self._roots).take_along_dim(goals[None, :, None], 0)[0] + self.means[goals]
         log_jacobians = self._log_volumes[goals] - self._log_volumes[sources]
         return points, log_jacobians.where(self._locate(points)[0] == goals, -math.inf)

@@ -21,6 +21,7 @@ _LEAST_RISE = 1e-30
 _BISECTIONS = 12
 _USUAL_TIME = 2.3  # in moves: the autocorrelation time of the log-likelihood on a normal target
 _SLOWEST_PACE = 0.1
+_MODE_GROWTH, _LEAST_LIMIT = 0.25, 1e-3  # in nats for each rise, and of a leg
 _TUNING_LENGTH = 0.33
 _PRECISION_PERIOD = 32  # temperatures
 _TEMPERING_TOLERANCE = 0.05  # of float32. The last weights come from float64.
@@ -67,6 +68,8 @@ class Tempering:
         mover, reached, left, count = self._mover, 0.0, 1.0, 0
         # A length of the path, in standard deviations, narrows a coordinate by about that over sqrt(2 dim).
         period = since_tuning = _TUNING_LENGTH * min(max(math.sqrt(mover.chains.target.dim), 2), 5)
+        # A mode that the pilot has not yet reached must not outgrow the jumps that fill it.
+        limit = max(_MODE_GROWTH / self._mode_gap(end - start), _LEAST_LIMIT)
         earlier = None  # the pilot's slopes before its last move
         while left:
             slopes = _usable(mover.evaluate(end - start, mover.state.positions)[0])
@@ -77,7 +80,7 @@ class Tempering:
             # Particles lag behind by all the rises that their moves have not yet forgotten. A lag of over
             # a standard deviation would bias every group alike, so slow moves get small rises.
             pace = min(max(_USUAL_TIME * (1 - memory) / (1 + memory), _SLOWEST_PACE), 1) ** 2
-            rise = next_rise(both[0], left, self._sampler.target_ess**pace)
+            rise = next_rise(both[0], left if left < 1.5 * limit else limit, self._sampler.target_ess**pace)
             if is_last and left - rise < _FLAT and (rise < left) and not self.warnings:
                 self.warnings.append(
                     "The particles kept spreading as the reference faded, so the posterior may be improper, "
@@ -96,7 +99,7 @@ class Tempering:
                 since_tuning = 0
             if is_last and thorough:
                 mover.standardize()
-            if self._jumps and (thorough or not left):
+            if self._jumps and (thorough or not left or rise == limit):
                 mover.jump(self._jumps, self.generator)
             yield from mover.tuned_move(self._sampler.moves, thorough)
             count, self.temperatures = count + 1, self.temperatures + 1
@@ -108,6 +111,14 @@ class Tempering:
                     f"SMC did not reach the posterior in {MAX_TEMPERATURES:,} temperatures; lower "
                     "target_ess, give the model priors nearer to its posterior, or use the default sampler"
                 )
+
+    def _mode_gap(self, direction: torch.Tensor) -> float:
+        """How differently the modes' log densities change along a leg."""
+        if not self._jumps:
+            return 1e-9
+        slopes = self._mover.evaluate(direction, self._mover.to_inner(self._jumps.means))[0].cpu().numpy()
+        finite = slopes[np.isfinite(slopes)]
+        return float(np.ptp(finite) if len(finite) else 0) + 1e-9
 
     def _resample(self, log_weights: torch.Tensor) -> torch.Tensor:
         """Systematically, in each group, whose mean weight goes into its evidence. Returns the parents."""
