@@ -47,7 +47,7 @@ def find_modes(
 
 
 class Jumps:
-    """Between two or more modes. A point belongs to the nearest, in that mode's own units."""
+    """Between two or more modes. A point belongs to the one whose approximation is highest there."""
 
     def __init__(self, modes: list[Gaussian], device: torch.device) -> None:
         roots = np.stack([(mode.place(np.eye(len(mode.mean))) - mode.mean) for mode in modes])
@@ -59,7 +59,7 @@ class Jumps:
     def _locate(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each point's mode, and its place there as standard scores."""
         scores = (points @ self._whiteners).sub_(self.means[:, None] @ self._whiteners)
-        modes = torch.linalg.vector_norm(scores, dim=2).argmin(0)
+        modes = (scores.square().sum(2) / 2 + self._log_volumes[:, None]).argmin(0)
         return modes, scores.take_along_dim(modes[None, :, None], 0)[0]
 
     def propose(self, points: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
