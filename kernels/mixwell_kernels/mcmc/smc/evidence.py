@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 _TRUSTED_SCATTER = 0.7  # of the groups' log evidences
+_LEAST_GAIN = 2.0  # in scatter. A closer choice would favour the estimate whose error is understated.
+_MOST_ERRORS_APART = 5.0
 
 
 class Evidence(NamedTuple):
@@ -27,6 +29,16 @@ def pooled_evidence(log_evidences: Sequence[float]) -> Evidence:
     scatter = max(ratios.std(ddof=1) / ratios.mean(), logs.std(ddof=1))
     widening = special.stdtrit(count - 1, special.ndtr(2)) / 2
     return Evidence(estimate, float(widening * scatter / math.sqrt(count)))
+
+
+def better_evidences(tempered: list[float], bridged: list[float]) -> list[float]:
+    """The bridge's, if they scatter much less and agree with a tempering that can be trusted."""
+    if evidence_warnings(tempered) or not np.isfinite(bridged).all():
+        return tempered
+    first, second = pooled_evidence(tempered), pooled_evidence(bridged)
+    error = first.log_evidence_error
+    agree = abs(first.log_evidence - second.log_evidence) < _MOST_ERRORS_APART * error
+    return bridged if agree and _LEAST_GAIN * second.log_evidence_error < error else tempered
 
 
 def evidence_warnings(log_evidences: Sequence[float]) -> list[str]:

@@ -62,6 +62,9 @@ class Jumps:
         modes = (scores.square().sum(2) / 2 + self._log_volumes[:, None]).argmin(0)
         return modes, scores.take_along_dim(modes[None, :, None], 0)[0]
 
+    def modes_of(self, points: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self._locate(x)[0] for x in points.split(_ELEMENTS // self.means.numel())])
+
     def propose(self, points: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         """Also the log Jacobians, or -inf where the way back would be another."""
         parts = [self._propose(x, generator) for x in points.split(_ELEMENTS // self.means.numel())]

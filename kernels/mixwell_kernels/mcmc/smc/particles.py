@@ -144,7 +144,7 @@ class Particles(Chains):
                 due = int(tempering.progress * iterations) - done
                 done, gradients, state.iteration = done + due, gradients + trace.steps, state.iteration + due
                 yield Trace(due, trace.steps)
-            log_evidences = tempering.log_evidences[1:].tolist()
+            log_evidences = tempering.final_evidences()
             population = mover.population(tempering.last, log_evidences, state.iteration + iterations - done)
             particles, heights = population.particles, population.statistics[..., COLUMN["lp"]]
             scales = particles[0].double().std(0) if self._path.standardization else None

@@ -11,6 +11,8 @@ from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.precision import SAMPLING_TOLERANCE
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.mcmc.samplers.smc import Smc
+from mixwell_kernels.mcmc.smc.bridge import MAX_BRIDGE_DIM, FittedNormals, bridged_evidences
+from mixwell_kernels.mcmc.smc.evidence import better_evidences, pooled_evidence
 from mixwell_kernels.mcmc.smc.jumps import Jumps, find_modes
 from mixwell_kernels.mcmc.smc.mover import Mover
 from mixwell_kernels.mcmc.trace import Trace, with_empty_traces
@@ -63,6 +65,26 @@ class Tempering:
         order = torch.from_numpy(self._random.permutation(mover.shape[1])).to(points.device)
         state.positions = state.positions.view(*mover.shape, -1)[:, order].flatten(0, 1)
         self.last = yield from mover.move(FINAL_MOVES * self._sampler.moves, keep=True)
+
+    def final_evidences(self) -> list[float]:
+        """Of each group but the pilot, after `run`."""
+        mover, tempered = self._mover, self.log_evidences[1:].tolist()
+        if mover.chains.target.dim > MAX_BRIDGE_DIM:
+            return tempered
+        particles = mover.state.positions.double().view(*mover.shape, -1)
+        pilot = particles[0]
+        modes = self._jumps.modes_of(mover.to_user(pilot)[0]) if self._jumps else torch.zeros(len(pilot))
+        if not (normals := FittedNormals(pilot.cpu(), modes.cpu())).components:
+            return tempered
+
+        def log_posterior(inner: torch.Tensor) -> torch.Tensor:
+            points, log_jacobians = mover.to_user(inner)
+            return _usable(self._exact.evaluate(points)[0] + log_jacobians)
+
+        guess = pooled_evidence(tempered).log_evidence
+        return better_evidences(
+            tempered, bridged_evidences(log_posterior, particles[1:], normals, guess, self.generator)
+        )
 
     def _leg(self, start: torch.Tensor, end: torch.Tensor, is_last: bool) -> Generator[Trace, None, None]:
         mover, reached, left, count = self._mover, 0.0, 1.0, 0
