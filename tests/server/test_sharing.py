@@ -22,7 +22,7 @@ def test_long_work_gets_time_slices_in_order_and_a_stalled_holder_loses_its_slot
 
     def work(name):
         for _ in range(10):
-            slices.acquire(name, lambda: None)
+            slices.acquire(name, "ada", lambda: None)
             inside.add(name)
             order.append(name)
             time.sleep(0.005)
@@ -31,7 +31,7 @@ def test_long_work_gets_time_slices_in_order_and_a_stalled_holder_loses_its_slot
         slices.release(name)
 
     for stalled in "ab":
-        slices.acquire(stalled, lambda: None)
+        slices.acquire(stalled, "ada", lambda: None)
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(6)))
     assert max(most) == 2 and set(order[:12]) == set(range(6))

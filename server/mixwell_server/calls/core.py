@@ -1,14 +1,17 @@
 """What all calls share, and which of them may start. A call starts at once, or is refused."""
 
+import contextlib
+import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mixwell.errors import LimitError, UnavailableError
 from mixwell_kernels.runtime import Backend
 from mixwell_server.base.faults import Faults
-from mixwell_server.base.limits import MAX_OPEN_CALLS, MAX_OWNER_CALLS
+from mixwell_server.base.limits import MAX_OPEN_CALLS, MAX_OWNER_CALLS, MAX_WAITING_CALLS
 from mixwell_server.base.time_slices import TimeSlices
 from mixwell_server.calls.ledger import Ledger
 from mixwell_server.cluster.pool import Hardware, Pool
@@ -21,6 +24,7 @@ from mixwell_server.store.folder import Store
 
 STOPPING = "the server is stopping; repeat the request once it is back"
 _SPARE_CALLS = 32  # beyond the limits, for calls that end work or free memory
+_FEW_CALLS = 8  # the last eighth of the server's open calls is for owners who have fewer
 
 
 class Admission:
@@ -29,16 +33,19 @@ class Admission:
         self.calls: set[Any] = set()  # the open ones' transactions
         self.last_end = 0.0  # of any call, by `time.monotonic`
         self._by_owner: defaultdict[str, set[object]] = defaultdict(set)
+        self._waiting = Counter[str]()
+        self._lock = threading.Lock()
         self._faults = faults
 
     def admit(self, call: object, owner: str, frees: bool = False) -> None:
         if self.stopping or self._faults.fatal:
             raise UnavailableError(STOPPING)
         own, spare = self._by_owner[owner], _SPARE_CALLS * frees
-        if len(own) >= MAX_OWNER_CALLS + spare or len(self.calls) >= MAX_OPEN_CALLS + spare:
+        kept_back = 0 if frees or len(own) < _FEW_CALLS else MAX_OPEN_CALLS // 8
+        if len(own) >= MAX_OWNER_CALLS + spare or len(self.calls) >= MAX_OPEN_CALLS + spare - kept_back:
             raise LimitError(
                 f"you have {len(own):,} calls open and the server has {len(self.calls):,}; the limits are "
-                f"{MAX_OWNER_CALLS:,} and {MAX_OPEN_CALLS:,}. Try again when some have ended"
+                f"{MAX_OWNER_CALLS:,} and {MAX_OPEN_CALLS - kept_back:,}. Try again when some have ended"
             )
         own.add(call)
         self.calls.add(call)
@@ -47,6 +54,30 @@ class Admission:
         self.calls.discard(call)
         self._by_owner[owner].discard(call)
         self.last_end = time.monotonic()
+
+    @contextlib.contextmanager
+    def waiting_place(self, owner: str, resource_id: str) -> Iterator[None]:
+        """So that calls which wait for one busy resource cannot use up their owner's open calls."""
+        with self._lock:
+            if self._waiting[owner] >= MAX_WAITING_CALLS:
+                raise LimitError(
+                    f"{resource_id} is busy, and {MAX_WAITING_CALLS} of your calls, the limit, are waiting "
+                    "for resources; try again later"
+                )
+            self._waiting[owner] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waiting[owner] -= 1
+
+
+def _slots(hardware: Hardware) -> int:
+    """Launches queue on a GPU, so a second slot would double a short call's wait. But with a cluster, a
+    holder may only be waiting for its workers."""
+    if hardware.backend.gpu:
+        return 2 if hardware.cluster else 1
+    return max(2, hardware.backend.processors // 4)
 
 
 class Core:
@@ -58,7 +89,7 @@ class Core:
         self.registry = Registry(self.hardware, self.store, retention)
         self.ledger = Ledger(self.store)
         self.recent_targets = RecentTargets()
-        self.time_slices = TimeSlices(2 if backend.gpu else max(2, backend.processors // 4))
+        self.time_slices = TimeSlices(_slots(self.hardware))
         self.faults = Faults(backend)
         self.admission = Admission(self.faults)
         self.runner = Runner(self.registry, self.time_slices, self.faults)

@@ -5,13 +5,11 @@ without this one's record, and after a crash a retry would take effect twice.
 """
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mixwell.errors import CancelledError, LimitError, MixwellError, NotFoundError
-from mixwell_server.base.limits import MAX_WAITING_CALLS
+from mixwell.errors import CancelledError, MixwellError, NotFoundError
 from mixwell_server.base.time_slices import SHORT_SECONDS
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.ledger import ANSWER, RequestRecord
@@ -23,8 +21,6 @@ from mixwell_server.store.index import Message, RequestRow
 _LOCK_POLL_SECONDS = 0.05
 _SAVE_SECONDS = 5.0
 _SAVE_SHARE = 0.1  # of a long call's time, at most
-# So that calls which wait for one busy resource cannot use up the open calls.
-_waiting_calls = threading.Semaphore(MAX_WAITING_CALLS)
 
 
 class Transaction:
@@ -39,6 +35,7 @@ class Transaction:
     # Whether the handler can give its answer again from its last `progress`, when the ledger has lost it.
     answers_from_progress = False
     record: RequestRecord | None = None  # in the ledger, if the request has an id
+    _is_long = False  # it has waited for a time slice
     _stopped: tuple[type[MixwellError], str] | None = None
 
     def __init__(self, core: Core, owner: str) -> None:
@@ -76,6 +73,8 @@ class Transaction:
         elif not handle.lock.acquire(blocking=False):
             self._wait_for(handle)
         self._held.append(handle)
+        if not self._is_long:
+            self.core.time_slices.note_short_call(self, self._slice_ends)
         try:
             self.raise_if_stopped()
             yield self.registry.load(kind, handle)
@@ -88,17 +87,10 @@ class Transaction:
                 handle.lock.release()
 
     def _wait_for(self, handle: Handle) -> None:
-        if not _waiting_calls.acquire(blocking=False):
-            raise LimitError(
-                f"{handle.id} is busy, and {MAX_WAITING_CALLS} calls, the limit, are waiting for "
-                "resources; try again later"
-            )
         began = time.monotonic()
-        try:
+        with self.core.admission.waiting_place(self.owner, handle.id):
             while not handle.lock.acquire(timeout=_LOCK_POLL_SECONDS):
                 self.raise_if_stopped()
-        finally:
-            _waiting_calls.release()
         self._slice_ends += time.monotonic() - began
 
     def check_cancelled(self) -> None:
@@ -106,7 +98,20 @@ class Transaction:
         that has run for a while also waits here for a time slice."""
         self.raise_if_stopped()
         if time.monotonic() > self._slice_ends:
-            self._slice_ends = self.core.time_slices.acquire(self, self.raise_if_stopped)
+            self._is_long = True
+            self._slice_ends = self.core.time_slices.acquire(self, self.owner, self.raise_if_stopped)
+        if self._is_long:
+            self.core.time_slices.pause_for_short_calls()
+
+    def give_up_slice(self) -> None:
+        """Before waiting for the caller."""
+        self.core.time_slices.release(self)
+        if self._is_long:
+            self._slice_ends = 0.0
+
+    def take_back_slice(self) -> None:
+        if not self._slice_ends:
+            self.check_cancelled()
 
     def raise_if_stopped(self) -> None:
         if self._stopped:

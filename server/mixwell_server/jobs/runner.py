@@ -18,8 +18,12 @@ from mixwell_server.jobs.work import Turn
 from mixwell_server.resources.registry import Handle, Registry
 from mixwell_server.store.folder import DiskError
 
-_THREADS = 3  # more than one, so that a job of huge entries does not hold up the rest
 _TURN_SECONDS = 1.0
+_OWNER_TURNS = 3  # under way at once
+# A fit cannot be put down and taken up again. So one that outlasts its turn goes on in time slices, and
+# its place goes to the owner's next job. Each such fit keeps its memory, so they are bounded too.
+_OVERRUN_SECONDS = 2.0
+_OWNER_THREADS = 8
 _MAX_TURN_ENTRIES = 16384
 _DISK_RETRY_SECONDS = 1.0
 # Seconds, by crash count. A server that dies in a job's turn may have been killed by that job, or from
@@ -35,6 +39,7 @@ class _Run:
     save: Save
     count: int  # the entries of its next turn
     resumed_crash_count: int | None = None  # the job's when it resumed, until it finishes a turn
+    overran: bool = False  # its present turn
 
     @property
     def suspect(self) -> bool:
@@ -43,15 +48,14 @@ class _Run:
 
 
 class Runner:
-    """Owners take turns, and so do each owner's jobs. Every thread has a CUDA stream of its own, so
-    calls need not wait for it."""
+    """Each owner has threads of their own, on which their jobs take turns; time slices share the device
+    between them. Every thread has a CUDA stream of its own, so calls need not wait for it."""
 
     def __init__(self, registry: Registry, time_slices: TimeSlices, faults: Faults) -> None:
         self._registry, self._time_slices, self._faults = registry, time_slices, faults
         backend = registry.hardware.backend
-        self._gpu = backend.gpu
-        on_cuda = backend.device.type == "cuda"
-        self._idle_streams = [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS)]
+        self._gpu, self._device = backend.gpu, backend.device
+        self._idle_streams: list[torch.cuda.Stream | None] = []  # reused: torch caches memory for each
         self._waiting: dict[str, deque[_Run]] = {}  # by owner
         self._running: set[_Run] = set()
         self._delayed: set[_Run] = set()
@@ -137,15 +141,18 @@ class Runner:
             self._start_threads()
 
     def _start_threads(self) -> None:
-        while self._idle_streams and (run := self._next()):
+        while run := self._next():
+            if not self._idle_streams:
+                on_cuda = self._device.type == "cuda"
+                self._idle_streams.append(torch.cuda.Stream(self._device) if on_cuda else None)
             arguments = run, self._idle_streams.pop()
             threading.Thread(target=self._work, args=arguments, name="mixwell-jobs", daemon=True).start()
 
     def _next(self) -> _Run | None:
-        """The scheduling policy: the first owner's first job. That owner then goes to the back."""
-        if self._stopping or not self._waiting:
+        """The first job of the first owner who has a place for it. That owner then goes to the back."""
+        if self._stopping or (owner := next(filter(self._has_place, self._waiting), None)) is None:
             return None
-        owner, runs = next(iter(self._waiting.items()))
+        runs = self._waiting[owner]
         # A suspect runs alone, so that another fault is known to be its own.
         if self._running and any(run.suspect for run in (runs[0], *self._running)):
             return None
@@ -155,6 +162,10 @@ class Runner:
             self._waiting[owner] = runs
         return run
 
+    def _has_place(self, owner: str) -> bool:
+        own = [run for run in self._running if run.job.owner == owner]
+        return len(own) < _OWNER_THREADS and sum(not run.overran for run in own) < _OWNER_TURNS
+
     def _work(self, run: _Run | None, stream: torch.cuda.Stream | None) -> None:
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             while run:
@@ -163,6 +174,7 @@ class Runner:
                     return  # `stop` finds the job among the running
                 with self._lock:
                     self._running.remove(run)
+                    run.overran = False
                     if not run.job.ended:
                         self._waiting.setdefault(run.job.owner, deque()).append(run)
                     if not (run := self._next()):
@@ -180,8 +192,13 @@ class Runner:
         def check_cancelled() -> None:
             nonlocal slice_ends
             raise_if_stopped()
+            if not run.overran and time.monotonic() - start > _OVERRUN_SECONDS:
+                with self._lock:
+                    run.overran = True
+                    self._start_threads()
             if time.monotonic() >= slice_ends:
-                slice_ends = self._time_slices.acquire(run, raise_if_stopped)
+                slice_ends = self._time_slices.acquire(run, job.owner, raise_if_stopped)
+            self._time_slices.pause_for_short_calls()
 
         try:
             if run.resumed_crash_count == job.crash_count:  # counted first: a dying process saves nothing

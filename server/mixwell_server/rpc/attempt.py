@@ -92,6 +92,7 @@ class Attempt:
 
     def _advance(self, responses: Iterator[Any]) -> Iterable[bytes]:
         call, messages = self.call, []
+        call.take_back_slice()
         call.start_message()
         for response in responses:
             if isinstance(response, Iterator):
@@ -101,6 +102,7 @@ class Attempt:
                 call.send_block(message)
                 if call.record:
                     call.record.release = functools.partial(call.registry.commit, deleted=call.downloads)
+                call.give_up_slice()
                 return messages
             self._last = message
             # One that follows a change is probably the last, and must not leave before the last commit.
