@@ -27,6 +27,13 @@ _CONNECT_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
+class Quota:
+    name: str  # "device", "memory" or "disk", in bytes; or "jobs"
+    used: int
+    limit: int | None
+
+
+@dataclass(frozen=True)
 class Info:
     device: str
     version: str
@@ -37,6 +44,7 @@ class Info:
     uptime_seconds: float
     durable: bool
     ttl_seconds: float | None
+    quotas: tuple[Quota, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,11 +79,12 @@ class Connection(
         return self._transport.address
 
     def info(self) -> Info:
-        """The server's device, version and limits, and whom it takes you for."""
+        """The server's device, version and limits, whom it takes you for, and your quotas."""
         reply = self._transport.call(info_pb2.GetInfoRequest(), _CONNECT_SECONDS)
         return Info(
             reply.device, reply.version, dict(sorted(reply.limits.items())), reply.free_memory,
             reply.total_memory, reply.owner, reply.uptime_seconds, reply.durable, reply.ttl_seconds or None,
+            tuple(Quota(x.name, x.used, x.limit if x.HasField("limit") else None) for x in reply.quotas),
         )  # fmt: skip
 
     def resources(self, kind: str = "") -> list[ResourceInfo]:

@@ -27,8 +27,10 @@ from mixwell_server.access.policy import Access
 from mixwell_server.base.faults import EXIT_STATUS
 from mixwell_server.base.limits import MAX_MESSAGE_BYTES
 from mixwell_server.base.metrics import RuntimeCollector
+from mixwell_server.base.quotas import Quotas
 from mixwell_server.base.settings import Settings, split_address
 from mixwell_server.calls.core import Core
+from mixwell_server.calls.quota_report import QuotaCollector
 from mixwell_server.calls.upkeep import Upkeep
 from mixwell_server.cluster.joining import join
 from mixwell_server.resources.retention import Retention, parse_duration
@@ -69,7 +71,9 @@ async def serve(settings: Settings) -> int:
     grace = 0 if settings.private else parse_duration("--grace", settings.grace, least=0)
     if settings.state_dir == "":  # an unset shell variable must not turn saving off
         raise InvalidArgumentError("--state-dir is empty; give a folder, or leave it out to save nothing")
-    core = Core(backend, retention, Path(settings.state_dir) if settings.state_dir else None, cluster)
+    folder = Path(settings.state_dir) if settings.state_dir else None
+    core = Core(backend, retention, folder, cluster, Quotas.of(settings, access.count_named_owners))
+    REGISTRY.register(QuotaCollector(core))
     upkeep, checker = Upkeep(core), health.aio.HealthServicer()
     async with _listening(core, checker, settings, access):
         await upkeep.run(stop)
@@ -88,7 +92,7 @@ async def _listening(
     server = grpc.aio.server(interceptors=access.interceptors(methods), options=_OPTIONS)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     for service, handlers in SERVICES:
-        server.add_generic_rpc_handlers([service_handler(core, access.owner_of, service, handlers)])
+        server.add_generic_rpc_handlers([service_handler(core, access.caller_of, service, handlers)])
         await checker.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
     names = [health.SERVICE_NAME, reflection.SERVICE_NAME, *(service.full_name for service, _ in SERVICES)]
     reflection.enable_server_reflection(names, server)
@@ -108,7 +112,8 @@ async def _listening(
     places = "".join(f", {name} at {place}" for name, place in others.items())
     print(f"serving {address} on {device}{places}", flush=True)
     _log.info("serving", extra={"address": address, "device": device, "version": __version__, **others})
-    access.start_watching()
+    loop = asyncio.get_running_loop()
+    access.start_watching(lambda: loop.call_soon_threadsafe(core.admission.abort_revoked))
     yield
     await server.stop(0 if settings.private else _LAST_ANSWER_SECONDS)
     if probes:

@@ -16,6 +16,7 @@ from mixwell_kernels.compiler import limits as compiler_limits
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.base import memory
 from mixwell_server.base.limits import LIMITS
+from mixwell_server.base.quotas import Quotas
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
 from mixwell_server.jobs.job import Job
@@ -213,9 +214,8 @@ def test_a_silent_upload_and_a_model_that_unrolls_too_far_are_refused():
 
 def test_counts_of_resources_jobs_and_calls_are_bounded(monkeypatch):
     monkeypatch.setattr("mixwell_server.resources.registry.MAX_RESOURCES", 3)
-    monkeypatch.setattr("mixwell_server.jobs.runner.MAX_UNFINISHED_JOBS", 2)
     monkeypatch.setattr("mixwell_server.calls.core.MAX_OPEN_CALLS", 2)
-    core = Core(backend_for(memory.HOST), Retention())
+    core = Core(backend_for(memory.HOST), Retention(), quotas=Quotas(jobs=2))
     core.runner.stop()  # jobs then stay queued
     calls = [Transaction(core, owner) for owner in ("ada", "bo", "cy")]
     for call in calls[:2]:

@@ -11,7 +11,7 @@ import typer
 
 from mixwell.calls.jobs import JobStatus
 from mixwell.cli.remote import Remote
-from mixwell.connection import Connection
+from mixwell.connection import Connection, Quota
 from mixwell.errors import DataLossError, NotFoundError
 
 # Where `mixwell serve` listens. A private server would have nothing to report.
@@ -37,6 +37,7 @@ def status(as_json: AsJson = False, *, remote: Remote) -> None:
         "owner": info.owner,
         "resources": _counted(resources),
         "jobs": _counted(states),
+        **{f"{quota.name} quota": _use_of(quota) for quota in info.quotas},
     }
     _print_rows(list(rows.items()))
 
@@ -82,6 +83,16 @@ def _row(job: dict[str, Any]) -> tuple[str, ...]:
 
 def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items())) or "none"
+
+
+def _use_of(quota: Quota) -> str:
+    if quota.name == "jobs":
+        return f"{quota.used:,} unfinished, of {quota.limit:,}"
+    return f"{_size(quota.used)} used, " + ("no limit" if quota.limit is None else f"of {_size(quota.limit)}")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def _duration(seconds: float) -> str:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mixwell/v1/info.proto\x12\nmixwell.v1\"\x10\n\x0eGetInfoRequest\"\x92\x02\n\x0fGetInfoResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x37\n\x06limits\x18\x03 \x03(\x0b\x32\'.mixwell.v1.GetInfoResponse.LimitsEntry\x12\x13\n\x0b\x66ree_memory\x18\x04 \x01(\x03\x12\x14\n\x0ctotal_memory\x18\x05 \x01(\x03\x12\r\n\x05owner\x18\x06 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x0f\n\x07\x64urable\x18\x08 \x01(\x08\x12\x13\n\x0bttl_seconds\x18\t \x01(\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32Q\n\x0bInfoService\x12\x42\n\x07GetInfo\x12\x1a.mixwell.v1.GetInfoRequest\x1a\x1b.mixwell.v1.GetInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mixwell/v1/info.proto\x12\nmixwell.v1\"\x10\n\x0eGetInfoRequest\"\xb5\x02\n\x0fGetInfoResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x37\n\x06limits\x18\x03 \x03(\x0b\x32\'.mixwell.v1.GetInfoResponse.LimitsEntry\x12\x13\n\x0b\x66ree_memory\x18\x04 \x01(\x03\x12\x14\n\x0ctotal_memory\x18\x05 \x01(\x03\x12\r\n\x05owner\x18\x06 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x0f\n\x07\x64urable\x18\x08 \x01(\x08\x12\x13\n\x0bttl_seconds\x18\t \x01(\x01\x12!\n\x06quotas\x18\n \x03(\x0b\x32\x11.mixwell.v1.Quota\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"A\n\x05Quota\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04used\x18\x02 \x01(\x03\x12\x12\n\x05limit\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x08\n\x06_limit2Q\n\x0bInfoService\x12\x42\n\x07GetInfo\x12\x1a.mixwell.v1.GetInfoRequest\x1a\x1b.mixwell.v1.GetInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,9 +36,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETINFOREQUEST']._serialized_start=37
   _globals['_GETINFOREQUEST']._serialized_end=53
   _globals['_GETINFORESPONSE']._serialized_start=56
-  _globals['_GETINFORESPONSE']._serialized_end=330
-  _globals['_GETINFORESPONSE_LIMITSENTRY']._serialized_start=285
-  _globals['_GETINFORESPONSE_LIMITSENTRY']._serialized_end=330
-  _globals['_INFOSERVICE']._serialized_start=332
-  _globals['_INFOSERVICE']._serialized_end=413
+  _globals['_GETINFORESPONSE']._serialized_end=365
+  _globals['_GETINFORESPONSE_LIMITSENTRY']._serialized_start=320
+  _globals['_GETINFORESPONSE_LIMITSENTRY']._serialized_end=365
+  _globals['_QUOTA']._serialized_start=367
+  _globals['_QUOTA']._serialized_end=432
+  _globals['_INFOSERVICE']._serialized_start=434
+  _globals['_INFOSERVICE']._serialized_end=515
 # @@protoc_insertion_point(module_scope)

@@ -3,16 +3,17 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import grpc
 
 from mixwell.errors import InvalidArgumentError
 from mixwell_server.access import tls
-from mixwell_server.access.tokens import TokenCheck, admitted_owner, parse_tokens
+from mixwell_server.access.tokens import TokenCheck, admitted, parse_tokens
 from mixwell_server.access.watched import Watched
 from mixwell_server.base import metrics
+from mixwell_server.base.caller import Caller
 from mixwell_server.base.logs import Context
 from mixwell_server.base.settings import Settings, is_local
 
@@ -52,24 +53,32 @@ class Access:
     def interceptors(self, methods: Iterable[str]) -> list[grpc.aio.ServerInterceptor]:
         return [TokenCheck(self._tokens, methods)] if self._tokens else []
 
-    def owner_of(self, context: Context) -> str:
+    def caller_of(self, context: Context) -> Caller:
         """For a call that got past the handshake and the interceptors."""
         if self._tokens:
-            return admitted_owner.get()
-        return tls.certificate_owner(context) if self._mutual else ANONYMOUS
+            return admitted.get()
+        return Caller(tls.certificate_owner(context) if self._mutual else ANONYMOUS)
 
-    def start_watching(self) -> None:
+    def count_named_owners(self) -> int:
+        return len(set(self._tokens.value.values())) if self._tokens else 0
+
+    def start_watching(self, after_poll: Callable[[], object]) -> None:
         if self._exposed and not (self._tokens or self._mutual):
             _log.warning("anybody who reaches the port can use this server")
         elif self._exposed and not self._certificates:
             _log.warning("tokens cross the network in plain text; add --tls-cert, unless a proxy encrypts")
         if files := [watched for watched in (self._certificates, self._tokens) if watched]:
-            threading.Thread(target=_watch, args=(files,), name="mixwell-credentials", daemon=True).start()
+            arguments = files, after_poll
+            threading.Thread(target=_watch, args=arguments, name="mixwell-credentials", daemon=True).start()
 
 
-def _watch(files: list[Watched[Any]]) -> None:
+def _watch(files: list[Watched[Any]], after_poll: Callable[[], object]) -> None:
     while True:
         time.sleep(_POLL_SECONDS)
         for watched in files:
             watched.poll()
         metrics.CREDENTIALS_STALE.set(any(watched.stale for watched in files))
+        try:
+            after_poll()
+        except RuntimeError:  # the event loop has closed
+            return

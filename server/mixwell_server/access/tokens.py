@@ -13,6 +13,7 @@ from grpc_health.v1 import health
 from mixwell.errors import InvalidArgumentError
 from mixwell_server.access.watched import Watched
 from mixwell_server.base import metrics
+from mixwell_server.base.caller import Caller
 from mixwell_server.base.logs import CallLog, Context
 
 MIN_TOKEN_LENGTH = 16
@@ -21,7 +22,7 @@ _HEALTH = f"/{health.SERVICE_NAME}/"
 _OTHER = "other"  # a caller must not be able to invent label values
 
 # gRPC runs a handler in its interceptors' context. There is no default: a call that went round fails.
-admitted_owner: ContextVar[str] = ContextVar("admitted_owner")
+admitted: ContextVar[Caller] = ContextVar("admitted")
 
 
 def _digest(token: str) -> bytes:
@@ -65,8 +66,9 @@ class TokenCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         path, metadata = handler_call_details.method, handler_call_details.invocation_metadata
         scheme, _, token = dict(metadata or ()).get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (owner := self._owners.value.get(_digest(token.strip()))):
-            admitted_owner.set(owner)
+        digest = _digest(token.strip())
+        if scheme.lower() == "bearer" and (owner := self._owners.value.get(digest)):
+            admitted.set(Caller(owner, lambda: self._owners.value.get(digest) != owner))
         elif not path.startswith(_HEALTH):
             return self._refusal(path.rpartition("/")[2], bool(scheme))
         return await continuation(handler_call_details)

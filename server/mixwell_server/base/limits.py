@@ -13,6 +13,7 @@ from mixwell_kernels.vae import likelihood as vae_likelihood
 from mixwell_kernels.vae import training as vae_training
 from mixwell_kernels.vae import weights as vae_weights
 from mixwell_kernels.vi import options as vi_options
+from mixwell_server.base.settings import MAX_UNFINISHED_JOBS
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_TENSOR_BYTES = 1 << 38
@@ -20,7 +21,6 @@ MAX_RESOURCES = 100_000
 MAX_OPEN_CALLS = 512
 MAX_OWNER_CALLS = 256
 MAX_WAITING_CALLS = 128  # for each owner
-MAX_UNFINISHED_JOBS = 1024  # for each owner
 UPLOAD_STALL_SECONDS = 60
 MAX_JOB_ENTRIES = 1 << 18
 

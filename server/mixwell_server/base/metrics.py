@@ -21,6 +21,7 @@ RESOURCES = Gauge("mixwell_resources", "Live resources.", ["kind"])
 CREDENTIALS_STALE = Gauge("mixwell_credentials_stale", "1 while a changed token or TLS file cannot be used.")
 OPEN_CALLS = Gauge("mixwell_open_calls", "Calls that have started and not ended.")
 UNFINISHED_JOBS = Gauge("mixwell_unfinished_jobs", "Jobs that are queued or running.")
+QUOTA_REFUSALS = Counter("mixwell_quota_refusals", "Requests refused at a quota.", ["quota"])
 OFFLOADS = Counter("mixwell_offloads", "Idle resources moved off the device.")
 EXPIRED = Counter("mixwell_expired", "Resources deleted because a lease or the ttl ran out.")
 STATE_COMMIT_SECONDS = Histogram("mixwell_state_commit_seconds", "Time to save a change.", buckets=_SECONDS)
@@ -66,5 +67,7 @@ def watch_load(calls: Callable[[], int], jobs: Callable[[], int], disk: Callable
     UNFINISHED_JOBS.set_function(jobs)
     for cause in "write", "damaged":
         STATE_ERRORS.labels(cause)
+    for quota in "device", "memory", "disk", "jobs":
+        QUOTA_REFUSALS.labels(quota)
     STATE_DISK.labels("free").set_function(lambda: disk().free if disk else 0)
     STATE_DISK.labels("total").set_function(lambda: disk().total if disk else 0)

@@ -10,8 +10,10 @@ from typer import Option
 
 from mixwell.errors import InvalidArgumentError
 
+MAX_UNFINISHED_JOBS = 1024  # for each owner, by default
 _LISTEN = "127.0.0.1:50051"
 _OPEN = "Listen beyond loopback, although anybody who reaches the port can use the server."
+_QUOTA = "Each owner's {}, such as 20GiB or 25%; 'off'; or 'auto': half, if there are several owners."
 _file, _folder = (functools.partial(Option, metavar=kind) for kind in ("FILE", "FOLDER"))
 
 
@@ -32,6 +34,10 @@ class Settings:
     idle: Annotated[str, Option(help="Move resources unused for this long off the GPU, or 'off'.")] = "5m"
     lease: Annotated[str, Option(help="How long one-shot results outlive a client that vanished.")] = "1h"
     grace: Annotated[str, Option(help="How long running calls may go on after SIGTERM.")] = "5s"
+    quota_device: Annotated[str, Option(help=_QUOTA.format("device memory"))] = "auto"
+    quota_memory: Annotated[str, Option(help=_QUOTA.format("host memory"))] = "auto"
+    quota_disk: Annotated[str, Option(help=_QUOTA.format("part of the state folder's disk"))] = "auto"
+    quota_jobs: Annotated[int, Option(help="Each owner's queued and running jobs.")] = MAX_UNFINISHED_JOBS
     tls_cert: Annotated[str | None, _file(help="The server's certificate chain.")] = None
     tls_key: Annotated[str | None, _file(help="The key of --tls-cert.")] = None
     tls_client_ca: Annotated[

@@ -12,6 +12,7 @@ from mixwell.errors import LimitError, UnavailableError
 from mixwell_kernels.runtime import Backend
 from mixwell_server.base.faults import Faults
 from mixwell_server.base.limits import MAX_OPEN_CALLS, MAX_OWNER_CALLS, MAX_WAITING_CALLS
+from mixwell_server.base.quotas import Quotas
 from mixwell_server.base.time_slices import TimeSlices
 from mixwell_server.calls.ledger import Ledger
 from mixwell_server.cluster.pool import Hardware, Pool
@@ -55,6 +56,12 @@ class Admission:
         self._by_owner[owner].discard(call)
         self.last_end = time.monotonic()
 
+    def abort_revoked(self) -> None:
+        """On the event loop: end the calls whose tokens are no longer accepted."""
+        for call in self.calls.copy():
+            if call.abort and call.is_revoked and call.is_revoked():
+                call.abort()
+
     @contextlib.contextmanager
     def waiting_place(self, owner: str, resource_id: str) -> Iterator[None]:
         """So that calls which wait for one busy resource cannot use up their owner's open calls."""
@@ -82,11 +89,16 @@ def _slots(hardware: Hardware) -> int:
 
 class Core:
     def __init__(
-        self, backend: Backend, retention: Retention, folder: Path | None = None, cluster: Pool | None = None
+        self,
+        backend: Backend,
+        retention: Retention,
+        folder: Path | None = None,
+        cluster: Pool | None = None,
+        quotas: Quotas | None = None,
     ) -> None:
         self.hardware = Hardware(backend, cluster)
         self.store = Store(folder) if folder else None
-        self.registry = Registry(self.hardware, self.store, retention)
+        self.registry = Registry(self.hardware, self.store, retention, quotas or Quotas())
         self.ledger = Ledger(self.store)
         self.recent_targets = RecentTargets()
         self.time_slices = TimeSlices(_slots(self.hardware))

@@ -13,6 +13,7 @@ from mixwell.errors import CancelledError, MixwellError, NotFoundError
 from mixwell_server.base.time_slices import SHORT_SECONDS
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.ledger import ANSWER, RequestRecord
+from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.registry import Handle, R
 from mixwell_server.resources.resource import Resource
 from mixwell_server.resources.retention import Lifetime
@@ -34,6 +35,8 @@ class Transaction:
     resumed: Any = None
     # Whether the handler can give its answer again from its last `progress`, when the ledger has lost it.
     answers_from_progress = False
+    is_revoked: Callable[[], bool] | None = None  # whether its token has been withdrawn since it began
+    abort: Callable[[], object] | None = None  # on the event loop: ends it for its caller at once
     record: RequestRecord | None = None  # in the ledger, if the request has an id
     _is_long = False  # it has waited for a time slice
     _stopped: tuple[type[MixwellError], str] | None = None
@@ -48,10 +51,23 @@ class Transaction:
         now = time.monotonic()
         self._slice_ends, self._save_due = now + SHORT_SECONDS, now + _SAVE_SECONDS
 
-    def add(self, resource: R) -> R:
+    def add(self, resource: R, is_download: bool = False) -> R:
         self.raise_if_stopped()  # a caller that has gone would never learn the id
-        self._added.append(self.registry.add(resource, self.owner))
+        self._added.append(self.registry.add(resource, self.owner, is_download))
         return resource
+
+    def require_quota(self, footprint: Footprint, what: str) -> None:
+        """Refuse before the work what `add` would refuse after it."""
+        self.registry.usage.require(self.owner, footprint, what)
+
+    @contextlib.contextmanager
+    def growing(self, resource: Resource, more: Footprint, what: str) -> Iterator[None]:
+        """Around the code that enlarges a held resource, if the quotas allow."""
+        self.registry.usage.grow(self.owner, resource.id, more, what)
+        try:
+            yield
+        finally:
+            self.registry.measure(resource)
 
     def find(self, kind: type[Resource] | None, resource_id: str) -> Handle:
         """Of any kind, with None. Does not bring the resource back to the device."""

@@ -14,6 +14,7 @@ from mixwell.errors import PreconditionError
 from mixwell_kernels import InputError
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.jobs.work import KINDS, Refusal, Turn, Work
+from mixwell_server.resources.footprint import Footprint, tensor_bytes
 from mixwell_server.resources.resource import Resource
 from mixwell_server.store import forms
 from mixwell_server.store.folder import DiskError
@@ -23,6 +24,8 @@ from mixwell_server.store.snapshot import LazyParts, Snapshot
 _MAX_DEVICE_FAULTS = 3
 _TURN_BYTES = 1 << 28  # for each worker
 _RESULTS_PER_PART = 1024
+_ENTRY_BYTES = 300  # of Python's objects
+RESULT_BYTES = 2000  # likewise, besides its tensors
 
 Save = Callable[[], None]
 
@@ -92,6 +95,7 @@ def _form(kind: str) -> Form:
         "error": JSON,
         "device_faults": Via(JSON, key="strikes"),
         "crash_count": Via(JSON, key="deaths", omit_empty=True),
+        "expected_bytes": Via(JSON, omit_empty=True),
     }
     return Attributes(attributes)
 
@@ -114,6 +118,8 @@ class Job(Resource):
         self.delay = ""  # why it is waiting
         self.device_faults = 0  # fatal ones, since it last finished a turn
         self.crash_count = 0  # likewise, turns that the server did not survive; one under way may count
+        self.expected_bytes = 0  # of all its results, which count from the start
+        self.result_bytes = 0
         self.changed = threading.Condition()
         self._unsaved_results: list[Any] = []
 
@@ -126,12 +132,24 @@ class Job(Resource):
         job = cls(work, entries, saved.pop("tables"))
         vars(job).update({name: value for name, value in saved.items() if name != "kind"})
         job.results = list(itertools.chain(*job.segments.values()))
-        job.failed = _count_refusals(job.results)
+        job.failed, job.result_bytes = _count_refusals(job.results), _bytes_of(job.results)
         return job
 
     @property
     def submitted(self) -> tuple[Work[Any, Any], list[Entry]]:
         return self.work, self.entries
+
+    @property
+    def bytes_to_come(self) -> int:
+        return 0 if self.ended else max(0, self.expected_bytes - self.result_bytes)
+
+    @functools.cached_property
+    def _submitted_bytes(self) -> int:
+        return tensor_bytes(self.work) + _ENTRY_BYTES * len(self.entries)
+
+    def footprint(self) -> Footprint:
+        tables = tensor_bytes(list({id(table): table for table in self.tables}.values()))
+        return Footprint.on_host(self._submitted_bytes + tables + self.result_bytes + self.bytes_to_come)
 
     def parts(self) -> LazyParts:
         """A job has no one `form`: each kind of work has its own."""
@@ -174,6 +192,7 @@ class Job(Resource):
                 results=results,
                 segments=self.segments | {span: results[slice(*span)] for span in spans},
                 failed=self.failed + _count_refusals(self._unsaved_results),
+                result_bytes=self.result_bytes + _bytes_of(self._unsaved_results),
                 state=State.DONE if len(results) == len(self.entries) else State.RUNNING,
                 device_faults=0,
                 crash_count=0,
@@ -222,6 +241,10 @@ class Job(Resource):
             if max_bytes <= 0:
                 break
         return inputs
+
+
+def _bytes_of(results: list[Any]) -> int:
+    return tensor_bytes(results) + RESULT_BYTES * len(results)
 
 
 def _count_refusals(results: list[Any]) -> int:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from mixwell.errors import CancelledError, DataLossError, LimitError
+from mixwell_server.base import metrics
 from mixwell_server.base.faults import Faults
-from mixwell_server.base.limits import MAX_UNFINISHED_JOBS
 from mixwell_server.base.time_slices import TimeSlices
 from mixwell_server.jobs.job import Job, Save, State
 from mixwell_server.jobs.work import Turn
@@ -67,13 +67,16 @@ class Runner:
     def unfinished(self, owner: str | None = None) -> int:
         with self._lock:
             runs = [*self._running, *self._delayed, *(run for runs in self._waiting.values() for run in runs)]
-        return sum(not run.job.ended and owner in (None, run.job.owner) for run in runs)
+        resuming = (handle for handle in self.interrupted.copy() if handle not in self._damaged)
+        handles = {*(run.handle for run in runs if not run.job.ended), *resuming}
+        return sum(not handle.deleted and owner in (None, handle.owner) for handle in handles)
 
     def require_room(self, owner: str) -> None:
-        if self.unfinished(owner) >= MAX_UNFINISHED_JOBS:
+        if (count := self.unfinished(owner)) >= (quota := self._registry.usage.quotas.jobs):
+            metrics.QUOTA_REFUSALS.labels("jobs").inc()
             raise LimitError(
-                f"you have {MAX_UNFINISHED_JOBS:,} unfinished jobs, the limit; wait for some, cancel some, "
-                "or put more data sets in each"
+                f"you have {count:,} unfinished jobs, and your quota is {quota:,}; wait for some, cancel "
+                "some, or put more data sets in each. The operator can raise --quota-jobs"
             )
 
     def submit(self, job: Job, handle: Handle) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
@@ -21,6 +21,7 @@ from mixwell_server.base import metrics
 from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.cluster.pool import Hardware, LocalPool
+from mixwell_server.resources.footprint import Footprint, target_footprint, tensor_bytes
 from mixwell_server.resources.resource import TARGET_SPEC, Resource
 from mixwell_server.store import forms
 from mixwell_server.store.forms import DEVICE_TENSOR, JSON, Each, Form, Nested, Via, fields_of
@@ -74,6 +75,16 @@ class ChainSet(Resource):
         self.brief_iterations = 0  # of the last step, if that took next to no time
         # While the last thing that the chains did is part of a warm-up: their state before it.
         self.before_warm_up: ChainState | None = None
+        self._footprint: tuple[Hashable, Footprint] | None = None  # with what it depends on
+
+    def footprint(self) -> Footprint:
+        """It is kept, since adding it up would be a large part of a short step's time."""
+        state, before = self.chains.state, self.before_warm_up
+        key = id(state.metric), id(state.population), state.positions.dtype, before is None
+        if self._footprint is None or self._footprint[0] != key:
+            own = Footprint.on_device(tensor_bytes([state, before, self.chains.accepted]))
+            self._footprint = key, own.plus(target_footprint(self.spec, self.chains.target, compiled=True))
+        return self._footprint[1]
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ from mixwell_server.base.memory import require_memory
 from mixwell_server.base.staging import mark_queued_work
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.chains import ChainSet
+from mixwell_server.resources.footprint import Footprint, target_footprint
 from mixwell_server.resources.resource import TARGET_SPEC, Resource
 from mixwell_server.store import forms
 from mixwell_server.store.forms import COPIED_TENSOR, JSON, LIST, Span, Via
@@ -69,6 +70,15 @@ def require_room(
     needed = chains * draws * (values * dtype.itemsize + 8 * len(STATISTICS))
     needed += min(needed, TRACE_BYTES) + min(20 * needed, diagnostics.working_bytes(chains, draws, device))
     require_memory(device, needed, f"{chains:,} chains of {draws:,} draws", _REMEDY)
+
+
+def planned_footprint(
+    target: Target, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype
+) -> Footprint:
+    """Of draws that have yet to be made."""
+    model = target.model
+    width = sum(model.variables[x].size for x in model.chosen_variables(chosen)) if chosen else target.dim
+    return Footprint.on_device(chains * draws * (width * dtype.itemsize + 8 * len(STATISTICS)))
 
 
 _RECORD = forms.fields_of(
@@ -155,6 +165,17 @@ class Draws(Resource):
     def room(self) -> int:
         """The draws in each chain once `fill` has ended."""
         return self._values.shape[1]
+
+    def footprint(self) -> Footprint:
+        own = Footprint.on_device(self._values.nbytes + self._statistics.nbytes)
+        return own.plus(target_footprint(self.spec, self.target, compiled=False))
+
+    def growth(self, source: ChainSet, more: int) -> Footprint:
+        """What `make_room` adds."""
+        itemsize = max(self.dtype.itemsize, source.chains.dtype.itemsize)
+        draw = self._values.shape[2] * itemsize + 8 * self._statistics.shape[2]
+        held = self._values.nbytes + self._statistics.nbytes
+        return Footprint.on_device(max(0, self.chains * (self.record.count + more) * draw - held))
 
     def make_room(self, source: ChainSet, more: int) -> None:
         if source.id != self.record.chains_id:

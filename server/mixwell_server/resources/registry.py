@@ -12,9 +12,11 @@ from mixwell.errors import LimitError, NotFoundError, PreconditionError
 from mixwell_server.base import metrics
 from mixwell_server.base.limits import MAX_RESOURCES
 from mixwell_server.base.memory import HOST, require_memory
+from mixwell_server.base.quotas import Quotas
 from mixwell_server.cluster.pool import Hardware
-from mixwell_server.resources.resource import Resource
+from mixwell_server.resources.resource import Data, Resource
 from mixwell_server.resources.retention import Lifetime, Retention
+from mixwell_server.resources.usage import Usage
 from mixwell_server.store.folder import Change, DiskError, Store
 from mixwell_server.store.index import RequestRow, ResourceRow
 from mixwell_server.store.snapshot import Snapshot
@@ -54,15 +56,17 @@ Handles = Sequence[Handle]
 
 
 class Registry:
-    def __init__(self, hardware: Hardware, store: Store | None, retention: Retention) -> None:
+    def __init__(self, hardware: Hardware, store: Store | None, retention: Retention, quotas: Quotas) -> None:
         self.hardware, self.retention, self.durable = hardware, retention, store is not None
         self._device, self._store = hardware.backend.device, store
+        self.usage = Usage(quotas, self._device, store.space().total if store else None)
         self._handles: dict[str, Handle] = {}
         self._lock, self._changing_lifetimes = threading.Lock(), threading.Lock()
         self._last_create_time = 0.0
 
     def recall(self, rows: Iterable[ResourceRow]) -> None:
         """Take in stored resources, oldest first. Each is read at its first use."""
+        kinds = {kind.kind: kind for kind in Resource.__subclasses__()}
         for row in rows:
             lifetime = Lifetime(row.lifetime)
             # Nobody could renew a lease, or look at a job, while the server was down.
@@ -71,10 +75,16 @@ class Registry:
             handle.committed = handle.stored = True
             self._handles[row.id] = handle
             self._last_create_time = row.create_time
+            footprint = kinds.get(row.kind, Resource).stored_footprint(self._stored_bytes(row.id))
+            self.usage.add(row.owner, row.id, footprint)
             metrics.RESOURCES.labels(row.kind).inc()
 
-    def add(self, resource: Resource, owner: str) -> Handle:
-        """Gives the resource its id. It is listed, and durable, after a `commit`."""
+    def add(self, resource: Resource, owner: str, is_download: bool = False) -> Handle:
+        """Gives the resource its id. It is listed, and durable, after a `commit`.
+
+        No quota refuses a download, so that an owner who has reached one can still read.
+        """
+        footprint = resource.footprint()
         lifetime = Lifetime.TEMPORARY if resource.temporary else Lifetime.LASTING
         with self._lock:
             if len(self._handles) >= MAX_RESOURCES:
@@ -82,11 +92,34 @@ class Registry:
             # Strictly increasing, so that a time marks a place in a listing.
             now = self._last_create_time = max(time.time(), self._last_create_time + 1e-6)
             resource_id = f"{resource.kind}-{secrets.token_hex(8)}"
+            self.usage.add(owner, resource_id, footprint, None if is_download else f"the new {resource.kind}")
             handle = Handle(resource_id, resource.kind, owner, now, now, lifetime)
             _attach(resource, handle)
             self._handles[handle.id] = handle
         metrics.RESOURCES.labels(resource.kind).inc()
         return handle
+
+    def require_download_room(self, owner: str) -> None:
+        """Downloads pass the quotas, so those that nobody deletes must have a bound of their own."""
+        limit = self.usage.limits()["memory"]
+        if limit is None or self.usage.used(owner).memory <= limit:
+            return
+        waiting = [h for h in self.handles() if h.owner == owner and h.lifetime == Lifetime.TEMPORARY]
+        if (size := self.usage.sum_of(owner, (h.id for h in waiting)).memory) > limit:
+            raise LimitError(
+                f"{size / 2**20:,.1f} MiB of your results wait to be downloaded, which is past your quota of "
+                f"host memory; download and delete them first, starting with {waiting[0].id}"
+            )
+
+    def measure(self, resource: Resource) -> None:
+        """Bring its owner's usage up to date."""
+        footprint = resource.footprint()
+        if (stored := self._stored_bytes(resource.id)) > footprint.disk:
+            footprint = footprint._replace(disk=stored)
+        self.usage.update(resource.owner, resource.id, footprint)
+
+    def _stored_bytes(self, resource_id: str) -> int:
+        return self._store.sizes.get(resource_id, 0) if self._store else 0
 
     def find(self, kind: type[Resource] | None, resource_id: str, owner: str) -> Handle:
         handle = self._handles.get(resource_id)
@@ -116,6 +149,7 @@ class Registry:
         resource = kind.restore(snapshot, self.hardware)
         _attach(resource, handle)
         handle.offloaded = None
+        self.measure(resource)
         return resource
 
     def handles(self) -> list[Handle]:
@@ -136,6 +170,8 @@ class Registry:
             self._write(self._store, changed, deleted, request)
         for handle in changed:
             handle.committed = True
+            if (resource := handle.resource) is not None:
+                self.measure(resource)
         for handle in deleted:
             self._remove(handle)
 
@@ -177,6 +213,7 @@ class Registry:
             resource, handle.deleted, handle.resource, handle.offloaded = handle.resource, True, None, None
         if resource is not None:
             resource.interrupt()
+        self.usage.remove(handle.owner, handle.id)
         metrics.RESOURCES.labels(handle.kind).dec()
 
     def lease(self, handles: Iterable[Handle]) -> None:
@@ -245,6 +282,9 @@ class Registry:
         if resource is None or resource.busy or not (handle.stored or on_device):
             return False
         snapshot = None if handle.stored else resource.snapshot()
+        if isinstance(resource, Data):  # its device copy does not come back with it
+            resource.resident = None
+            self.measure(resource)
         with handle.moving:
             handle.offloaded, handle.resource = snapshot, None
         return True

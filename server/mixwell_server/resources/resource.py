@@ -1,11 +1,13 @@
 """What every kind of server-side state has (an id, an owner and a saved form), and plain data."""
 
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import torch
 
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_server.cluster.pool import Hardware
+from mixwell_server.resources.footprint import Footprint, tensor_bytes
 from mixwell_server.store import forms
 from mixwell_server.store.forms import Attributes, Fixed, Form, Nested, TensorDict, Via, fields_of
 from mixwell_server.store.snapshot import LazyParts, Snapshot, joined
@@ -35,6 +37,16 @@ class Resource:
     def busy(self) -> bool:
         """Whether it works in the background. It then stays in memory, and does not expire."""
         return False
+
+    def footprint(self) -> Footprint:
+        """Asked at every commit, so it should be quick."""
+        size = sum(tensor_bytes(attrgetter(path)(self)) for path in self.form)
+        return Footprint.on_device(size) if self.uses_device else Footprint.on_host(size)
+
+    @classmethod
+    def stored_footprint(cls, size: int) -> Footprint:
+        """An estimate from the size of its files, until it has been read back."""
+        return Footprint.on_device(size) if cls.uses_device else Footprint.on_host(size)
 
     def interrupt(self) -> None:
         """From any thread: have the call that holds it come to its next `check_cancelled` soon."""
@@ -66,6 +78,14 @@ class Data(Resource):
     def __init__(self, host: torch.Tensor, temporary: bool = False) -> None:
         self.host, self.temporary = host, temporary
         self.resident: torch.Tensor | None = None  # the device copy, checked to be finite
+
+    def footprint(self) -> Footprint:
+        copied = 0 if self.resident is self.host else tensor_bytes(self.resident)
+        return Footprint.on_host(tensor_bytes(self.host))._replace(device=copied)
+
+    @classmethod
+    def stored_footprint(cls, size: int) -> Footprint:
+        return Footprint.on_host(size)
 
     @classmethod
     def restored_bytes(cls, snapshot: Snapshot) -> int:

@@ -15,6 +15,7 @@ from mixwell_kernels.vi.fit import Fit, FitState
 from mixwell_kernels.vi.options import Options
 from mixwell_server.base import metrics
 from mixwell_server.cluster.pool import Hardware
+from mixwell_server.resources.footprint import Footprint, target_footprint, tensor_bytes
 from mixwell_server.resources.resource import TARGET_SPEC, Resource
 from mixwell_server.store.forms import COPIED_TENSOR, LIST, Nested, Via, fields_of
 
@@ -36,6 +37,10 @@ class ViFit(Resource):
     def __init__(self, spec: TargetSpec, fit: Fit) -> None:
         self.spec, self.fit = spec, fit
         self._assessed: tuple[int, Assessment] | None = None
+
+    def footprint(self) -> Footprint:
+        own = Footprint.on_host(tensor_bytes(self.fit.state.approximation))
+        return own.plus(target_footprint(self.spec, self.fit.target, compiled=True))
 
     def step(self, check_cancelled: CheckCancelled) -> None:
         self.fit.step(check_cancelled)

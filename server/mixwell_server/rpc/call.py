@@ -21,6 +21,7 @@ from mixwell_kernels.runtime import precision_name
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
+from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.registry import Handle
 from mixwell_server.resources.resource import Data, Resource
 
@@ -64,17 +65,26 @@ class Call(Transaction):
             resident = host.to(self.device, dtype)
             # A small tensor is quicker to check where it came from than to wait for the device.
             check_finite(name, resident if message.data_id else host.to(dtype))
-            data.resident = resident
+            if message.data_id:
+                self.keep_on_device(data, resident)
         return resident
+
+    def keep_on_device(self, data: Data, copy: torch.Tensor) -> None:
+        """For later calls, if the owner's quota has room for it."""
+        if copy is data.host or self.registry.usage.fits(self.owner, Footprint(device=copy.nbytes)):
+            data.resident = copy
+            self.registry.measure(data)
 
     def encode(self, tensor: torch.Tensor) -> pb.Tensor:
         """A response's tensor: inline while the message has room, else held for download."""
         if self._takes_inline(tensor):
             return codec.encode(tensor.numpy(force=True))
         require_memory(HOST, tensor.nbytes, "the result")
+        if not self.downloads:
+            self.registry.require_download_room(self.owner)
         # NumPy asks for huge pages, which makes a large first write several times quicker.
         host = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
-        held = self.add(Data(host.copy_(tensor.detach()), temporary=True))
+        held = self.add(Data(host.copy_(tensor.detach()), temporary=True), is_download=True)
         self.downloads.append(self.find(Data, held.id))
         return codec.encode(host.numpy(), held.id)
 

@@ -25,7 +25,7 @@ from mixwell_kernels.vi.handover import chains_from_fit
 from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster.chains import GroupedChains
 from mixwell_server.resources.chains import ChainSet
-from mixwell_server.resources.draws import Draws, require_room
+from mixwell_server.resources.draws import Draws, planned_footprint, require_room
 from mixwell_server.resources.retention import Lifetime
 from mixwell_server.resources.vi_fit import ViFit
 from mixwell_server.rpc.call import Call, already_applied, describe, set_fields
@@ -59,6 +59,8 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         plan, dtype = request.plan, likely_dtype(precision, call.backend)
         check_range("draws times thin", plan.draws * (plan.thin or 1), 0, MAX_ITERATIONS)
         require_room(target, plan.variables, count, plan.draws, dtype, call.device)
+        footprint = planned_footprint(target, plan.variables, count, plan.draws, dtype)
+        call.require_quota(footprint, f"{count:,} chains of {plan.draws:,} draws")
     if request.init_fit_id:
         if init is not None:
             raise InvalidArgumentError("both init and init_fit_id are set; leave one out")
@@ -176,7 +178,9 @@ def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.Sa
         held.chains.check_iterations("draws times thin", request.draws * thin - done)
         draws_id = draws_id or call.add(Draws.empty(held, request.variables)).id
         with call.hold(Draws, draws_id) as draws, draws.growing():
-            draws.make_room(held, request.draws - done // thin)
+            more = request.draws - done // thin
+            with call.growing(draws, draws.growth(held, more), f"{more:,} draws of each chain"):
+                draws.make_room(held, more)
             call.advanced(draws_id, done, divergences)
             if draws_id != request.draws_id and not call.resumed:
                 call.save()  # the first message acknowledges the new id

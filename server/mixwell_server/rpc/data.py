@@ -11,6 +11,7 @@ from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
 from mixwell_server.base.limits import MAX_TENSOR_BYTES
 from mixwell_server.base.memory import HOST, require_memory, reserve
+from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.resource import Data
 from mixwell_server.rpc.call import Call, describe
 
@@ -59,6 +60,7 @@ def upload_data(call: Call, first: pb.UploadDataRequest) -> Upload:
     if size > MAX_TENSOR_BYTES:
         raise LimitError(f"the upload has {size:,} bytes, past the limit of {MAX_TENSOR_BYTES:,}; split it")
     require_memory(HOST, size, "the upload")
+    call.require_quota(Footprint.on_host(size), "the upload")
     return Upload(call, np.empty(shape, dtype), first.header.temporary)
 
 

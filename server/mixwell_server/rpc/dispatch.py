@@ -32,6 +32,7 @@ from mixwell import v1
 from mixwell.errors import MixwellError, error_for
 from mixwell_kernels import InputError, LimitError, ToolchainError
 from mixwell_server.base import metrics
+from mixwell_server.base.caller import Caller
 from mixwell_server.base.limits import UPLOAD_STALL_SECONDS
 from mixwell_server.base.logs import CallLog, Context
 from mixwell_server.base.memory import is_out_of_memory
@@ -44,6 +45,7 @@ _READER_POLL_SECONDS = 0.002, 0.1
 _FREEING = {"DeleteResource", "CancelJob", "LeaseResources", "ReleaseStream", "DownloadData", "GetInfo"}
 # Clients refuse trailers past 8 KiB, and escaping can treble a message's bytes.
 _MAX_STATUS_BYTES = 2000
+_REVOKED = "token was revoked while this call ran; ask the operator for a new one"
 _log = logging.getLogger("mixwell_server.rpc.status")
 
 SERVICES = [
@@ -51,17 +53,19 @@ SERVICES = [
     for stubs in iter_modules(v1.__path__)
     for service in import_module(f"mixwell.v1.{stubs.name}").DESCRIPTOR.services_by_name.values()
 ]
-OwnerOf = Callable[[Context], str]
+CallerOf = Callable[[Context], Caller]
 
 
-def service_handler(core: Core, owner_of: OwnerOf, service: ServiceDescriptor, handlers: ModuleType) -> Any:
-    bound = {each.name: _Method(core, owner_of, each, handlers).grpc_handler() for each in service.methods}
+def service_handler(core: Core, caller_of: CallerOf, service: ServiceDescriptor, handlers: ModuleType) -> Any:
+    bound = {each.name: _Method(core, caller_of, each, handlers).grpc_handler() for each in service.methods}
     return grpc.method_handlers_generic_handler(service.full_name, bound)
 
 
 class _Method:
-    def __init__(self, core: Core, owner_of: OwnerOf, method: MethodDescriptor, handlers: ModuleType) -> None:
-        self._core, self._owner_of, self._descriptor = core, owner_of, method
+    def __init__(
+        self, core: Core, caller_of: CallerOf, method: MethodDescriptor, handlers: ModuleType
+    ) -> None:
+        self._core, self._caller_of, self._descriptor = core, caller_of, method
         function = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
         self._handler: Callable[..., Any] = getattr(handlers, function)
         self._is_brief: Callable[[Call, Any], bool] | None = getattr(handlers, f"is_brief_{function}", None)
@@ -84,13 +88,20 @@ class _Method:
     def _serving(self, context: Context) -> Iterator[Attempt]:
         start = time.perf_counter()
         self._calls.inc()
-        call = Call(self._core, self._owner_of(context))
+        caller = self._caller_of(context)
+        call = Call(self._core, caller.owner)
+        if caller.is_revoked and (task := asyncio.current_task()):
+            call.is_revoked, call.abort = caller.is_revoked, task.cancel
         attempt, outcome, message = Attempt(call), "OK", ""
         try:
             yield attempt
         except asyncio.CancelledError:
-            outcome = "CANCELLED"
-            raise
+            if not (caller.is_revoked and caller.is_revoked()):
+                outcome = "CANCELLED"
+                raise
+            outcome, message = "UNAUTHENTICATED", _REVOKED
+            context.set_code(StatusCode.UNAUTHENTICATED)
+            context.set_details(message)
         except Exception as error:
             code, message = status_of(error, self._core.faults.fatal)
             outcome = code.name
@@ -98,6 +109,7 @@ class _Method:
             context.set_details(message)
             traceback.clear_frames(error.__traceback__)  # frames hold tensors
         finally:
+            call.abort = None
             attempt.detach()
             seconds = time.perf_counter() - start
             self._seconds.observe(seconds)

@@ -162,5 +162,5 @@ def _rows(call: Call, request: Any, missing: str, split_rows: float = math.inf) 
     x = x.to(call.device)
     rows = Rows.of(x, weights, missing)
     if missing == "error":
-        data.resident = x
+        call.keep_on_device(data, x)
     return rows

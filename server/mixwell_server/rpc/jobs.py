@@ -9,7 +9,8 @@ from mixwell_kernels.checks import check_range
 from mixwell_kernels.mcmc.sets.plan import Fit
 from mixwell_kernels.mixture.rows import check_missing
 from mixwell_server.base.limits import MAX_JOB_ENTRIES
-from mixwell_server.jobs.job import Entry, Job, Slice
+from mixwell_server.base.memory import HOST, require_memory
+from mixwell_server.jobs.job import RESULT_BYTES, Entry, Job, Slice
 from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
 from mixwell_server.jobs.kinds.sample_batch import SampleBatch
 from mixwell_server.jobs.work import Refusal
@@ -35,7 +36,11 @@ def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.Submit
             tables.append(torch.empty(0))
             gone[index] = str(error)
     entries = [_entry(f"entries[{at}]", entry, tables, gone) for at, entry in enumerate(request.entries)]
-    return pb.SubmitGmmBatchResponse(job=_submit(call, Job(GmmBatch(options, missing), entries, tables)))
+    job = Job(work := GmmBatch(options, missing), entries, tables)
+    shapes = (tables[x.table].shape if (x := entry.slices[0]) else () for entry in entries)
+    job.expected_bytes = sum(RESULT_BYTES + work.least_result_bytes(shape) for shape in shapes)
+    require_memory(HOST, job.expected_bytes, f"the results of {len(entries):,} fits", "send fewer data sets")
+    return pb.SubmitGmmBatchResponse(job=_submit(call, job))
 
 
 def submit_sample_batch(call: Call, request: pb.SubmitSampleBatchRequest) -> pb.SubmitSampleBatchResponse:

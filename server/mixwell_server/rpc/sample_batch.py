@@ -16,7 +16,7 @@ from mixwell_kernels.mcmc.sets.entries import Group
 from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_server.base.limits import MAX_JOB_ENTRIES
 from mixwell_server.base.memory import HOST, require_memory
-from mixwell_server.jobs.job import Entry, Job, Slice
+from mixwell_server.jobs.job import RESULT_BYTES, Entry, Job, Slice
 from mixwell_server.jobs.kinds.sample_batch import SampleBatch, places
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.chains import decode_sampler
@@ -25,7 +25,6 @@ from mixwell_server.rpc.targets import decode_probe, decode_target, model_warnin
 
 _CHAINS, _DRAWS, _WARMUP = 4, 1000, 500
 _STATISTICS_BYTES = 32  # of a draw
-_FIT_BYTES = 2000  # besides its tensors
 
 
 def decode_job(call: Call, request: pb.SubmitSampleBatchRequest) -> Job:
@@ -69,7 +68,9 @@ def decode_job(call: Call, request: pb.SubmitSampleBatchRequest) -> Job:
         f"the results of {count:,} targets",
         "choose variables, or pass variables=[] for summaries alone",
     )
-    return Job(SampleBatch(plan, tuple(groups)), [entries[place] for place in range(count)], tables)
+    job = Job(SampleBatch(plan, tuple(groups)), [entries[place] for place in range(count)], tables)
+    job.expected_bytes = needed
+    return job
 
 
 def _decode_group(
@@ -126,10 +127,14 @@ def _fit_bytes(call: Call, group: Group, plan: Plan) -> int:
         raise InvalidArgumentError(
             f"variables has {unknown[0]!r}, which a model lacks; choose from {list(shapes)}"
         )
-    values = sum(math.prod(shapes[name]) for name in (plan.variables or shapes)) if shapes else 1
+    if shapes:
+        values = sum(math.prod(shapes[name]) for name in (plan.variables or shapes))
+    else:  # a mixture has a value for each column of its means, and a regression for each of its X
+        tensors = group.spec.tensors
+        values = math.prod(next((tensors[key].shape[-1:] for key in ("means", "x") if key in tensors), ()))
     draw = values * likely_dtype(plan.precision, call.backend).itemsize * (not plan.summaries_only)
     draw += _STATISTICS_BYTES * plan.keeps_statistics
-    return plan.chains * plan.draws * draw + 8 * len(COLUMNS) * values + _FIT_BYTES
+    return plan.chains * plan.draws * draw + 8 * len(COLUMNS) * values + RESULT_BYTES
 
 
 def _drawn(shapes: dict[str, list[int]]) -> list[draws_pb2.DrawnValue]:

@@ -13,7 +13,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -58,7 +58,9 @@ class Store:
         self.folder, self._files = folder, folder / "resources"
         # Requests and messages that the ledger has let go. They leave the index with the next commit.
         self.forgotten: deque[Forgotten] = deque()
-        self._lock = threading.Lock()
+        self.sizes = Counter[str]()  # the bytes of each resource's files, by its id
+        self._file_sizes: dict[str, int] = {}
+        self._lock, self._counting = threading.Lock(), threading.Lock()
         path = folder / "index.sqlite"
         try:
             self._files.mkdir(0o700, parents=True, exist_ok=True)
@@ -98,6 +100,8 @@ class Store:
         found = self._index.resources()
         self._contents = Contents([row for row, _ in found], self._index.requests(), self._index.messages())
         named = files_of(*(parts for _, parts in found))
+        for file in named & present:
+            self._count(file)
         # An index that names a missing file may be the one at fault, so then nothing is removed.
         if named <= present:
             self._remove(present - named)
@@ -182,6 +186,7 @@ class Store:
             file = f"{change.row.id}.{name}.{secrets.token_hex(4)}.safetensors"
             written.append(file)
             checksum = snapshot.write_snapshot(self._files / file, build(), change.row)
+            self._count(file)
             parts[name] = tables.PartFile(file, checksum)
         return parts
 
@@ -222,8 +227,19 @@ class Store:
                 index.put_request(request)
         return obsolete
 
+    def _count(self, file: str) -> None:
+        size = (self._files / file).stat().st_size
+        with self._counting:
+            self._file_sizes[file] = size
+            self.sizes[file.partition(".")[0]] += size
+
     def _remove(self, files: Iterable[str]) -> None:
         for file in files:
+            resource_id = file.partition(".")[0]
+            with self._counting:
+                self.sizes[resource_id] -= self._file_sizes.pop(file, 0)
+                if not self.sizes[resource_id]:
+                    del self.sizes[resource_id]
             with contextlib.suppress(OSError):
                 (self._files / file).unlink()
 

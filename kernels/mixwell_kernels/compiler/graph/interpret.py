@@ -34,6 +34,7 @@ class Interpreter:
     def __init__(self, device: torch.device, given: Mapping[Node, torch.Tensor] | None = None) -> None:
         self._device = device
         self._folded: dict[Node, torch.Tensor] = dict(given or {})
+        self.folded_bytes = 0
 
     def fold(self, node: Node) -> torch.Tensor:
         """The value of a node that depends on no parameter."""
@@ -44,6 +45,9 @@ class Interpreter:
     def fold_each(self, node: Node) -> torch.Tensor:
         if node not in self._folded:
             self._folded[node] = self._run([node], None)[0]
+            self.folded_bytes += (
+                0 if node.op in VIEWS and node.inputs[0] in self._folded else 8 * node.core.size
+            )
         return self._folded[node]
 
     def evaluate_sets(

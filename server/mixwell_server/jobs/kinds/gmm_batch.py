@@ -9,6 +9,7 @@ from mixwell_kernels import InputError
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.fitting import fit_batch
+from mixwell_kernels.mixture.limits import LIMITS
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows, as_floats
 from mixwell_kernels.runtime import Backend
@@ -54,6 +55,15 @@ class GmmBatch(Work[Rows, GmmState], kind=""):  # in format 1, a job that names 
 
     def nbytes(self, prepared: Rows) -> int:
         return prepared.values.nbytes
+
+    def least_result_bytes(self, shape: Sequence[int]) -> int:
+        """Of the smallest candidate's parameters, for a table of this shape. One that is refused has none."""
+        dim = shape[1] if len(shape) == 2 else 0
+        if dim > LIMITS["gmm_columns_diagonal"]:
+            return 0
+        components = min(self.options.n_components)
+        covariances = {"full": components * dim**2, "tied": dim**2, "diag": components * dim, "spherical": 0}
+        return 8 * (components * dim + min(covariances[kind] for kind in self.options.covariance_types))
 
     def compute(
         self, inputs: Sequence[Rows], backend: Backend, check_cancelled: CheckCancelled
