@@ -1,11 +1,13 @@
-"""The latency of a small step call, alone and beside long work from other clients."""
+"""A small step call's latency beside long work, and an owner's share beside one who floods the server."""
 
 import contextlib
+import secrets
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +17,9 @@ from benchmarks.timing import run_rows
 from mixwell.v1 import chains_pb2
 from tests.serving import eventually, running_server
 
-BAR_SECONDS, SECONDS = 0.1, 2.5
+BAR_SECONDS, SECONDS = 0.05, 5.0
+JOB_BAR_SECONDS, SHARE_BAR = 5.0, 0.4
+SETTLE_SECONDS = 1.0  # new calls take no time slices in their first moments
 
 Load = Callable[[mx.Connection, contextlib.ExitStack], None]
 
@@ -73,7 +77,66 @@ def latencies(chains: mx.Chains) -> np.ndarray:
     return np.array(times)
 
 
+def verdict(bar: str, met: bool) -> str:
+    return f"  bar {bar}: {'met' if met else 'MISSED'}"
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def share_rows(device: torch.device) -> Iterator[str]:
+    """A share is a long call's time alone, over its time beside the flood."""
+    scale = 64 if device.type == "cuda" else 1
+    jobs, calls = [batch_job(500_000, 16, 16, 1000)] * 3, [long_chains(20, 2048 * scale)]
+    floods = {"3 large jobs": jobs, "20 long calls": calls, "jobs and calls": jobs + calls}
+    tokens, small = {owner: secrets.token_hex(16) for owner in ("ada", "bo")}, blobs(200, 3, 2)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "tokens")).write_text("".join(f"{x}:{token}\n" for x, token in tokens.items()))
+        with (
+            running_server("--device", str(device), "--log-level", "error", "--token-file", path) as server,
+            mx.connect(server.address, token=tokens["ada"]) as mw,
+            mx.connect(server.address, token=tokens["bo"]) as other,
+        ):
+            chains = mw.create_chains(mx.Gaussian(np.zeros(64)), 2048 * scale, mx.HMC(), np.zeros(64))
+
+            def small_job() -> None:
+                mw.submit_gmm_batch([small], 2, seed=0).result()
+
+            def long_call() -> None:
+                """Its positions are not downloaded."""
+                mw._transport.call(chains_pb2.StepChainsRequest(id=chains.id, iterations=iterations))
+
+            small_job()  # compiles
+            iterations = 8
+            while (alone := seconds_of(long_call)) < SECONDS / 2:
+                iterations *= 2
+            for name, loads in floods.items():
+                with contextlib.ExitStack() as stack:
+                    for load in loads:
+                        load(other, stack)
+                    time.sleep(SETTLE_SECONDS)
+                    job_seconds, beside = seconds_of(small_job), seconds_of(long_call)
+                eventually(lambda: not server.metric("mixwell_open_calls"))
+                label = f"another owner's {name}"
+                yield (
+                    f"{'a small job beside ' + label:50s} {job_seconds:6.2f} s"
+                    + verdict(f"{JOB_BAR_SECONDS:g} s", job_seconds < JOB_BAR_SECONDS)
+                )
+                yield (
+                    f"{'a long call beside ' + label:50s} {beside:6.2f} s | alone {alone:.2f} s | "
+                    f"share {alone / beside:.0%}" + verdict(f"{SHARE_BAR:.0%}", alone / beside >= SHARE_BAR)
+                )
+
+
 def rows(device: torch.device) -> Iterator[str]:
+    yield from latency_rows(device)
+    yield from share_rows(device)
+
+
+def latency_rows(device: torch.device) -> Iterator[str]:
     scale = 64 if device.type == "cuda" else 1
     loads: dict[str, Load] = {
         "alone": lambda mw, stack: None,
@@ -95,14 +158,15 @@ def rows(device: torch.device) -> Iterator[str]:
                 for name in names:
                     with contextlib.ExitStack() as stack:
                         loads[name](other, stack)
+                        time.sleep(SETTLE_SECONDS)
                         times = latencies(chains)
                     eventually(lambda: not server.metric("mixwell_open_calls"))
                     median, p99, worst = np.quantile(times, [0.5, 0.99, 1]) * 1e3
-                    verdict = "met" if p99 < BAR_SECONDS * 1e3 else "MISSED"
+                    bar = verdict(f"{BAR_SECONDS * 1e3:g} ms", p99 < BAR_SECONDS * 1e3)
                     yield (
                         f"{name + label:46s} {len(times):6,} calls | median {median:6.2f} ms | "
                         f"p99 {p99:6.2f} ms | worst {worst:6.1f} ms"
-                    ) + f"  bar 100 ms: {verdict}" * (device.type == "cuda")
+                    ) + bar * (device.type == "cuda")
 
 
 if __name__ == "__main__":

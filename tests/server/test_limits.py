@@ -20,6 +20,7 @@ from mixwell_server.base.quotas import Quotas
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
 from mixwell_server.jobs.job import Job
+from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
 from mixwell_server.resources.resource import Data
 from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc import dispatch
@@ -221,7 +222,7 @@ def test_counts_of_resources_jobs_and_calls_are_bounded(monkeypatch):
     for call in calls[:2]:
         core.admission.admit(call, call.owner)
         core.runner.require_room("ada")
-        job = calls[0].add(Job(None, [], []))
+        job = calls[0].add(Job(GmmBatch(None, "error"), [], []))
         core.runner.submit(job, calls[0].find(Job, job.id))
     core.runner.require_room("bo")
     calls[1].add(Data(None))

@@ -184,29 +184,3 @@ def test_the_ledger_is_bounded_in_memory_and_on_disk(tmp_path, monkeypatch):
         entry, new = core.ledger.open("ada", "11", 0)
         assert not new and core.ledger.message(entry, ledger.ANSWER) == b"11"
         assert core.ledger.open("bo", "11", 0)[1] and core.ledger.open("ada", "7", 0)[1]
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"memory.max": 4 << 30, "memory.current": 3 << 30, "memory.stat": f"anon 1\ninactive_file {2**29}"},
-        {
-            "memory/memory.limit_in_bytes": 4 << 30,
-            "memory/memory.usage_in_bytes": 3 << 30,
-            "memory/memory.stat": f"total_inactive_file {2**29}",
-        },
-    ],
-    ids=["v2", "v1"],
-)
-def test_a_container_s_limit_and_unfinished_uploads_count(tmp_path, monkeypatch, files):
-    (tmp_path / "memory").mkdir()
-    for name, content in files.items():
-        (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(memory, "CGROUP", tmp_path)
-    memory.require_memory(memory.HOST, 1 << 30, "this")
-    memory.reserve(tmp_path, 1 << 30)
-    try:
-        with pytest.raises(mx.LimitError, match=r"1\.00 GiB of cpu memory, and 0\.50 GiB is free"):
-            memory.require_memory(memory.HOST, 1 << 30, "this")
-    finally:
-        memory.reserve(tmp_path, 0)

@@ -12,3 +12,4 @@ MAX_CARRIES = 64
 MAX_SERIAL_NODES = 1 << 23  # steps times nodes in a step, over all scans
 MAX_EXPRESSIONS = 200_000
 MAX_STATEMENTS = 100_000
+PREPARE_SECONDS = 60  # of processor time, in one stage

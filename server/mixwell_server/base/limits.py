@@ -52,6 +52,7 @@ LIMITS = {
     "scan_serial_operations": compiler.MAX_SERIAL_NODES,
     "graph_scalar_operations": compiler.MAX_EXPRESSIONS,
     "graph_statements": compiler.MAX_STATEMENTS,
+    "prepare_seconds": compiler.PREPARE_SECONDS,
     "compile_seconds": int(COMPILE_SECONDS),
     **GMM_LIMITS,
     "importance_samples": estimate.MAX_SAMPLES,

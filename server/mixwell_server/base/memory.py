@@ -2,88 +2,65 @@
 
 import contextlib
 import ctypes
-import resource
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
 
-import psutil
 import torch
 
 from mixwell.errors import LimitError
-from mixwell_kernels.runtime import backend_for
+from mixwell_kernels.runtime import backend_for, host_memory
+from mixwell_kernels.runtime.host_memory import ALWAYS_FITS, Space
 
 HOST = torch.device("cpu")
-# Asking the device costs more than a small allocation does.
-_ALWAYS_FITS = 16 << 20
-# The limit, the use, and the name in memory.stat of the use that can be reclaimed: cgroup v2, then v1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
-)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
-CGROUP = Path("/sys/fs/cgroup")
+_DELETE = "delete resources that you no longer need"
 
 # Each frees what it can of a device on which work does not fit.
 reclaimers: list[Callable[[torch.device], None]] = []
 _reclaiming = threading.Lock()
-_reserved: dict[object, int] = {}
-
-
-class Space(NamedTuple):
-    free: int  # bytes
-    total: int
 
 
 def require_memory(device: torch.device, size: int, what: str, remedy: str = "use a smaller size") -> None:
-    if size <= _ALWAYS_FITS:
-        return
-    free, total = memory_of(device)
-    if 0.9 * free < size <= 0.9 * total and _reclaiming.acquire(blocking=False):
-        try:
-            for reclaim in reclaimers:
-                reclaim(device)
-        finally:
-            _reclaiming.release()
-        free = memory_of(device).free
-    if size > 0.9 * free:
+    if size > ALWAYS_FITS and (free := _free_if_short(device, size)) is not None:
         raise LimitError(
             f"{what} would take {size / 2**30:,.2f} GiB of {device} memory, and {free / 2**30:,.2f} GiB "
-            f"is free; {remedy}, or delete resources that you no longer need"
+            f"is free; {remedy}, or {_DELETE}"
         )
 
 
+def require_headroom(what: str) -> None:
+    """Many things that are each too small to be checked must not fill the host together."""
+    if (free := host_memory.free_if_short(0)) is not None:
+        raise LimitError(f"{what} would leave only {free / 2**30:,.2f} GiB of host memory free; {_DELETE}")
+
+
+def _free_if_short(device: torch.device, size: int) -> int | None:
+    if device == HOST:
+        return host_memory.free_if_short(size)
+    free, total = memory_of(device)
+    if 0.9 * free < size <= 0.9 * total:
+        _reclaim(device)
+        free = memory_of(device).free
+    return free if size > 0.9 * free else None
+
+
+def _reclaim(device: torch.device = HOST) -> None:
+    if _reclaiming.acquire(blocking=False):
+        try:
+            for reclaim in reclaimers:
+                reclaim(device)
+            if device == HOST:
+                release_cached(device)
+        finally:
+            _reclaiming.release()
+
+
+host_memory.reclaimers.append(_reclaim)
+
+
 def memory_of(device: torch.device) -> Space:
-    """On the host, within the container's limit and the process's."""
-    if device != HOST:
-        return Space(*backend_for(device).memory())
-    machine = psutil.virtual_memory()
-    bounds = [Space(machine.available, machine.total), *_container_bounds(), *_process_bounds()]
-    free = min(bound.free for bound in bounds) - sum(_reserved.copy().values())
-    return Space(max(0, free), min(bound.total for bound in bounds))
-
-
-def reserve(holder: object, size: int) -> None:
-    """Count host memory that `holder` has yet to fill, and that the system still shows as free."""
-    if size:
-        _reserved[holder] = size
-    else:
-        _reserved.pop(holder, None)
-
-
-def _container_bounds() -> Iterator[Space]:
-    for limit_file, use_file, reclaimable in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # no limit reads "max"
-            limit, use = (int((CGROUP / name).read_text()) for name in (limit_file, use_file))
-            lines = (CGROUP / limit_file).with_name("memory.stat").read_text().splitlines()
-            yield Space(limit - use + int(dict(map(str.split, lines))[reclaimable]), limit)
-
-
-def _process_bounds() -> Iterator[Space]:
-    for kind, use in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            yield Space(limit - getattr(psutil.Process().memory_info(), use, 0), limit)
+    """On the host, within the limits of the process and of its cgroups."""
+    return host_memory.space() if device == HOST else Space(*backend_for(device).memory())
 
 
 def keep_freed_buffers() -> None:

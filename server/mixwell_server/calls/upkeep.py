@@ -51,7 +51,10 @@ class Upkeep:
     def _reclaim(self, device: torch.device) -> None:
         # Without a store, offloading would only add to a shortage on the host.
         helps = self._core.store or device == self._device
-        if helps and self._registry.offload(_IDLE_UNDER_PRESSURE_SECONDS):
+        moved = helps and self._registry.offload(_IDLE_UNDER_PRESSURE_SECONDS)
+        if device == memory.HOST:
+            self._core.recent_targets.clear()
+        if moved or device == memory.HOST:  # a graph refers to itself, so its data wait for a collection
             gc.collect()
 
     def _sweep(self) -> None:

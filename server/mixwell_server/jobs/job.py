@@ -12,6 +12,7 @@ import torch
 
 from mixwell.errors import PreconditionError
 from mixwell_kernels import InputError
+from mixwell_kernels.runtime.host_memory import reserve
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.jobs.work import KINDS, Refusal, Turn, Work
 from mixwell_server.resources.footprint import Footprint, tensor_bytes
@@ -143,6 +144,14 @@ class Job(Resource):
     def bytes_to_come(self) -> int:
         return 0 if self.ended else max(0, self.expected_bytes - self.result_bytes)
 
+    def reserve_results(self) -> None:
+        """Keep other work from the host memory that they will take."""
+        with self.changed:
+            reserve(self, self.bytes_to_come)
+
+    def interrupt(self) -> None:
+        self.reserve_results()  # it may have been deleted
+
     @functools.cached_property
     def _submitted_bytes(self) -> int:
         return tensor_bytes(self.work) + _ENTRY_BYTES * len(self.entries)
@@ -226,6 +235,7 @@ class Job(Resource):
                 vars(self).update(before)
                 raise
             self.delay = ""
+            self.reserve_results()
             self.changed.notify_all()
 
     def _inputs(self, entries: list[Entry], tables: list[torch.Tensor], max_bytes: int) -> list[Any]:

@@ -138,6 +138,7 @@ class Runner:
             self._enqueue(run)
 
     def _enqueue(self, run: _Run) -> None:
+        run.job.reserve_results()
         with self._lock:
             self._delayed.discard(run)
             self._waiting.setdefault(run.job.owner, deque()).append(run)

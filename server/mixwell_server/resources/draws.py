@@ -19,6 +19,7 @@ from mixwell_kernels.importance.loo import Loo, LooPlan
 from mixwell_kernels.mcmc import advice, diagnostics
 from mixwell_kernels.mcmc.smc.evidence import evidence_warnings
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
+from mixwell_kernels.runtime.host_memory import reserve
 from mixwell_server.base.memory import require_memory
 from mixwell_server.base.staging import mark_queued_work
 from mixwell_server.cluster.pool import Hardware
@@ -189,6 +190,13 @@ class Draws(Resource):
         with self._arrival:
             self._values, self._statistics = values, statistics
             self._wait_for_writes = mark_queued_work(values.device)
+        self._reserve_unfilled()
+
+    def _reserve_unfilled(self) -> None:
+        """The host shows memory as free until it is written to."""
+        if self._growing and self._values.is_cpu and self.room:
+            size = self._values.nbytes + self._statistics.nbytes
+            reserve(self, size * (self.room - self.record.count) // self.room)
 
     @contextlib.contextmanager
     def growing(self) -> Iterator[None]:
@@ -197,6 +205,7 @@ class Draws(Resource):
         try:
             yield
         finally:
+            reserve(self, 0)
             with self._arrival:
                 self._growing = False
                 self._arrival.notify_all()
@@ -238,6 +247,7 @@ class Draws(Resource):
             with self._arrival:
                 record.count, self._wait_for_writes = place.stop, mark_queued_work(self._values.device)
                 self._arrival.notify_all()
+            self._reserve_unfilled()
 
     def wait_for(self, first: int, end: int, check: Callable[[], None]) -> tuple[torch.Tensor, torch.Tensor]:
         """The kept values and statistics of these draws, once the device has written them."""

@@ -36,6 +36,10 @@ class RecentTargets:
         with self._lock:
             return self._targets.get(key)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._targets.clear()
+
     def add(self, key: Hashable | None, target: Target) -> None:
         """Once its code has been generated."""
         nodes = ancestors([*(term.node for term in target.model.terms), *target.model.variables.values()])

@@ -11,7 +11,7 @@ from typing import TypeVar
 from mixwell.errors import LimitError, NotFoundError, PreconditionError
 from mixwell_server.base import metrics
 from mixwell_server.base.limits import MAX_RESOURCES
-from mixwell_server.base.memory import HOST, require_memory
+from mixwell_server.base.memory import HOST, require_headroom, require_memory
 from mixwell_server.base.quotas import Quotas
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.resource import Data, Resource
@@ -22,6 +22,9 @@ from mixwell_server.store.index import RequestRow, ResourceRow
 from mixwell_server.store.snapshot import Snapshot
 
 R = TypeVar("R", bound=Resource)
+
+_CHECK_BYTES = 4 << 20
+_HANDLE_BYTES = 64 << 10  # a generous guess at the Python objects of a resource
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +66,7 @@ class Registry:
         self._handles: dict[str, Handle] = {}
         self._lock, self._changing_lifetimes = threading.Lock(), threading.Lock()
         self._last_create_time = 0.0
+        self._unchecked_bytes = 0  # added since the host was last seen to have room
 
     def recall(self, rows: Iterable[ResourceRow]) -> None:
         """Take in stored resources, oldest first. Each is read at its first use."""
@@ -85,6 +89,10 @@ class Registry:
         No quota refuses a download, so that an owner who has reached one can still read.
         """
         footprint = resource.footprint()
+        self._unchecked_bytes += footprint.device + footprint.memory + _HANDLE_BYTES
+        if self._unchecked_bytes > _CHECK_BYTES and not is_download:
+            require_headroom(f"the new {resource.kind}")
+            self._unchecked_bytes = 0
         lifetime = Lifetime.TEMPORARY if resource.temporary else Lifetime.LASTING
         with self._lock:
             if len(self._handles) >= MAX_RESOURCES:

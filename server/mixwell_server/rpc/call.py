@@ -88,6 +88,14 @@ class Call(Transaction):
         self.downloads.append(self.find(Data, held.id))
         return codec.encode(host.numpy(), held.id)
 
+    def require_result_memory(self, size: int, what: str, remedy: str) -> None:
+        """For a result that is made on the device, and then copied by `encode`."""
+        if self.device == HOST:
+            require_memory(HOST, 2 * size, what, remedy)
+        else:
+            for place in self.device, HOST:
+                require_memory(place, size, what, remedy)
+
     def encode_named(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> list[pb.NamedTensor]:
         return [pb.NamedTensor(name=name, tensor=self.encode(tensor)) for name, tensor in tensors]
 

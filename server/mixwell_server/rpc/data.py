@@ -9,8 +9,9 @@ from mixwell.errors import InvalidArgumentError, LimitError
 from mixwell.v1 import data_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
+from mixwell_kernels.runtime.host_memory import reserve
 from mixwell_server.base.limits import MAX_TENSOR_BYTES
-from mixwell_server.base.memory import HOST, require_memory, reserve
+from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.resource import Data
 from mixwell_server.rpc.call import Call, describe

@@ -99,8 +99,7 @@ def score_gmm(call: Call, request: pb.ScoreGmmRequest) -> pb.ScoreGmmResponse:
 def sample_gmm(call: Call, request: pb.SampleGmmRequest) -> pb.SampleGmmResponse:
     mixture, _ = _mixture_of(call, request.gmm)
     check_range("n", request.n, 1, MAX_DRAWS)
-    for place in {HOST, call.device}:
-        require_memory(place, 8 * request.n * (mixture.dim + 1), "the draws", "draw fewer at a time")
+    call.require_result_memory(8 * request.n * (mixture.dim + 1), "the draws", "draw fewer at a time")
     draws, labels = scoring.draw(mixture, request.n, call.device, request.seed)
     return pb.SampleGmmResponse(draws=call.encode(draws), labels=call.encode(labels))
 

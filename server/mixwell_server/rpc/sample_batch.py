@@ -1,8 +1,5 @@
 """The calls of JobService that are about sampling many targets."""
 
-import math
-from typing import Any
-
 import torch
 
 from mixwell.errors import InvalidArgumentError
@@ -17,7 +14,7 @@ from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_server.base.limits import MAX_JOB_ENTRIES
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.jobs.job import RESULT_BYTES, Entry, Job, Slice
-from mixwell_server.jobs.kinds.sample_batch import SampleBatch, places
+from mixwell_server.jobs.kinds.sample_batch import SampleBatch, declared_shapes, places, reported_values
 from mixwell_server.rpc.call import Call
 from mixwell_server.rpc.chains import decode_sampler
 from mixwell_server.rpc.draws import encode_evidence
@@ -96,7 +93,7 @@ def _decode_group(
         raise InvalidArgumentError(
             f"{name} needs entries, rows of at most its capacity for each, and a probed_in that exists"
         )
-    shapes = _shapes(spec.fields, "variables") | _shapes(spec.fields, "terms")
+    shapes = declared_shapes(spec, "variables") | declared_shapes(spec, "terms")
     for key, axis in message.row_axes.items():
         if axis >= len(shapes.get(key, ())) or shapes[key][axis] < message.capacity - min(rows):
             raise InvalidArgumentError(
@@ -114,24 +111,13 @@ def _decode_group(
     return group, [places(number, probed, rows), starts, *data.values()]
 
 
-def _shapes(fields: dict[str, Any], kind: str) -> dict[str, list[int]]:
-    """As a graph declares them, before it has been checked: of its variables, or of its likelihood terms."""
-    nodes = fields.get("nodes", [])
-    named = (x for x in fields.get(kind, []) if x[2:] in ([], ["likelihood"]) and 0 <= x[1] < len(nodes))
-    return {name: nodes[number][3] for name, number, *_ in named}
-
-
 def _fit_bytes(call: Call, group: Group, plan: Plan) -> int:
-    shapes = _shapes(group.spec.fields, "variables")
+    shapes = declared_shapes(group.spec, "variables")
     if unknown := [name for name in plan.variables if shapes and name not in shapes]:
         raise InvalidArgumentError(
             f"variables has {unknown[0]!r}, which a model lacks; choose from {list(shapes)}"
         )
-    if shapes:
-        values = sum(math.prod(shapes[name]) for name in (plan.variables or shapes))
-    else:  # a mixture has a value for each column of its means, and a regression for each of its X
-        tensors = group.spec.tensors
-        values = math.prod(next((tensors[key].shape[-1:] for key in ("means", "x") if key in tensors), ()))
+    values = reported_values(group.spec, plan.variables)
     draw = values * likely_dtype(plan.precision, call.backend).itemsize * (not plan.summaries_only)
     draw += _STATISTICS_BYTES * plan.keeps_statistics
     return plan.chains * plan.draws * draw + 8 * len(COLUMNS) * values + RESULT_BYTES

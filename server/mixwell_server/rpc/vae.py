@@ -168,8 +168,9 @@ def _rows(x: torch.Tensor) -> int:
 
 
 def _require_room(call: Call, weights: VaeWeights, rows: int, row_values: int, what: str) -> None:
-    size = workspace_bytes(call.backend, weights, rows) + rows * row_values * weights.dtype.itemsize
-    require_memory(call.device, size, what, "ask for fewer rows")
+    size, remedy = rows * row_values * weights.dtype.itemsize, "ask for fewer rows"
+    require_memory(call.device, workspace_bytes(call.backend, weights, rows) + size, what, remedy)
+    call.require_result_memory(size, what, remedy)
 
 
 def _cancel_check(call: Call, vae_id: str) -> Callable[[], None]:

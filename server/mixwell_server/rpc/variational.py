@@ -4,7 +4,6 @@ import torch
 
 import mixwell_kernels
 from mixwell.v1 import variational_pb2 as pb
-from mixwell_server.base.memory import require_memory
 from mixwell_server.rpc.call import Call
 
 
@@ -22,7 +21,7 @@ def reparameterize(call: Call, request: pb.ReparameterizeRequest) -> pb.Reparame
         logits = logits.to(mu)
     if mu.ndim > 1:
         size = len(mu) * (mu.shape[-1] + 3) * mu.itemsize
-        require_memory(call.device, size, "the draws", "send fewer rows")
+        call.require_result_memory(size, "the draws", "send fewer rows")
     draws = mixwell_kernels.reparameterize(mu, log_var, logits, seed=request.seed)
     tensors = call.encode_fields(draws, "z", "log_q", "components")
     return pb.ReparameterizeResponse(**tensors, execution=call.execution(mu.dtype))

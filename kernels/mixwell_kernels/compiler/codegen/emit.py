@@ -12,6 +12,7 @@ from mixwell_kernels.compiler.codegen.layout import Memory, Sizes
 from mixwell_kernels.compiler.codegen.pieces import Piece, check_length, cut, is_declared, is_long
 from mixwell_kernels.compiler.codegen.schedule import Loop, Statement, instructions
 from mixwell_kernels.compiler.codegen.tables import CPU_TILE, Tables
+from mixwell_kernels.compiler.graph.deadline import CHECK_PERIOD, check_deadline, with_deadline
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering.lower import Lowered
 from mixwell_kernels.compiler.lowering.scalars import (
@@ -60,6 +61,7 @@ class _Passed(NamedTuple):
     cell: str  # of an array
 
 
+@with_deadline
 def emit(
     lowered: Lowered,
     statements: list[Statement],
@@ -136,6 +138,8 @@ class _Writer:
 
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
+        if not len(self._lines) % CHECK_PERIOD:
+            check_deadline()
 
     @contextlib.contextmanager
     def _block(self, opening: str, closing: str = "}") -> Iterator[None]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.lowering.scalars import Expr, Kind
 from mixwell_kernels.compiler.ops.elementwise import COSTS
 
@@ -39,6 +40,7 @@ class Loop:
 Statement = Expr | Loop
 
 
+@with_deadline
 def schedule(
     roots: Iterable[Expr], variables: frozenset[Expr] = frozenset(), known: frozenset[Expr] = frozenset()
 ) -> list[Statement]:

@@ -19,7 +19,7 @@ from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.lowering.scalars import Expr, Grouping, Index, Kind, Scalars
 from mixwell_kernels.errors import LimitError
-from mixwell_kernels.runtime import round_up
+from mixwell_kernels.runtime import host_memory, round_up
 
 MAX_TABLE_ELEMENTS = 1 << 30
 CPU_TILE = 256  # rows
@@ -138,11 +138,12 @@ class _Sheet:
 @dataclass
 class _Zone:
     size: int = 0
+    largest: int = 0  # of its entries
     fills: list[tuple[int, Fill]] = field(default_factory=list)  # by offset
 
     def reserve(self, size: int, fill: Fill) -> int:
         offset = round_up(self.size, _ALIGNMENT if size >= _ALIGNMENT else 1)
-        self.size = offset + size
+        self.size, self.largest = offset + size, max(self.largest, size)
         self.fills.append((offset, fill))
         return offset
 
@@ -168,6 +169,9 @@ class _Table:
             raise LimitError(
                 f"the model reads more than the limit of {MAX_TABLE_ELEMENTS:,} data elements; use less data"
             )
+
+    def largest_entry(self) -> int:
+        return max(self.fixed.largest, self.long.largest, *(sheet.rows for sheet in self.sheets.values()))
 
     def pack(self, reader: _Reader, sets: int) -> torch.Tensor:
         packed: NDArray[Any] = np.zeros((sets, round_up(self.size, _ALIGNMENT)), self._dtype)
@@ -246,6 +250,9 @@ class Tables:
 
     def pack_sets(self, interpreter: Interpreter, sets: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The same, with a row for each of the interpreter's data sets."""
+        # While an entry is filled in, its addresses, its values and a padded copy exist side by side.
+        working = 3 * 8 * max(self._constants.largest_entry(), self._indices.largest_entry())
+        host_memory.require(sets * (self.bytes + working), "the model's data", "use less data")
         reader = _Reader(interpreter, self._team, self._gpu)
         return self._constants.pack(reader, sets), self._indices.pack(reader, sets)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from mixwell_kernels.compiler.graph.check_scans import Check, ScanOp, Scans, Scope
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model, Role, Term
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Graph, Node, Operation, Shape
 from mixwell_kernels.compiler.graph.op import Op
@@ -30,6 +31,7 @@ class NodeSpec:
     source: str = ""
 
 
+@with_deadline
 def check_model(
     specs: Sequence[NodeSpec],
     data: dict[str, torch.Tensor],

@@ -6,11 +6,13 @@ import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.interpret import Interpreter
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Node, Parts, replaced
 from mixwell_kernels.compiler.graph.op import Op
 
 
+@with_deadline
 def gradients(value: Node, parameters: list[Node], interpreter: Interpreter) -> list[Node]:
     """The gradient of a scalar with respect to each parameter."""
     sweep = Sweep(interpreter)

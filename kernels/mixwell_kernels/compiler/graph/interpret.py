@@ -7,8 +7,11 @@ import torch
 
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Node, ancestors
 from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.runtime import host_memory
 
 _PASS_ELEMENTS = 1 << 25
+_ELEMENT_BYTES = 16  # a value, and one temporary of the operation that makes it
+_NO_COPY = VIEWS - {Op.RESHAPE}
 
 
 def _widest(nodes: list[Node]) -> int:
@@ -92,13 +95,26 @@ class Interpreter:
             elif not node.inputs:
                 values[node] = self._leaf(node, positions)
             else:
-                inputs = (values[x] for x in node.inputs)
+                inputs = [values[x] for x in node.inputs]
+                self._require_memory(node, inputs)
                 values[node] = OPERATIONS[node.op].torch_form(*inputs, *node.attributes)
+                del inputs
                 for source in node.inputs:
                     uses[source] -= 1
                     if not uses[source]:
                         del values[source]
         return [values[node] for node in roots]
+
+    def _require_memory(self, node: Node, inputs: list[torch.Tensor]) -> None:
+        """A GPU's allocator raises an error by itself. On the host, the process would be killed."""
+        points = max(x.shape[0] if isinstance(x, torch.Tensor) else 1 for x in inputs)
+        size = _ELEMENT_BYTES * node.size * points
+        if size <= host_memory.ALWAYS_FITS or self._device.type != "cpu" or node.op in _NO_COPY:
+            return
+        if node.op is not Op.RESHAPE or not inputs[0].is_contiguous():
+            place = f" ({node.source})" if node.source else ""
+            remedy = "use fewer draws, or less data" if node.varies else "use less data"
+            host_memory.require(size, f"computing the model's {node.op} of shape {node.shape}{place}", remedy)
 
     def _leaf(self, node: Node, positions: torch.Tensor | None) -> torch.Tensor:
         if node.literal is not None:

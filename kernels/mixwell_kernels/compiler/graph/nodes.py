@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from mixwell_kernels.compiler.graph.deadline import CHECK_PERIOD, check_deadline
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.errors import LimitError
+from mixwell_kernels.runtime import host_memory
 
 MAX_EXPANDED_NODES = 400_000
 
@@ -200,6 +202,8 @@ class Graph:
         return node
 
     def add_data(self, tensor: torch.Tensor, per_set: bool = False) -> Node:
+        if tensor.dtype != torch.float64:
+            host_memory.require(8 * tensor.numel(), "the model's data as float64", "use less data")
         self.data.append(tensor.detach().to("cpu", torch.float64))
         node = self.node(Op.DATA, (), (len(self.data) - 1,), tuple(tensor.shape))
         node.per_set = per_set
@@ -245,6 +249,8 @@ class Graph:
                 f"with its gradient, the graph passes the limit of {MAX_EXPANDED_NODES:,} nodes; replace "
                 "Python loops with tensor operations, or with mixwell.scan"
             )
+        if not len(self) % CHECK_PERIOD:
+            check_deadline()
         varies = any(x.varies for x in inputs) or op in (Op.PARAMETER, Op.TUNED, Op.ARGUMENT)
         node = Node(self, len(self), op, inputs, attributes, shape, math.prod(shape), varies, self.source)
         node.literal = inputs[0].literal if op is Op.BROADCAST else None
@@ -275,4 +281,6 @@ def ancestors(roots: Iterable[Node], known: Container[Node] = (), since: int = 0
             if node not in found and node.number >= since:
                 found.add(node)
                 pending.append(node)
+    if len(found) > CHECK_PERIOD:
+        check_deadline()
     return sorted(found, key=lambda node: node.number)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.gradient import gradients
 from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import Node
@@ -19,6 +20,7 @@ class Lowered:
     gradient: Region
 
 
+@with_deadline
 def lower(model: Model, density: Node, conditions: list[Node]) -> Lowered:
     lowering, region = Lowering(model.graph.dim, model.host.fold), Region(model.graph.dim)
 
@@ -33,6 +35,7 @@ def lower(model: Model, density: Node, conditions: list[Node]) -> Lowered:
     return lowering.run(requests())
 
 
+@with_deadline
 def lower_in_place(
     model: Model, size: int, value: Node, violations: Node, outputs: list[tuple[Node, int]]
 ) -> Lowered:

@@ -6,6 +6,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from mixwell_kernels.compiler import limits
+from mixwell_kernels.compiler.graph.deadline import CHECK_PERIOD, check_deadline
 from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.errors import LimitError
@@ -147,6 +148,8 @@ class Scalars:
                 f"the model unrolls to more than the limit of {limits.MAX_EXPRESSIONS:,} scalar operations; "
                 "replace Python loops with tensor operations, or with mixwell.scan"
             )
+        if not len(self._made) % CHECK_PERIOD:
+            check_deadline()
         expr = self._made[key] = Expr(len(self._made), op, args, detail, free(*args) - {loop}, loop, region)
         return expr
 

@@ -2,6 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.rewrites.closed_forms import with_closed_forms
@@ -11,6 +12,7 @@ from mixwell_kernels.compiler.rewrites.tolerances import with_tolerances_scaled
 _rewritten: WeakKeyDictionary[Model, tuple[Node, list[Node]]] = WeakKeyDictionary()
 
 
+@with_deadline
 def rewritten(model: Model) -> tuple[Node, list[Node]]:
     """The log density and the required conditions, as both paths compile them."""
     if model not in _rewritten:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Node, ancestors
 from mixwell_kernels.compiler.graph.op import VIEWS, Op
@@ -33,6 +34,7 @@ class Hierarchy:
     parents: frozenset[Span]  # on which those locations and scales depend
 
 
+@with_deadline
 def find_hierarchies(model: Model) -> list[Hierarchy]:
     """Parents come before their children, and no two overlap."""
     priors: dict[Node, list[LocationScale]] = defaultdict(list)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model, Term
 from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.graph.op import Op
@@ -61,6 +62,7 @@ class LocationScale:
 _found: WeakKeyDictionary[Model, list[LocationScale]] = WeakKeyDictionary()
 
 
+@with_deadline
 def location_scales(model: Model) -> list[LocationScale]:
     """In the order of the terms. A block may have several."""
     if model not in _found:

@@ -12,9 +12,11 @@ from mixwell_kernels.compiler.graph.nodes import Fold, Node, ancestors
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.graph.recurrence import substituted
 from mixwell_kernels.compiler.ops.elementwise import COSTS
+from mixwell_kernels.runtime import host_memory
 
 MIN_ROWS = 2048
 _ROWS_FOR_EACH_VALUE = 8  # at least
+_SORTING_COPIES = 8  # of a column, in np.unique and around it
 _MIN_TABLE = 37  # a shorter one would have its length in the code
 _SAMPLED_ROWS = 512  # in which continuous data show at once
 _WORTH_A_TABLE = COSTS[Op.LGAMMA]
@@ -94,6 +96,8 @@ class _Rows:
         columns = [x for x in nodes if x in _Boundary() and x.core.size > 1]
         if not columns:
             return (repeating.core * float(repeating.size)).apply(Op.PRECISE).total()
+        sorting = 8 * repeating.size * (len(columns) + _SORTING_COPIES)
+        host_memory.require(sorting, "counting the repeated values in the model's data", "use less data")
         values = [self._fold(x).flatten().numpy() for x in columns]
         labels = np.zeros(repeating.size, np.int64)
         for column in values:

@@ -13,6 +13,7 @@ decide only the speed. They are tuned values, as is a switch that leaves a block
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model, Term
 from mixwell_kernels.compiler.graph.nodes import Node, ancestors
 from mixwell_kernels.compiler.graph.op import Op
@@ -36,6 +37,7 @@ class Standardized:
     tunings: list[Tuning]
 
 
+@with_deadline
 def standardize(model: Model, hierarchies: list[Hierarchy]) -> Standardized:
     inner, graph = replace(model), model.graph
     blocks: dict[Node, Node] = {}  # each as a function of the new coordinates

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import Fold, Node, ancestors
 from mixwell_kernels.compiler.graph.op import VIEWS, Op
@@ -31,6 +32,7 @@ _MOVES = VIEWS | {Op.GATHER}
 _CHOICES = (Op.WHERE, Op.SELECT)
 
 
+@with_deadline
 def with_stable_tails(model: Model) -> Model:
     """The terms themselves are rewritten, so that log-likelihoods and messages agree with the density."""
     roots = written = [term.node for term in model.terms]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model, Term
 from mixwell_kernels.compiler.graph.nodes import Node
 
@@ -17,6 +18,7 @@ class Prior(NamedTuple):
     parameters: frozenset[str]  # those that it holds to a finite region
 
 
+@with_deadline
 def find_prior(model: Model, centres: torch.Tensor, scales: torch.Tensor) -> Prior:
     """A parameter's prior is the terms that have its name, if they fall off on both sides.
 
@@ -51,6 +53,7 @@ def _falls_off(
     return bool(heights[0].isfinite()) and not (heights[1:] > heights[0] - _FALL).any()
 
 
+@with_deadline
 def tempered(model: Model, in_prior: list[bool], centres: torch.Tensor) -> Model:
     """`in_prior` has an entry for each term.
 

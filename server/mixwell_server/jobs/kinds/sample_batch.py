@@ -1,6 +1,7 @@
 """The job that samples each of many targets."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +13,38 @@ from mixwell_kernels.density.probe import Probe
 from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.mcmc.samplers import restore_sampler
+from mixwell_kernels.mcmc.samplers.smc import Smc
 from mixwell_kernels.mcmc.sets.batch import sample_batch
 from mixwell_kernels.mcmc.sets.entries import DataSet, Group
 from mixwell_kernels.mcmc.sets.plan import Fit, Plan
-from mixwell_kernels.runtime import Backend
+from mixwell_kernels.runtime import Backend, host_memory
 from mixwell_server.base import metrics
 from mixwell_server.jobs.work import Work
 from mixwell_server.store import forms
 from mixwell_server.store.forms import JSON, LIST, TUPLE, Attributes, Each, Nested, TensorDict, Via, fields_of
+
+# Working memory on the CPU
+_VALUE_BYTES = 56  # a float64 value of a draw, with its copies
+_DRAW_BYTES = 400  # its statistics, and the diagnostics' work
+_COHORTS = 2  # at once
+_COHORT_BYTES = 256 << 20  # unless one entry takes more
+
+
+def declared_shapes(spec: TargetSpec, kind: str) -> dict[str, list[int]]:
+    """As a graph declares them, before it has been checked: of its variables, or of its likelihood terms."""
+    nodes = spec.fields.get("nodes", [])
+    named = (x for x in spec.fields.get(kind, []) if x[2:] in ([], ["likelihood"]) and 0 <= x[1] < len(nodes))
+    return {name: nodes[number][3] for name, number, *_ in named}
+
+
+def reported_values(spec: TargetSpec, variables: Sequence[str] = ()) -> int:
+    """About how many a draw has, in these variables or in all."""
+    if shapes := declared_shapes(spec, "variables"):
+        return sum(math.prod(shapes[name]) for name in variables or shapes)
+    # A mixture has one for each column of its means, and a regression for each of its X.
+    return math.prod(
+        next((spec.tensors[key].shape[-1:] for key in ("means", "x") if key in spec.tensors), ())
+    )
 
 
 def _copied(prefix: str) -> forms.Form:
@@ -79,6 +104,8 @@ class SampleBatch(Work[DataSet, Fit], kind="sample_batch"):
     def compute(
         self, inputs: Sequence[DataSet], backend: Backend, check_cancelled: CheckCancelled
     ) -> list[Fit | InputError]:
+        if not backend.gpu:
+            self._require_working_memory(inputs)
         results = sample_batch(inputs, self.plan, backend, check_cancelled)
         fits = [each for each in results if isinstance(each, Fit)]
         metrics.BATCH_FITS.inc(len(fits))
@@ -86,6 +113,19 @@ class SampleBatch(Work[DataSet, Fit], kind="sample_batch"):
         metrics.GRADIENTS.inc(sum(fit.steps for fit in fits))
         metrics.DIVERGENCES.inc(sum(fit.divergences for fit in fits))
         return results
+
+    def _require_working_memory(self, inputs: Sequence[DataSet]) -> None:
+        """A MemoryError has the turn halved, down to one entry, which is then refused."""
+        plan, width = self.plan, max((reported_values(x.spec) for x in {x.group for x in inputs}), default=0)
+        draws = plan.chains * max(plan.draws, plan.warmup // 2)
+        one = draws * (_VALUE_BYTES * width + _DRAW_BYTES)
+        if isinstance(plan.sampler, Smc):
+            one += (plan.chains + 1) * (plan.sampler.particles or 0) * (_VALUE_BYTES * width + _DRAW_BYTES)
+        needed = min(len(inputs) * one, _COHORTS * max(one, _COHORT_BYTES))
+        if needed > host_memory.ALWAYS_FITS and (free := host_memory.free_if_short(needed)) is not None:
+            raise MemoryError(
+                f"sampling would take {needed / 2**30:,.2f} GiB, and {free / 2**30:,.2f} GiB is free"
+            )
 
     def from_worker(self, result: Fit, path_suffix: str, device: str) -> Fit:
         return dataclasses.replace(result, path=result.path + path_suffix, device=device)
