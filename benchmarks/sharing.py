@@ -46,7 +46,7 @@ def long_chains(calls: int, count: int) -> Load:
         for seed in range(calls):
             chains = mw.create_chains(mx.Gaussian(np.zeros(64)), count, mx.HMC(), np.zeros(64), seed=seed)
             request = chains_pb2.StepChainsRequest(id=chains.id, iterations=10**9)
-            call = mw._transport._method(request).future(request)
+            call = mw._transport._method(request).future(request, metadata=mw._transport._metadata)
             stack.callback(chains.delete)
             stack.callback(lambda call=call: _require(call.cancel()))
 

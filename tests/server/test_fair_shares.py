@@ -67,6 +67,17 @@ def test_a_lone_owner_fills_every_slot_and_a_stalled_holder_loses_its_own():
     assert queue.grant(OVERDUE_SECONDS) == ["d"]
 
 
+def test_launches_that_outlast_their_slots_do_not_pile_up_beside_another_owner():
+    queue = FairQueue(2)
+    for work, owner in ("a", "ada"), ("b", "ada"), ("x", "bo"):
+        queue.request(work, owner, 0.0)
+    assert queue.grant(0.0) == ["a", "x"]
+    queue.request("x", "bo", 1.0)
+    assert queue.grant(1.0) == ["x"]
+    queue.request("x", "bo", 60.0)
+    assert set(queue.grant(60.0)) == {"b", "x"}
+
+
 @dataclass(frozen=True)
 class Gated(Work, kind="gated"):
     """Its one fit lasts until the gate opens."""

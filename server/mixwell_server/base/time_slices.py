@@ -44,8 +44,8 @@ class TimeSlices:
 
     def release(self, work: object) -> None:
         self._short_calls.pop(work, None)
-        if work in self._granted or work in self._queue.holders:
-            with self._lock:
+        with self._lock:
+            if work in self._queue:
                 self._granted.pop(work, None)
                 self._queue.leave(work, time.monotonic())
                 self._grant()
