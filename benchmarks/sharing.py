@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 import mixwell as mx
@@ -81,14 +82,15 @@ def verdict(bar: str, met: bool) -> str:
     return f"  bar {bar}: {'met' if met else 'MISSED'}"
 
 
-def seconds_of(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds_of(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def share_rows(device: torch.device) -> Iterator[str]:
-    """A share is a long call's time alone, over its time beside the flood."""
+    """A share is a long call's time alone, over its time beside the flood. On the CPU that is the server's
+    processor time, which other programs on the machine do not stretch."""
     scale = 64 if device.type == "cuda" else 1
     jobs, calls = [batch_job(500_000, 16, 16, 1000)] * 3, [long_chains(20, 2048 * scale)]
     floods = {"3 large jobs": jobs, "20 long calls": calls, "jobs and calls": jobs + calls}
@@ -102,6 +104,12 @@ def share_rows(device: torch.device) -> Iterator[str]:
         ):
             chains = mw.create_chains(mx.Gaussian(np.zeros(64)), 2048 * scale, mx.HMC(), np.zeros(64))
 
+            def clock() -> float:
+                on_cpu = device.type == "cpu"
+                return (
+                    sum(psutil.Process(server.process.pid).cpu_times()[:2]) if on_cpu else time.perf_counter()
+                )
+
             def small_job() -> None:
                 mw.submit_gmm_batch([small], 2, seed=0).result()
 
@@ -111,14 +119,14 @@ def share_rows(device: torch.device) -> Iterator[str]:
 
             small_job()  # compiles
             iterations = 8
-            while (alone := seconds_of(long_call)) < SECONDS / 2:
+            while (alone := seconds_of(long_call, clock)) < SECONDS / 2:
                 iterations *= 2
             for name, loads in floods.items():
                 with contextlib.ExitStack() as stack:
                     for load in loads:
                         load(other, stack)
                     time.sleep(SETTLE_SECONDS)
-                    job_seconds, beside = seconds_of(small_job), seconds_of(long_call)
+                    job_seconds, beside = seconds_of(small_job), seconds_of(long_call, clock)
                 eventually(lambda: not server.metric("mixwell_open_calls"))
                 label = f"another owner's {name}"
                 yield (

@@ -67,6 +67,18 @@ def test_a_lone_owner_fills_every_slot_and_a_stalled_holder_loses_its_own():
     assert queue.grant(OVERDUE_SECONDS) == ["d"]
 
 
+def test_fewer_slots_are_used_while_owners_compete():
+    queue = FairQueue(2, shared_slots=1)
+    for work in "ab":
+        queue.request(work, "ada", 0.0)
+    assert queue.grant(0.0) == ["a", "b"]
+    queue.request("x", "bo", 0.1)
+    queue.request("a", "ada", 0.1)
+    assert not queue.grant(0.1)
+    queue.request("b", "ada", 0.1)
+    assert queue.grant(0.1) == ["x"]
+
+
 def test_launches_that_outlast_their_slots_do_not_pile_up_beside_another_owner():
     queue = FairQueue(2)
     for work, owner in ("a", "ada"), ("b", "ada"), ("x", "bo"):
@@ -125,7 +137,7 @@ def test_a_fit_that_outlasts_its_turn_gives_its_place_to_the_next_job(core, monk
     eventually(lambda: small.state == State.DONE)
     long += [submit(core, "ada", endless=True) for _ in range(9)]
     eventually(lambda: sum(run.overran for run in core.runner._running.copy()) == 8)
-    assert Counter(job.state for job in long) == {State.RUNNING: 8, State.QUEUED: 4}
+    eventually(lambda: Counter(job.state for job in long) == {State.RUNNING: 8, State.QUEUED: 4})
     for job in long:
         job.work.gate.set()
     eventually(lambda: all(job.state == State.DONE for job in long))

@@ -17,8 +17,9 @@ class _Slot(NamedTuple):
 class FairQueue:
     """A free slot goes to the owner who has had the least time, and to their work that has waited longest."""
 
-    def __init__(self, slots: int) -> None:
-        self._slots = slots
+    def __init__(self, slots: int, shared_slots: int | None = None) -> None:
+        """`shared_slots` of them are used while several owners have work."""
+        self._slots, self._shared_slots = slots, shared_slots or slots
         self.holders: dict[object, _Slot] = {}
         self._overdue: dict[object, _Slot] = {}
         self._waiting: dict[object, str] = {}  # with their owners, oldest first
@@ -31,7 +32,9 @@ class FairQueue:
     def request(self, work: object, owner: str, now: float) -> None:
         """Give up any slot, and queue for one."""
         self.leave(work, now)
-        self._used[owner] = max(self._used.get(owner, 0.0), self._least_used)  # absence earns no credit
+        # Absence earns no credit, and running while others could not leaves no lasting debt.
+        used = max(self._used.get(owner, 0.0), self._least_used)
+        self._used[owner] = min(used, self._least_used + OVERDUE_SECONDS)
         self._waiting[work] = owner
 
     def leave(self, work: object, now: float) -> None:
@@ -58,6 +61,8 @@ class FairQueue:
             return None
         held = Counter(slot.owner for slot in (*self.holders.values(), *self._overdue.values()))
         wanted = held + Counter(self._waiting.values())
+        if len(wanted) > 1 and len(self.holders) >= self._shared_slots:
+            return None
         self._least_used = max(self._least_used, min(self._used[owner] for owner in wanted))
         # Holders share the device evenly, so nobody gets more slots than every other owner could fill.
         most = min(wanted.values())

@@ -18,8 +18,8 @@ _BETWEEN_PAUSES_SECONDS = 0.02
 class TimeSlices:
     """At most `slots` pieces of long work run at once. The others wait here, in a `FairQueue`."""
 
-    def __init__(self, slots: int) -> None:
-        self._queue = FairQueue(slots)
+    def __init__(self, slots: int, shared_slots: int | None = None) -> None:
+        self._queue = FairQueue(slots, shared_slots)
         self._granted: dict[object, threading.Event] = {}  # of those that wait
         self._short_calls: dict[object, float] = {}  # with the time at which each stops being short
         self._next_pause = 0.0

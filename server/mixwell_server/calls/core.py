@@ -79,12 +79,12 @@ class Admission:
                 self._waiting[owner] -= 1
 
 
-def _slots(hardware: Hardware) -> int:
-    """Launches queue on a GPU, so a second slot would double a short call's wait. But with a cluster, a
-    holder may only be waiting for its workers."""
-    if hardware.backend.gpu:
-        return 2 if hardware.cluster else 1
-    return max(2, hardware.backend.processors // 4)
+def _time_slices(hardware: Hardware) -> TimeSlices:
+    backend, least = hardware.backend, 2 if hardware.cluster else 1  # a holder may be waiting for workers
+    if backend.gpu:
+        return TimeSlices(least)  # launches queue, so a second slot would double a short call's wait
+    # Two holders split a few cores unevenly, so there owners take turns instead.
+    return TimeSlices(max(2, backend.processors // 4), max(least, backend.processors // 4))
 
 
 class Core:
@@ -101,7 +101,7 @@ class Core:
         self.registry = Registry(self.hardware, self.store, retention, quotas or Quotas())
         self.ledger = Ledger(self.store)
         self.recent_targets = RecentTargets()
-        self.time_slices = TimeSlices(_slots(self.hardware))
+        self.time_slices = _time_slices(self.hardware)
         self.faults = Faults(backend)
         self.admission = Admission(self.faults)
         self.runner = Runner(self.registry, self.time_slices, self.faults)

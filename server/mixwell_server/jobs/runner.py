@@ -208,6 +208,7 @@ class Runner:
             if run.resumed_crash_count == job.crash_count:  # counted first: a dying process saves nothing
                 with contextlib.suppress(DiskError):
                     job.update(run.save, crash_count=job.crash_count + 1)
+            check_cancelled()  # preparing its entries takes a slice too
             turn = Turn(self._registry.hardware, check_cancelled)
             job.take_turn(run.count, turn, run.save)
             run.resumed_crash_count = None
