@@ -179,7 +179,7 @@ def test_every_kind_of_resource_counts(ada):
 
 
 def test_a_job_s_results_count_from_its_submission(team, ada):
-    slow = ada.submit_sample_batch([WIDE] * 5, chains=4, draws=1000, warmup=10**8, precision="float64")
+    slow = ada.submit_sample_batch([WIDE] * 5, 4, 1000, 5000, mx.HMC(num_steps=1 << 15), precision="float64")
     team.restart()
     eventually(lambda: used(ada)["memory"] > 5 * 4 * 1000 * 64 * 8)
     with pytest.raises(mx.LimitError, match=f"the new job .* host memory.* your largest are {slow.id}"):
