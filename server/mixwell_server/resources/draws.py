@@ -19,10 +19,12 @@ from mixwell_kernels.importance.loo import Loo, LooPlan
 from mixwell_kernels.mcmc import advice, diagnostics
 from mixwell_kernels.mcmc.smc.evidence import evidence_warnings
 from mixwell_kernels.mcmc.trace import STATISTICS, TRACE_BYTES, Trace, split_statistics
+from mixwell_kernels.runtime.host_memory import reserve
 from mixwell_server.base.memory import require_memory
 from mixwell_server.base.staging import mark_queued_work
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.chains import ChainSet
+from mixwell_server.resources.footprint import Footprint, target_footprint
 from mixwell_server.resources.resource import TARGET_SPEC, Resource
 from mixwell_server.store import forms
 from mixwell_server.store.forms import COPIED_TENSOR, JSON, LIST, Span, Via
@@ -69,6 +71,15 @@ def require_room(
     needed = chains * draws * (values * dtype.itemsize + 8 * len(STATISTICS))
     needed += min(needed, TRACE_BYTES) + min(20 * needed, diagnostics.working_bytes(chains, draws, device))
     require_memory(device, needed, f"{chains:,} chains of {draws:,} draws", _REMEDY)
+
+
+def planned_footprint(
+    target: Target, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype
+) -> Footprint:
+    """Of draws that have yet to be made."""
+    model = target.model
+    width = sum(model.variables[x].size for x in model.chosen_variables(chosen)) if chosen else target.dim
+    return Footprint.on_device(chains * draws * (width * dtype.itemsize + 8 * len(STATISTICS)))
 
 
 _RECORD = forms.fields_of(
@@ -156,6 +167,17 @@ class Draws(Resource):
         """The draws in each chain once `fill` has ended."""
         return self._values.shape[1]
 
+    def footprint(self) -> Footprint:
+        own = Footprint.on_device(self._values.nbytes + self._statistics.nbytes)
+        return own.plus(target_footprint(self.spec, self.target, compiled=False))
+
+    def growth(self, source: ChainSet, more: int) -> Footprint:
+        """What `make_room` adds."""
+        itemsize = max(self.dtype.itemsize, source.chains.dtype.itemsize)
+        draw = self._values.shape[2] * itemsize + 8 * self._statistics.shape[2]
+        held = self._values.nbytes + self._statistics.nbytes
+        return Footprint.on_device(max(0, self.chains * (self.record.count + more) * draw - held))
+
     def make_room(self, source: ChainSet, more: int) -> None:
         if source.id != self.record.chains_id:
             raise InvalidArgumentError(f"{self.id} came from other chains; leave draws_id out to start anew")
@@ -168,6 +190,13 @@ class Draws(Resource):
         with self._arrival:
             self._values, self._statistics = values, statistics
             self._wait_for_writes = mark_queued_work(values.device)
+        self._reserve_unfilled()
+
+    def _reserve_unfilled(self) -> None:
+        """The host shows memory as free until it is written to."""
+        if self._growing and self._values.is_cpu and self.room:
+            size = self._values.nbytes + self._statistics.nbytes
+            reserve(self, size * (self.room - self.record.count) // self.room)
 
     @contextlib.contextmanager
     def growing(self) -> Iterator[None]:
@@ -176,6 +205,7 @@ class Draws(Resource):
         try:
             yield
         finally:
+            reserve(self, 0)
             with self._arrival:
                 self._growing = False
                 self._arrival.notify_all()
@@ -217,6 +247,7 @@ class Draws(Resource):
             with self._arrival:
                 record.count, self._wait_for_writes = place.stop, mark_queued_work(self._values.device)
                 self._arrival.notify_all()
+            self._reserve_unfilled()
 
     def wait_for(self, first: int, end: int, check: Callable[[], None]) -> tuple[torch.Tensor, torch.Tensor]:
         """The kept values and statistics of these draws, once the device has written them."""
