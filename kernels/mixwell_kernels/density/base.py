@@ -82,7 +82,8 @@ class Density(ABC):
 
     def prepare(self, kernel: KernelSpec) -> Future[Kernel]:
         """Start compiling, so that several kernels can compile side by side."""
-        if kernel not in self._kernels:
+        earlier = self._kernels.get(kernel)
+        if earlier is None or (earlier.done() and isinstance(earlier.exception(), LimitError)):  # of memory
             self._kernels[kernel] = compile_in_background(self.backend, self.program(kernel), kernel.entry)
         return self._kernels[kernel]
 

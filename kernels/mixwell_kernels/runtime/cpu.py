@@ -11,11 +11,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import torch
 
 from mixwell_kernels.errors import ToolchainError
-from mixwell_kernels.runtime import blas, cxx, loaded
+from mixwell_kernels.runtime import blas, cxx, host_memory, loaded
 from mixwell_kernels.runtime.backend import Backend, Kernel, Memory
 from mixwell_kernels.runtime.program import Program
 from mixwell_kernels.runtime.signature import Signature
@@ -110,8 +109,7 @@ class CpuBackend(Backend):
         """CPU launches return when they are done."""
 
     def memory(self) -> Memory:
-        host = psutil.virtual_memory()
-        return Memory(host.available, host.total)
+        return Memory(*host_memory.space())
 
 
 def _processor_name() -> str:

@@ -23,7 +23,7 @@ from mixwell_kernels.mcmc.sets.entries import DataSet, Group
 from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_kernels.mcmc.sets.sampling import cohort_room, sample_alone, sample_together
 from mixwell_kernels.mcmc.sets.template import MAX_CHAINS, Template
-from mixwell_kernels.runtime import Backend
+from mixwell_kernels.runtime import Backend, host_memory
 
 Result = Fit | InputError
 
@@ -31,6 +31,15 @@ _THREADS = {True: 8, False: 2}  # one's arithmetic on the host overlaps the othe
 _KEPT_TEMPLATES = 32
 _templates: OrderedDict[Hashable, Template | None] = OrderedDict()  # for the next turns of a job
 _building = threading.Lock()
+
+
+def _forget_templates() -> None:
+    if _building.acquire(blocking=False):  # a build may itself be what asks for memory
+        _templates.clear()
+        _building.release()
+
+
+host_memory.reclaimers.append(_forget_templates)
 
 
 def sample_batch(
