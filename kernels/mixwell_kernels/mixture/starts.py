@@ -22,6 +22,7 @@ _GREEDY = np.array([True, True, False, False])
 # A column's whole spread hides clusters that lie close beside far ones; its local scale does not.
 _LOCAL_SCALES = np.array([False, True, True, False, True, False, False, True])
 _WORKING_BYTES = {True: 1 << 30, False: 1 << 27}  # by whether the device is a GPU
+_SEEDING_WORK = {True: 1 << 34, False: 1 << 26}  # cells that one launch compares, likewise
 
 
 class Start(NamedTuple):
@@ -99,7 +100,7 @@ def best_starts(
         for first in range(0, len(all_sets), together):
             sets, numbers = all_sets[first : first + together], all_numbers[first : first + together]
             engine = Engine(
-                _seeded(shape, sample, columns, sets, numbers, options.seed),
+                _seeded(shape, sample, columns, sets, numbers, options.seed, on_progress),
                 sample,
                 sets,
                 rule_for(options, shape, columns, sets, device, brief),
@@ -122,7 +123,13 @@ def best_starts(
 
 
 def _seeded(
-    shape: Shape, sample: Stack, columns: Columns, sets: Indices, numbers: Indices, seed: int
+    shape: Shape,
+    sample: Stack,
+    columns: Columns,
+    sets: Indices,
+    numbers: Indices,
+    seed: int,
+    on_progress: Watch,
 ) -> Records:
     device, backend = sample.device, backend_for(sample.device)
     records = Records.zeros(shape, len(sets), device)
@@ -135,19 +142,25 @@ def _seeded(
     trials = np.where(_GREEDY[numbers % len(_GREEDY)], 2 + int(math.log(shape.components)), 1)
     nearest = torch.empty(len(sets), int(sample.lengths[sets].max()), dtype=torch.float32, device=device)
     threads = 128 if backend.gpu else 1
-    backend.kernel(starts_program(sample.values.dtype), "seed_centres")(
-        len(sets),
-        threads,
-        8 * threads + 64,
-        **stack_arguments(sample),
-        means=torch.from_numpy(np.nan_to_num(columns.means)).to(device),
-        inverse_scales=torch.from_numpy(1 / scales).to(device),
-        starts=torch.from_numpy(np.stack(Start(set=sets, number=numbers, trials=trials), 1)).to(device),
-        nearest=nearest,
-        records=records.values,
-        nearest_stride=nearest.shape[1],
-        components=shape.components,
-        diagonal=shape.diagonal,
-        seed=seed,
-    )
+    table = torch.from_numpy(np.stack(Start(set=sets, number=numbers, trials=trials), 1)).to(device)
+    work = nearest.shape[1] * shape.components * shape.dim * int(trials.max())
+    together = max(_SEEDING_WORK[backend.gpu] // work, backend.processors)
+    for first in range(0, len(sets), together):
+        on_progress(0)
+        part = slice(first, first + together)
+        backend.kernel(starts_program(sample.values.dtype), "seed_centres")(
+            len(sets[part]),
+            threads,
+            8 * threads + 64,
+            **stack_arguments(sample),
+            means=torch.from_numpy(np.nan_to_num(columns.means)).to(device),
+            inverse_scales=torch.from_numpy(1 / scales[part]).to(device),
+            starts=table[part],
+            nearest=nearest[part],
+            records=records.values[part],
+            nearest_stride=nearest.shape[1],
+            components=shape.components,
+            diagonal=shape.diagonal,
+            seed=seed,
+        )
     return records
