@@ -1,7 +1,8 @@
 """SMC against BlackJAX's and PyMC's, at equal error in the log evidence.
 
 An error falls as the square root of the work, so the measure is time times mean squared error, over many
-seeds. The truth comes from importance sampling around the posterior's peaks, in NumPy and SciPy.
+seeds. The truth comes from importance sampling around the posterior's peaks, in SciPy and PyTorch.
+Its own error counts against both sides.
 Compiling is left out on both sides. Ours is the whole call, on default settings. BlackJAX runs on the same
 device, in the same precision, at the best of several settings. PyMC runs on the cores, on its defaults.
 """
@@ -65,23 +66,28 @@ def cases() -> dict[str, Case]:
     }
 
 
-def true_evidence(case: Case, draws: int = 100_000) -> tuple[float, float]:
+def true_evidence(case: Case) -> tuple[float, float]:
     """With its standard error."""
+    device, draws = ("cuda", 1_000_000) if torch.cuda.is_available() else ("cpu", 200_000)
+    data = {name: torch.tensor(x.reshape(len(x), -1), device=device) for name, x in case.data.items()}
 
     def log_density(q: np.ndarray) -> np.ndarray:
         """Of points in columns."""
-        data = {name: x[:, None] if x.ndim == 1 else x for name, x in case.data.items()}
-        return stats.norm(0, case.prior_scale).logpdf(q).sum(0) + case.terms(np, q, **data).sum(0)
+        likelihood = case.terms(torch, torch.tensor(q, device=device), **data).sum(0).cpu().numpy()
+        return stats.norm.logpdf(q, 0, case.prior_scale).sum(0) + likelihood
 
     starts = np.random.default_rng(0).normal(size=(case.modes, case.dim))
     peak = min(
         (optimize.minimize(lambda q: -log_density(q[:, None])[0], x) for x in starts), key=lambda x: x.fun
     )
-    mean, covariance, random = peak.x, peak.hess_inv, np.random.default_rng(0)
+    curvature = torch.autograd.functional.hessian(
+        lambda q: -case.terms(torch, q[:, None], **data).sum(), torch.tensor(peak.x, device=device)
+    )
+    mean, covariance, random = peak.x, curvature.inverse().cpu().numpy(), np.random.default_rng(0)
     for count in draws // 10, draws // 10, draws:  # each round's weighted draws shape the next
-        proposal = stats.multivariate_t(mean, covariance, df=20, seed=random)
+        proposal = stats.multivariate_t(mean, covariance, df=50, seed=random)
         points = proposal.rvs(count)
-        heights = np.concatenate([log_density(part.T) for part in np.split(points, count // 1000)])
+        heights = np.concatenate([log_density(part.T) for part in np.split(points, count // 5000)])
         weights = special.softmax(log_weights := heights - proposal.logpdf(points))
         mean, covariance = weights @ points, np.cov(points.T, aweights=weights)
     return special.logsumexp(log_weights) + np.log(case.modes / draws), np.sqrt(weights @ weights - 1 / draws)
@@ -215,7 +221,7 @@ def main() -> None:
             case = cases()[name]
             ours, post, errors = run_ours(mw, case, options.seeds)
             truth, error = true_evidence(case)
-            covered = (np.abs(ours.log_evidences - truth) < 2 * errors).mean()
+            covered = (np.abs(ours.log_evidences - truth) < 2 * np.hypot(errors, error)).mean()
             print(
                 f"{name}: {truth:.4f} ± {error:.4f}; {post.precision} {post.path}; covered in {covered:.0%}"
             )

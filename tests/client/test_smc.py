@@ -30,7 +30,7 @@ def assert_means(draws, exact):
 def test_a_regression_has_its_exact_evidence_and_moments(mw):
     target, mean, sd, evidence = geometries.linear_regression()
     post = mw.sample(target, sampler=mx.SMC(), seed=1)
-    assert_evidence(post, evidence)
+    assert_evidence(post, evidence, largest_error=0.005)  # the bridge's
     assert_means(post["beta"], mean)
     assert_means((post["beta"] - mean) ** 2, sd**2)
     assert post.num_chains >= 16 and post.num_draws == 1000 and post.min_ess > 2000
