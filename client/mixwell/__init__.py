@@ -1,5 +1,6 @@
 """Mixwell's client: MCMC, Gaussian mixtures and variational inference on a GPU server."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from mixwell import moved  # noqa: F401 (registers the module names of earlier releases)
@@ -9,6 +10,7 @@ from mixwell.calls.gmm import GMM
 from mixwell.calls.importance import ImportanceEstimate, WeightedEstimates
 from mixwell.calls.jobs import Job, JobStatus
 from mixwell.calls.latent_draws import LatentDraws
+from mixwell.calls.mixture_prior import MixturePrior
 from mixwell.calls.samplers import HMC, NUTS, SMC, AdaptiveNUTS
 from mixwell.calls.vae import Vae
 from mixwell.calls.vae_results import Elbo, VaeFit
@@ -50,7 +52,13 @@ from mixwell.wire.channel import Tls
 from mixwell.wire.data import Data
 
 if TYPE_CHECKING:
+    from mixwell.bayesian_estimator import BayesianGaussianMixture
     from mixwell.estimator import GaussianMixture
+
+_ESTIMATORS = {
+    "GaussianMixture": "mixwell.estimator",
+    "BayesianGaussianMixture": "mixwell.bayesian_estimator",
+}
 
 __all__ = [
     "GMM",
@@ -58,6 +66,7 @@ __all__ = [
     "NUTS",
     "SMC",
     "AdaptiveNUTS",
+    "BayesianGaussianMixture",
     "Calibration",
     "CancelledError",
     "Chains",
@@ -77,6 +86,7 @@ __all__ = [
     "LimitError",
     "Loo",
     "Mixture",
+    "MixturePrior",
     "MixwellError",
     "MixwellWarning",
     "Model",
@@ -112,16 +122,15 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """scikit-learn is optional and slow to import, so the estimator loads at its first use."""
-    if name != "GaussianMixture":
+    """scikit-learn is optional and slow to import, so an estimator loads at its first use."""
+    if name not in _ESTIMATORS:
         raise AttributeError(f"module 'mixwell' has no attribute {name!r}")
     try:
-        from mixwell.estimator import GaussianMixture
+        return getattr(importlib.import_module(_ESTIMATORS[name]), name)
     except ImportError as error:
-        message = f"GaussianMixture needs scikit-learn 1.6+; run `pip install -U scikit-learn` ({error})"
+        message = f"{name} needs scikit-learn 1.6+; run `pip install -U scikit-learn` ({error})"
 
         def unavailable(*arguments: object, **options: object) -> None:
             raise PreconditionError(message)
 
         return unavailable
-    return GaussianMixture

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell import archive
+from mixwell.calls.mixture_prior import MixturePrior, encode_prior
 from mixwell.calls.seeded import SeededArray
 from mixwell.errors import InvalidArgumentError, emit
 from mixwell.modeling.targets import Mixture, Target, encode_target
@@ -28,7 +29,8 @@ class GMM(Target):
     """A Gaussian mixture. It stays on the server until it is deleted, and also serves as a target.
 
     `log_likelihood`, `bic`, `converged`, `iterations`, `n_init` and `seed` describe the fit. They are
-    None if the parameters were given, or have been updated since.
+    None if the parameters were given, or have been updated since. A Bayesian fit also has `lower_bound`, and
+    `counts`: the rows that each component holds.
     """
 
     def __init__(self, transport: Transport, message: pb.Gmm) -> None:
@@ -59,6 +61,8 @@ class GMM(Target):
         self.iterations = report.iterations if fitted else None
         self.n_init = report.starts if fitted else None
         self.seed = report.seed if fitted else None
+        self.lower_bound = report.lower_bound if report.HasField("lower_bound") else None
+        self.counts = np.array(report.counts) if report.counts else None
         self.warnings = list(message.warnings)
         execution = message.execution
         self.device, self.precision, self.path = execution.device, execution.precision, execution.path
@@ -229,15 +233,18 @@ class GmmCalls(Calls):
         missing: str = "error",
         init: Target | None = None,
         seed: Seed = None,
+        prior: MixturePrior | None = None,
     ) -> GMM:
         """Fit a mixture with "full" (the default), "tied", "diag" or "spherical" covariances.
 
         Given several `n_components` or covariance types, it returns the model with the least BIC, and
         `selection` holds them all. `n_init` starts compete, or `init` is the only one. A number for
         `reg_covar` is added to each variance; by default there is a floor in each column's own units.
-        `missing="marginalize"` treats NaN cells as missing.
+        `missing="marginalize"` treats NaN cells as missing. With a `prior`, the fit is variational Bayesian.
         """
-        spec = FitSpec(n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed)
+        spec = FitSpec(
+            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed, prior
+        )
         gmm = fit_quietly(self._transport, X, sample_weight, spec)
         emit(gmm.warnings)
         return gmm
@@ -279,6 +286,7 @@ class FitSpec:
     missing: Any = "error"
     init: Any = None
     seed: Any = None
+    prior: Any = None
 
     def encode(self, send: Sender, names: list[str]) -> pb.GmmOptions:
         if self.n_components is None and self.init is None:
@@ -299,6 +307,7 @@ class FitSpec:
             init=None if self.init is None else encode_target("init", self.init, send),
             seed=as_seed(self.seed),
             column_names=names,
+            prior=optional(encode_prior, "prior", self.prior),
         )
 
 

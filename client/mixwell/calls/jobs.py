@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.calls.gmm import GMM, FitSpec, check_init_columns, column_names
+from mixwell.calls.mixture_prior import MixturePrior
 from mixwell.errors import (
     DataLossError,
     InvalidArgumentError,
@@ -189,6 +190,7 @@ class JobCalls(Calls):
         missing: str = "error",
         init: Target | None = None,
         seed: int | None = None,
+        prior: MixturePrior | None = None,
     ) -> Job:
         """Start one fit for each data set. Each is what `fit_gmm` gives for it with the same arguments.
 
@@ -203,7 +205,9 @@ class JobCalls(Calls):
             )
         names = list(map(column_names, datasets))
         shared = len(set(map(tuple, names))) == 1
-        spec = FitSpec(n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed)
+        spec = FitSpec(
+            n_components, covariance_type, n_init, max_iter, tol, reg_covar, missing, init, seed, prior
+        )
         with self._transport.sending() as send:
             options = spec.encode(send, names[0] if shared else [])
             packer = _Packer(send)

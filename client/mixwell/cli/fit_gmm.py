@@ -14,6 +14,7 @@ import typer
 from numpy.typing import NDArray
 
 from mixwell.calls.gmm import GMM
+from mixwell.calls.mixture_prior import MixturePrior
 from mixwell.cli.ellipses import MOST_PANELS, save_plot
 from mixwell.cli.remote import Remote
 from mixwell.cli.table_text import as_cell_text, check_choices, say
@@ -52,7 +53,10 @@ class _Part:
 
 
 def fit_gmm(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="CSV, TSV, Parquet or .npy.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="CSV or TSV (also compressed), Excel, Parquet or .npy."),
+    ],
     k: Annotated[str, typer.Option("-k", "--components", help="3; or 1-6 or 2,4,8 to choose by BIC.")],
     columns: Annotated[str | None, typer.Option(help="Fit these: a,b. By default, all measurements.")] = None,
     covariance_type: Annotated[str, typer.Option(help="full, tied, diag, spherical, or several.")] = "full",
@@ -71,6 +75,14 @@ def fit_gmm(
     separator: Annotated[str | None, typer.Option(help="One character, or tab; by default found.")] = None,
     decimal: Annotated[str | None, typer.Option(help="The decimal mark; by default found.")] = None,
     header: Annotated[bool | None, typer.Option(help="Whether there is a row of names.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="Of a workbook; by default the one with numbers.")] = None,
+    bayesian: Annotated[bool, typer.Option("--bayesian", help="Let the fit empty spare components.")] = False,
+    weight_prior: Annotated[
+        str | None, typer.Option(help="dirichlet_process or dirichlet_distribution.")
+    ] = None,
+    concentration: Annotated[
+        float | None, typer.Option(help="Of the weight prior; by default 1 / k.")
+    ] = None,
     *,
     remote: Remote,
 ) -> None:
@@ -80,7 +92,9 @@ def fit_gmm(
     check_choices(missing, separator, decimal)
     _check_outputs(files, labels, plot)
     names = next(csv.reader([columns], skipinitialspace=True), None) if columns else None
-    reading = ReadOptions(names, group_by, weights, missing, encoding, separator, decimal, header)
+    reading = ReadOptions(
+        names, group_by, weights, missing, encoding, separator, decimal, header, sheet=sheet
+    )
     batch = len(files) > 1 or group_by is not None
     parts = [part for file in files for part in _parts(file, reading, alone=len(files) == 1)]
     options: dict[str, Any] = {
@@ -93,6 +107,8 @@ def fit_gmm(
         "reg_covar": reg_covar,
         "seed": seed,
     }
+    if bayesian or weight_prior or concentration is not None:
+        options["prior"] = MixturePrior(weight_prior or MixturePrior.weights, concentration)
     with remote.connect() as mw:
         _fit([part for part in parts if part.table], mw, options)
         if not batch and isinstance(parts[0].result, MixwellError):
@@ -176,6 +192,8 @@ def _report(part: _Part) -> dict[str, Any]:
     report |= {"rows": len(part.rows), "columns": table.columns, "columns_left_out": table.left_out}
     facts = "log_likelihood", "bic", "n_components", "covariance_type", "converged", "iterations", "seed"
     report |= {name: getattr(gmm, name) for name in (*facts, "device", "precision", "path")}
+    if gmm.counts is not None:
+        report |= {"lower_bound": gmm.lower_bound, "counts": gmm.counts.tolist()}
     report["warnings"] = [*table.notes, *gmm.warnings]
     if part.group is None:
         report[f"{table.unit}s_left_out"] = table.positions[~table.used].tolist()
@@ -206,6 +224,8 @@ def _print_parts(parts: list[_Part]) -> None:
         if len(gmm._candidates) > 1:
             say(gmm.selection.to_string(index=False, float_format="{:.2f}".format) + "\n")
         means = pd.DataFrame(np.column_stack([gmm.weights, gmm.means]), columns=["weight", *table.columns])
+        if gmm.counts is not None:
+            means.insert(1, "rows", gmm.counts.round(1), allow_duplicates=True)
         say(means.rename_axis(columns="component").to_string(float_format="{:.6g}".format))
         say(f"{gmm.covariance_type} covariances, log-likelihood {gmm.log_likelihood:.3f}, BIC {gmm.bic:.3f}")
         say("".join(f"warning: {warning}\n" for warning in gmm.warnings))

@@ -1,4 +1,4 @@
-"""Reads the columns of a CSV, TSV, Parquet or .npy file."""
+"""Reads the columns of a CSV or TSV file, which may be compressed, or of an Excel, Parquet or .npy file."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError
 from mixwell.tables.delimited import Column, RawTable, find_table, normalize_name
+from mixwell.tables.packed import unpacked
+from mixwell.tables.workbooks import WORKBOOK_SIGNATURES, sheet_text
 
 # A table has too few letters to tell one single-byte encoding from another, so only the commonest is listed.
 _ENCODINGS = (
@@ -21,24 +23,20 @@ _ENCODINGS = (
     "utf-32-le",
     "cp1252",
 )
-_UNSUPPORTED = {
-    b"PK\x03\x04": "a workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"\x1f\x8b": "compressed",
-}
 
 
-def read_file(path: Path, encoding: str | None, separator: str | None, header: bool | None) -> RawTable:
+def read_file(
+    path: Path, encoding: str | None, separator: str | None, header: bool | None, sheet: str | None
+) -> RawTable:
     with path.open("rb") as file:
         magic = file.peek(6)[:6]
         if magic == b"\x93NUMPY" or path.suffix.lower() == ".npy":
             return _read_npy(path)
         if magic.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
             return _read_parquet(path)
-        content = file.read()
-    for signature, kind in _UNSUPPORTED.items():
-        if content.startswith(signature):
-            raise InvalidArgumentError(f"it is {kind}; save the table as plain CSV or as Parquet")
+        content = unpacked(file.read())
+    if content.startswith(WORKBOOK_SIGNATURES):
+        return find_table(sheet_text(content, sheet), "\t", header, [])
     notes: list[str] = []
     return find_table(_decode(content, encoding, notes), separator, header, notes)
 

@@ -36,6 +36,7 @@ class ReadOptions:
     # With `optional`, only named columns are read: `columns`, and those of these that the file has.
     optional: Sequence[str] | None = None
     labels: Sequence[str] = ()  # columns to read as text
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Table:
 
 def read_table(path: Path, options: ReadOptions) -> Table:
     try:
-        raw = read_file(path, options.encoding, options.separator, options.header)
+        raw = read_file(path, options.encoding, options.separator, options.header, options.sheet)
         return _TableBuilder(raw, options).build()
     except OSError as error:
         raise InvalidArgumentError(

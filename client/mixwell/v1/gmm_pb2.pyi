@@ -39,7 +39,7 @@ class GmmSettings(_message.Message):
     def __init__(self, reg_covar: _Optional[float] = ..., missing: _Optional[str] = ..., column_names: _Optional[_Iterable[str]] = ..., rows_seen: _Optional[float] = ..., floors: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class GmmReport(_message.Message):
-    __slots__ = ("log_likelihood", "bic", "converged", "iterations", "starts", "seed", "candidates")
+    __slots__ = ("log_likelihood", "bic", "converged", "iterations", "starts", "seed", "candidates", "lower_bound", "counts")
     LOG_LIKELIHOOD_FIELD_NUMBER: _ClassVar[int]
     BIC_FIELD_NUMBER: _ClassVar[int]
     CONVERGED_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,8 @@ class GmmReport(_message.Message):
     STARTS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    LOWER_BOUND_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     log_likelihood: float
     bic: float
     converged: bool
@@ -54,7 +56,9 @@ class GmmReport(_message.Message):
     starts: int
     seed: int
     candidates: _containers.RepeatedCompositeFieldContainer[GmmCandidate]
-    def __init__(self, log_likelihood: _Optional[float] = ..., bic: _Optional[float] = ..., converged: bool = ..., iterations: _Optional[int] = ..., starts: _Optional[int] = ..., seed: _Optional[int] = ..., candidates: _Optional[_Iterable[_Union[GmmCandidate, _Mapping]]] = ...) -> None: ...
+    lower_bound: float
+    counts: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, log_likelihood: _Optional[float] = ..., bic: _Optional[float] = ..., converged: bool = ..., iterations: _Optional[int] = ..., starts: _Optional[int] = ..., seed: _Optional[int] = ..., candidates: _Optional[_Iterable[_Union[GmmCandidate, _Mapping]]] = ..., lower_bound: _Optional[float] = ..., counts: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class GmmCandidate(_message.Message):
     __slots__ = ("n_components", "covariance_type", "log_likelihood", "bic", "converged", "collapsed")
@@ -73,7 +77,7 @@ class GmmCandidate(_message.Message):
     def __init__(self, n_components: _Optional[int] = ..., covariance_type: _Optional[str] = ..., log_likelihood: _Optional[float] = ..., bic: _Optional[float] = ..., converged: bool = ..., collapsed: bool = ...) -> None: ...
 
 class GmmOptions(_message.Message):
-    __slots__ = ("n_components", "covariance_types", "n_init", "max_iter", "tol", "reg_covar", "missing", "seed", "init", "column_names")
+    __slots__ = ("n_components", "covariance_types", "n_init", "max_iter", "tol", "reg_covar", "missing", "seed", "init", "column_names", "prior")
     N_COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     COVARIANCE_TYPES_FIELD_NUMBER: _ClassVar[int]
     N_INIT_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +88,7 @@ class GmmOptions(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     INIT_FIELD_NUMBER: _ClassVar[int]
     COLUMN_NAMES_FIELD_NUMBER: _ClassVar[int]
+    PRIOR_FIELD_NUMBER: _ClassVar[int]
     n_components: _containers.RepeatedScalarFieldContainer[int]
     covariance_types: _containers.RepeatedScalarFieldContainer[str]
     n_init: int
@@ -94,7 +99,24 @@ class GmmOptions(_message.Message):
     seed: int
     init: _target_pb2.Target
     column_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, n_components: _Optional[_Iterable[int]] = ..., covariance_types: _Optional[_Iterable[str]] = ..., n_init: _Optional[int] = ..., max_iter: _Optional[int] = ..., tol: _Optional[float] = ..., reg_covar: _Optional[float] = ..., missing: _Optional[str] = ..., seed: _Optional[int] = ..., init: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., column_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    prior: GmmPrior
+    def __init__(self, n_components: _Optional[_Iterable[int]] = ..., covariance_types: _Optional[_Iterable[str]] = ..., n_init: _Optional[int] = ..., max_iter: _Optional[int] = ..., tol: _Optional[float] = ..., reg_covar: _Optional[float] = ..., missing: _Optional[str] = ..., seed: _Optional[int] = ..., init: _Optional[_Union[_target_pb2.Target, _Mapping]] = ..., column_names: _Optional[_Iterable[str]] = ..., prior: _Optional[_Union[GmmPrior, _Mapping]] = ...) -> None: ...
+
+class GmmPrior(_message.Message):
+    __slots__ = ("weights", "concentration", "mean_precision", "degrees_of_freedom", "mean", "covariance")
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CONCENTRATION_FIELD_NUMBER: _ClassVar[int]
+    MEAN_PRECISION_FIELD_NUMBER: _ClassVar[int]
+    DEGREES_OF_FREEDOM_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    COVARIANCE_FIELD_NUMBER: _ClassVar[int]
+    weights: str
+    concentration: float
+    mean_precision: float
+    degrees_of_freedom: float
+    mean: _containers.RepeatedScalarFieldContainer[float]
+    covariance: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, weights: _Optional[str] = ..., concentration: _Optional[float] = ..., mean_precision: _Optional[float] = ..., degrees_of_freedom: _Optional[float] = ..., mean: _Optional[_Iterable[float]] = ..., covariance: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class GmmSource(_message.Message):
     __slots__ = ("id", "target")

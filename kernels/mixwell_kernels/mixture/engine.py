@@ -41,11 +41,14 @@ class Rule:
     reg_covar: float = 0.0
     floors: torch.Tensor | None = None  # (fits, dim): the least variance that a column may have left
     step_size: float = 1.0  # the share of the new statistics in the update
+    closes: bool = True  # a last sweep measures the final parameters' likelihood
+    accelerated: bool = False  # with momentum, so that the iterates are not EM's
+    priors: torch.Tensor | None = None  # a row for each fit, if they are variational
 
 
 @functools.cache
-def update_program(real: torch.dtype, team: int) -> Program:
-    return Program.of("mixture/update.cu", real=real, TEAM=team)
+def update_program(real: torch.dtype, team: int, variational: bool = False) -> Program:
+    return Program.of("mixture/update.cu", real=real, TEAM=team, VARIATIONAL=variational)
 
 
 def failure(status: float, reg_covar: float = 0.0) -> InputError | None:
@@ -78,7 +81,8 @@ class Engine:
         rule: Rule,
         *,
         fits_per_set: Indices | int = 1,
-        iterations: NDArray[np.float64] | int = 0,
+        iterations: NDArray[Any] | int = 0,
+        log_likelihoods: NDArray[np.float64] | float = -np.inf,
         on_progress: Watch = unwatched,
     ) -> None:
         self.records, self.stack, self.rule, self.shape = records, stack, rule, records.shape
@@ -86,9 +90,13 @@ class Engine:
         self._backend = backend_for(stack.device)
         self.progress = np.zeros((len(sets), len(Control)))  # the controls, as the host last saw them
         self.progress[:, Control.ITERATION] = iterations
-        self.progress[:, Control.LOG_LIKELIHOOD] = -np.inf
+        self.progress[:, Control.LOG_LIKELIHOOD] = log_likelihoods  # of the parameters before `records`
         self.statistics = self._empty(len(sets), self.shape.statistics)
         self._proposals = torch.empty_like(records.values)
+        self._momentum = {
+            name: torch.empty_like(records.values) if rule.accelerated else None
+            for name in ("last_proposals", "extrapolations")
+        }
         self._snapshots, self._previous = self._empty(len(sets), len(Control)), self._empty(len(sets))
         self.wide = np.full(len(sets), stack.values.dtype == torch.float64 or stack.most_missing > 0)
         self._load(self.precision)
@@ -107,23 +115,22 @@ class Engine:
     def path(self) -> str:
         return "fused" + "+marginalized" * bool(self.stack.most_missing) + "+streamed" * self.stack.streamed
 
-    def run(self, close: bool = True) -> None:
-        """Iterate until every fit ends. With `close`, measure the final parameters' likelihood too."""
-        last = Status.CLOSING if close else Status.RUNNING
+    def run(self) -> None:
+        """Iterate until every fit ends."""
         burst = 1
         while True:
             for _ in range(burst):
                 self.accumulate()
                 self.update(self.statistics)
             self.read_progress()
-            active = self.progress[:, Control.STATUS] <= last
+            active = self.progress[:, Control.STATUS] <= Status.CLOSING
             if not active.any():
                 if not self.promote_to_float64():
                     return
                 burst = 1
             elif self._backend.gpu and not self.stack.streamed:
                 work = float(self.stack.lengths[self._sets[active]].sum()) * self.shape.row_cost
-                left = self.rule.max_iter - self.progress[active, Control.ITERATION].min() + close
+                left = self.rule.max_iter - self.progress[active, Control.ITERATION].min() + self.rule.closes
                 burst = max(1, int(min(_LONGEST_BURST, 2 * burst, left, _BURST_WORK // work)))
 
     def accumulate(self) -> None:
@@ -201,7 +208,7 @@ class Engine:
         self._partials = self._empty(blocks, shape.statistics)
 
         team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
-        self._update_program = program = update_program(real, team)
+        self._update_program = program = update_program(real, team, self.rule.priors is not None)
         self._merge = backend.kernel(program, "merge")
         self._updates = backend.kernel(program, "propose"), backend.kernel(program, "advance")
         work_bytes = 8 * shape.matrix * (threads // team)
@@ -214,6 +221,7 @@ class Engine:
             **self._model_arguments,
             **tiling.panels._asdict(),
             **vars(self.rule),
+            **self._momentum,
             "proposals": self._proposals,
             "snapshots": self._snapshots,
             "previous": self._previous,

@@ -41,6 +41,8 @@ class Fit:
     path: str
     candidates: tuple[Candidate, ...] = ()
     device: str = ""  # if another process did the work
+    lower_bound: float | None = None  # of a variational fit, without its constants
+    counts: tuple[float, ...] = ()  # likewise: the rows that each component holds
 
 
 def with_candidates(chosen: Fit, table: Sequence[Candidate], rows: int, options: FitOptions) -> Fit:
@@ -71,16 +73,17 @@ def degeneracies(
     floored: NDArray[np.bool_],
     constant: NDArray[np.bool_],
     floors: NDArray[np.float64] | float,
-    rows: float,
+    rows: float | None,
     names: Sequence[str] = (),
 ) -> list[str]:
     """Warns of constant or collinear columns, and of collapsed or empty components.
 
-    `floored` is (components, dim). `floors` is each column's floor, or the caller's reg_covar.
+    `floored` is (components, dim). `floors` is each column's floor, or the caller's reg_covar. `rows` is
+    None where components are meant to empty.
     """
     warnings = []
     floor = f"reg_covar={floors:g}" if isinstance(floors, float) else "the floor"
-    empty = mixture.weights.numpy() * rows < EMPTY_WEIGHT
+    empty = mixture.weights.numpy() < (EMPTY_WEIGHT / rows if rows else 0)
     if constant.any():
         spherical = mixture.covariance_type == "spherical"
         effect = "shrinks the shared variance" if spherical else f"gets {floor} as variance"

@@ -3,20 +3,21 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.mixture.columns import GAP_ROWS, Columns, Table
-from mixwell_kernels.mixture.engine import Engine, Watch, failure, unwatched
+from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
 from mixwell_kernels.mixture.findings import Candidate, Fit, degeneracies, name_columns, with_candidates
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
+from mixwell_kernels.mixture.prior import Prior
 from mixwell_kernels.mixture.rows import Indices, Rows, Stack
+from mixwell_kernels.mixture.search import FitStates, Problem, Search, collapse_bonus
 from mixwell_kernels.mixture.split import SplitEngine, SweepParts
-from mixwell_kernels.mixture.starts import BRIEF_TOL, FitStates, best_starts, collapse_bonus, rule_for
 from mixwell_kernels.mixture.sweeps import working_bytes
 
 _GROUP_BYTES = 1 << 30  # for the data sets that are fitted together
@@ -62,6 +63,8 @@ def fit_batch(
 def _possible(shapes: list[Shape], rows: Rows, options: FitOptions) -> tuple[Shape, ...]:
     if options.init is not None:
         rows.check_columns(options.init)
+    if options.prior:
+        options.prior.check(shapes[0], rows)
     possible = tuple(shape for shape in shapes if shape.components <= len(rows))
     if not possible:
         raise InputError(
@@ -133,37 +136,54 @@ class _Group:
             for (fit, *_), table, rows in zip(best.values(), tables, self._sets, strict=True)
         ]
 
-    def _run_on_all_rows(self, records: Records, sets: Indices, iterations: Table | int = 0) -> FitStates:
-        rule = rule_for(self._options, records.shape, self._columns, sets, self._device, brief=False)
+    def _run_on_all_rows(
+        self, records: Records, sets: Indices, rule: Rule, iterations: Table | int = 0
+    ) -> FitStates:
         engine = self._engine(records, self._stack, sets, rule, iterations=iterations)
         engine.run()
         return FitStates(records, engine.progress, engine.wide, engine.path)
 
-    def _converge(self, shape: Shape, starts: Indices) -> FitStates:
-        options = self._options
+    def _converge(self, shape: Shape) -> tuple[FitStates, Indices]:
+        """Also the number of starts that each data set had."""
+        options, everyone = self._options, self._indices
+        priors = np.stack([options.prior.row(shape, rows) for rows in self._sets]) if options.prior else None
+        problem = Problem(shape, self._sample, self._columns, options, priors)
         if options.init is not None:
-            return self._run_on_all_rows(Records.of(options.init, len(starts), self._device), self._indices)
-        briefs = (starts > 1) | self._sampled
-        states = best_starts(shape, self._sample, self._columns, options, starts, briefs, self._on_progress)
+            records = Records.of(options.init, len(everyone), self._device)
+            return self._run_on_all_rows(records, everyone, problem.rule(everyone)), np.ones_like(everyone)
+        sizes = zip(self._stack.lengths.tolist(), self._sample.lengths.tolist(), strict=True)
+        search = Search(problem, np.array([options.most_starts(shape, *x) for x in sizes]), self._on_progress)
+        states = search.run()
         progress = states.progress
-        settled = ~self._sampled & (progress[:, Control.CONVERGED] > 0) & (options.tol >= BRIEF_TOL)
-        unfinished = np.flatnonzero(briefs & ~settled & (progress[:, Control.STATUS] == Status.DONE))
-        if not len(unfinished):
-            return states
+        has_converged = (progress[:, Control.CONVERGED] > 0) & (options.tol >= search.ranking_tol)
+        progress[:, Control.CONVERGED] = has_converged
+        has_ended = ~self._sampled & (has_converged | (progress[:, Control.ITERATION] >= options.max_iter))
+        if not len(unfinished := np.flatnonzero(~has_ended & (progress[:, Control.STATUS] == Status.DONE))):
+            return states, search.tried
         iterations = np.where(self._sampled, 0, progress[:, Control.ITERATION])[unfinished]
         records = Records(shape, states.records.values[unfinished])
-        done = self._run_on_all_rows(records, unfinished, iterations)
+        done = self._run_on_all_rows(records, unfinished, problem.rule(unfinished), iterations)
         states.records.values[unfinished] = records.values
         progress[unfinished], states.wide[unfinished] = done.progress, done.wide
-        return states._replace(path=done.path)
+        return states._replace(path=done.path), search.tried
+
+    def _take_expected_weights(self, states: FitStates, prior: Prior) -> list[dict[str, Any]]:
+        """Turn variational fits into plain mixtures. Returns the fields of each `Fit` that only they have."""
+        totals = np.array([rows.total_weight for rows in self._sets])
+        counts = states.records.weights.cpu().numpy() * totals[:, None]
+        bounds = states.progress[:, Control.LOG_LIKELIHOOD] * totals
+        states.records.weights.copy_(torch.from_numpy(prior.expected_weights(counts)))
+        measured = self._run_on_all_rows(states.records, self._indices, Rule(max_iter=0)).progress
+        states.progress[:, Control.LOG_LIKELIHOOD] = measured[:, Control.LOG_LIKELIHOOD]
+        pairs = zip(bounds.tolist(), counts.tolist(), strict=True)
+        return [{"lower_bound": bound, "counts": tuple(own)} for bound, own in pairs]
 
     def _outcomes(self, shape: Shape) -> Iterator[_Outcome]:
         options, columns, model = self._options, self._columns, (shape.components, shape.covariance_type)
-        sizes = zip(self._stack.lengths.tolist(), self._sample.lengths.tolist(), strict=True)
-        starts = np.array([options.starts(shape, *size) for size in sizes])
-        states = self._converge(shape, starts)
+        states, starts = self._converge(shape)
+        variational = self._take_expected_weights(states, options.prior) if options.prior else None
         records = states.records.to("cpu")
-        if options.init is None:
+        if options.init is None and not options.prior:  # a Dirichlet process has an order of its own
             records = _sorted(records)
         bonus = collapse_bonus(records, self._stack, columns, self._indices, options)
         floored, floors = records.floored.numpy() > 0, columns.floors(shape.covariance_type)
@@ -177,8 +197,9 @@ class _Group:
                 yield _Outcome(error, Candidate(*model, math.nan, math.nan, converged=False, collapsed=False))
                 continue
             floor = floors[index] if options.reg_covar is None else float(options.reg_covar)
+            counted = None if variational else len(rows)
             warnings = degeneracies(
-                mixture, floored[index], columns.constant[index], floor, len(rows), options.column_names
+                mixture, floored[index], columns.constant[index], floor, counted, options.column_names
             )
             if not progress[Control.CONVERGED]:
                 warnings.append(
@@ -198,6 +219,7 @@ class _Group:
                 warnings=tuple(warnings),
                 precision=torch.float64 if states.wide[index] else torch.float32,
                 path=states.path,
+                **(variational[index] if variational else {}),
             )
             collapsed = bool((floored[index] & ~columns.constant[index]).any())
             candidate = Candidate(*model, log_likelihood, result.bic, result.converged, collapsed)

@@ -23,15 +23,16 @@ struct Control {
   double iteration;       // below zero, it counts the k-means steps that come before EM
   double converged;
   double recentred;       // this iteration is being repeated around better centres
-  double log_likelihood;  // per row, of the parameters that the last sweep read
+  double log_likelihood;  // per row, of the parameters that the last sweep read; or a variational fit's bound
   double peak_offset;     // taken off every log density, so that the rest is small in any units
+  double momentum_steps;  // since the last restart. Above 1, the parameters are extrapolated.
 
   MW_INLINE bool active() const { return status == RUNNING || status == CLOSING; }
 };
 
 // One component's record. Tied and spherical covariances are repeated as full and diagonal ones.
 template <class T> struct Component {
-  enum { WEIGHT, PEAK, FAULTS, SCALARS };
+  enum { WEIGHT, PEAK, FAULTS, BOUND, SCALARS };
   T* record;
   int dim, matrix;  // matrix is dim if diagonal, else dim * dim
 
@@ -43,6 +44,7 @@ template <class T> struct Component {
   MW_INLINE T& weight() const { return record[WEIGHT]; }
   MW_INLINE T& peak() const { return record[PEAK]; }  // log weight + log density at the mean
   MW_INLINE T& faults() const { return record[FAULTS]; }
+  MW_INLINE T& bound() const { return record[BOUND]; }  // its part of a variational fit's lower bound
   MW_INLINE T* mean() const { return record + SCALARS; }
   // Sweeps subtract this first, so they only ever round small numbers. It is exact in their precision.
   MW_INLINE T* centre() const { return mean() + dim; }

@@ -34,6 +34,7 @@ class Control(enum.IntEnum):
     RECENTRED = 3
     LOG_LIKELIHOOD = 4
     PEAK_OFFSET = 5
+    MOMENTUM_STEPS = 6
 
 
 class Chunk(NamedTuple):
@@ -45,7 +46,7 @@ class Chunk(NamedTuple):
 @functools.cache
 def record_fields(dim: int, matrix: int) -> dict[str, range]:
     """Where each field of a Component lies in its record. A test compares this with the compiled struct."""
-    lengths = dict.fromkeys(("weight", "peak", "faults"), 1)
+    lengths = dict.fromkeys(("weight", "peak", "faults", "bound"), 1)
     lengths |= dict.fromkeys(("mean", "centre", "floored"), dim)
     lengths |= dict.fromkeys(("covariance", "whitener"), matrix)
     ends = itertools.accumulate(lengths.values())

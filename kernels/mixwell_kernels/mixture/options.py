@@ -8,6 +8,7 @@ from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.limits import MAX_CANDIDATES, MAX_ITERATIONS, MAX_STARTS
+from mixwell_kernels.mixture.prior import Prior
 
 _DEFAULT_STARTS = (4, 32)
 _STARTS_WORK = 2e9  # instructions in one iteration of all the default starts
@@ -32,6 +33,7 @@ class FitOptions:
     seed: int = 0
     init: Mixture | None = None
     column_names: tuple[str, ...] = ()  # for messages
+    prior: Prior | None = None  # with one, the fit is variational
 
     def __post_init__(self) -> None:
         for name, choices in ("n_components", self.n_components), ("covariance_type", self.covariance_types):
@@ -39,6 +41,11 @@ class FitOptions:
                 raise InputError(f"{name} is empty; give at least one value")
         models = len(self.n_components) * len(self.covariance_types)
         check_range("the number of models to compare", models, 1, MAX_CANDIDATES)
+        if self.prior and models > 1:
+            raise InputError(
+                "a Bayesian mixture empties the components that it does not need, and is not chosen by BIC; "
+                "give one covariance_type, and the largest n_components alone"
+            )
         self.shapes(1)  # which checks each of them
         if self.n_init is not None:
             check_range("n_init", self.n_init, 1, MAX_STARTS)
@@ -62,7 +69,7 @@ class FitOptions:
         kinds, counts = dict.fromkeys(self.covariance_types), sorted(set(self.n_components))
         return [Shape(count, dim, kind) for kind in kinds for count in counts]
 
-    def starts(self, shape: Shape, rows: int, sample_rows: int) -> int:
+    def most_starts(self, shape: Shape, rows: int, sample_rows: int) -> int:
         """By default, many where they are cheap: in themselves, or beside the last stage over all rows."""
         if shape.components == 1 or self.init is not None:
             return 1

@@ -50,8 +50,8 @@ def em_step(
     new_covariances.copy_(covariances.detach())
     # The kernels notice every fault, so the inputs are searched only after one.
     rows = Rows(x.detach().contiguous(), None, len(x), len(x))
-    engine = Engine.single(records, rows, Rule(reg_covar=reg_covar))
-    engine.run(close=False)
+    engine = Engine.single(records, rows, Rule(reg_covar=reg_covar, closes=False))
+    engine.run()
     if error := failure(engine.progress[0, Control.STATUS], reg_covar):
         check_finite("x", x)
         if not log_weights.softmax(0).isfinite().all():
@@ -88,10 +88,10 @@ def update(
     check_reg_covar(reg_covar)
     rows.check_columns(mixture)
     floors = None if floors is None else floors.to(device)
-    rule = Rule(reg_covar=reg_covar, floors=floors, step_size=step_size)
+    rule = Rule(reg_covar=reg_covar, floors=floors, step_size=step_size, closes=False)
     records = Records.of(mixture, 1, device)
     engine = Engine.single(records, rows, rule, on_progress)
-    engine.run(close=False)
+    engine.run()
     if error := failure(engine.progress[0, Control.STATUS], reg_covar):
         raise error
     host = records.to("cpu")

@@ -58,7 +58,7 @@ def _single_fit_chunks(chunking: _Chunking, device: torch.device, start: int, en
 def working_bytes(shape: Shape, rows: int, fits_per_set: int = 1) -> int:
     """Roughly the device memory that one fit needs beside its rows."""
     chunks = min(rows * shape.row_cost // _LEAST_WORK, rows // _LEAST_ROWS, _MOST_SLOTS // fits_per_set)
-    return 24 * shape.components * shape.record + min(8 * shape.statistics * (chunks + 2), _PARTIAL_BYTES)
+    return 40 * shape.components * shape.record + min(8 * shape.statistics * (chunks + 2), _PARTIAL_BYTES)
 
 
 class Sweep(NamedTuple):

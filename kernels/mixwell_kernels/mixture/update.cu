@@ -1,6 +1,8 @@
 // What follows a sweep: `merge` adds the blocks' statistics, `propose` estimates each component, and
 // `advance` decides for each fit, takes the proposal and packs it for the next sweep.
 #include "mixture/estimate.cuh"
+#include "mixture/pack.cuh"
+#include "mixture/variational.cuh"
 
 struct MergeArgs {
   const double* partials;
@@ -41,12 +43,15 @@ MW_KERNEL(merge, MergeArgs, 128) {
 
 struct UpdateArgs {
   double* records;
-  double* proposals;
+  double* proposals;            // the M-step's results
+  double* last_proposals;       // these two are null unless `accelerated`
+  double* extrapolations;
   mixture::Control* controls;
   mixture::Control* snapshots;  // the controls as `propose` found them, with the sweep's log-likelihood
   double* previous;             // each fit's log-likelihood before that
   const double* statistics;     // null to take the parameters as they stand
   const double* floors;         // (fit, column), or null
+  const double* priors;         // a row for each fit, if VARIATIONAL
   real* panels;
   i64 fits;
   i64 components;
@@ -57,6 +62,8 @@ struct UpdateArgs {
   i64 panel_size;
   i64 panel_stride;
   i64 shared_work;              // whether shared memory has a matrix for each team
+  i64 closes;
+  i64 accelerated;
   i64 max_iter;
   double tol;
   double reg_covar;
@@ -64,6 +71,8 @@ struct UpdateArgs {
 };
 
 namespace mixture {
+
+constexpr double MOST_PEAK_CHANGE = 0.7;
 
 // Sweeps round each peak. To first order that moves the log-likelihood by the rounding times the
 // component's count, which would otherwise be enough to pass for convergence.
@@ -93,51 +102,17 @@ MW_INLINE int check_given(const Component<double>& given, bool diagonal) {
   return faults;
 }
 
-MW_INLINE void estimate_covariance(const Statistics& statistics, int type, int k,
-                                   const Component<double>& next) {
+template <class Entry> MW_INLINE void fill_covariance(const Component<double>& next, bool diagonal, Entry estimate) {
   const int dim = next.dim;
   FOR_TEAM(entry, next.matrix) {
-    int i = type >= DIAG ? entry : entry / dim, j = type >= DIAG ? entry : entry % dim;
+    int i = diagonal ? entry : entry / dim, j = diagonal ? entry : entry % dim;
     if (j > i) continue;
     double covariance, uncentred;
-    statistics.entry(type, k, i, j, covariance, uncentred);
+    estimate(i, j, covariance, uncentred);
     next.covariance()[entry] = covariance;
-    if (type < DIAG) next.covariance()[j * dim + i] = covariance;
+    if (!diagonal) next.covariance()[j * dim + i] = covariance;
     if (i == j) next.centre()[i] = uncentred;
   }
-}
-
-// Writes a component's share of the panels that tile_densities.cuh describes. Padding stays zero.
-MW_INLINE void pack(const UpdateArgs& a, i64 fit, int k, const Component<double>& now, double peak_offset) {
-  const int dim = now.dim, block = int(a.block), group = int(a.group), blocks = (dim + block - 1) / block;
-  const double *mean = now.mean(), *centre = now.centre(), *whitener = now.whitener();
-  const real peak = real(now.peak() - peak_offset);
-  real* panels = a.panels + fit * a.panel_stride;
-  if (a.type >= DIAG) {
-    panels += k / group * blocks * a.panel_size + k % group;
-    FOR_TEAM(j, dim) {
-      real* column = panels + j / block * a.panel_size + j % block * 3 * group;
-      column[0] = real(centre[j]);
-      column[group] = real(whitener[j]);
-      column[2 * group] = real(whitener[j] * (centre[j] - mean[j]));
-    }
-    if (Team::lane() == 0) panels[(blocks - 1) * a.panel_size + 3 * group * block] = peak;
-    return;
-  }
-  panels += k * (blocks * (blocks + 1) / 2) * a.panel_size;
-  auto panel = [&](int down, int across) { return panels + (down * (down + 1) / 2 + across) * a.panel_size; };
-  FOR_TEAM(entry, dim * dim) {
-    int i = entry / dim, j = entry % dim;
-    if (j <= i) panel(i / block, j / block)[j % block * block + i % block] = real(whitener[entry]);
-  }
-  FOR_TEAM(i, dim) {
-    double bias = 0;
-    for (int j = 0; j <= i; ++j) bias += whitener[i * dim + j] * (centre[j] - mean[j]);
-    panel(i / block, 0)[block * block + block + i % block] = real(bias);
-    for (int down = i / block; down < blocks; ++down)
-      panel(down, i / block)[block * block + i % block] = real(centre[i]);
-  }
-  if (Team::lane() == 0) panel(blocks - 1, blocks - 1)[block * block + 2 * block] = peak;
 }
 
 MW_INLINE Status failure(int faults) {
@@ -146,47 +121,19 @@ MW_INLINE Status failure(int faults) {
   return faults & NOT_FINITE ? OVERFLOWED : SINGULAR;
 }
 
-MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
-  const int components = int(a.components), dim = int(a.dim), k = int(index % components);
-  const i64 fit = index / components;
-  const bool diagonal = a.type >= DIAG, given = !a.statistics, leader = k == 0 && Team::lane() == 0;
-  Control control = a.controls[fit];
-  if (leader) a.snapshots[fit] = control, a.previous[fit] = control.log_likelihood;
-  if (!control.active()) return;
+MW_INLINE Prior prior_of(const UpdateArgs& a, i64 fit) {
+  return {a.priors, fit, int(a.dim), int(a.components), int(a.type)};
+}
 
-  const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
-  const bool k_means = control.iteration < (given ? 0 : -1);
-  const double* fit_records = now.record - k * now.size();
-  Statistics statistics{nullptr, fit_records, {dim, diagonal}, components, 0, a.step_size, a.reg_covar};
-  bool moved = false, reshaped = false;
-  if (!given) {
-    statistics.sums = a.statistics + fit * (statistics.moments.size() * components + 1);
-    FOR_TEAM(other, components) statistics.total += statistics.sums[other];
-    statistics.total = Team::sum(statistics.total);
-    if (k == 0) {
-      double log_likelihood = mean_log_likelihood(statistics, control.peak_offset);
-      if (leader) a.snapshots[fit].log_likelihood = log_likelihood;
-    }
-    if (control.status == CLOSING) return;
-    moved = !statistics.empty(k);
-    reshaped = !k_means && (moved || a.type == TIED);
-  }
-
-  const double weight = given || k_means ? now.weight() : moved ? statistics.count(k) : 0.0;
-  FOR_TEAM(i, dim) {
-    next.mean()[i] = moved ? now.centre()[i] + statistics.first(k, i) / statistics.count(k) : now.mean()[i];
-    next.floored()[i] = now.floored()[i];
-  }
-  if (reshaped) {
-    estimate_covariance(statistics, int(a.type), k, next);
-  } else {
-    FOR_TEAM(entry, now.matrix) next.covariance()[entry] = now.covariance()[entry];
-    FOR_TEAM(i, dim) next.centre()[i] = now.covariance()[diagonal ? i : i * dim + i];
-  }
+// Completes a component from its mean and covariance. `shares(j)` is the weight of any of its fit's.
+template <class Shares>
+MW_INLINE void factor(const UpdateArgs& a, i64 index, const Component<double>& next, Shares shares, int faults,
+                      bool reshaped, bool k_means) {
+  const int dim = next.dim, k = int(index % a.components);
+  const i64 fit = index / a.components;
+  const bool diagonal = a.type >= DIAG;
   Team::sync();
-
-  Pivots pivots{a.floors && reshaped ? a.floors + fit * dim : nullptr, a.reg_covar,
-                given ? check_given(now, diagonal) : 0};
+  Pivots pivots{a.floors && reshaped ? a.floors + fit * dim : nullptr, a.reg_covar, faults};
   if (diagonal) {
     factor_diagonal(next, pivots, reshaped);
   } else {
@@ -204,13 +151,106 @@ MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
     log_determinant += mw::log(double(real(entry)));
   }
   log_determinant = Team::sum(log_determinant);
-  const int faults = team_faults(pivots.faults);
+  faults = team_faults(pivots.faults);
+  const double weight = shares(k);
+  const double log_weight = VARIATIONAL && !k_means ? prior_of(a, fit).expected_log_weight(shares, k) : mw::log(weight);
   if (Team::lane() == 0) {
     next.weight() = weight;
-    next.peak() = mw::log(weight) + log_determinant - 0.5 * dim * mw::LOG_2PI;
+    next.peak() = log_weight + log_determinant - 0.5 * dim * mw::LOG_2PI;
     next.faults() = faults;
   }
+  Team::sync();
 }
+
+// Nesterov's momentum, with restarts (O'Donoghue and Candes 2015): the M-step's result, pushed further along
+// the way that it has come from the last one's. It is faulty if it changes a component's weight or volume much,
+// so that it does not hasten a collapse.
+template <class Shares>
+MW_INLINE void extrapolate(const UpdateArgs& a, i64 index, Shares shares, double steps) {
+  const int dim = int(a.dim), k = int(index % a.components);
+  const bool diagonal = a.type >= DIAG;
+  const Component<double> next(a.proposals, index, dim, diagonal), last(a.last_proposals, index, dim, diagonal);
+  const Component<double> ahead(a.extrapolations, index, dim, diagonal);
+  auto pushed = [&](double now, double before) { return now + steps / (steps + 3) * (now - before); };
+  auto pushed_shares = [&](int other) {
+    const double before = Component<double>(a.last_proposals, index - k + other, dim, diagonal).weight();
+    return mw::max(pushed(shares(other), before), 0.0);
+  };
+  FOR_TEAM(entry, next.matrix) ahead.covariance()[entry] = pushed(next.covariance()[entry], last.covariance()[entry]);
+  FOR_TEAM(i, dim) ahead.mean()[i] = pushed(next.mean()[i], last.mean()[i]), ahead.centre()[i] = 0;
+  factor(a, index, ahead, pushed_shares, 0, true, false);
+  const bool too_far = !(mw::abs(ahead.peak() - next.peak()) < MOST_PEAK_CHANGE) || pushed(shares(k), last.weight()) < -1e-12;
+  if (Team::lane() == 0 && too_far && next.weight() + last.weight() > 0) ahead.faults() = NOT_POSITIVE;
+}
+
+MW_INLINE void propose_component(const UpdateArgs& a, i64 index) {
+  const int components = int(a.components), dim = int(a.dim), k = int(index % components);
+  const i64 fit = index / components;
+  const bool diagonal = a.type >= DIAG, given = !a.statistics, leader = k == 0 && Team::lane() == 0;
+  Control control = a.controls[fit];
+  if (leader) a.snapshots[fit] = control, a.previous[fit] = control.log_likelihood;
+  if (!control.active()) return;
+
+  const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
+  const bool k_means = control.iteration < (given ? 0 : -1), variational = VARIATIONAL && !given && !k_means;
+  const double* fit_records = now.record - k * now.size();
+  Statistics statistics{nullptr, fit_records, {dim, diagonal}, components, 0, a.step_size, a.reg_covar};
+  bool moved = false, reshaped = false;
+  if (!given) {
+    statistics.sums = a.statistics + fit * (statistics.moments.size() * components + 1);
+    FOR_TEAM(other, components) statistics.total += statistics.sums[other];
+    statistics.total = Team::sum(statistics.total);
+    if (k == 0) {
+      double log_likelihood = mean_log_likelihood(statistics, control.peak_offset);
+      if (leader) a.snapshots[fit].log_likelihood = log_likelihood;
+    }
+    if (control.status == CLOSING) return;
+    moved = variational || !statistics.empty(k);
+    reshaped = !k_means && (moved || a.type == TIED);
+  }
+
+  FOR_TEAM(i, dim) {
+    if (variational) next.mean()[i] = now.centre()[i] + prior_of(a, fit).offset(statistics, k, i);
+    else next.mean()[i] = moved ? now.centre()[i] + statistics.first(k, i) / statistics.count(k) : now.mean()[i];
+    next.floored()[i] = now.floored()[i];
+  }
+  if (reshaped) {
+    fill_covariance(next, diagonal, [&](int i, int j, double& covariance, double& uncentred) {
+      if (VARIATIONAL) prior_of(a, fit).entry(statistics, k, i, j, covariance, uncentred);
+      else statistics.entry(int(a.type), k, i, j, covariance, uncentred);
+    });
+  } else {
+    FOR_TEAM(entry, now.matrix) next.covariance()[entry] = now.covariance()[entry];
+    FOR_TEAM(i, dim) next.centre()[i] = now.covariance()[diagonal ? i : i * dim + i];
+  }
+  auto shares = [&](int other) {
+    if (given || k_means) return statistics.present(other).weight();
+    return statistics.empty(other) ? 0.0 : statistics.count(other);
+  };
+  factor(a, index, next, shares, given ? check_given(now, diagonal) : 0, reshaped, k_means);
+  if (variational) {
+    const double term = prior_of(a, fit).bound_term(statistics, k, next);
+    if (Team::lane() == 0) next.bound() = term;
+  }
+  if (a.accelerated && !given && control.momentum_steps) extrapolate(a, index, shares, control.momentum_steps);
+}
+
+// What is known of one fit's candidates for its next parameters.
+struct Survey {
+  int faults = 0;
+  double highest_peak = -mw::infinity<double>(), bound = 0;
+
+  MW_INLINE Survey(const UpdateArgs& a, double* records, i64 fit) {
+    FOR_TEAM(k, int(a.components)) {
+      const Component<double> component(records, fit * a.components + k, int(a.dim), a.type >= DIAG);
+      faults |= int(component.faults());
+      highest_peak = mw::max(highest_peak, component.peak());
+      if (VARIATIONAL) bound += component.bound();
+    }
+    faults = team_faults(faults), highest_peak = Team::maximum(highest_peak);
+    if (VARIATIONAL) bound = Team::sum(bound);
+  }
+};
 
 // Every team of a fit reaches the same decision from the snapshot; the first one records it.
 MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
@@ -220,7 +260,8 @@ MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
   Control control = a.snapshots[fit];
   if (!control.active()) return;
   Control& result = a.controls[fit];
-  const bool overflowed = !given && !mw::is_finite(control.log_likelihood);
+  const bool extrapolated = !given && control.momentum_steps > 1;
+  const bool overflowed = !given && !extrapolated && !mw::is_finite(control.log_likelihood);
   if (overflowed || (!given && control.status == CLOSING)) {
     control.status = DONE;
     if (leader && overflowed) result.status = failure(NOT_FINITE);
@@ -228,35 +269,40 @@ MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
     return;
   }
 
-  int faults = 0;
-  double highest = -mw::infinity<double>();
-  FOR_TEAM(other, components) {
-    const Component<double> proposal(a.proposals, fit * components + other, dim, diagonal);
-    faults |= int(proposal.faults());
-    highest = mw::max(highest, proposal.peak());
-  }
-  faults = team_faults(faults);
-  highest = Team::maximum(highest);
-
+  const Survey proposed(a, a.proposals, fit);
+  const int faults = proposed.faults;
+  if (VARIATIONAL && !given) control.log_likelihood += proposed.bound;
+  const double gain = control.log_likelihood - a.previous[fit];
+  const bool overshot = extrapolated && (!(gain >= 0) || (faults & ~OFF_CENTRE));
   const Component<double> now(a.records, index, dim, diagonal), next(a.proposals, index, dim, diagonal);
-  if ((faults & OFF_CENTRE) && !(faults & NOT_FINITE) && !control.recentred) {
+  if (!overshot && (faults & OFF_CENTRE) && !(faults & NOT_FINITE) && !control.recentred) {
     if (int(next.faults()) & OFF_CENTRE) FOR_TEAM(i, dim) now.centre()[i] = real(next.mean()[i]);
     if (leader) result.recentred = 1;
-  } else if (faults & ~OFF_CENTRE) {
+  } else if (!overshot && (faults & ~OFF_CENTRE)) {
     if (leader) result.status = failure(faults);
     return;
   } else {
-    FOR_TEAM(i, now.size()) now.record[i] = next.record[i];
+    // Only a plain step of EM can show convergence, and a fit always ends on one.
+    const bool settled = mw::abs(gain) < a.tol, in_em = !given && control.iteration >= 0;
+    if (in_em) control.converged = settled && !extrapolated;
+    if (!given) control.iteration += 1;
+    if (!given && !in_em) control.log_likelihood = -mw::infinity<double>();
+    const bool ends = control.converged || control.iteration >= a.max_iter;
+    const bool pushes = in_em && a.accelerated && control.momentum_steps && !settled && !overshot && !ends &&
+                        !Survey(a, a.extrapolations, fit).faults;
+    double* chosen = overshot ? a.last_proposals : pushes ? a.extrapolations : a.proposals;
+    FOR_TEAM(i, now.size()) {
+      now.record[i] = chosen[index * now.size() + i];
+      if (a.accelerated && !overshot) a.last_proposals[index * now.size() + i] = next.record[i];
+    }
     Team::sync();
     FOR_TEAM(i, dim) now.centre()[i] = real(now.mean()[i]);
-    if (!given) {
-      if (control.iteration < 0) control.log_likelihood = -mw::infinity<double>();
-      else control.converged = mw::abs(control.log_likelihood - a.previous[fit]) < a.tol;
-      control.iteration += 1;
-    }
-    control.status = control.converged || control.iteration >= a.max_iter ? CLOSING : RUNNING;
+    if (overshot) control.log_likelihood = a.previous[fit];
+    else control.peak_offset = proposed.highest_peak;
+    control.momentum_steps = pushes ? control.momentum_steps + 1 : in_em;
+    // A variational fit's bound is that of its newest parameters, so it needs no closing sweep.
+    control.status = !ends ? RUNNING : a.closes && !VARIATIONAL ? CLOSING : DONE;
     control.recentred = 0;
-    control.peak_offset = highest;
     if (leader) result = control;
   }
   Team::sync();

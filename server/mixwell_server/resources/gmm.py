@@ -51,6 +51,8 @@ class Report:
     starts: int
     seed: int
     candidates: tuple[Candidate, ...]
+    lower_bound: float | None = None  # these two are of a Bayesian fit
+    counts: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,7 @@ class GmmState:
         names = options.column_names if len(options.column_names) == fit.mixture.dim else ()
         settings = Settings(options.reg_covar, missing, names, fit.total_weight)
         figures = fit.log_likelihood, fit.bic, fit.converged, fit.iterations, fit.starts
-        report = Report(*figures, options.seed, fit.candidates)
+        report = Report(*figures, options.seed, fit.candidates, fit.lower_bound, fit.counts)
         precision = precision_name(fit.precision)
         return cls(fit.mixture, fit.floors, settings, report, fit.warnings, precision, fit.path, fit.device)
 
@@ -92,7 +94,7 @@ GMM_STATE = fields_of(
     mixture=fields_of(Mixture, HOST_TENSOR, covariance_type=JSON),
     floors=HOST_TENSOR,
     settings=Nested(fields_of(Settings, column_names=TUPLE)),
-    report=Nested(fields_of(Report, candidates=Each(fields_of(Candidate)))),
+    report=Nested(fields_of(Report, candidates=Each(fields_of(Candidate)), counts=TUPLE)),
     warnings=TUPLE,
 )
 _EARLY_ROWS = fields_of(EarlyRows, values=HOST_TENSOR, weights=HOST_TENSOR)

@@ -15,6 +15,7 @@ from mixwell_kernels.mixture import fitting, scoring
 from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.limits import MAX_DRAWS
 from mixwell_kernels.mixture.options import FitOptions
+from mixwell_kernels.mixture.prior import Prior
 from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.cluster.mixtures import fit_split
@@ -47,7 +48,9 @@ def _decode_report(message: pb.GmmReport) -> Report:
         return {field.name: getattr(source, field.name) for field in dataclasses.fields(kind)}
 
     candidates = tuple(fitting.Candidate(**values(row, fitting.Candidate)) for row in message.candidates)
-    return dataclasses.replace(Report(**values(message, Report)), candidates=candidates)
+    bound = message.lower_bound if message.HasField("lower_bound") else None
+    report = Report(**values(message, Report))
+    return dataclasses.replace(report, candidates=candidates, lower_bound=bound, counts=tuple(message.counts))
 
 
 def fit_gmm(call: Call, request: pb.FitGmmRequest) -> pb.FitGmmResponse:
@@ -112,7 +115,17 @@ def decode_options(call: Call, message: pb.GmmOptions) -> FitOptions:
         seed=message.seed,
         init=init,
         column_names=tuple(message.column_names),
+        prior=_decode_prior(message.prior) if message.HasField("prior") else None,
         **set_fields(message, "n_init", "max_iter", "tol", "reg_covar"),
+    )
+
+
+def _decode_prior(message: pb.GmmPrior) -> Prior:
+    return Prior(
+        weights=message.weights or Prior.weights,
+        mean=tuple(message.mean),
+        covariance=tuple(message.covariance),
+        **set_fields(message, "concentration", "mean_precision", "degrees_of_freedom"),
     )
 
 

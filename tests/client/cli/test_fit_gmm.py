@@ -76,3 +76,11 @@ def test_one_bad_file_does_not_stop_the_others(run, tmp_path):
 def test_refusals_are_one_line(run, arguments, message):
     done = run("penguins.csv", *arguments)
     assert done.returncode == 1 and message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_bayesian_fit_of_a_workbook(run, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(300, 2)) + np.repeat([[0, 0], [15, 2]], [100, 200], 0)
+    pd.DataFrame(rows, columns=["a", "b"]).to_excel(tmp_path / "rows.xlsx", sheet_name="May", index=False)
+    done = run("rows.xlsx", "-k", "4", "--sheet", "may", "--bayesian", "--json")
+    assert done.returncode == 0, done.stderr
+    assert sorted(json.loads(done.stdout)["counts"]) == pytest.approx([0, 0, 100, 200], abs=1)

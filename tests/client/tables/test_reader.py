@@ -101,7 +101,7 @@ def test_a_file_with_no_header_keeps_its_first_row(tmp_path):
         (HEADER, {}, "no rows of numbers"),
         (np.random.default_rng(0).bytes(5000), {}, "does not look like text"),
         (text().encode("utf-16")[:-1], {}, "cannot be read as utf-16"),
-        (b"PK\x03\x04rest", {}, "workbook"),
+        (b"PK\x03\x04rest", {}, "cannot be unpacked"),
         (text().replace("980.5", "980 kg"), {}, "line 3, column 'mass' is '980 kg'"),
         (text().replace("980.5", "inf"), {}, "line 3, column 'mass' is infinite"),
         (text().replace(",980.5", ""), {}, "line 3 has 2 cells"),

@@ -13,7 +13,7 @@ MIXTURE_PROGRAMS = [
     gpu_tiling(Shape(16, 64, "full"), torch.float32, torch.float32, 163 << 10, 108).program,
     gpu_tiling(Shape(3, 5, "diag"), torch.float32, torch.float64, 163 << 10, 108).program,
     incomplete_program(torch.float32, False),
-    update_program(torch.float32, 8),
+    update_program(torch.float32, 8, variational=True),
     starts_program(torch.float32),
     DRAW_PROGRAM,
 ]

@@ -11,6 +11,7 @@ from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.fitting import fit_batch
 from mixwell_kernels.mixture.limits import LIMITS
 from mixwell_kernels.mixture.options import FitOptions
+from mixwell_kernels.mixture.prior import Prior
 from mixwell_kernels.mixture.rows import Rows, as_floats
 from mixwell_kernels.runtime import Backend
 from mixwell_server.jobs.work import Work
@@ -22,6 +23,7 @@ _OPTIONS = fields_of(
     n_components=TUPLE,
     covariance_types=TUPLE,
     column_names=TUPLE,
+    prior=Nested(fields_of(Prior, mean=TUPLE, covariance=TUPLE)),
     init=Via(JSON, dump=lambda _: None),  # only its tensors are saved
 )
 _INIT = Via(TensorDict("init."), dump=lambda init: mixture_tensors(init) if init else {})
