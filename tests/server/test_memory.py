@@ -1,10 +1,13 @@
 """Host memory is counted: cgroups, reservations, folded data and compilers. Preparing has a deadline."""
 
+import contextlib
 import functools
 import itertools
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import psutil
@@ -13,8 +16,11 @@ import torch
 
 import mixwell as mx
 from mixwell_kernels import LimitError
+from mixwell_kernels.compiler.codegen import schedule
 from mixwell_kernels.compiler.graph import deadline
-from mixwell_kernels.runtime import backend_for, child, compile_slots, host_memory
+from mixwell_kernels.density.base import compile_in_background
+from mixwell_kernels.runtime import backend_for, cache, child, compile_slots, host_memory
+from mixwell_kernels.runtime.requester import current_requester, working_for
 from mixwell_server.base import memory
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
@@ -42,6 +48,7 @@ V1 = {
 @pytest.fixture(autouse=True)
 def no_reservations(monkeypatch):
     monkeypatch.setattr(host_memory, "_reserved", {})
+    monkeypatch.setattr(host_memory, "_claims", {})
 
 
 @pytest.fixture
@@ -95,6 +102,46 @@ def test_small_resources_cannot_fill_the_host_and_downloads_go_on(limit):
     call.add(Data(megabyte), is_download=True)
 
 
+@dataclass(eq=False)
+class Requester:
+    owner: str = "ada"
+    waits: int = 0
+
+    def raise_if_stopped(self):
+        self.waits += 1
+
+
+def require_for(requester, size):
+    with working_for(requester):
+        memory.require_memory(memory.HOST, size, "this")
+
+
+def test_work_waits_for_memory_that_another_call_has_claimed(limit):
+    limit(GIB)
+    first, second = Transaction(Core(backend_for(memory.HOST), Retention()), "ada"), Requester()
+    for _ in range(2):  # its own claim does not count against it
+        require_for(first, 600 * MIB)
+    require_for(second, 100 * MIB)
+    with pytest.raises(mx.LimitError):
+        require_for(second, 2 * GIB)
+    assert not second.waits
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(require_for, second, 600 * MIB)
+        eventually(lambda: second.waits, 5)
+        first.end()
+        waiting.result(5)
+
+
+def test_a_claim_lapses_and_a_wait_has_an_end(limit, monkeypatch):
+    limit(GIB)
+    monkeypatch.setattr(host_memory, "_LONGEST_WAIT_SECONDS", -1)
+    require_for(Requester(), 768 * MIB)
+    with pytest.raises(mx.LimitError, match=r"0\.50 GiB of cpu memory, and 0\.25 GiB is free"):
+        require_for(Requester(), 512 * MIB)
+    monkeypatch.setattr(host_memory, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 10))
+    require_for(Requester(), 512 * MIB)
+
+
 @pytest.mark.parametrize("how", ["cancel", "delete"])
 def test_a_job_reserves_its_results_until_it_ends(limit, how):
     limit(GIB)
@@ -120,11 +167,57 @@ def test_compilers_run_side_by_side_only_as_memory_allows(limit, monkeypatch, fr
     with ThreadPoolExecutor(12) as threads:
         results = threads.map(compile_one, range(12))
         try:
-            eventually(lambda: (len(slots.running), len(slots._waiting)) == (expected, 12 - expected), 10)
+            eventually(lambda: (len(slots.running), slots.waiting) == (expected, 12 - expected), 10)
             assert host_memory.reserved() == expected * compile_slots.USUAL_BYTES
         finally:
             ended.set()
     assert len(list(results)) == 12 and not host_memory.reserved()
+
+
+@pytest.mark.parametrize(("free", "ahead"), [(4 * GIB, 2), (100 * MIB, 1)])
+def test_an_owner_s_compile_does_not_wait_for_another_s_queue(limit, monkeypatch, free, ahead):
+    monkeypatch.setattr(compile_slots, "MAX_COMPILERS", 2)
+    limit(free)
+    slots, ends, started = compile_slots.CompileSlots(), threading.Semaphore(0), []
+
+    def compile_one(owner):
+        with working_for(Requester(owner)), slots.slot(object()):
+            started.append(owner)
+            ends.acquire()
+
+    with ThreadPoolExecutor(9) as threads:
+        try:
+            threads.map(compile_one, ["ada"] * 8)
+            eventually(lambda: slots.waiting == 8 - ahead and len(started) == ahead, 5)
+            threads.submit(compile_one, "bo")
+            eventually(lambda: slots.waiting + len(started) == 9, 5)
+            if ahead == 1:  # there is memory for one, so the owners take turns
+                ends.release(2)
+            eventually(lambda: "bo" in started, 5)
+        finally:
+            ends.release(9)
+    assert started.index("bo") == 2
+
+
+def test_a_compile_in_the_background_is_its_requester_s():
+    backend = SimpleNamespace(kernel=lambda *_: current_requester.get().owner)
+    with working_for(Requester("bo")):
+        assert compile_in_background(backend, None, "entry").result() == "bo"
+
+
+def test_a_program_does_not_wait_for_the_compiles_of_others(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIXWELL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_evict", lambda folder: None)
+    building, ended = threading.Barrier(65), threading.Event()
+
+    def build():
+        building.wait(10)
+        return bytes(ended.wait(10))
+
+    with ThreadPoolExecutor(64) as threads, contextlib.ExitStack() as stack:
+        stack.callback(ended.set)
+        threads.map(cache.fetch, map(str, range(64)), [build] * 64)
+        building.wait(10)
 
 
 def test_a_compiler_that_takes_all_the_memory_is_stopped(monkeypatch):
@@ -145,7 +238,7 @@ def test_a_compiler_that_takes_all_the_memory_is_stopped(monkeypatch):
 
 
 def chain_of_sums(length):
-    """Ordering its loops takes time in the square of their number."""
+    """Its statements grow as the square of its loops."""
     graph = mx.Graph()
     x = graph.parameter("x", mx.real(100))
     graph.term("term", functools.reduce(lambda v, _: (v - v.sum()).tanh() * x, range(length), x).sum())
@@ -157,6 +250,15 @@ def test_preparing_a_graph_has_a_deadline(monkeypatch):
     with pytest.raises(LimitError, match="preparing the graph took longer than the limit of 60 s"):
         density_of(chain_of_sums(40)).code(1, False)
     assert density_of(chain_of_sums(5)).code(1, False).text
+
+
+def test_a_graph_with_too_many_statements_is_refused_before_all_its_loops_are_ordered(monkeypatch):
+    monkeypatch.setattr("mixwell_kernels.compiler.limits.MAX_STATEMENTS", 500)
+    loops = itertools.count()
+    monkeypatch.setattr(schedule, "check_deadline", loops.__next__)
+    with pytest.raises(LimitError, match="past the limit of 500 statements"):
+        density_of(chain_of_sums(100)).instructions(1)
+    assert next(loops) < 30
 
 
 def test_preparing_a_graph_stops_when_memory_runs_out(limit, monkeypatch):

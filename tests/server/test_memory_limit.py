@@ -57,6 +57,17 @@ def test_random_requests_are_served_or_refused_within_the_limit(tmp_path):
     assert meter.peak > LIMIT / 2
 
 
+def test_large_calls_that_start_together_stay_within_the_limit(tmp_path):
+    def draw(seed):
+        with contextlib.suppress(mx.LimitError):
+            return len(gmm.sample(2_500_000, seed=seed)[0])
+
+    with limited(tmp_path) as (mw, meter), ThreadPoolExecutor(6) as threads:
+        gmm = mw.create_gmm([0.5, 0.5], np.zeros((2, 8)), np.ones(2), "spherical")
+        counts = list(threads.map(draw, range(6)))
+    assert meter.peak < LIMIT and counts.count(2_500_000) >= 2
+
+
 def test_many_cold_models_at_once_share_the_memory_for_compilers(tmp_path):
     def evaluate(dim):
         return mw.log_density(mx.Gaussian(np.zeros(dim)), np.zeros(dim))

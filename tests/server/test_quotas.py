@@ -178,6 +178,33 @@ def test_every_kind_of_resource_counts(ada):
         assert used(ada)["memory"] > before["memory"] and used(ada)["disk"] > before["disk"]
 
 
+def test_smc_s_particles_count_before_they_are_made(ada):
+    with pytest.raises(mx.LimitError, match=r"the new chains .* device memory"):
+        ada.create_chains(GAUSSIAN, 4, mx.SMC(particles=1 << 16))
+    chains = ada.create_chains(GAUSSIAN, 4, mx.SMC(particles=500, target_ess=0.5), seed=0)
+    before = used(ada)["device"]
+    chains.warmup(1)
+    assert used(ada)["device"] == pytest.approx(before, rel=0.05)
+
+
+def test_training_cannot_take_a_vae_past_the_quota(ada):
+    vae = ada.create_vae(13, 25_000, 4)
+    assert 8 * MIB / 3 < used(ada)["device"] < 8 * MIB
+    with pytest.raises(mx.LimitError, match=rf"the optimiser's state .* your largest are {vae.id}"):
+        vae.fit(pixels(0), 1)
+
+
+def test_a_change_that_is_undone_gives_its_quota_back(tmp_path):
+    core = Core(backend_for(HOST), Retention(), tmp_path)
+    call, usage = Transaction(core, "ada"), core.registry.usage
+    data = call.add(Data(torch.zeros(1)))
+    call.finish(None)
+    usage.grow("ada", data.id, Footprint.on_host(MIB), "this")
+    core.registry.revert(call.find(Data, data.id))
+    core.store.close()
+    assert max(usage.used("ada")) < 1000
+
+
 def test_a_job_s_results_count_from_its_submission(team, ada):
     slow = ada.submit_sample_batch([WIDE] * 5, 4, 1000, 5000, mx.HMC(num_steps=1 << 15), precision="float64")
     team.restart()

@@ -1,5 +1,6 @@
 """The density seam: all that MCMC, variational fits and importance sampling need of compiled code."""
 
+import contextvars
 import functools
 from abc import ABC, abstractmethod
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -53,7 +54,7 @@ def usual_points(backend: Backend) -> int:
 
 def compile_in_background(backend: Backend, program: Program, entry: str) -> Future[Kernel]:
     thread = ThreadPoolExecutor(1, "mixwell-compile")
-    kernel = thread.submit(backend.kernel, program, entry)
+    kernel = thread.submit(contextvars.copy_context().run, backend.kernel, program, entry)
     thread.shutdown(wait=False)
     return kernel
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from mixwell_kernels.errors import CheckCancelled
+
 COLUMNS = ("mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat")
 MIN_DRAWS = 4
 _PASS_ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 18}
@@ -16,7 +18,9 @@ def working_bytes(chains: int, draws: int, device: torch.device) -> int:
     return _WORKING_BYTES * max(chains * draws, _PASS_ELEMENTS[device.type])
 
 
-def summarize(draws: torch.Tensor, particles: bool = False) -> torch.Tensor:
+def summarize(
+    draws: torch.Tensor, particles: bool = False, check_cancelled: CheckCancelled = lambda: None
+) -> torch.Tensor:
     """From draws (chains, n, values), a float64 table (values, COLUMNS) on the CPU.
 
     The last five columns are NaN for values that are constant or not finite, and for very short chains.
@@ -26,8 +30,12 @@ def summarize(draws: torch.Tensor, particles: bool = False) -> torch.Tensor:
     if not length or not values:
         return torch.full((values, len(COLUMNS)), math.nan, dtype=torch.float64)
     width = max(1, _PASS_ELEMENTS[draws.device.type] // (chains * length))
-    parts = (part.permute(2, 0, 1).contiguous() for part in draws.split(width, 2))
-    return torch.cat([_summarize(part, particles and chains > 1) for part in parts]).cpu()
+    tables: list[torch.Tensor] = []
+    for part in draws.split(width, 2):
+        if tables:
+            check_cancelled()
+        tables.append(_summarize(part.permute(2, 0, 1).contiguous(), particles and chains > 1).cpu())
+    return torch.cat(tables)
 
 
 def _summarize(draws: torch.Tensor, particles: bool) -> torch.Tensor:

@@ -10,6 +10,7 @@ import os
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +19,9 @@ MAX_BYTES = 1 << 30
 _DIGEST_BYTES = 32
 _log = logging.getLogger(__name__)
 _counting = threading.Lock()
-# Threads that want one program wait for one compile. Striped, so that the locks are bounded.
-_building = [threading.Lock() for _ in range(256)]
+# Threads that want one program wait for one compile, and for no other program's.
+_building: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_finding_lock = threading.Lock()
 
 
 @dataclass
@@ -43,7 +45,9 @@ def directory() -> Path:
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """Return the binary stored under `key`, building it if it is absent or damaged."""
     path = directory() / f"{key}.kernel"
-    with _building[hash(key) % len(_building)]:
+    with _finding_lock:
+        lock = _building.setdefault(key, threading.Lock())
+    with lock:
         if (binary := _read(path)) is not None:
             with _counting:
                 statistics.hits += 1

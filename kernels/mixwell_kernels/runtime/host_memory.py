@@ -3,6 +3,7 @@
 import contextlib
 import resource
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -10,22 +11,35 @@ from typing import NamedTuple
 import psutil
 
 from mixwell_kernels.errors import LimitError
+from mixwell_kernels.runtime.requester import Requester, current_requester
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 ALWAYS_FITS = 16 << 20  # asking costs more than a small allocation does
 HEADROOM = 96 << 20  # left for all that is too small to be checked
 _NO_LIMIT = 1 << 62  # cgroup v1 writes a larger number for none
+# Nobody can tell how much of its working memory a call has filled, so a claim may count the same bytes twice.
+# So it only makes other work wait, and lapses once that memory has had time to show as used.
+_CLAIM_SECONDS = 10.0
+_LONGEST_WAIT_SECONDS = 30.0
+_POLL_SECONDS = 0.02
 
 # Each frees what it can, when work does not fit.
 reclaimers: list[Callable[[], None]] = []
 _reclaiming = threading.Lock()
 _reserved: dict[object, int] = {}
+_claims: dict[Requester, "_Claim"] = {}
+_claiming = threading.Lock()
 
 
 class Space(NamedTuple):
     free: int  # bytes
     total: int
+
+
+class _Claim(NamedTuple):
+    size: int  # bytes of working memory
+    until: float  # by `time.monotonic`
 
 
 class _CgroupFiles(NamedTuple):
@@ -96,7 +110,43 @@ def require(size: int, what: str, remedy: str) -> None:
 
 
 def free_if_short(size: int) -> int | None:
-    """None if `size` fits, perhaps after reclaiming. Otherwise the free bytes."""
+    """None if `size` fits, perhaps after reclaiming. Otherwise the free bytes.
+
+    A large size is claimed for the current requester, which first waits if it fits only without the claims
+    of others.
+    """
+    if size <= ALWAYS_FITS or (requester := current_requester.get()) is None:
+        return _free_after_reclaiming(size)
+    began = time.monotonic()
+    if (own := _claims.get(requester)) and own.until > began and size <= own.size:
+        return _free_after_reclaiming(size)
+    release_claim(requester)  # or two that want more would wait for each other
+    while True:
+        with _claiming:
+            now = time.monotonic()
+            for lapsed in [holder for holder, claim in _claims.copy().items() if claim.until <= now]:
+                release_claim(lapsed)
+            claimed = sum(claim.size for claim in _claims.copy().values())
+            free, total = space()
+            if size <= usable(free - claimed):
+                _claims[requester] = _Claim(size, now + _CLAIM_SECONDS)
+                return None
+        if not claimed or size > usable(min(free + claimed, total)):
+            if (short := _free_after_reclaiming(size)) is not None:
+                return short
+        elif now - began > _LONGEST_WAIT_SECONDS:
+            return max(0, free - claimed)
+        else:
+            requester.raise_if_stopped()
+            time.sleep(_POLL_SECONDS)
+
+
+def release_claim(requester: Requester) -> None:
+    """When its work has ended, or the memory is counted by `reserve`."""
+    _claims.pop(requester, None)
+
+
+def _free_after_reclaiming(size: int) -> int | None:
     free, total = space()
     if usable(free) < size <= usable(total):
         reclaim()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mixwell.errors import CancelledError, MixwellError, NotFoundError
+from mixwell_kernels.runtime.host_memory import release_claim
 from mixwell_server.base.time_slices import SHORT_SECONDS
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.ledger import ANSWER, RequestRecord
@@ -194,6 +195,7 @@ class Transaction:
                 self.save()
 
     def end(self) -> None:
+        release_claim(self)
         self.core.time_slices.release(self)
         self.core.admission.dismiss(self, self.owner)
         if self.record:

@@ -5,11 +5,14 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from mixwell.errors import CancelledError, DataLossError, LimitError
+from mixwell_kernels.runtime.host_memory import release_claim
+from mixwell_kernels.runtime.requester import working_for
 from mixwell_server.base import metrics
 from mixwell_server.base.faults import Faults
 from mixwell_server.base.time_slices import TimeSlices
@@ -45,6 +48,15 @@ class _Run:
     def suspect(self) -> bool:
         """Whether it may be what failed the device, or killed the server."""
         return bool(self.job.device_faults or self.resumed_crash_count)
+
+
+@dataclass(eq=False)
+class _TurnRequester:
+    owner: str
+    check_stopped: Callable[[], None]
+
+    def raise_if_stopped(self) -> None:
+        self.check_stopped()
 
 
 class Runner:
@@ -204,13 +216,15 @@ class Runner:
                 slice_ends = self._time_slices.acquire(run, job.owner, raise_if_stopped)
             self._time_slices.pause_for_short_calls()
 
+        requester = _TurnRequester(job.owner, raise_if_stopped)
         try:
             if run.resumed_crash_count == job.crash_count:  # counted first: a dying process saves nothing
                 with contextlib.suppress(DiskError):
                     job.update(run.save, crash_count=job.crash_count + 1)
             check_cancelled()  # preparing its entries takes a slice too
             turn = Turn(self._registry.hardware, check_cancelled)
-            job.take_turn(run.count, turn, run.save)
+            with working_for(requester):
+                job.take_turn(run.count, turn, run.save)
             run.resumed_crash_count = None
             # Time in the cluster's queue does not count: a shorter turn would queue for just as long.
             growth = min(8, _TURN_SECONDS / max(time.monotonic() - start - turn.queued_seconds, 1e-3))
@@ -225,5 +239,6 @@ class Runner:
             if not job.ended:
                 time.sleep(_DISK_RETRY_SECONDS)
         finally:
+            release_claim(requester)
             self._time_slices.release(run)
             run.handle.last_use = time.time()

@@ -14,6 +14,7 @@ from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.samplers import restore_sampler
+from mixwell_kernels.mcmc.samplers.smc import Smc
 from mixwell_kernels.mcmc.state import ChainState, Population
 from mixwell_kernels.mcmc.trace import Trace
 from mixwell_kernels.runtime import Mirror
@@ -82,9 +83,19 @@ class ChainSet(Resource):
         state, before = self.chains.state, self.before_warm_up
         key = id(state.metric), id(state.population), state.positions.dtype, before is None
         if self._footprint is None or self._footprint[0] != key:
-            own = Footprint.on_device(tensor_bytes([state, before, self.chains.accepted]))
+            own = Footprint.on_device(
+                tensor_bytes([state, before, self.chains.accepted]) + self._particle_bytes_to_come()
+            )
             self._footprint = key, own.plus(target_footprint(self.spec, self.chains.target, compiled=True))
         return self._footprint[1]
+
+    def _particle_bytes_to_come(self) -> int:
+        """SMC makes its particles when it first moves, but they count from the start."""
+        state = self.chains.state
+        if not isinstance(state.sampler, Smc) or any(each.population for each in state.groups or [state]):
+            return 0
+        each = state.positions[0].nbytes + 8 * state.statistics_count
+        return (self.chains.count + 1) * (state.sampler.particles or 0) * each
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -114,6 +125,8 @@ class ChainSet(Resource):
         def to_host() -> None:
             self.mirrored.queue(self.chains.state.positions, self.chains.accepted)
 
+        if iterations and self._particle_bytes_to_come() and not self.chains.state.groups:
+            self._require_warm_up_memory(0)  # with no warm-up, SMC tempers now
         for trace in self.chains.advance(iterations, thin, after_last_launch=to_host if mirror else None):
             self._count(trace)
             self.before_warm_up = None
@@ -125,8 +138,7 @@ class ChainSet(Resource):
         """With `again`, first undo the warm-up that was interrupted: it cannot go on from its middle."""
         chains = self.chains
         chains.check_iterations("warmup", iterations)
-        needed = chains.warm_up_bytes(iterations)
-        require_memory(chains.backend.device, needed, "the warm-up", "use fewer chains")
+        self._require_warm_up_memory(iterations)
         traces = chains.warm_up(iterations)
         found, earlier, began = chains.state, self.before_warm_up, time.perf_counter()
         start = earlier if again and earlier else found
@@ -143,6 +155,11 @@ class ChainSet(Resource):
             raise
         finally:
             self.warmup_seconds += time.perf_counter() - began
+
+    def _require_warm_up_memory(self, iterations: int) -> None:
+        chains = self.chains
+        remedy = "use fewer particles" if isinstance(chains.state.sampler, Smc) else "use fewer chains"
+        require_memory(chains.backend.device, chains.warm_up_bytes(iterations), "the warm-up", remedy)
 
     def _count(self, trace: Trace) -> None:
         metrics.DRAWS.inc(trace.iterations * self.chains.count)

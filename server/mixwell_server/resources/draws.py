@@ -321,18 +321,17 @@ class Draws(Resource):
         if (count := self.chains * self.record.count) < 2:
             raise PreconditionError(f"loo needs at least 2 draws, and there are {count}; take more draws")
         device, positions = self._values.device, self._values[:, : self.record.count]
-        plan = LooPlan(
-            terms, self.target.model.interpreter(device), count, self._relative_efficiency(), device
-        )
+        efficiency = self._relative_efficiency(check_cancelled)
+        plan = LooPlan(terms, self.target.model.interpreter(device), count, efficiency, device)
         copied = 0 if positions.is_contiguous() else positions.nbytes
         require_memory(device, plan.working_bytes + copied, "loo", "choose fewer terms")
         return plan.run(positions.flatten(0, 1), check_cancelled)
 
-    def _relative_efficiency(self) -> float:
+    def _relative_efficiency(self, check_cancelled: CheckCancelled) -> float:
         """As ArviZ has it: the mean over all variables of the ESS of the mean, over the number of draws."""
         if self.chains == 1:
             return 1.0
-        table, count = self.summary()[0], self.chains * self.record.count
+        table, count = self.summary(check_cancelled)[0], self.chains * self.record.count
         sd, error = (table[:, diagnostics.COLUMNS.index(name)] for name in ("sd", "mcse_mean"))
         shares = ((sd / error).square() / count).nan_to_num(1.0, 1.0)  # a constant has no ESS in the table
         return float(shares.mean()) if len(shares) else 1.0
@@ -353,12 +352,12 @@ class Draws(Resource):
     def statistic_types(self) -> dict[str, torch.dtype]:
         return {name: x.dtype for name, x in self.statistics(self._statistics[:, :0]).items()}
 
-    def summary(self) -> tuple[torch.Tensor, list[str]]:
+    def summary(self, check_cancelled: CheckCancelled = lambda: None) -> tuple[torch.Tensor, list[str]]:
         """The table of diagnostics.COLUMNS, and every warning."""
         record = self.record
         if self._summary is None or self._summary[0] != record.count:
             particles, values = bool(record.log_evidences), [self._whole(name) for name in self.variables]
-            table = diagnostics.summarize(_side_by_side(values), particles)
+            table = diagnostics.summarize(_side_by_side(values), particles, check_cancelled)
             if record.independent or record.given:  # there is no sampler to judge
                 return table, record.warnings
             if particles:

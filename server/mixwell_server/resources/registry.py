@@ -14,6 +14,7 @@ from mixwell_server.base.limits import MAX_RESOURCES
 from mixwell_server.base.memory import HOST, require_headroom, require_memory
 from mixwell_server.base.quotas import Quotas
 from mixwell_server.cluster.pool import Hardware
+from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.resource import Data, Resource
 from mixwell_server.resources.retention import Lifetime, Retention
 from mixwell_server.resources.usage import Usage
@@ -70,7 +71,6 @@ class Registry:
 
     def recall(self, rows: Iterable[ResourceRow]) -> None:
         """Take in stored resources, oldest first. Each is read at its first use."""
-        kinds = {kind.kind: kind for kind in Resource.__subclasses__()}
         for row in rows:
             lifetime = Lifetime(row.lifetime)
             # Nobody could renew a lease, or look at a job, while the server was down.
@@ -79,8 +79,7 @@ class Registry:
             handle.committed = handle.stored = True
             self._handles[row.id] = handle
             self._last_create_time = row.create_time
-            footprint = kinds.get(row.kind, Resource).stored_footprint(self._stored_bytes(row.id))
-            self.usage.add(row.owner, row.id, footprint)
+            self.usage.add(row.owner, row.id, self._stored_footprint(handle))
             metrics.RESOURCES.labels(row.kind).inc()
 
     def add(self, resource: Resource, owner: str, is_download: bool = False) -> Handle:
@@ -125,6 +124,10 @@ class Registry:
         if (stored := self._stored_bytes(resource.id)) > footprint.disk:
             footprint = footprint._replace(disk=stored)
         self.usage.update(resource.owner, resource.id, footprint)
+
+    def _stored_footprint(self, handle: Handle) -> Footprint:
+        kind = next((kind for kind in Resource.__subclasses__() if kind.kind == handle.kind), Resource)
+        return kind.stored_footprint(self._stored_bytes(handle.id))
 
     def _stored_bytes(self, resource_id: str) -> int:
         return self._store.sizes.get(resource_id, 0) if self._store else 0
@@ -210,6 +213,7 @@ class Registry:
         elif handle.stored:
             with handle.moving:
                 handle.resource = None
+                self.usage.update(handle.owner, handle.id, self._stored_footprint(handle))
 
     def _remove(self, handle: Handle) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from typing import Any
 
 from mixwell.errors import CancelledError, InvalidArgumentError, MixwellError
 from mixwell.wire.retries import RESUME
+from mixwell_kernels.runtime.requester import working_for
 from mixwell_server.base.logs import Context
 from mixwell_server.base.threads import ThreadPool
 from mixwell_server.calls.ledger import ANSWER
@@ -86,6 +87,15 @@ class Attempt:
         self._end()
         return answer
 
+    def open(self, handler: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        """Run an upload's handler to its receiver. It may have to free memory, or wait for some."""
+        return self._run(self._open, handler, *arguments)
+
+    def _open(self, handler: Callable[..., Any], *arguments: Any) -> Any:
+        receiver = handler(*arguments)
+        self.close = receiver.close
+        return receiver
+
     def advance(self, responses: Iterator[Any]) -> asyncio.Future[Iterable[bytes]]:
         """Run a stream's handler to its next messages, and commit what they acknowledge."""
         return self._run(self._advance, responses)
@@ -134,7 +144,9 @@ class Attempt:
 
         def task() -> None:
             try:
-                loop.call_soon_threadsafe(self._settle, future, work(*arguments), None)
+                with working_for(self.call):
+                    result = work(*arguments)
+                loop.call_soon_threadsafe(self._settle, future, result, None)
             except Exception as error:
                 self._fail(error)
                 with contextlib.suppress(RuntimeError):  # the loop has closed

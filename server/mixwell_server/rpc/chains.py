@@ -11,7 +11,7 @@ from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionErro
 from mixwell.v1 import chains_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.density.base import TREE_COST
+from mixwell_kernels.density.base import TREE_COST, Density
 from mixwell_kernels.density.choice import choose_placement, compile_density
 from mixwell_kernels.density.precision import PRECISIONS, likely_dtype
 from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
@@ -21,6 +21,7 @@ from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.sampler import Sampler
 from mixwell_kernels.mcmc.samplers import SAMPLERS
 from mixwell_kernels.mcmc.trace import join_traces, split_statistics
+from mixwell_kernels.runtime.host_memory import release_claim
 from mixwell_kernels.vi.handover import chains_from_fit
 from mixwell_server.base.memory import require_memory
 from mixwell_server.cluster.chains import GroupedChains
@@ -181,6 +182,7 @@ def sample_chains(call: Call, request: pb.SampleChainsRequest) -> Iterator[pb.Sa
             more = request.draws - done // thin
             with call.growing(draws, draws.growth(held, more), f"{more:,} draws of each chain"):
                 draws.make_room(held, more)
+            release_claim(call)  # the draws reserve their own room, and their readers must not wait
             call.advanced(draws_id, done, divergences)
             if draws_id != request.draws_id and not call.resumed:
                 call.save()  # the first message acknowledges the new id
@@ -267,13 +269,30 @@ def evaluate_density(call: Call, request: pb.EvaluateDensityRequest) -> pb.Evalu
     density = compile_in(dtype)
     if probe:
         probe.verify(density if dtype == torch.float64 else compile_in(torch.float64))
-    values, gradients = density.evaluate(positions.reshape(-1, target.dim))
+    values, gradients = _evaluate_in_parts(call, density, positions.reshape(-1, target.dim))
     return pb.EvaluateDensityResponse(
         values=call.encode(values.reshape(positions.shape[:-1])),
         gradients=call.encode(gradients.reshape(positions.shape)),
         execution=call.execution(dtype, density.path),
         source=density.source() if request.include_source else "",
     )
+
+
+def _evaluate_in_parts(
+    call: Call, density: Density, points: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """So that very many points take time slices, and can be cancelled."""
+    if len(points) <= density.least_points or len(points) <= density.points_between_checks:
+        return density.evaluate(points)
+    points = points.contiguous()
+    values, gradients = points.new_empty(len(points), dtype=torch.float64), torch.empty_like(points)
+    for part in zip(
+        *(x.split(density.points_between_checks) for x in (points, values, gradients)), strict=True
+    ):
+        call.check_cancelled()
+        density.evaluate_into(*part)
+        call.backend.synchronize()
+    return values, gradients
 
 
 def decode_sampler(message: pb.Sampler) -> Sampler:

@@ -9,7 +9,7 @@ from mixwell.errors import InvalidArgumentError, LimitError
 from mixwell.v1 import data_pb2 as pb
 from mixwell.wire import codec
 from mixwell_kernels.checks import check_range
-from mixwell_kernels.runtime.host_memory import reserve
+from mixwell_kernels.runtime.host_memory import release_claim, reserve
 from mixwell_server.base.limits import MAX_TENSOR_BYTES
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.resources.footprint import Footprint
@@ -24,6 +24,7 @@ class Upload:
         self._call, self._array, self._temporary = call, array, temporary
         self._content, self._filled = codec.bytes_of(array), 0
         reserve(self, array.nbytes)
+        release_claim(call)
 
     def receive(self, serialised: bytes) -> None:
         chunk = codec.unframe_chunk(serialised)
@@ -60,8 +61,8 @@ def upload_data(call: Call, first: pb.UploadDataRequest) -> Upload:
     dtype, shape, size = codec.layout("the upload", first.header.dtype, first.header.shape)
     if size > MAX_TENSOR_BYTES:
         raise LimitError(f"the upload has {size:,} bytes, past the limit of {MAX_TENSOR_BYTES:,}; split it")
-    require_memory(HOST, size, "the upload")
     call.require_quota(Footprint.on_host(size), "the upload")
+    require_memory(HOST, size, "the upload")
     return Upload(call, np.empty(shape, dtype), first.header.temporary)
 
 

@@ -178,8 +178,8 @@ class _Method:
                     if earlier := await attempt.claim(self._name, first, context):
                         return self._counted(earlier[0])
                     attempt.allow_interruption()
-                    receiver = self._handler(call, request)
-                    attempt.close, loop = receiver.close, asyncio.get_running_loop()
+                    receiver = await attempt.open(self._handler, call, request)
+                    loop = asyncio.get_running_loop()
                     async for serialised in messages:
                         self._received.inc(len(serialised))
                         receiver.receive(serialised)

@@ -23,7 +23,7 @@ _WORKING_COPIES = 6  # of a block, some of them in float64
 
 def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
     with call.hold(Draws, request.id) as draws:
-        (table, warnings), record = draws.summary(), draws.record
+        (table, warnings), record = draws.summary(call.check_cancelled), draws.record
         return pb.GetDrawsResponse(
             resource=describe(draws),
             chains=draws.chains,

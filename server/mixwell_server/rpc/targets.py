@@ -18,6 +18,10 @@ _ROLES = {
 
 def decode_target(call: Call, target: pb.Target) -> TargetSpec:
     """Any target. `TargetSpec.build` checks it."""
+    if target.WhichOneof("kind") is None:
+        raise InvalidArgumentError(
+            "target is missing; set one of its graph, regression, gaussian and mixture"
+        )
     if target.HasField("regression"):
         regression = target.regression
         fields = set_fields(regression, "prior_scale", "sigma_scale")

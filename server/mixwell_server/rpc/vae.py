@@ -20,6 +20,7 @@ from mixwell_kernels.vae.training import MAX_BATCH_SIZE, MAX_EPOCHS, Epoch, Trai
 from mixwell_kernels.vae.weights import parameter_shapes
 from mixwell_server.base import metrics
 from mixwell_server.base.memory import HOST, require_memory
+from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.vae import Vae, history_table
 from mixwell_server.rpc.call import Call, decode_precision, describe
 
@@ -154,6 +155,8 @@ def _trainer(call: Call, vae: Vae, request: pb.FitVaeRequest) -> Trainer:
     if request.HasField("validation"):
         held_out = call.tensor("validation", request.validation, weights.dtype)
         size += workspace_bytes(call.backend, weights, _rows(held_out))
+    if not vae.state.moments:  # Adam's two stay with the VAE, and each is as large as its weights
+        call.require_quota(Footprint().plus(vae.footprint(), 2), "the optimiser's state")
     require_memory(call.device, size, "training", "use a smaller batch_size or smaller layers")
     rate = request.learning_rate if request.HasField("learning_rate") else training.DEFAULT_LEARNING_RATE
     return Trainer(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mixwell_kernels.compiler.codegen import pieces as long_code
 from mixwell_kernels.compiler.codegen.doubles import Doubles
 from mixwell_kernels.compiler.codegen.layout import Memory, Sizes
-from mixwell_kernels.compiler.codegen.pieces import Piece, check_length, cut, is_declared, is_long
+from mixwell_kernels.compiler.codegen.pieces import Piece, cut, is_declared, is_long
 from mixwell_kernels.compiler.codegen.schedule import Loop, Statement, instructions
 from mixwell_kernels.compiler.codegen.tables import CPU_TILE, Tables
 from mixwell_kernels.compiler.graph.deadline import CHECK_PERIOD, check_deadline, with_deadline
@@ -110,7 +110,6 @@ class _Writer:
         self._grouping: Grouping | None = None  # orders the rows of the shared loop being written
 
     def write(self, lowered: Lowered, statements: list[Statement], scratch_limit: int | None) -> Source:
-        check_length(statements)
         last, self._function_counts = set(self._doubles.last), long_code.function_counts(statements)
         self._memory.add(lowered.position, fixed=True)
         self._line(f"position.store({self._memory.pointer(lowered.position)});")

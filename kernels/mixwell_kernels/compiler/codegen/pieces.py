@@ -7,14 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from mixwell_kernels.compiler import limits
-from mixwell_kernels.compiler.codegen.schedule import Loop, Statement
+from mixwell_kernels.compiler.codegen.schedule import LOOP_STATEMENTS, Loop, Statement
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.lowering.scalars import EFFECTS, Expr, Kind
 from mixwell_kernels.compiler.ops.elementwise import COSTS
-from mixwell_kernels.errors import LimitError
 
-_LOOP_STATEMENTS = 15  # what a loop costs the compiler, besides its body
 _LONG = 4000  # statements
 _PIECE = 250
 _MAX_INLINED = 6000  # instructions of functions such as sin, in one run of statements
@@ -29,7 +26,7 @@ class Piece:
 
 
 def _length(statements: Iterable[Statement]) -> int:
-    return sum(_LOOP_STATEMENTS + _length(x.body) if isinstance(x, Loop) else 1 for x in statements)
+    return sum(LOOP_STATEMENTS + _length(x.body) if isinstance(x, Loop) else 1 for x in statements)
 
 
 def is_long(statements: list[Statement]) -> bool:
@@ -51,15 +48,6 @@ def function_counts(statements: Iterable[Statement]) -> Counter[Op]:
         elif isinstance(x.op, Op) and COSTS[x.op] > 1:
             counts[x.op] += 1
     return counts
-
-
-def check_length(statements: list[Statement]) -> None:
-    if (length := _length(statements)) > limits.MAX_STATEMENTS:
-        raise LimitError(
-            f"the model and its gradient unroll to {length:,} statements, past the limit of "
-            f"{limits.MAX_STATEMENTS:,} that compile in good time; replace Python loops with tensor "
-            "operations, or with mixwell.scan"
-        )
 
 
 def is_declared(expr: Expr) -> bool:

@@ -8,10 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mixwell_kernels.compiler.graph.deadline import with_deadline
+from mixwell_kernels.compiler import limits
+from mixwell_kernels.compiler.graph.deadline import check_deadline, with_deadline
 from mixwell_kernels.compiler.lowering.scalars import Expr, Kind
 from mixwell_kernels.compiler.ops.elementwise import COSTS
+from mixwell_kernels.errors import LimitError
 
+LOOP_STATEMENTS = 15  # what a loop costs the compiler, besides its body
 _SYNC_INSTRUCTIONS = 20  # the wait for what other members have stored
 
 
@@ -41,10 +44,32 @@ Statement = Expr | Loop
 
 
 @with_deadline
-def schedule(
-    roots: Iterable[Expr], variables: frozenset[Expr] = frozenset(), known: frozenset[Expr] = frozenset()
+def schedule(roots: Iterable[Expr]) -> list[Statement]:
+    """Statements that compute `roots`, each in the outermost place it can."""
+    return _schedule(roots, frozenset(), set(), _Length())
+
+
+@dataclass
+class _Length:
+    """Each loop computes again the elements that it needs, so statements can grow as the square of the loops.
+    They are counted as they are made, to refuse such a graph early."""
+
+    statements: int = 0
+
+    def add(self, statements: int) -> None:
+        self.statements += statements
+        if self.statements > limits.MAX_STATEMENTS:
+            raise LimitError(
+                f"the model and its gradient unroll past the limit of {limits.MAX_STATEMENTS:,} statements "
+                "that compile in good time; replace Python loops with tensor operations, or with mixwell.scan"
+            )
+
+
+def _schedule(
+    roots: Iterable[Expr], variables: frozenset[Expr], known: set[Expr], length: _Length
 ) -> list[Statement]:
-    """Statements that compute `roots` inside loops over `variables`, each in the outermost place it can."""
+    """Inside loops over `variables`. `known` has what is in scope, and is left as it was found."""
+    check_deadline()
     needed = _reachable(roots, known)
     missing = {expr: len({arg for arg in expr.args if arg not in known}) for expr in needed}
     users: dict[Expr, list[Expr]] = defaultdict(list)
@@ -56,7 +81,6 @@ def schedule(
             unfinished[expr.loop] += 1
 
     statements: list[Statement] = []
-    done = set(known)
     ready = [expr for expr in needed if not missing[expr]]
     waiting: dict[Expr, list[Expr]] = defaultdict(list)
 
@@ -75,19 +99,21 @@ def schedule(
                 waiting[expr.loop].append(expr)
             else:
                 statements.append(expr)
-                done.add(expr)
+                known.add(expr)
                 release(expr)
         if waiting:
             # A long loop waits for as much of its work as it can, so that the data are read once.
             variable = min(waiting, key=lambda v: (len(waiting[v]) < unfinished[v], v.extent, v.number))
             results = _take_one_pass(waiting, variable)
             inner = [arg for result in results for arg in result.args]
-            body = schedule(inner, variables | {variable}, frozenset(done))
+            body = _schedule(inner, variables | {variable}, known, length)
             statements.append(Loop(variable, results, body))
             unfinished[variable] -= len(results)
-            done.update(results)
+            known.update(results)
             for result in results:
                 release(result)
+    known.difference_update(needed)
+    length.add(sum(LOOP_STATEMENTS if isinstance(x, Loop) else 1 for x in statements))
     return statements
 
 
@@ -101,7 +127,7 @@ def _take_one_pass(waiting: dict[Expr, list[Expr]], variable: Expr) -> list[Expr
     return [expr for expr in candidates if expr not in later]
 
 
-def _reachable(roots: Iterable[Expr], known: frozenset[Expr]) -> list[Expr]:
+def _reachable(roots: Iterable[Expr], known: set[Expr]) -> list[Expr]:
     found = set(roots) - known
     pending = list(found)
     while pending:

@@ -1,6 +1,7 @@
 """Samples any data sets: compiles and checks each of their groups, and runs cohorts side by side."""
 
 import contextlib
+import contextvars
 import functools
 import queue
 import threading
@@ -30,13 +31,12 @@ Result = Fit | InputError
 _THREADS = {True: 8, False: 2}  # one's arithmetic on the host overlaps the others' launches
 _KEPT_TEMPLATES = 32
 _templates: OrderedDict[Hashable, Template | None] = OrderedDict()  # for the next turns of a job
-_building = threading.Lock()
+_lock = threading.Lock()
 
 
 def _forget_templates() -> None:
-    if _building.acquire(blocking=False):  # a build may itself be what asks for memory
+    with _lock:
         _templates.clear()
-        _building.release()
 
 
 host_memory.reclaimers.append(_forget_templates)
@@ -82,11 +82,14 @@ def _template(group: Group, plan: Plan, backend: Backend) -> Template | None:
     """Its kernels begin to compile."""
     if not group.per_set or plan.chains > MAX_CHAINS or chains_class(plan.sampler) is not Chains:
         return None
-    with _building:
-        if (key := (group.digest, plan.sampler.kind, backend)) not in _templates:
-            _templates[key] = Template.of(group.spec, group.per_set, plan.sampler, backend)
+    key = group.digest, plan.sampler.kind, backend
+    with _lock:
+        is_known, template = key in _templates, _templates.get(key)
+    if not is_known:  # outside the lock, since a large graph would hold up every other job
+        template = Template.of(group.spec, group.per_set, plan.sampler, backend)
+    with _lock:
+        template = _templates.setdefault(key, template)
         _templates.move_to_end(key)
-        template = _templates[key]
         if len(_templates) > _KEPT_TEMPLATES:
             _templates.popitem(last=False)
     if template:
@@ -150,7 +153,8 @@ def _side_by_side(
             streams.put(stream)
 
     with ThreadPoolExecutor(_THREADS[backend.gpu], "mixwell-sets") as pool:
-        list(pool.map(run, tasks))
+        for task in tasks:
+            pool.submit(contextvars.copy_context().run, run, task)
     if errors:
         raise errors[0]
 
@@ -160,6 +164,6 @@ def _streams(backend: Backend) -> list[torch.cuda.Stream | None]:
     """Always the same ones, since torch keeps freed memory for the stream that used it."""
     if on_cuda := backend.device.type == "cuda":
         # torch loads its solvers at their first use, which fails if two threads get there together.
-        with _building:
+        with _lock:
             torch.linalg.cholesky_ex(torch.eye(2, device=backend.device))
     return [torch.cuda.Stream(backend.device) if on_cuda else None for _ in range(_THREADS[backend.gpu])]
