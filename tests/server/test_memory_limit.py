@@ -60,7 +60,7 @@ def test_random_requests_are_served_or_refused_within_the_limit(tmp_path):
 def test_large_calls_that_start_together_stay_within_the_limit(tmp_path):
     def draw(seed):
         with contextlib.suppress(mx.LimitError):
-            return len(gmm.sample(2_500_000, seed=seed)[0])
+            return len(gmm.sample(2_500_000, seed=seed))
 
     with limited(tmp_path) as (mw, meter), ThreadPoolExecutor(6) as threads:
         gmm = mw.create_gmm([0.5, 0.5], np.zeros((2, 8)), np.ones(2), "spherical")
