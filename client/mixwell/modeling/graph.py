@@ -208,6 +208,37 @@ class Value:
         sign, size = (self.graph.node(op, [self], (), self.shape[:-2]) for op in ("det_sign", "log_abs_det"))
         return sign, size
 
+    def eigh(self) -> tuple["Value", "Value"]:
+        """Increasing eigenvalues, and eigenvectors as columns, of symmetric matrices' lower triangles."""
+        self._matrix_size("eigh")
+        values = self.graph.node("eigenvalues", [self], (), self.shape[:-1])
+        return values, self.graph.node("eigenvectors", [self], (), self.shape)
+
+    def qr(self) -> tuple["Value", "Value"]:
+        """The thin decomposition, with the shapes and the signs of NumPy's."""
+        if self.ndim < 2:
+            raise ModelError(f"qr needs matrices in the last two axes, not shape {self.shape}")
+        m, n = self.shape[-2:]
+        tall = self if m >= n else self.narrow(-1, 0, m)
+        q = self.graph.node("orthogonal_factor", [tall], (), tall.shape)
+        return q, self.graph.value(np.tri(min(m, n), n, -1)).where(0.0, q.transposed() @ self)
+
+    def matrix_exp(self) -> "Value":
+        self._matrix_size("matrix_exp")
+        return self.graph.node("matrix_exp", [self], (), self.shape)
+
+    def discrete_lyapunov(self, noise: Any) -> "Value":
+        """x with `x == self @ x @ self.transposed() + noise`, such as a stationary covariance."""
+        n, noise = self._matrix_size("discrete_lyapunov"), self.graph.value(noise)
+        if noise.shape[-2:] != (n, n):
+            raise ModelError(
+                f"discrete_lyapunov needs matrices of one order, not {self.shape} and {noise.shape}"
+            )
+        shape = self.graph.common_shape("discrete_lyapunov", [self.shape, noise.shape])
+        return self.graph.node(
+            "discrete_lyapunov", [self.broadcast(shape), noise.broadcast(shape)], (), shape
+        )
+
     def _matrix_size(self, op: str) -> int:
         if self.ndim < 2 or self.shape[-1] != self.shape[-2]:
             raise ModelError(f"{op} needs square matrices in the last two axes, not shape {self.shape}")

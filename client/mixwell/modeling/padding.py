@@ -25,7 +25,8 @@ _ROW_WISE = frozenset(
     """neg reciprocal sqrt exp log log1p expm1 sin cos atan tanh abs sign floor sigmoid softplus lgamma
     digamma erf erfc erfcx log_ndtr logical_not add sub mul div pow xlogy logaddexp maximum minimum less
     less_equal equal logical_and logical_or erfinv ndtri i0e i1e stop_gradient gammainc gammaincc betainc
-    where broadcast transpose cholesky inverse log_abs_det det_sign triangular_solve carry step""".split()
+    where broadcast transpose cholesky inverse log_abs_det det_sign triangular_solve carry step
+    eigenvalues eigenvectors matrix_exp discrete_lyapunov""".split()
 )
 _NEUTRAL = {"sum": 0.0, "reduce_max": -math.inf, "logsumexp": -math.inf}
 _ONE_FOR_EACH_ROW = Length(1, 0)

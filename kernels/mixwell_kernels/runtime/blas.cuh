@@ -2,7 +2,7 @@
 #pragma once
 
 namespace mw {
-enum class Blas { gemm, gemv, trmm, potrf, trtri, lauum, getrf, getri, COUNT };
+enum class Blas { gemm, gemv, trmm, potrf, trtri, lauum, getrf, getri, syevd, COUNT };
 }
 
 extern "C" {

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 SYMBOL = "mw_blas"
 # In the order of blas.cuh. Each comes in single and in double precision.
-_ROUTINES = ("gemm", "gemv", "trmm", "potrf", "trtri", "lauum", "getrf", "getri")
+_ROUTINES = ("gemm", "gemv", "trmm", "potrf", "trtri", "lauum", "getrf", "getri", "syevd")
 
 
 # Of the functions that get and set the number of threads: in SciPy's wheels, in OpenBLAS and in MKL.

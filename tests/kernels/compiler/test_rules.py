@@ -42,6 +42,20 @@ CASES = {
     Op.INVERSE: (lambda a: a.apply(Op.INVERSE), torch.linalg.inv),
     Op.LOG_ABS_DET: (lambda a: a.apply(Op.LOG_ABS_DET), lambda a: a.slogdet().logabsdet),
     Op.DET_SIGN: (lambda a: (-a).apply(Op.DET_SIGN), lambda a: (-a).slogdet().sign),
+    Op.EIGENVALUES: (lambda a: a.apply(Op.EIGENVALUES), lambda a: torch.linalg.eigvalsh(mirrored(a))),
+    Op.EIGENVECTORS: (
+        lambda a: a.apply(Op.EIGENVECTORS),
+        lambda a: signed(torch.linalg.eigh(mirrored(a))[1]),
+    ),
+    Op.ORTHOGONAL_FACTOR: (
+        lambda a: a.slice(1, 0, 3).apply(Op.ORTHOGONAL_FACTOR),
+        lambda a: torch.linalg.qr(a[:, :3]).Q,
+    ),
+    Op.MATRIX_EXP: (lambda a: a.apply(Op.MATRIX_EXP), torch.linalg.matrix_exp),
+    Op.DISCRETE_LYAPUNOV: (
+        lambda a: a.apply(Op.DISCRETE_LYAPUNOV, a * a),
+        lambda a: torch.linalg.solve(torch.eye(25) - torch.kron(a, a), (a * a).flatten()).view(5, 5),
+    ),
     Op.CHOLESKY_INVERSE: (lambda a: a.apply(Op.CHOLESKY_INVERSE), lambda a: mirrored(a).inverse()),
     Op.CHOLESKY_LOG_DET: (lambda a: a.apply(Op.CHOLESKY_LOG_DET), lambda a: mirrored(a).logdet() / 2),
     Op.CHOLESKY_SOLVE: (
@@ -55,6 +69,11 @@ CASES = {
 }
 # Only lowering makes the first two. The others are the parts of a loop, which test_scans.py covers.
 WITHOUT_A_CASE = {Op.STORED, Op.TRIANGULAR_INVERSE, Op.ARGUMENT, Op.RECURRENCE, Op.HISTORY}
+WITHOUT_A_CASE |= {Op.MATRIX_EXP_SLOPE}  # the gradient of MATRIX_EXP
+
+
+def signed(vectors):
+    return vectors * (vectors.T @ (1 / (torch.arange(ORDER).double() + torch.pi))).sign()
 
 
 def mirrored(a):

@@ -215,6 +215,18 @@ def _triangular_solve(equation: Any, a: Tensor, b: Tensor) -> Value:
     return matrices.triangular_solve(a, b, *settings)
 
 
+def _eigh(equation: Any, a: Value) -> list[Tensor]:
+    values, vectors = matrices.eigh(a, equation.params["lower"])
+    start, stop = equation.params.get("subset_by_index") or (0, a.shape[-1])
+    return [narrow(x, x.ndim - 1, start, stop) for x in (vectors, values)]
+
+
+def _qr(equation: Any, a: Value) -> list[Value]:
+    if equation.params.get("pivoting"):
+        raise Unsupported("qr with pivoting is not supported; leave the pivoting out")
+    return list(matrices.qr(a, equation.params["full_matrices"]))
+
+
 def _sort(equation: Any, *operands: Tensor) -> list[Value]:
     if equation.params["num_keys"] != 1:
         raise Unsupported("sorting by several keys is not supported; use an ordered constraint")
@@ -281,5 +293,7 @@ RULES: dict[str, Rule] = {
     "conv_general_dilated": _convolve,
     "cholesky": lambda _, x: x.cholesky(),
     "triangular_solve": _triangular_solve,
+    "eigh": _eigh,
+    "qr": _qr,
     "sort": _sort,
 }

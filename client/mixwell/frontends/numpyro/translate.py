@@ -18,7 +18,9 @@ _SHORT_FLOATS = frozenset(map(np.dtype, ("float32", "float16")))
 _MAX_ITERATIONS = 1000  # of a while loop
 _REMEDIES = {
     "while": "Use lax.scan or lax.fori_loop with a fixed number of steps",
-    **dict.fromkeys(["eigh", "eig", "svd", "qr", "lu"], "Use a Cholesky factor, or apply it to data alone"),
+    **dict.fromkeys(["eig", "schur"], "For a symmetric matrix use eigh; otherwise apply it to data alone"),
+    "svd": "Use eigh of x.T @ x, or apply it to data alone",
+    "lu": "Use solve, inv or slogdet, or apply it to data alone",
     "pure_callback": "The server runs no Python; write it with jax.numpy",
 }
 

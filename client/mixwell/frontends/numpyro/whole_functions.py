@@ -11,7 +11,7 @@ from mixwell.frontends.numpyro.equations import JAX, NUMPYRO, callers
 from mixwell.frontends.numpyro.evaluate import evaluate
 from mixwell.modeling.elementwise import elementwise
 from mixwell.modeling.graph import Value
-from mixwell.modeling.matrices import determinant
+from mixwell.modeling.matrices import determinant, expm
 from mixwell.modeling.positions import Shape
 from mixwell.modeling.tensors import Tensor, lift_all
 
@@ -29,6 +29,8 @@ def whole_function(name: str, equation: Any, inputs: Sequence[Tensor]) -> list[T
     if name in ("eigh", "eigvalsh") and _in_a_constraint(equation):
         # NumPyro asks only whether the least eigenvalue is positive, as it is if there is a Cholesky factor.
         return [inputs[0].cholesky().diagonal(), None][: len(equation.outvars)]
+    if name == "expm" and len(inputs) == 1 and _is_plain_stack(inputs[0].shape, shape):
+        return [expm(inputs[0])]
     if name not in ("solve", "inv", "det", "slogdet") or len(inputs) != 1 + (name == "solve"):
         return None
     a, *others = lift_all(*inputs)
@@ -42,6 +44,11 @@ def whole_function(name: str, equation: Any, inputs: Sequence[Tensor]) -> list[T
 def _in_a_constraint(equation: Any) -> bool:
     caller = next((path for path, _ in callers(equation) if not path.startswith(JAX)), "")
     return caller == os.path.join(NUMPYRO, "distributions", "constraints.py")
+
+
+def _is_plain_stack(given: Shape, result: Shape) -> bool:
+    """Under `vmap`, the matrices may lie in other axes than the last two, which equal lengths would hide."""
+    return given == result and given[-1] == given[-2] and given[-1] not in given[:-2]
 
 
 def _broadcast_plainly(shapes: list[Shape], result: Shape) -> bool:

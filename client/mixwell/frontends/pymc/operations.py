@@ -172,6 +172,21 @@ def _solve(op: Any, a: Value, b: Value) -> Value:
     return matrices.cholesky_solve(a.cholesky(), b) if op.assume_a.startswith("pos") else a.inverse() @ b
 
 
+def _eigh(node: Any, a: Tensor, b: Tensor | None = None) -> list[Value]:
+    """Serves Eigvalsh too, which has only the first output."""
+    op = core_op(node)
+    lower = op.lower if hasattr(op, "lower") else op.UPLO == "L"
+    return list(matrices.eigh(a, lower, b))[: len(node.outputs)]
+
+
+def _qr(node: Any, a: Value) -> list[Tensor]:
+    op = core_op(node)
+    if op.pivoting or op.mode == "raw":
+        raise Unsupported("qr with pivoting, or in raw mode, is not supported; use mode='economic'")
+    q, r = matrices.qr(a, complete=op.mode == "full")
+    return [pad(r, r.ndim - 2, 0, a.shape[-2] - r.shape[-2], 0.0)] if op.mode == "r" else [q, r]
+
+
 def _convolve(_: Any, x: Tensor, kernel: Tensor, full: Tensor) -> Value:
     x, kernel = sorted([x, kernel], key=lambda operand: -operand.shape[-1])
     width = kernel.shape[-1]
@@ -215,6 +230,11 @@ BLOCKWISE: dict[str, Rule] = {
     "MatrixInverse": lambda _, a: a.inverse(),
     "Det": lambda _, a: matrices.determinant(a),
     "SLogDet": lambda _, a: list(a.slogdet()),
+    **dict.fromkeys(["Eigh", "Eigvalsh"], _eigh),
+    "QR": _qr,
+    "Expm": lambda _, a: matrices.expm(a),
+    "SolveBilinearDiscreteLyapunov": lambda _, a, q: matrices.discrete_lyapunov(a, q),
+    "SolveSylvester": lambda _, a, b, c: matrices.sylvester(a, b, c),
     "PosDefMatrix": lambda _, a: reductions.reduce("all", a.cholesky().diagonal() > 0, [a.ndim - 2]),
     "Convolve1d": _convolve,
 }

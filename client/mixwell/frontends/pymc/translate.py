@@ -26,9 +26,9 @@ from mixwell.modeling.tensors import Tensor, known, reshape, stack
 # With fewer rewrites, densities are -inf in the tails. Later ones only serve PyTensor's own back ends.
 _REWRITES = "ShapeOpt", "canonicalize", "stabilize", "specialize"
 _LEFT_OUT = "cxx_only", "BlasOpt", "inplace", "reuse_decomposition_multiple_solves"
-_USE_CHOLESKY = "Use a Cholesky factor, or apply it to data alone"
 _REMEDIES = {
-    **dict.fromkeys(["Eigh", "Eig", "Eigvalsh", "SVD", "QR"], _USE_CHOLESKY),
+    **dict.fromkeys(["Eig", "Schur"], "For a symmetric matrix use eigh; otherwise apply it to data alone"),
+    "SVD": "It also serves the spectral and nuclear norms. Use eigh of x.T @ x, or apply it to data alone",
     "FromFunctionOp": "The server runs no Python; write the function with PyTensor operations",
 }
 
@@ -80,6 +80,10 @@ class Translator:
         if not known(*inputs) and (rule := _rule(node)):
             results = rule(node, *inputs)
             return results if isinstance(results, list) else [results]
+        if name == "SolveDiscreteARE" and not known(
+            *inputs
+        ):  # the user wrote none of the operations inside it
+            raise unsupported("solve_discrete_are", "Iterate the Riccati equation in a scan")
         if isinstance(op, OpFromGraph):
             return self.call(op, inputs)
         if isinstance(op, Blockwise):

@@ -16,7 +16,7 @@ import numpy as np
 from mixwell.modeling import reductions
 from mixwell.modeling.elementwise import clamp, elementwise
 from mixwell.modeling.graph import Value
-from mixwell.modeling.matrices import cholesky, cholesky_solve, determinant, triangular_solve
+from mixwell.modeling.matrices import cholesky, cholesky_solve, determinant, eigh, expm, qr, triangular_solve
 from mixwell.modeling.refusals import Unsupported
 from mixwell.modeling.tensors import flatten, graph_of
 
@@ -156,6 +156,16 @@ def _solve(a: Value, b: Value, left: bool = True, check_errors: bool = False) ->
     return a.inverse() @ b if left else b @ a.inverse(), None, None, None
 
 
+def _eigh(a: Value, UPLO: str = "L", compute_v: bool = True) -> tuple[Value, Value | None]:
+    values, vectors = eigh(a, UPLO.upper() == "L")
+    return values, vectors if compute_v else None
+
+
+def _qr(a: Value, mode: str = "reduced") -> tuple[Value | None, Value]:
+    q, r = qr(a, complete=mode == "complete")
+    return None if mode == "r" else q, r
+
+
 # ATen's `_ex` forms return more than the result. Its LU factors and pivots are not in the graph.
 LINEAR_ALGEBRA: dict[str, Rule] = {
     "linalg_cholesky_ex": _cholesky,
@@ -173,6 +183,9 @@ LINEAR_ALGEBRA: dict[str, Rule] = {
     "_linalg_solve_ex": _solve,
     "_linalg_slogdet": lambda a: (*a.slogdet(), None, None),
     "_linalg_det": lambda a: (determinant(a), None, None),
+    "_linalg_eigh": _eigh,
+    "linalg_qr": _qr,
+    "linalg_matrix_exp": expm,
 }
 RULES: dict[str, Rule] = {
     **LINEAR_ALGEBRA,

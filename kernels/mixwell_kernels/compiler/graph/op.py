@@ -89,7 +89,13 @@ class Op(StrEnum):
     LOG_ABS_DET = auto()
     DET_SIGN = auto()
     TRIANGULAR_INVERSE = auto()
-
+    # Functions of matrices
+    EIGENVALUES = auto()
+    EIGENVECTORS = auto()
+    ORTHOGONAL_FACTOR = auto()
+    MATRIX_EXP = auto()
+    MATRIX_EXP_SLOPE = auto()
+    DISCRETE_LYAPUNOV = auto()
     # Positive definite matrices
     CHOLESKY_INVERSE = auto()
     CHOLESKY_LOG_DET = auto()

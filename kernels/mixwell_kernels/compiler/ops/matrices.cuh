@@ -138,5 +138,3 @@ template <int BATCH, int N> ROUTINE void invert(real* matrices, real* all_notes)
 }
 
 #undef FOR_MATRICES
-#undef ROLLED
-#undef ROUTINE

@@ -161,7 +161,7 @@ class TriangularSolve(_Triangular, op=Op.TRIANGULAR_SOLVE):
     def gradient(self, g: Node, x: Node, a: Node, b: Node) -> Parts:
         (lower,) = x.attributes
         back = a.transposed().apply(Op.TRIANGULAR_SOLVE, g, attributes=[1 - lower])
-        return [_triangle(-(back @ x.transposed()), lower), back]
+        return [in_triangle(-(back @ x.transposed()), lower), back]
 
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
         scalars, (a, b), (lower,), batch = lowering.scalars, node.inputs, node.attributes, at[:-2]
@@ -313,14 +313,14 @@ def _unrepeated(a: Node) -> Node:
     return a.core if a.core.shape[-2:] == a.shape[-2:] else a
 
 
-def _triangle(a: Node, lower: int) -> Node:
+def in_triangle(a: Node, lower: int) -> Node:
     mask = torch.ones(a.shape[-2:], dtype=torch.bool)
     return a.graph.pattern(mask.tril() if lower else mask.triu()).apply(Op.SELECT, a, 0.0)
 
 
 def _halved_diagonal(a: Node) -> Node:
     """The lower triangle, with half of the diagonal."""
-    return _triangle(a, 1) * a.graph.pattern(1 - torch.eye(a.shape[-1]) / 2)
+    return in_triangle(a, 1) * a.graph.pattern(1 - torch.eye(a.shape[-1]) / 2)
 
 
 def _unrolled_place(at: Element) -> tuple[int, int] | None:

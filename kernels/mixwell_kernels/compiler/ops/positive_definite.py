@@ -21,7 +21,7 @@ def _factor(a: Tensor) -> Tensor:
     return RULES[Op.CHOLESKY].torch_form(a)
 
 
-def _in_lower_triangle(symmetric: Node) -> Node:
+def in_lower_triangle(symmetric: Node) -> Node:
     """The gradient in the entries that are read, from that in a symmetric matrix."""
     ones = torch.ones(symmetric.shape[-2:])
     return symmetric * symmetric.graph.pattern(ones.tril() + ones.tril(-1))
@@ -53,7 +53,7 @@ class CholeskyInverse(_PositiveDefinite, op=Op.CHOLESKY_INVERSE):
         return torch.cholesky_solve(identity.expand_as(a), _factor(a))
 
     def gradient(self, g: Node, inverse: Node, a: Node) -> Parts:
-        return [_in_lower_triangle(-(inverse @ _symmetrised(g) @ inverse))]
+        return [in_lower_triangle(-(inverse @ _symmetrised(g) @ inverse))]
 
     def is_stored(self, lowering: Lowering, node: Node) -> bool:
         return True
@@ -87,7 +87,7 @@ class CholeskyLogDet(_PositiveDefinite, op=Op.CHOLESKY_LOG_DET):
         return _factor(a).diagonal(0, -2, -1).log().sum(-1)
 
     def gradient(self, g: Node, out: Node, a: Node) -> Parts:
-        return [_in_lower_triangle((g * 0.5).reshape(*g.shape, 1, 1) * a.apply(Op.CHOLESKY_INVERSE))]
+        return [in_lower_triangle((g * 0.5).reshape(*g.shape, 1, 1) * a.apply(Op.CHOLESKY_INVERSE))]
 
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
         factor, axis = node.inputs[0].apply(Op.CHOLESKY), len(node.shape)
@@ -110,7 +110,7 @@ class CholeskySolve(_PositiveDefinite, op=Op.CHOLESKY_SOLVE):
 
     def gradient(self, g: Node, x: Node, a: Node, b: Node) -> Parts:
         back = a.apply(Op.CHOLESKY_SOLVE, g)
-        return [_in_lower_triangle(-_symmetrised(back @ x.transposed())), back]
+        return [in_lower_triangle(-_symmetrised(back @ x.transposed())), back]
 
     def is_stored(self, lowering: Lowering, node: Node) -> bool:
         return RULES[Op.TRIANGULAR_SOLVE].is_stored(lowering, _whitened(*node.inputs))
@@ -135,7 +135,7 @@ class Mahalanobis(_PositiveDefinite, op=Op.MAHALANOBIS):
 
     def gradient(self, g: Node, out: Node, a: Node, b: Node) -> Parts:
         x = a.apply(Op.CHOLESKY_SOLVE, b)
-        return [_in_lower_triangle(-(x * g @ x.transposed())), x * (g * 2.0)]
+        return [in_lower_triangle(-(x * g @ x.transposed())), x * (g * 2.0)]
 
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
         white = _whitened(*node.inputs)
