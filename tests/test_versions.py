@@ -31,6 +31,7 @@ SMOKE_TESTS = (
     "client/tables/test_reader.py",
     "server/test_format.py::test_a_saved_folder_opens_and_its_work_goes_on",
 )
+IDIOM = "client/frontends/test_idioms.py::test_the_idiom_matches_its_library[{}]"
 SMOKE_TESTS_OF_EXTRAS = {
     "arviz": (
         "client/test_posterior.py::test_arviz_gets_draws_statistics_and_the_pointwise_likelihood",
@@ -38,9 +39,15 @@ SMOKE_TESTS_OF_EXTRAS = {
     ),
     "numpyro": (
         "client/frontends/test_numpyro.py::test_draws_keep_their_labels_and_serve_arviz_and_numpyro",
+        "client/frontends/test_patches.py::TestNumPyro",
+        *(IDIOM.format(f"numpyro-{name}") for name in ("interpolation", "searched", "eigenvectors")),
     ),
     "plot": ("client/test_posterior.py::test_the_plot_has_a_row_for_each_element",),
-    "pymc": ("client/frontends/test_pymc.py::test_draws_keep_their_labels_and_serve_arviz_and_pymc",),
+    "pymc": (
+        "client/frontends/test_pymc.py::test_draws_keep_their_labels_and_serve_arviz_and_pymc",
+        "client/frontends/test_patches.py::TestPyMC",
+        *(IDIOM.format(f"pymc-{name}") for name in ("halted", "eigenvectors", "lyapunov")),
+    ),
     "sklearn": ("client/test_estimator.py::test_it_agrees_with_scikit_learn_from_the_same_start",),
 }
 
@@ -76,7 +83,15 @@ def install_and_test(uv, python, extras, *options):
     print(run(python, "--version"), *run(uv, "pip", "freeze", "--python", python).split())
     tests = [*SMOKE_TESTS, *(test for extra in extras for test in SMOKE_TESTS_OF_EXTRAS[extra])]
     report = run(
-        python, "-m", "pytest", "-qrs", "--tb=short", "-m", "not gpu", *(f"tests/{x}" for x in tests)
+        python,
+        "-m",
+        "pytest",
+        "-qrs",
+        "--long",
+        "--tb=short",
+        "-m",
+        "not gpu",
+        *(f"tests/{x}" for x in tests),
     )
     assert "SKIPPED" not in report, report  # a test skips if its library does not import
 

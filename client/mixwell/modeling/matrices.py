@@ -4,7 +4,7 @@ import numpy as np
 
 from mixwell.modeling.graph import Value
 from mixwell.modeling.refusals import Unsupported
-from mixwell.modeling.tensors import Tensor, lift_all, move_axis
+from mixwell.modeling.tensors import Tensor, lift_all, move_axis, varies
 
 
 def cholesky(a: Value, lower: bool) -> Value:
@@ -36,9 +36,12 @@ def eigh(a: Tensor, lower: bool = True, b: Tensor | None = None) -> tuple[Value,
 
     With a positive definite `b`, they are those of `a @ v == w * (b @ v)`.
     """
+    operands = [x if lower else x.transposed() for x in (lift_all(a) if b is None else lift_all(a, b))]
+    if operands[0].graph.symbolic and not any(map(varies, operands)):
+        raise Unsupported("eigenvectors of data must be the library's own, because of their signs")
     if b is None:
-        return (a if lower else a.transposed()).eigh()
-    a, b = (x if lower else x.transposed() for x in lift_all(a, b))
+        return operands[0].eigh()
+    a, b = operands
     whole, factor = a.graph.value(np.tri(a.shape[-1])).where(a, a.transposed()), b.cholesky()
     values, vectors = factor.triangular_solve(factor.triangular_solve(whole).transposed()).eigh()
     return values, factor.transposed().triangular_solve(vectors, lower=False)

@@ -20,6 +20,8 @@ SINGLE_PRECISION = 1e-3
 _SCALES = (0.001, 0.1, 1.0)  # of each point's distance from the start
 _SHRINKS = (0.03, 1e-3, 1e-6)
 _WIDE_TRIES = 30
+_DIVIDING_BY_GAPS = ("eigenvectors", "matrix_exp")  # in the libraries' gradients
+_DIFFERENCE_STEP = 1e-5
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,34 @@ def make_probe(
         return None
     positions, values, gradients = map(np.array, zip(*rows, strict=True))
     return Probe(positions, values, gradients, tolerance)
+
+
+def with_checked_slopes(evaluate: Evaluate, graph: graph_pb2.Graph) -> Evaluate:
+    """Where eigenvalues nearly repeat, a library's gradient can be finite and still be mere rounding error.
+
+    So in such models it counts only where it agrees with a difference of the library's own values.
+    """
+    if not any(node.op in _DIVIDING_BY_GAPS for node in graph.nodes):
+        return evaluate
+
+    def checked(position: Array) -> tuple[float, Array] | None:
+        if not (result := evaluate(position)) or not math.isfinite(result[0]):
+            return result
+        value, slopes = result
+        known = np.where(np.isfinite(slopes), slopes, 0.0)
+        # Along this direction, the relative errors of all slopes count alike.
+        direction = np.random.default_rng(0).normal(size=len(slopes)) * np.isfinite(slopes) / (1 + abs(known))
+        ahead, behind = (
+            evaluate(position + step * direction) for step in (_DIFFERENCE_STEP, -_DIFFERENCE_STEP)
+        )
+        difference = (ahead[0] - behind[0]) / (2 * _DIFFERENCE_STEP) if ahead and behind else math.nan
+        return (
+            result
+            if abs(difference - known @ direction) <= ROUNDED
+            else (value, np.full_like(slopes, np.nan))
+        )
+
+    return checked
 
 
 def encode_probe(probe: Probe | None, send: Sender) -> graph_pb2.Probe | None:

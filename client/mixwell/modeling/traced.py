@@ -23,7 +23,15 @@ from mixwell.progress import waiting
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.transport import Sender
 
-_FACTORISATIONS = ("cholesky", "inverse", "log_abs_det")
+_FACTORISATIONS = (
+    "cholesky",
+    "inverse",
+    "log_abs_det",
+    "eigenvalues",
+    "orthogonal_factor",
+    "matrix_exp",
+    "discrete_lyapunov",
+)
 _NAMED_ARRAYS = 5
 _DEPTH = 8  # how many nodes deep a term is searched for checks
 _KEEPS_MINUS_INFINITY = ("add", "sum", "broadcast", "reshape")
@@ -160,7 +168,8 @@ def _probe_of(trace: Trace) -> probe.Probe | None:
     tolerance = probe.ROUNDED if factored else probe.EXACT
     tolerance = probe.SINGLE_PRECISION if trace.single_precision else tolerance
     start = np.zeros(sum(map(math.prod, trace.layout.values()))) if trace.start is None else trace.start
-    return probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance)
+    evaluate = probe.with_checked_slopes(trace.evaluate, trace.graph._message)
+    return probe.make_probe(evaluate, start, np.random.default_rng(0), tolerance)
 
 
 def _has_nan(array: Array) -> bool:

@@ -8,6 +8,7 @@ import torch
 from mixwell_kernels.checks import check_range, check_shape
 from mixwell_kernels.compiler import Model, gradients
 from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.eigenvector_signs import require_any_signs
 from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
@@ -33,6 +34,7 @@ class Probe:
         check_shape("the probe's values", self.values, len(self.positions))
         check_shape("the probe's gradients", self.gradients, *self.positions.shape)
         model = target.model
+        require_any_signs(model, self.positions)
         values, slopes = (result.cpu() for result in density.evaluate(self.positions))
         difference = self._difference(model, values, slopes)
         if difference and not self._library_loses_tails(model, values, slopes):

@@ -15,6 +15,15 @@ def covariance(x, m):
     return m @ m.T + x.eye(3)
 
 
+def spectral(x, values, vectors):
+    """Whatever the signs of the eigenvectors."""
+    return (vectors * x.log(values)) @ vectors.T + vectors**2
+
+
+def joined(x, *results):
+    return x.concatenate([result.ravel() for result in results])
+
+
 # `x` is jax.numpy or pytensor.tensor.
 SHARED = {
     "strides": lambda x, v, m, s: v[::-2] * m[1:, ::3].sum(),
@@ -45,6 +54,7 @@ SHARED = {
     "solve": lambda x, v, m, s: x.linalg.solve(square(x, m), m) + x.linalg.inv(square(x, m)) @ m,
     "determinant": lambda x, v, m, s: x.linalg.det(square(x, m)) / 50 + x.linalg.slogdet(-square(x, m))[1],
     "factor": lambda x, v, m, s: x.linalg.cholesky(covariance(x, m)) @ v[:3] / x.linalg.norm(v),
+    "eigenvectors": lambda x, v, m, s: spectral(x, *x.linalg.eigh(covariance(x, m))),
 }
 
 
@@ -86,6 +96,16 @@ def in_jax():
         ),
         "convolution": lambda x, v, m, s: x.convolve(SERIES, v, "same") + x.convolve(v, v),
         "interpolation": lambda x, v, m, s: x.interp(v, x.linspace(-1, 1, 9), SERIES * s),
+        "searched": lambda x, v, m, s: (
+            s * (x.searchsorted(x.sort(v), m, "right") + x.digitize(m, x.arange(3.0)))
+        ),
+        "searched rows": lambda x, v, m, s: s * jax.vmap(x.searchsorted)(x.sort(m), v[:3]),
+        "interpolated data": lambda x, v, m, s: s * x.interp(SERIES, x.linspace(-1, 1, 9), SERIES),
+        "upper eigenvalues": lambda x, v, m, s: x.linalg.eigh(covariance(x, m), "U", symmetrize_input=False)[
+            0
+        ],
+        "qr": lambda x, v, m, s: joined(x, *x.linalg.qr(m.T), x.linalg.qr(square(x, m), "r")),
+        "exponential": lambda x, v, m, s: jax.vmap(lambda t: linalg.expm(t * m[:, 1:] / 3))(v),
         "branches": lambda x, v, m, s: lax.cond(s > 0, lambda: x.sqrt(s) * v, lambda: -v),
         "counted": lambda x, v, m, s: lax.fori_loop(0, 4, lambda i, a: x.sin(a) + v[i], s),
         "halted": lambda x, v, m, s: v * lax.stop_gradient(s),
@@ -135,6 +155,24 @@ def in_pytensor():
         "convolution": lambda x, v, m, s: convolve1d(SERIES, v, "valid") + convolve1d(v[:3], m[:, :3]),
         "interpolation": lambda x, v, m, s: x.interp(v, np.linspace(-1, 1, 9), SERIES * s),
         "branches": lambda x, v, m, s: ifelse(s > 0, s * v, -v),
+        "generalized eigenvalues": lambda x, v, m, s: x.linalg.eigvalsh(
+            m[:, :3], covariance(x, m), lower=False
+        ),
+        "qr": lambda x, v, m, s: joined(
+            x, *x.linalg.qr(m.T, "economic"), *x.linalg.qr(m), x.linalg.qr(square(x, m), "r")
+        ),
+        "exponential": lambda x, v, m, s: x.linalg.expm(v[:2, None, None] * m[:, :3] / 2),
+        "lyapunov": lambda x, v, m, s: joined(
+            x,
+            x.linalg.solve_discrete_lyapunov(m[:, :3] / 5, covariance(x, m)),
+            x.linalg.solve_discrete_lyapunov(square(x, m), m[:, 1:]),
+            x.linalg.solve_discrete_lyapunov(m[:, 1:] / 5, x.eye(3), method="direct"),
+        ),
+        "sylvester": lambda x, v, m, s: joined(
+            x,
+            x.linalg.solve_continuous_lyapunov(square(x, m), covariance(x, m)),
+            x.linalg.solve_sylvester(square(x, m), v[:4].reshape((2, 2)) + 3 * x.eye(2), m[:, :2]),
+        ),
         "sparse": lambda x, v, m, s: pytensor.sparse.dot(pytensor.sparse.as_sparse(sparse), v[:, None]),
         "halted": lambda x, v, m, s: v * pytensor.gradient.disconnected_grad(s),
         "tapped": tapped,

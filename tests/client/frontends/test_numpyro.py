@@ -138,7 +138,8 @@ REFUSALS = {
         lambda x: x[SITE_OF + 1]
     ),
     "index 5 is out of range": tilted(lambda x: x[5]),
-    "'tilt'.*'eigh'.*Cholesky": tilted(lambda x: jnp.linalg.eigvalsh(jnp.diag(x))),
+    "'tilt'.*'svd'.*Use eigh": tilted(lambda x: jnp.linalg.svdvals(jnp.diag(x))),
+    "'tilt'.*complete QR.*reduced": tilted(lambda x: jnp.linalg.qr(x[:, None], "complete")[0]),
     "'tilt'.*'while'.*lax.scan": tilted(lambda x: jax.lax.while_loop(lambda x: x[0] > 1, jnp.sqrt, x)),
     r"test_numpyro.py:\d+: .*prng_key.*Predictive": noisy,
     r"test_numpyro.py:\d+: .*pandas data as arrays": lambda: numpyro.factor(

@@ -171,7 +171,10 @@ REFUSALS = {
     "'y' subsamples its data with pm.Minibatch": minibatch,
     "'tilt'.*'FromFunctionOp'.*runs no Python": custom_operation,
     "'last'.*until.*fixed number of steps": until,
-    "'y'.*'Eigh'.*Cholesky": lambda: pm.Potential("y", pt.linalg.eigh(pm.Normal("x", shape=(2, 2)))[0]),
+    "'y'.*'SVD'.*Use eigh": lambda: pm.Potential("y", pt.linalg.svd(pm.Normal("x", shape=(2, 2)))[1]),
+    "'y'.*'solve_discrete_are'.*scan": lambda: pm.Potential(
+        "y", pt.linalg.solve_discrete_are(pm.Normal("x", shape=(2, 2)), *[np.eye(2)] * 3)
+    ),
     "'y'.*mask.*pt.switch": lambda: pm.Potential("y", (x := pm.Normal("x", shape=3))[x > 0].sum()),
     "out of bounds.*start at 0": lambda: pm.Normal(
         "y", pm.Normal("x", shape=3)[SITE_OF + 1], observed=HEIGHTS

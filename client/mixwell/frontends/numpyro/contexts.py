@@ -1,8 +1,7 @@
 """Context managers within which a NumPyro model is traced."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
-_patch_lock = threading.RLock()
+from mixwell.modeling.patches import wrapped
 
 
 @contextlib.contextmanager
@@ -26,37 +25,28 @@ def on_cpu(double: bool) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _private_views() -> Iterator[None]:
+def _private_views() -> contextlib.AbstractContextManager[None]:
     """JAX remembers its copy of a NumPy array by identity, whichever precision it was made in.
 
-    The user's 32-bit runs and this 64-bit one would break each other, so JAX is shown views here.
+    The user's 32-bit runs and this 64-bit one would break each other, so JAX is shown views here. The arrays
+    may come from anywhere in the user's code, and only this private function sees them all.
     """
-    dtypes: Any = jax._src.dtypes
-    with _patch_lock:
-        convert = dtypes.canonicalize_value
-        dtypes.canonicalize_value = lambda x: convert(x.view() if type(x) is np.ndarray else x)
-        try:
-            yield
-        finally:
-            dtypes.canonicalize_value = convert
+
+    def convert(original: Callable[[Any], Any], x: Any) -> Any:
+        return original(x.view() if type(x) is np.ndarray else x)
+
+    return wrapped(jax._src.dtypes, "canonicalize_value", convert)
 
 
-@contextlib.contextmanager
-def _traced_supports() -> Iterator[None]:
+def _traced_supports() -> contextlib.AbstractContextManager[None]:
     """NumPyro checks a NumPy value with NumPy, which fails if a bound of the support depends on a latent."""
 
-    def check(distribution: Any, value: Any) -> Any:
+    def check(validate: Callable[..., Any], distribution: Any, value: Any) -> Any:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(distribution.support)):
             value = jnp.asarray(value)
         return validate(distribution, value)
 
-    with _patch_lock:
-        validate, Distribution._validate_sample = Distribution._validate_sample, check
-        try:
-            yield
-        finally:
-            Distribution._validate_sample = validate
+    return wrapped(Distribution, "_validate_sample", check)
 
 
 @contextlib.contextmanager
@@ -66,22 +56,17 @@ def deferred_checks() -> Iterator[list[tuple[Any, Any]]]:
     While a model is traced, NumPyro would skip the check of a traced argument, and compile that of any other.
     """
     checks: list[tuple[Any, Any]] = []
-    thread = threading.get_ident()
 
-    def defer(distribution: Any, strict: bool = True) -> None:
-        if strict or threading.get_ident() != thread:
+    def defer(validate: Callable[..., Any], distribution: Any, strict: bool = True) -> None:
+        if strict:
             validate(distribution, strict)
             return
         for name, value in distribution.get_args().items():
             if not constraints.is_dependent(constraint := distribution.arg_constraints[name]):
                 checks.append((constraint, value))
 
-    with _patch_lock:
-        validate, Distribution.validate_args = Distribution.validate_args, defer
-        try:
-            yield checks
-        finally:
-            Distribution.validate_args = validate
+    with wrapped(Distribution, "validate_args", defer):
+        yield checks
 
 
 class NoKeys(Messenger):

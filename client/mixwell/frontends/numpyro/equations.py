@@ -1,5 +1,6 @@
 """What the translator needs of JAX's equations, across the releases that lay them out differently."""
 
+import functools
 import importlib.util
 import itertools
 import os
@@ -19,7 +20,17 @@ def _folder_of(package: str) -> str:
     return os.path.dirname(spec.origin) + os.sep
 
 
-CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+HIGH_LEVEL = "call_hi_primitive"  # a function that newer releases keep whole, such as searchsorted
+CALLS = (
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "checkpoint",
+    "remat2",
+    HIGH_LEVEL,
+)
 JAX, NUMPYRO, PANDAS = map(_folder_of, ("jax", "numpyro", "pandas"))
 _LIBRARIES = JAX, NUMPYRO, PANDAS, os.path.join(os.path.dirname(os.__file__), "contextlib")
 _MODEL_CALLERS = tuple(
@@ -67,6 +78,9 @@ def nested(equations: Iterable[Any]) -> Iterator[Any]:
 
 def called(equation: Any) -> Any:
     """The jaxpr of one of the CALLS."""
+    if equation.primitive.name == HIGH_LEVEL:
+        expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+        return jax.make_jaxpr(expand)(*(x.aval for x in equation.invars))
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 

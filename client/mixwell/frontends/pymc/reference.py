@@ -1,6 +1,7 @@
 """PyTensor's own value and gradient of a model's density, for the probe."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from pytensor.gradient import NullTypeGradError
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from scipy.linalg import LinAlgWarning
 
 from mixwell.frontends.pymc.contexts import explaining, in_python
 from mixwell.frontends.pymc.operations import core_op
@@ -40,7 +42,10 @@ class Reference:
         return any(_differ(x.data, copy.data) for x, copy in self._copies)
 
     def __call__(self, layout: dict[str, Shape], data: list[Any], position: Array) -> tuple[float, Array]:
-        with in_python(), explaining("the model"):
+        quietly = warnings.catch_warnings(
+            action="ignore", category=LinAlgWarning
+        )  # about our own test points
+        with in_python(), quietly, explaining("the model"):
             value, *gradients = self._compiled(*split(position, layout).values(), *data)
         return float(value), join(gradients)
 

@@ -1,12 +1,15 @@
 """Runs a PyTensor graph: PyTensor computes what depends on data alone, and the rest becomes nodes."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pytensor
+from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
+from pytensor.gradient import DisconnectedGrad, ZeroGrad, disconnected_grad
 from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
@@ -46,7 +49,9 @@ class Translator:
     def rewritten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
         """A copy, with the same rewrites for stability that PyMC's own compiled density gets."""
         copy = FunctionGraph(list(inputs), list(outputs), clone=True)
-        pytensor.compile.optdb.query(self._query).rewrite(copy)
+        halted = any(isinstance(node.op, DisconnectedGrad | ZeroGrad) for node in copy.apply_nodes)
+        query = self._query.excluding("local_view_op") if halted and _pymc_halts_gradients() else self._query
+        pytensor.compile.optdb.query(query).rewrite(copy)
         return copy
 
     def call(self, op: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -102,6 +107,12 @@ class Translator:
                 entries.append(read(x, [*places, *np.indices(x.shape[axes:], sparse=True)], x.shape[axes:]))
             results.append(self.apply(core, entries))
         return [reshape(stack(parts), batch + np.shape(parts[0])) for parts in zip(*results, strict=True)]
+
+
+@functools.cache
+def _pymc_halts_gradients() -> bool:
+    """Older releases rewrite `disconnected_grad` and `zero_grad` away before they differentiate."""
+    return rewrite_pregrad(disconnected_grad(pytensor.tensor.scalar())).owner is not None
 
 
 def _rule(node: Any) -> Rule | None:

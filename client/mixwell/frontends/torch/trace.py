@@ -17,7 +17,7 @@ from mixwell.frontends.torch.inputs import Promotion, data_tensors
 from mixwell.frontends.torch.recorder import ReadGuard, Recorder, locate
 from mixwell.modeling.graph import Graph, symbolic_graph
 from mixwell.modeling.positions import Array, split
-from mixwell.modeling.probe import EXACT, ROUNDED, Evaluate, Probe, make_probe
+from mixwell.modeling.probe import EXACT, ROUNDED, Evaluate, Probe, make_probe, with_checked_slopes
 from mixwell.modeling.refusals import FROM_ZERO, refusing
 from mixwell.modeling.supports import Support
 from mixwell.modeling.symbolic import SymbolicTrace
@@ -49,7 +49,13 @@ def trace(
     with _float64():
         evaluate, tolerance = _record_model(recorder, log_prob, params, data, derived, random)
         with _explaining(data, recorder):
-            probe = make_probe(evaluate, np.zeros(_dim(params)), random, tolerance, retry=False)
+            probe = make_probe(
+                with_checked_slopes(evaluate, graph._message),
+                np.zeros(_dim(params)),
+                random,
+                tolerance,
+                retry=False,
+            )
     if not probe:
         graph.warn(
             "torch could not factor a matrix of the model at any test point, so the compiled density was not "

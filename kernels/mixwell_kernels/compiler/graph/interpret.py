@@ -77,6 +77,12 @@ class Interpreter:
                 result[start : start + rows] = value
         return results
 
+    def evaluate_with(
+        self, nodes: Sequence[Node], positions: torch.Tensor, replaced: Mapping[Node, torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """At a few points, with other values for some nodes. Data of many sets are those in the graph."""
+        return Interpreter(self._device, replaced)._run(nodes, positions)
+
     def _run(self, roots: Sequence[Node], positions: torch.Tensor | None) -> list[torch.Tensor]:
         needed = ancestors(roots, known=self._folded)
         uses = Counter(source for node in needed if node not in self._folded for source in node.inputs)

@@ -211,7 +211,7 @@ WRONG = [
     (lambda x: x + torch.randn(6), "pass them in as data"),
     (lambda x: x[INDEX + 2], "index 6 is out of bounds for dimension 0 with size 6"),
     (lambda x: x + torch.ones(5), "must match"),
-    (lambda x: torch.linalg.eigvalsh(torch.outer(x, x)), "`_linalg_eigh`"),
+    (lambda x: torch.linalg.svdvals(torch.outer(x, x)), "`_linalg_svd`"),
     (lambda x: mx.scan(lambda c, y: (c + y, None), 0.0, x[:, None] * x)[0], r"returns carry of shape (6,)"),
     (lambda x: mx.scan(lambda c, y: c + y, 0.0, x), "must return (carry, output)"),
     (lambda x: mx.scan(lambda c, y: (c, None), x, (x, x[1:])), "first axis of the same length"),
