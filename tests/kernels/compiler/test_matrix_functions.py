@@ -7,8 +7,11 @@ import torch
 from torch import linalg
 
 import mixwell as mx
+from mixwell_kernels.density.fused.density import FusedDensity
+from mixwell_kernels.runtime import nvrtc
 from tests.densities import assert_matches, by_autograd, compiled, density_of, interpreted, random_points
 from tests.kernels.compiler.test_matrices import DIM, filled
+from tests.kernels.mcmc.programs import GPU
 
 
 def weighted(*results):
@@ -166,3 +169,20 @@ def test_a_matrix_that_is_not_finite_gives_nan(device):
     points[range(4), [6, 42, 78, 114]] = 1000
     for values, _ in compiled(density_of(graph), points, device), interpreted(density_of(graph), points):
         assert values.isfinite().tolist() == [False] * 4 + [True]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("shape", "team", "dtype", "architecture"),
+    [
+        ((6, 6), 32, torch.float32, "sm_80"),
+        ((40, 40), 256, torch.float64, "sm_90"),
+        ((9, 2, 2), 8, torch.float32, "sm_90"),
+    ],
+)
+def test_the_routines_compile_as_cuda(shape, team, dtype, architecture):
+    graph = mx.Graph()
+    a = graph.parameter("a", mx.real(*shape))
+    graph.term("all", (a.eigh()[1] + a.qr()[0]).discrete_lyapunov(a.matrix_exp()))
+    program = FusedDensity(density_of(graph), GPU, team, dtype).program(FusedDensity.evaluate_kernel)
+    assert nvrtc.compile_cubin(program, architecture).startswith(b"\x7fELF")

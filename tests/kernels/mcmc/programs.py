@@ -37,16 +37,7 @@ def filtered_with_factors():
     return density_of(graph)
 
 
-def with_matrix_functions():
-    graph = mx.Graph()
-    x = graph.parameter("x", mx.real(6, 6))
-    values, vectors = x.eigh()
-    graph.term("matrices", (vectors * values + x.qr()[0]).discrete_lyapunov(x.matrix_exp()))
-    return density_of(graph)
-
-
 MCMC_PROGRAMS = [
-    FusedDensity(with_matrix_functions(), GPU, 32, torch.float32).program(FusedDensity.evaluate_kernel),
     FusedDensity(filtered_with_factors(), GPU, 32, torch.float32).program(FusedDensity.evaluate_kernel),
     FusedDensity(density_of(mx.Gaussian(np.ones(37))), GPU, 8, torch.float32).program(
         FusedDriver.kernel(Hmc())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mixwell.frontends.numpyro.equations import JAX, NUMPYRO, callers
+from mixwell.frontends.numpyro.equations import JAX, NUMPYRO, callers, nested
 from mixwell.frontends.numpyro.evaluate import evaluate
 from mixwell.modeling.elementwise import elementwise
 from mixwell.modeling.graph import Value
@@ -29,7 +29,7 @@ def whole_function(name: str, equation: Any, inputs: Sequence[Tensor]) -> list[T
     if name in ("eigh", "eigvalsh") and _in_a_constraint(equation):
         # NumPyro asks only whether the least eigenvalue is positive, as it is if there is a Cholesky factor.
         return [inputs[0].cholesky().diagonal(), None][: len(equation.outvars)]
-    if name == "expm" and len(inputs) == 1 and _is_plain_stack(inputs[0].shape, shape):
+    if name == "expm" and len(inputs) == 1 and _is_in_the_last_axes(equation):
         return [expm(inputs[0])]
     if name not in ("solve", "inv", "det", "slogdet") or len(inputs) != 1 + (name == "solve"):
         return None
@@ -46,9 +46,11 @@ def _in_a_constraint(equation: Any) -> bool:
     return caller == os.path.join(NUMPYRO, "distributions", "constraints.py")
 
 
-def _is_plain_stack(given: Shape, result: Shape) -> bool:
-    """Under `vmap`, the matrices may lie in other axes than the last two, which equal lengths would hide."""
-    return given == result and given[-1] == given[-2] and given[-1] not in given[:-2]
+def _is_in_the_last_axes(equation: Any) -> bool:
+    """Under `vmap`, the matrices of `expm` may lie in other axes. Its column sums show which."""
+    (given,), (result,) = ([x.aval.shape for x in atoms] for atoms in (equation.invars, equation.outvars))
+    sums = (x.params["axes"] for x in nested([equation]) if x.primitive.name == "reduce_sum")
+    return given == result and tuple(next(sums, ())) == (len(given) - 2,)
 
 
 def _broadcast_plainly(shapes: list[Shape], result: Shape) -> bool:
