@@ -142,6 +142,7 @@ def in_pytensor():
         "updates": lambda x, v, m, s: m[1].set(v[:4])[ROWS, COLUMNS].inc(s)[:, 2].set(0.0),
         "scattered": lambda x, v, m, s: pm.expand_packed_triangular(3, m[:2, :3].ravel()),
         "segments": lambda x, v, m, s: x.zeros((5, 4))[COLUMNS].inc(m[ROWS]),
+        "filled by mask": lambda x, v, m, s: m[v[:3] > 0].set(s) + m[m > s].inc(2.0),
         "filled": lambda x, v, m, s: x.fill_diagonal(m, s),
         "blocks": lambda x, v, m, s: x.linalg.block_diag(m, v[None]),
         "batches": lambda x, v, m, s: x.linalg.cholesky(v[:2, None, None] ** 2 + covariance(x, m)) @ m,

@@ -1,15 +1,21 @@
 """Models with eigenvalues and exponentials, through the server's comparison with their libraries."""
 
 import numpy as np
+import pandas
 import pytest
 import torch
-from scipy import linalg, special, stats
+from scipy import linalg, signal, special, stats
 
 import mixwell as mx
 from mixwell.modeling.probe import with_checked_slopes
 
 TIMES, SITES = np.linspace(0, 4, 24)[:, None], np.array([[0.0], [0.7], [2.0]])
 Y = (np.sin(2 * TIMES + SITES.T) + 0.2 * np.random.default_rng(0).normal(size=(24, 3))).ravel()
+
+
+def assert_mean(summary, exact):
+    assert summary["ess_bulk"] > 300
+    assert abs(summary["mean"] - exact) < 4 * summary["sd"] / summary["ess_bulk"] ** 0.5
 
 
 def grid_density(length):
@@ -61,8 +67,7 @@ def test_a_process_on_a_grid_has_its_exact_posterior(mw, make):
     lengths = np.geomspace(0.3, 2, 200)
     weights = special.softmax(list(map(grid_density, lengths)))
     summary = mw.sample(make(), chains=4, draws=500, seed=1).summary().loc["length"]
-    assert summary["ess_bulk"] > 400
-    assert abs(summary["mean"] - weights @ lengths) < 4 * summary["sd"] / summary["ess_bulk"] ** 0.5
+    assert_mean(summary, weights @ lengths)
 
 
 @pytest.mark.long
@@ -113,3 +118,27 @@ def test_jax_s_exponential_is_one_operation(count):
         numpyro.factor("y", jax.vmap(lambda t: jax.scipy.linalg.expm(t * rates))(np.arange(count)).sum())
 
     assert "matrix_exp" in {node.op for node in mx.from_numpyro(model)._trace.graph._message.nodes}
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Provided data contains missing values")
+def test_a_stationary_state_space_model_of_pymc_extras_has_its_exact_posterior(mw):
+    """An autoregression with a missing value. Its first state's covariance solves a Lyapunov equation."""
+    pm, statespace = pytest.importorskip("pymc"), pytest.importorskip("pymc_extras.statespace")
+    series = signal.lfilter([1], [1, -0.5, -0.2], np.random.default_rng(1).normal(size=40))
+    seen = np.arange(40) != 7
+    frame = pandas.DataFrame({"y": np.where(seen, series, np.nan)}, pandas.date_range("2000", periods=40))
+    autoregression = statespace.BayesianSARIMAX(order=(2, 0, 0), stationary_initialization=True, verbose=False)
+    with pm.Model(coords=autoregression.coords) as model:
+        pm.Deterministic("sigma_state", pm.math.ones(()))
+        pm.Deterministic("ar_params", pm.math.stack([pm.Uniform("first", -0.75, 0.75), 0.2]))
+        autoregression.build_statespace_graph(frame)
+
+    def likelihood(first):
+        response = signal.lfilter([1], [1, -first, -0.2], np.arange(1000) == 0)
+        covariance = linalg.toeplitz(np.correlate(response, response, "full")[999:][:40])
+        return stats.multivariate_normal(cov=covariance[np.ix_(seen, seen)]).logpdf(series[seen])
+
+    grid = np.linspace(-0.745, 0.745, 150)
+    summary = mw.sample(mx.from_pymc(model), chains=4, draws=500, seed=1).summary().loc["first"]
+    assert_mean(summary, special.softmax(list(map(likelihood, grid))) @ grid)

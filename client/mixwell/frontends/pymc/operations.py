@@ -85,7 +85,20 @@ def _subtensor(node: Any, x: Tensor, *indices: Any) -> Tensor:
     return read(x, *numpy_coordinates(x.shape, _key(node, indices)))
 
 
+def _filled_by_mask(node: Any, x: Tensor, updates: Tensor, indices: tuple[Any, ...]) -> Tensor | None:
+    """`x[mask].set(number)` keeps its shape whatever the mask. A Kalman filter drops missing values so."""
+    if len(indices) != 1 or known(*indices) or node.inputs[-1].dtype != "bool" or np.size(updates) != 1:
+        return None
+    if len(getattr(node.op, "idx_list", indices)) != 1:  # there are slices too
+        return None
+    (mask,), number = indices, reshape(updates, ())
+    mask = mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))
+    return where(mask, number if node.op.set_instead_of_inc else x + number, x)
+
+
 def _inc_subtensor(node: Any, x: Tensor, updates: Tensor, *indices: Any) -> Tensor:
+    if (filled := _filled_by_mask(node, x, updates, indices)) is not None:
+        return filled
     coordinates, shape = numpy_coordinates(x.shape, _key(node, indices))
     updates = broadcast(reshape(updates, np.shape(updates)[max(np.ndim(updates) - len(shape), 0) :]), shape)
     add = not node.op.set_instead_of_inc
