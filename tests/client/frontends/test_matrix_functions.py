@@ -128,7 +128,9 @@ def test_a_stationary_state_space_model_of_pymc_extras_has_its_exact_posterior(m
     series = signal.lfilter([1], [1, -0.5, -0.2], np.random.default_rng(1).normal(size=40))
     seen = np.arange(40) != 7
     frame = pandas.DataFrame({"y": np.where(seen, series, np.nan)}, pandas.date_range("2000", periods=40))
-    autoregression = statespace.BayesianSARIMAX(order=(2, 0, 0), stationary_initialization=True, verbose=False)
+    autoregression = statespace.BayesianSARIMAX(
+        order=(2, 0, 0), stationary_initialization=True, verbose=False
+    )
     with pm.Model(coords=autoregression.coords) as model:
         pm.Deterministic("sigma_state", pm.math.ones(()))
         pm.Deterministic("ar_params", pm.math.stack([pm.Uniform("first", -0.75, 0.75), 0.2]))
