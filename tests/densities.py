@@ -17,7 +17,7 @@ from mixwell_server.rpc.targets import decode_target
 
 class InlineSender(Sender):
     def __init__(self):
-        pass
+        self.transport = None
 
     def __call__(self, name, value):
         return codec.encode(as_array(name, value))

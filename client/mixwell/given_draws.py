@@ -9,10 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
+from mixwell.modeling.graph import Graph
+from mixwell.modeling.supports import Real
 from mixwell.modeling.targets import Regression, Target, encode_target_without_probe
 from mixwell.v1 import draws_pb2, target_pb2
 from mixwell.wire.handles import Handle
+from mixwell.wire.positions import draws_at
 from mixwell.wire.transport import Transport
+
+_SUMMARY_COLUMNS = 50_000  # in one call, which is within the limit on a model's coordinates
 
 
 class MissingParametersError(PreconditionError):
@@ -42,6 +47,22 @@ def given_draws(
     finally:
         assert draws._finalizer
         draws._finalizer()
+
+
+def summary_of(transport: Transport, values: NDArray[Any], columns: int) -> NDArray[np.float64]:
+    """The server's summary of draws (chain, draw, ...). An element with no real, finite draws has a row of NaN."""
+    flat = values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
+    table = np.full((flat.shape[2], columns), np.nan)
+    usable = np.flatnonzero(np.isfinite(flat).all((0, 1)) & (flat.dtype.kind != "c"))
+    for first in range(0, len(usable), _SUMMARY_COLUMNS):
+        chosen, graph = usable[first : first + _SUMMARY_COLUMNS], Graph()
+        graph.parameter("values", Real(chosen.shape))
+        with (
+            transport.sending() as send,
+            draws_at(transport, send, graph._target_message(send), flat[..., chosen]) as draws_id,
+        ):
+            table[chosen] = transport.array(transport.call(draws_pb2.GetDrawsRequest(id=draws_id)).summary)
+    return table
 
 
 def _parameter_names(target: Target, message: target_pb2.Target) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from mixwell import archive, export
 from mixwell.draws import Draws, UnknownVariableError
 from mixwell.errors import InvalidArgumentError, MixwellError, PreconditionError, UnavailableError, emit
-from mixwell.given_draws import MissingParametersError, given_draws
+from mixwell.given_draws import MissingParametersError, given_draws, summary_of
 from mixwell.loo import Loo, compute_loo
+from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
 from mixwell.modeling.fingerprint import Fingerprint
 from mixwell.modeling.simulation import Fitted, Simulated
 from mixwell.modeling.simulators import simulator_of
@@ -40,6 +41,7 @@ _UNLINKED = {
     "_layout": None,
     "_target": None,
     "_fingerprint": None,
+    "_afterwards": NOTHING_AFTERWARDS,
     "_lost": "they were not loaded when the result was pickled or saved",
 }
 # What a file holds, besides labels and leave-one-out estimates. It has the names with no leading underscore.
@@ -65,6 +67,9 @@ class Posterior(Handle, Draws):
     _layout: Any = None  # a DrawsLayout; None once the result has been pickled or saved
     _on_server = True  # False if the result arrived whole, and no draws resource has its id
     _loos: Mapping[tuple[str, ...], Loo] = {}  # by the terms chosen; replaced, never changed in place
+    _afterwards: Afterwards = NOTHING_AFTERWARDS
+    _added: Mapping[str, NDArray[Any]] = {}  # the values that the client has made; replaced, as above
+    _unsummarised: Collection[str] = ()  # variables whose rows of the summary the server has yet to compute
 
     def __init__(self, transport: Transport, draws_id: str, chains: Any, one_shot: bool) -> None:
         """`chains` are the `Chains` that can extend it, or None."""
@@ -85,6 +90,7 @@ class Posterior(Handle, Draws):
         values: Arrays,
         stats: Arrays,
         target: Target | None,
+        afterwards: Afterwards = NOTHING_AFTERWARDS,
     ) -> Self:
         """A result that has arrived whole, with any of its variables and statistics. It emits no warnings.
 
@@ -92,8 +98,9 @@ class Posterior(Handle, Draws):
         """
         posterior = cls(transport, reply.resource.id, None, one_shot=False)
         posterior._read(reply)
-        posterior._values, posterior._stats = dict(values), dict(stats)
-        posterior._target, posterior._on_server = target, False
+        posterior._values, posterior._stats = afterwards.typed(values), dict(stats)
+        posterior._target, posterior._on_server, posterior._afterwards = target, False, afterwards
+        posterior.warnings += posterior._add_afterwards(False) if values else []
         return posterior
 
     @functools.cached_property
@@ -115,7 +122,7 @@ class Posterior(Handle, Draws):
 
     def _describe(self, progress: bool | None = None) -> None:
         with waiting("Summary", progress):
-            reply = self._transport.call(draws_pb2.GetDrawsRequest(id=self.id))
+            reply = self._transport.call(draws_pb2.GetDrawsRequest(id=self.id, skip_on_demand=True))
         self._read(reply)
         self._transport.dependents[id(self)] = self
 
@@ -123,6 +130,7 @@ class Posterior(Handle, Draws):
         self._values, self._stats, self._likelihoods, self._loos = {}, {}, {}, {}
         self._summary, self._columns = self._transport.array(reply.summary), list(reply.summary_columns)
         self._layout = reply.layout
+        self._unsummarised = [x.name for x in reply.layout.variables if x.on_demand]
         self._likelihood_shapes = {value.name: tuple(value.shape) for value in reply.likelihoods}
         self.shapes = {value.name: tuple(value.shape) for value in reply.variables}
         self.num_chains: int = reply.chains
@@ -155,11 +163,50 @@ class Posterior(Handle, Draws):
                 early.cancel()
             if not self._stats and arrives_whole(self._layout):
                 with contextlib.suppress(MemoryError):  # they stay on the server
-                    self._fetch(self.shapes, True, progress)
+                    self._fetch([x.name for x in self._layout.variables if not x.on_demand], True, progress)
+            notes += self._add_afterwards(progress)
         except KeyboardInterrupt:
             notes.append("Fetching was interrupted; the draws stay on the server until they are read.")
         self.warnings = emit([*notes, *self.warnings])
         return self
+
+    def _add_afterwards(self, progress: bool | None) -> list[str]:
+        """Has the model's library make the values that the server lacks, for new draws. Returns any warning."""
+        afterwards, earlier = self._afterwards, self._added
+        if not afterwards.names:
+            return []
+        done = next((x.shape[1] for x in earlier.values()), 0)
+        try:
+            self._fetch(afterwards.needs, progress=progress)
+            with waiting("Drawing", progress):
+                given = {name: self._values[name][:, done:] for name in afterwards.needs}
+                added = afterwards.values(given, (self.num_chains, self.num_draws - done), [self._summary])
+                added = {
+                    name: np.concatenate([earlier[name], x], 1) if done else x for name, x in added.items()
+                }
+                rows = [summary_of(self._transport, x, len(self._columns)) for x in added.values()]
+        except (MixwellError, MemoryError) as error:
+            names = ", ".join(map(repr, afterwards.names))
+            return [f"The result lacks {names}, which could not be computed after sampling: {error}"]
+        self._added, self._summary = added, np.concatenate([self._summary, *rows])
+        self._values |= added
+        self.shapes |= {name: x.shape[2:] for name, x in added.items()}
+        return []
+
+    def _complete_summary(self) -> None:
+        """Discrete latents are drawn, and summarised, only when they are asked for."""
+        if self._unsummarised:
+            self._require_server()
+            with waiting("Summary"):
+                reply = self._transport.call(draws_pb2.GetDrawsRequest(id=self.id))
+            table = self._transport.array(reply.summary)
+            self._summary, self._unsummarised = np.concatenate([table, self._summary[len(table) :]]), ()
+
+    def _try_to_complete_summary(self) -> None:
+        try:
+            self._complete_summary()
+        except MixwellError as error:
+            emit([f"The summary has NaN in the rows of {', '.join(map(repr, self._unsummarised))}: {error}"])
 
     def _bytes(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
         values = sum(map(math.prod, shapes.values()))
@@ -182,7 +229,7 @@ class Posterior(Handle, Draws):
                 update(total, "MiB")
         finally:
             delivery.cancel()
-        self._values |= delivery.values
+        self._values |= self._afterwards.typed(delivery.values)
         self._stats |= delivery.statistics
 
     def _require_server(self) -> None:
@@ -345,6 +392,8 @@ class Posterior(Handle, Draws):
             raise UnknownVariableError(
                 f"variables has {unknown[0]!r}, which the summary lacks; choose from {list(self.shapes)}"
             )
+        if not set(chosen).isdisjoint(self._unsummarised):
+            self._try_to_complete_summary()
         known = export.Labels() if labels is False else self._labels
         return summary_frame(self._summary, self._columns, self.shapes, chosen, known, labels)
 
@@ -420,10 +469,15 @@ class Posterior(Handle, Draws):
 
     def _before_close(self, server_ends: bool) -> None:
         if not server_ends:
+            if any(x.on_demand for x in self._layout.variables) and arrives_whole(
+                self._layout, on_demand=True
+            ):
+                with contextlib.suppress(MixwellError, MemoryError):  # the user never saw them stay behind
+                    self.load()._complete_summary()
             self._release()
             return
         try:
-            self.load()
+            self.load()._complete_summary()
             self._load_likelihood_and_loo(_LIKELIHOOD_BYTES, loo_of_any_size=False)
         except (MixwellError, MemoryError) as error:
             self._lost = f"they could not be loaded before the private server ended ({error!r})"
@@ -444,6 +498,7 @@ class Posterior(Handle, Draws):
         self.load()
         if self._layout is None:  # it has been stored before
             return
+        self._try_to_complete_summary()
         cause = f"it is over {_STORED_LIKELIHOOD_BYTES >> 30} GiB; call log_likelihood() first to keep it"
         try:
             self._load_likelihood_and_loo(_STORED_LIKELIHOOD_BYTES, loo_of_any_size=True)

@@ -14,6 +14,7 @@ from mixwell.calls.vi import ViFit
 from mixwell.draws import Draws
 from mixwell.errors import InvalidArgumentError, LimitError, emit
 from mixwell.export import Labels
+from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
 from mixwell.modeling.fingerprint import code_fingerprint
 from mixwell.modeling.targets import Target, encode_target, encode_target_without_probe
 from mixwell.posterior import Posterior
@@ -56,6 +57,7 @@ class Chains(Handle):
         super().__init__(transport, message.resource.id, one_shot)
         self._target, self._labels = target, Labels() if target is None else target._labels()
         self._fingerprint = None if target is None else code_fingerprint(target)
+        self._afterwards = NOTHING_AFTERWARDS if target is None else target._afterwards()
         self._warm_up_phase = "Tempering" if message.sampler == "smc" else "Warm-up"
         self.count, self.dim, self.seed = message.count, message.dim, message.seed
         self.device, self.path = message.execution.device, message.execution.path
@@ -142,14 +144,15 @@ class Chains(Handle):
         notes, early = [], EarlyDelivery(self._transport)
         try:
             while more:
-                request = pb.SampleChainsRequest(id=self.id, draws=more, thin=thin, variables=variables)
+                kept_names = self._afterwards.for_server(variables)
+                request = pb.SampleChainsRequest(id=self.id, draws=more, thin=thin, variables=kept_names)
                 request.draws_id = "" if posterior is None else posterior.id
                 replies = self._transport.stream(request)
                 with progress_bar("Sampling", more * thin, progress) as update, contextlib.closing(replies):
                     for reply in replies:
                         if posterior is None:
                             posterior = Posterior(self._transport, reply.draws_id, self, one_shot=True)
-                            posterior._thin = thin
+                            posterior._thin, posterior._afterwards = thin, self._afterwards.only(variables)
                         if reply.HasField("layout"):  # in each round, and after a retry, which may redo draws
                             early.begin(reply.draws_id, reply.layout)
                         update(reply.done, f"{reply.divergences:,} divergences" if reply.divergences else "")
@@ -190,16 +193,19 @@ class Chains(Handle):
             id=self.id,
             draws=as_count("draws", draws),
             thin=as_count("thin", thin),
-            variables=as_names(variables),
+            variables=self._afterwards.for_server(as_names(variables)),
             block=0 if block is None else as_count("block", block),
         )
-        return self._blocks(request)
+        return self._blocks(request, self._afterwards.only(as_names(variables)))
 
-    def _blocks(self, request: pb.StreamChainsRequest) -> Iterator[Draws]:
+    def _blocks(self, request: pb.StreamChainsRequest, afterwards: Afterwards) -> Iterator[Draws]:
         with contextlib.closing(self._transport.stream(request, release=True)) as replies:
             for reply in replies:
                 emit(reply.warnings)
-                yield Draws(self._transport.arrays(reply.variables), self._transport.arrays(reply.statistics))
+                values = afterwards.typed(self._transport.arrays(reply.variables))
+                stats = self._transport.arrays(reply.statistics)
+                chains, draws = stats["lp"].shape
+                yield Draws(values | afterwards.values(values, (chains, draws), [stats["lp"]]), stats)
 
 
 def _checked_until_ess(until_ess: Any) -> float:
@@ -301,6 +307,8 @@ class ChainCalls(Calls):
             with waiting("Tracing", progress):
                 message, pending_probe = encode_target_without_probe("target", target, send)
                 request.target.CopyFrom(message)
+                if plan is not None:
+                    request.plan.variables[:] = target._afterwards().for_server(plan.variables)
                 init = target._unconstrain(init) if isinstance(init, Mapping) else init
                 if init is not None:
                     request.init.CopyFrom(send("init", init))

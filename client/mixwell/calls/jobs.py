@@ -19,6 +19,7 @@ from mixwell.errors import (
     emit,
     error_for,
 )
+from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
 from mixwell.modeling.fingerprint import Fingerprint
 from mixwell.modeling.targets import Target
 from mixwell.posterior import Posterior
@@ -68,11 +69,12 @@ class Job(Handle):
         columns: Sequence[list[str]] = (),
         targets: Sequence[Target | MixwellError] = (),
         fingerprints: Mapping[int, Fingerprint] | None = None,
+        afterwards: Mapping[int, Afterwards] | None = None,
     ) -> None:
         super().__init__(transport, message.resource.id)
         self._columns = columns  # of each data set, if they differ: the server keeps only shared names
         self._targets = targets  # or why one could not be sent
-        self._fingerprints = fingerprints
+        self._fingerprints, self._afterwards = fingerprints, afterwards or {}
         self.seed = message.seed
 
     def status(self) -> JobStatus:
@@ -132,8 +134,9 @@ class Job(Handle):
                 return error_for(entry.error.code, entry.error.message)
             case "posterior":
                 values, stats = map(transport.arrays, (entry.posterior.variables, entry.posterior.statistics))
+                afterwards = self._afterwards.get(place, NOTHING_AFTERWARDS)
                 posterior = Posterior._from_reply(
-                    transport, entry.posterior.description, values, stats, target
+                    transport, entry.posterior.description, values, stats, target, afterwards
                 )
                 posterior._fingerprint = (self._fingerprints or {}).get(place)
                 return posterior

@@ -47,7 +47,6 @@ class SampleBatchCalls(Calls):
             draws=0 if draws is None else as_count("draws", draws),
             warmup=None if warmup is None else as_count("warmup", warmup, 0),
             sampler=encode_sampler(sampler),
-            variables=names,
             summaries_only=variables is not None and not names,
             seed=as_seed(seed),
             precision=as_text("precision", precision),
@@ -58,10 +57,15 @@ class SampleBatchCalls(Calls):
                 request.groups.extend(_encode_groups(groups, errors, send))
             request.refusals.update({place: str(error) for place, error in errors.items()})
             inputs = [errors.get(place, target) for place, target in enumerate(targets)]
+            sent = [place for place in range(len(targets)) if place not in errors]
+            afterwards = {place: targets[place]._afterwards().only(names) for place in sent}
+            kept = (
+                [name for each in afterwards.values() for name in each.for_server(names)] if sent else names
+            )
+            request.variables.extend(dict.fromkeys(kept))
             job = self._transport.call(request).job
-        sent = [place for place in range(len(targets)) if place not in errors]
         marks = dict(zip(sent, fingerprints(targets[place] for place in sent), strict=True))
-        return Job(self._transport, job, targets=inputs, fingerprints=marks)
+        return Job(self._transport, job, targets=inputs, fingerprints=marks, afterwards=afterwards)
 
 
 def _encode_groups(

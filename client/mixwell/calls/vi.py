@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from mixwell import archive
 from mixwell.errors import emit
 from mixwell.export import Labels
+from mixwell.modeling.afterwards import NOTHING_AFTERWARDS
 from mixwell.modeling.targets import Target, encode_target
 from mixwell.posterior import Posterior
 from mixwell.progress import progress_bar, waiting
@@ -35,6 +36,7 @@ class ViFit(Handle):
     def __init__(self, transport: Transport, fit_id: str, target: Target | None = None) -> None:
         super().__init__(transport, fit_id)
         self._target, self._labels = target, Labels() if target is None else target._labels()
+        self._afterwards = NOTHING_AFTERWARDS if target is None else target._afterwards()
 
     def _read(self, message: pb.ViFit) -> Self:
         array = self._transport.array
@@ -93,6 +95,7 @@ class ViFit(Handle):
         request = pb.SampleViFitRequest(id=self.id, draws=as_count("n", n), seed=as_seed(seed))
         posterior = Posterior(self._transport, self._transport.call(request).draws_id, None, one_shot=True)
         posterior._labels, posterior._target = self._labels, self._target
+        posterior._afterwards = self._afterwards
         posterior._describe()
         return posterior._deliver()
 

@@ -204,6 +204,8 @@ def _places(coordinates: list[Tensor], shape: Sequence[int]) -> Tensor:
     places = coordinates[0] if coordinates else np.zeros((), np.int64)
     for index, length in zip(coordinates[1:], shape[1:], strict=True):
         _require_in_range(index, length)
+        if not known(index) and tensors.reads(index, "latent") and not tensors.varies(index):
+            index = index.graph.value(np.arange(length)).take(index)  # a gather, whose range is checked
         places = places * length + index
     return places
 

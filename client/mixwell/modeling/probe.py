@@ -1,8 +1,9 @@
 """The library's own density and gradient at a few points, which the compiled graph must reproduce."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,15 @@ from mixwell.modeling.positions import Array
 from mixwell.v1 import graph_pb2, target_pb2
 from mixwell.wire.transport import Sender
 
-# The value and gradient at a position. A slope that the library lacks is NaN. None leaves the point out.
-Evaluate = Callable[[Array], tuple[float, Array] | None]
+
+class Point(NamedTuple):
+    value: float
+    gradient: Array  # a slope that the library lacks is NaN
+    variables: dict[str, Array] | None = None  # derived values
+
+
+Evaluate = Callable[..., Point | None]  # of a position, then any discrete latents. None leaves the point out.
+DrawLatents = Callable[[Array], Sequence[Array]]  # from positions to each latent's draw at each of them
 
 # Relative tolerances. A factorisation magnifies rounding by the matrix's condition number.
 EXACT = 1e-7
@@ -28,13 +36,19 @@ class Probe:
     values: Array
     gradients: Array
     tolerance: float
+    variables: dict[str, Array] = field(default_factory=dict)
 
 
 def make_probe(
-    evaluate: Evaluate, start: Array, random: np.random.Generator, tolerance: float, retry: bool = True
+    evaluate: Evaluate,
+    start: Array,
+    random: np.random.Generator,
+    tolerance: float,
+    retry: bool = True,
+    draw: DrawLatents = lambda positions: (),
 ) -> Probe | None:
     """None if `evaluate` leaves out every point. With `retry`, a point that has no density is replaced."""
-    rows = []
+    candidates = []
     for offset in random.standard_normal((len(_SCALES), len(start))) * np.array(_SCALES)[:, None]:
         steps = [offset]
         if retry:
@@ -42,25 +56,36 @@ def make_probe(
             # If the start itself has no density, chains begin further out, and the comparison must too.
             steps += [offset * share for share in _SHRINKS]
             steps += list(random.uniform(-2, 2, (_WIDE_TRIES, len(start))))
-        for step in steps:
-            position = start + step
-            if tolerance == SINGLE_PRECISION:
-                position = position.astype(np.float32).astype(float)
-            if (result := evaluate(position)) and math.isfinite(result[0]):
-                break
-        if result:
-            rows.append((position, *result))
-    if not rows:
+        candidates.append(start + np.array(steps))
+    latest: dict[int, tuple[Array, Point | None]] = {}
+    pending = list(range(len(_SCALES)))
+    for tried in np.stack(candidates, 1):
+        tried = tried[pending].astype(np.float32 if tolerance == SINGLE_PRECISION else float).astype(float)
+        for at, position, *latents in zip(pending, tried, *draw(tried), strict=True):
+            latest[at] = position, evaluate(position, *latents)
+        if not (pending := [at for at, (_, x) in latest.items() if not (x and math.isfinite(x.value))]):
+            break
+    if not (rows := [(position, point) for position, point in latest.values() if point]):
         return None
-    positions, values, gradients = map(np.array, zip(*rows, strict=True))
-    return Probe(positions, values, gradients, tolerance)
+    positions, points = np.array([row[0] for row in rows]), [row[1] for row in rows]
+    variables = {
+        name: np.array(
+            [(x.variables or {}).get(name, np.full(np.shape(example), np.nan)) for x in points], float
+        )
+        for name, example in max((x.variables or {} for x in points), key=len).items()
+    }
+    values, gradients = np.array([x.value for x in points]), np.array([x.gradient for x in points])
+    return Probe(positions, values, gradients, tolerance, variables)
 
 
 def encode_probe(probe: Probe | None, send: Sender) -> graph_pb2.Probe | None:
     if probe is None:
         return None
     tensors = {name: send(name, getattr(probe, name)) for name in ("positions", "values", "gradients")}
-    return graph_pb2.Probe(**tensors, tolerance=probe.tolerance)
+    message = graph_pb2.Probe(**tensors, tolerance=probe.tolerance)
+    for name, values in probe.variables.items():
+        message.variables.add(name=name, tensor=send(name, values))
+    return message
 
 
 def with_probe(target: target_pb2.Target, probe: graph_pb2.Probe | None) -> target_pb2.Target:

@@ -40,17 +40,17 @@ def frames_of(error: Exception) -> Frames:
 
 @contextlib.contextmanager
 def refusing(
-    locate: Callable[[Frames], Place], explain: Callable[[Exception], str], remedy: str = ""
+    locate: Callable[[Frames], Place], explain: Callable[[Exception], str]
 ) -> Iterator[None]:
     """Turns whatever is raised into a refusal.
 
-    `explain` words an error of the library or of the user's code. `remedy` follows that of an Unsupported.
+    `explain` words an error of the library or of the user's code.
     """
     try:
         yield
     except MixwellError:
         raise
     except Unsupported as error:
-        raise locate(frames_of(error)).error(f"{error}{remedy}") from None
+        raise locate(frames_of(error)).error(str(error)) from None
     except Exception as error:
         raise locate(frames_of(error)).error(f"{type(error).__name__}: {explain(error)}") from error

@@ -7,6 +7,7 @@ from typing import Any
 
 from mixwell.errors import InvalidArgumentError
 from mixwell.export import Labels
+from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
 from mixwell.modeling.new_data import checked_copies
 from mixwell.modeling.simulation import Simulator
 from mixwell.modeling.supports import Real, Support, positive, unconstrain_all
@@ -56,6 +57,10 @@ class Target(ABC):
     def _labels(self) -> Labels:
         """Dims, coords and data for ArviZ, as of the last `_target_message`."""
         return Labels()
+
+    def _afterwards(self) -> Afterwards:
+        """What the client adds to the draws, as of the last `_target_message`."""
+        return NOTHING_AFTERWARDS
 
     def _unconstrain(self, values: Mapping[str, Any]) -> Any:
         """Positions from constrained values by name. Gaussians and mixtures have the one vector "x"."""

@@ -68,9 +68,14 @@ def literal(x: Tensor) -> float | None:
 
 def varies(x: Value) -> bool:
     """Whether it may depend on a parameter. In a scan, a step's data is a value that does not."""
+    return reads(x, "parameter", "carry")
+
+
+def reads(x: Value, *ops: str) -> bool:
+    """Whether it depends on a node of one of these operations. "latent" is a discrete latent."""
     seen, pending = {x.node}, [x]
     while pending:
-        if x.graph.definition(latest := pending.pop()).op in ("parameter", "carry"):
+        if x.graph.definition(latest := pending.pop()).op in ops:
             return True
         fresh = [source for source in inputs_of(latest) if source.node not in seen]
         seen.update(source.node for source in fresh)

@@ -1,11 +1,10 @@
 """The base of targets that are traced from another library's model, with that library's own transforms."""
 
-import functools
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,15 +12,19 @@ import numpy as np
 from mixwell.errors import ModelError
 from mixwell.export import Labels
 from mixwell.modeling import probe
+from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
+from mixwell.modeling.conditions import and_parts, conjunction, conjuncts
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.observations import Observations, fails_on_data
 from mixwell.modeling.positions import Array, Shape, from_init
+from mixwell.modeling.pruning import value_at
 from mixwell.modeling.symbolic import OwnCheck, SymbolicTarget, SymbolicTrace
 from mixwell.modeling.targets import PendingProbe
-from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal
+from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal, reads
 from mixwell.progress import waiting
-from mixwell.v1 import graph_pb2, target_pb2
-from mixwell.wire.transport import Sender
+from mixwell.v1 import draws_pb2, graph_pb2, target_pb2
+from mixwell.wire.positions import draws_at
+from mixwell.wire.transport import Sender, Transport
 
 _FACTORISATIONS = ("cholesky", "inverse", "log_abs_det")
 _NAMED_ARRAYS = 5
@@ -41,6 +44,21 @@ class Trace:
     probe_can_wait: bool = (
         True  # `evaluate` runs none of the user's code, and reads only copies of their data
     )
+    summed: Sequence[str] = ()  # the discrete latents that `evaluate` takes after a position
+    afterwards: Afterwards = NOTHING_AFTERWARDS
+
+
+class _LateProbe:
+    """Made at the first call. With discrete latents it needs a server, which draws them at each position."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._made: list[probe.Probe | None] = []
+
+    def __call__(self, transport: Transport | None = None) -> probe.Probe | None:
+        if not self._made and (transport or not self._trace.summed):
+            self._made.append(_probe_of(self._trace, transport))
+        return self._made[0] if self._made else None
 
 
 class TracedModel(SymbolicTarget):
@@ -90,7 +108,7 @@ class TracedModel(SymbolicTarget):
         if self._current_digest() != self._digest:
             with waiting("Tracing"):
                 trace = self._trace_or_name_nan()
-            get_probe = functools.cache(functools.partial(_probe_of, trace))
+            get_probe = _LateProbe(trace)
             if not trace.probe_can_wait:
                 get_probe()
             labels = trace.labels
@@ -124,10 +142,13 @@ class TracedModel(SymbolicTarget):
         target = trace.graph._target_message(send)
         if trace.start is not None:
             target.graph.start.extend(trace.start)
-        return target, lambda send: probe.encode_probe(get_probe(), send)
+        return target, lambda send: probe.encode_probe(get_probe(send.transport), send)
 
     def _labels(self) -> Labels:
         return (self._trace if self._digest else self._refresh()).labels
+
+    def _afterwards(self) -> Afterwards:
+        return self._trace.afterwards if self._digest else NOTHING_AFTERWARDS
 
     def _is_outdated(self) -> bool:
         return bool(self._digest) and self._digest != self._current_digest()
@@ -155,12 +176,31 @@ def _as_bytes(entry: Any) -> bytes:
     return repr(entry.tolist() if isinstance(entry, np.ndarray) else entry).encode()
 
 
-def _probe_of(trace: Trace) -> probe.Probe | None:
+def _probe_of(trace: Trace, transport: Transport | None) -> probe.Probe | None:
     factored = any(node.op in _FACTORISATIONS for node in trace.graph._message.nodes)
     tolerance = probe.ROUNDED if factored else probe.EXACT
     tolerance = probe.SINGLE_PRECISION if trace.single_precision else tolerance
     start = np.zeros(sum(map(math.prod, trace.layout.values()))) if trace.start is None else trace.start
-    return probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance)
+
+    def draw(positions: Array) -> list[Array]:
+        if not trace.summed or transport is None:
+            return []
+        with transport.sending() as send:
+            with draws_at(transport, send, trace.graph._target_message(send), positions[None]) as draws_id:
+                reply = transport.call(draws_pb2.ReadDrawsRequest(id=draws_id, variables=trace.summed))
+                return [x[0].astype(np.int64) for x in transport.arrays(reply.variables).values()]
+
+    made = probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance, draw=draw)
+    message = trace.graph._message
+    # The sign of an eigenvector is each library's own choice.
+    compared = {
+        x.name
+        for x in message.variables
+        if made and x.name in made.variables and not reads(value_at(trace.graph, x.node), "eigenvectors")
+    }
+    return made and replace(
+        made, variables={name: x for name, x in made.variables.items() if name in compared}
+    )
 
 
 def _has_nan(array: Array) -> bool:
@@ -205,5 +245,11 @@ def _unchecked(x: Value, conditions: list[Value], depth: int) -> Value:
         condition, chosen = condition.apply("logical_not"), otherwise
     elif literal(otherwise) != -math.inf:
         return x
-    conditions.append(condition)
-    return _unchecked(chosen, conditions, depth - 1).broadcast(x.shape)
+    chosen_by_latents = []  # such a check rules out values of discrete latents, and guards the density there
+    for part in and_parts(condition) if reads(condition, "latent") else [condition]:
+        stays = reads(part, "latent") and (part.size > 1 or sum(each.size for each in conjuncts(part)) == 1)
+        (chosen_by_latents if stays else conditions).append(part)
+    value = _unchecked(chosen, conditions, depth - 1)
+    if chosen_by_latents:
+        value = conjunction(chosen_by_latents).where(value, -math.inf)
+    return value.broadcast(x.shape)

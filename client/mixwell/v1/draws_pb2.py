@@ -27,7 +27,7 @@ from mixwell.v1 import target_pb2 as mixwell_dot_v1_dot_target__pb2
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mixwell/v1/draws.proto\x12\nmixwell.v1\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/target.proto\x1a\x17mixwell/v1/tensor.proto\")\n\nDrawnValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\"K\n\nDrawsArray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.mixwell.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\"\x98\x01\n\x0b\x44rawsLayout\x12\x0e\n\x06\x63hains\x18\x01 \x01(\r\x12\r\n\x05\x64raws\x18\x02 \x01(\x04\x12\x13\n\x0b\x62lock_draws\x18\x03 \x01(\x04\x12)\n\tvariables\x18\x04 \x03(\x0b\x32\x16.mixwell.v1.DrawsArray\x12*\n\nstatistics\x18\x05 \x03(\x0b\x32\x16.mixwell.v1.DrawsArray\"\x1d\n\x0fGetDrawsRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x88\x04\n\x10GetDrawsResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12\x0e\n\x06\x63hains\x18\x02 \x01(\r\x12\r\n\x05\x64raws\x18\x03 \x01(\x04\x12)\n\tvariables\x18\x04 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12+\n\x0blikelihoods\x18\x05 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12#\n\x07summary\x18\x06 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x17\n\x0fsummary_columns\x18\x07 \x03(\t\x12\x13\n\x0b\x64ivergences\x18\x08 \x01(\x04\x12\x1c\n\x14gradient_evaluations\x18\t \x01(\x04\x12\x10\n\x08warnings\x18\n \x03(\t\x12(\n\texecution\x18\x0b \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x0c\n\x04seed\x18\x0c \x01(\x04\x12\x16\n\x0ewarmup_seconds\x18\r \x01(\x01\x12\x18\n\x10sampling_seconds\x18\x0e \x01(\x01\x12\'\n\x06layout\x18\x0f \x01(\x0b\x32\x17.mixwell.v1.DrawsLayout\x12\x17\n\x0freparameterized\x18\x10 \x03(\t\x12&\n\x08\x65vidence\x18\x11 \x01(\x0b\x32\x14.mixwell.v1.Evidence\"Y\n\x08\x45vidence\x12\x14\n\x0clog_evidence\x18\x01 \x01(\x01\x12\x1a\n\x12log_evidence_error\x18\x02 \x01(\x01\x12\x1b\n\x13group_log_evidences\x18\x03 \x03(\x01\"Z\n\x10ReadDrawsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tvariables\x18\x02 \x03(\t\x12\x13\n\x0blikelihoods\x18\x03 \x03(\t\x12\x12\n\nstatistics\x18\x04 \x01(\x08\"\x9a\x01\n\x11ReadDrawsResponse\x12*\n\tvariables\x18\x01 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12,\n\x0blikelihoods\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12+\n\nstatistics\x18\x03 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\"\xa4\x01\n\x12\x46ollowDrawsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x64raws\x18\x02 \x01(\x04\x12\x11\n\tvariables\x18\x03 \x03(\t\x12\x12\n\nstatistics\x18\x04 \x01(\x08\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x06 \x01(\x04\x12\x14\n\x0c\x62lock_stride\x18\x07 \x01(\x04\x12\x0e\n\x06offset\x18\x08 \x01(\x04\"$\n\x13\x46ollowDrawsResponse\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"s\n\x12\x43reateDrawsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x06target\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Target\x12%\n\tpositions\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\"\x95\x01\n\x13\x43reateDrawsResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12)\n\tvariables\x18\x02 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12+\n\x0blikelihoods\x18\x03 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\"4\n\x11\x43omputeLooRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0blikelihoods\x18\x02 \x03(\t\"\xc9\x01\n\x12\x43omputeLooResponse\x12+\n\x0blikelihoods\x18\x01 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12\x0c\n\x04\x65lpd\x18\x02 \x01(\x01\x12\n\n\x02se\x18\x03 \x01(\x01\x12\r\n\x05p_eff\x18\x04 \x01(\x01\x12%\n\tpointwise\x18\x05 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12$\n\x08pareto_k\x18\x06 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x10\n\x08warnings\x18\x07 \x03(\t2\x8e\x03\n\x0c\x44rawsService\x12\x45\n\x08GetDraws\x12\x1b.mixwell.v1.GetDrawsRequest\x1a\x1c.mixwell.v1.GetDrawsResponse\x12H\n\tReadDraws\x12\x1c.mixwell.v1.ReadDrawsRequest\x1a\x1d.mixwell.v1.ReadDrawsResponse\x12P\n\x0b\x46ollowDraws\x12\x1e.mixwell.v1.FollowDrawsRequest\x1a\x1f.mixwell.v1.FollowDrawsResponse0\x01\x12N\n\x0b\x43reateDraws\x12\x1e.mixwell.v1.CreateDrawsRequest\x1a\x1f.mixwell.v1.CreateDrawsResponse\x12K\n\nComputeLoo\x12\x1d.mixwell.v1.ComputeLooRequest\x1a\x1e.mixwell.v1.ComputeLooResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mixwell/v1/draws.proto\x12\nmixwell.v1\x1a\x1amixwell/v1/resources.proto\x1a\x17mixwell/v1/target.proto\x1a\x17mixwell/v1/tensor.proto\")\n\nDrawnValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\"^\n\nDrawsArray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.mixwell.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x11\n\ton_demand\x18\x04 \x01(\x08\"\x98\x01\n\x0b\x44rawsLayout\x12\x0e\n\x06\x63hains\x18\x01 \x01(\r\x12\r\n\x05\x64raws\x18\x02 \x01(\x04\x12\x13\n\x0b\x62lock_draws\x18\x03 \x01(\x04\x12)\n\tvariables\x18\x04 \x03(\x0b\x32\x16.mixwell.v1.DrawsArray\x12*\n\nstatistics\x18\x05 \x03(\x0b\x32\x16.mixwell.v1.DrawsArray\"5\n\x0fGetDrawsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0eskip_on_demand\x18\x02 \x01(\x08\"\x88\x04\n\x10GetDrawsResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12\x0e\n\x06\x63hains\x18\x02 \x01(\r\x12\r\n\x05\x64raws\x18\x03 \x01(\x04\x12)\n\tvariables\x18\x04 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12+\n\x0blikelihoods\x18\x05 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12#\n\x07summary\x18\x06 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x17\n\x0fsummary_columns\x18\x07 \x03(\t\x12\x13\n\x0b\x64ivergences\x18\x08 \x01(\x04\x12\x1c\n\x14gradient_evaluations\x18\t \x01(\x04\x12\x10\n\x08warnings\x18\n \x03(\t\x12(\n\texecution\x18\x0b \x01(\x0b\x32\x15.mixwell.v1.Execution\x12\x0c\n\x04seed\x18\x0c \x01(\x04\x12\x16\n\x0ewarmup_seconds\x18\r \x01(\x01\x12\x18\n\x10sampling_seconds\x18\x0e \x01(\x01\x12\'\n\x06layout\x18\x0f \x01(\x0b\x32\x17.mixwell.v1.DrawsLayout\x12\x17\n\x0freparameterized\x18\x10 \x03(\t\x12&\n\x08\x65vidence\x18\x11 \x01(\x0b\x32\x14.mixwell.v1.Evidence\"Y\n\x08\x45vidence\x12\x14\n\x0clog_evidence\x18\x01 \x01(\x01\x12\x1a\n\x12log_evidence_error\x18\x02 \x01(\x01\x12\x1b\n\x13group_log_evidences\x18\x03 \x03(\x01\"Z\n\x10ReadDrawsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tvariables\x18\x02 \x03(\t\x12\x13\n\x0blikelihoods\x18\x03 \x03(\t\x12\x12\n\nstatistics\x18\x04 \x01(\x08\"\x9a\x01\n\x11ReadDrawsResponse\x12*\n\tvariables\x18\x01 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12,\n\x0blikelihoods\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12+\n\nstatistics\x18\x03 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\"\xa4\x01\n\x12\x46ollowDrawsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x64raws\x18\x02 \x01(\x04\x12\x11\n\tvariables\x18\x03 \x03(\t\x12\x12\n\nstatistics\x18\x04 \x01(\x08\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x06 \x01(\x04\x12\x14\n\x0c\x62lock_stride\x18\x07 \x01(\x04\x12\x0e\n\x06offset\x18\x08 \x01(\x04\"$\n\x13\x46ollowDrawsResponse\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"s\n\x12\x43reateDrawsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x06target\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Target\x12%\n\tpositions\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\"\x95\x01\n\x13\x43reateDrawsResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.mixwell.v1.Resource\x12)\n\tvariables\x18\x02 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12+\n\x0blikelihoods\x18\x03 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\"4\n\x11\x43omputeLooRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0blikelihoods\x18\x02 \x03(\t\"\xc9\x01\n\x12\x43omputeLooResponse\x12+\n\x0blikelihoods\x18\x01 \x03(\x0b\x32\x16.mixwell.v1.DrawnValue\x12\x0c\n\x04\x65lpd\x18\x02 \x01(\x01\x12\n\n\x02se\x18\x03 \x01(\x01\x12\r\n\x05p_eff\x18\x04 \x01(\x01\x12%\n\tpointwise\x18\x05 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12$\n\x08pareto_k\x18\x06 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x10\n\x08warnings\x18\x07 \x03(\t2\x8e\x03\n\x0c\x44rawsService\x12\x45\n\x08GetDraws\x12\x1b.mixwell.v1.GetDrawsRequest\x1a\x1c.mixwell.v1.GetDrawsResponse\x12H\n\tReadDraws\x12\x1c.mixwell.v1.ReadDrawsRequest\x1a\x1d.mixwell.v1.ReadDrawsResponse\x12P\n\x0b\x46ollowDraws\x12\x1e.mixwell.v1.FollowDrawsRequest\x1a\x1f.mixwell.v1.FollowDrawsResponse0\x01\x12N\n\x0b\x43reateDraws\x12\x1e.mixwell.v1.CreateDrawsRequest\x1a\x1f.mixwell.v1.CreateDrawsResponse\x12K\n\nComputeLoo\x12\x1d.mixwell.v1.ComputeLooRequest\x1a\x1e.mixwell.v1.ComputeLooResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,31 +37,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAWNVALUE']._serialized_start=116
   _globals['_DRAWNVALUE']._serialized_end=157
   _globals['_DRAWSARRAY']._serialized_start=159
-  _globals['_DRAWSARRAY']._serialized_end=234
-  _globals['_DRAWSLAYOUT']._serialized_start=237
-  _globals['_DRAWSLAYOUT']._serialized_end=389
-  _globals['_GETDRAWSREQUEST']._serialized_start=391
-  _globals['_GETDRAWSREQUEST']._serialized_end=420
-  _globals['_GETDRAWSRESPONSE']._serialized_start=423
-  _globals['_GETDRAWSRESPONSE']._serialized_end=943
-  _globals['_EVIDENCE']._serialized_start=945
-  _globals['_EVIDENCE']._serialized_end=1034
-  _globals['_READDRAWSREQUEST']._serialized_start=1036
-  _globals['_READDRAWSREQUEST']._serialized_end=1126
-  _globals['_READDRAWSRESPONSE']._serialized_start=1129
-  _globals['_READDRAWSRESPONSE']._serialized_end=1283
-  _globals['_FOLLOWDRAWSREQUEST']._serialized_start=1286
-  _globals['_FOLLOWDRAWSREQUEST']._serialized_end=1450
-  _globals['_FOLLOWDRAWSRESPONSE']._serialized_start=1452
-  _globals['_FOLLOWDRAWSRESPONSE']._serialized_end=1488
-  _globals['_CREATEDRAWSREQUEST']._serialized_start=1490
-  _globals['_CREATEDRAWSREQUEST']._serialized_end=1605
-  _globals['_CREATEDRAWSRESPONSE']._serialized_start=1608
-  _globals['_CREATEDRAWSRESPONSE']._serialized_end=1757
-  _globals['_COMPUTELOOREQUEST']._serialized_start=1759
-  _globals['_COMPUTELOOREQUEST']._serialized_end=1811
-  _globals['_COMPUTELOORESPONSE']._serialized_start=1814
-  _globals['_COMPUTELOORESPONSE']._serialized_end=2015
-  _globals['_DRAWSSERVICE']._serialized_start=2018
-  _globals['_DRAWSSERVICE']._serialized_end=2416
+  _globals['_DRAWSARRAY']._serialized_end=253
+  _globals['_DRAWSLAYOUT']._serialized_start=256
+  _globals['_DRAWSLAYOUT']._serialized_end=408
+  _globals['_GETDRAWSREQUEST']._serialized_start=410
+  _globals['_GETDRAWSREQUEST']._serialized_end=463
+  _globals['_GETDRAWSRESPONSE']._serialized_start=466
+  _globals['_GETDRAWSRESPONSE']._serialized_end=986
+  _globals['_EVIDENCE']._serialized_start=988
+  _globals['_EVIDENCE']._serialized_end=1077
+  _globals['_READDRAWSREQUEST']._serialized_start=1079
+  _globals['_READDRAWSREQUEST']._serialized_end=1169
+  _globals['_READDRAWSRESPONSE']._serialized_start=1172
+  _globals['_READDRAWSRESPONSE']._serialized_end=1326
+  _globals['_FOLLOWDRAWSREQUEST']._serialized_start=1329
+  _globals['_FOLLOWDRAWSREQUEST']._serialized_end=1493
+  _globals['_FOLLOWDRAWSRESPONSE']._serialized_start=1495
+  _globals['_FOLLOWDRAWSRESPONSE']._serialized_end=1531
+  _globals['_CREATEDRAWSREQUEST']._serialized_start=1533
+  _globals['_CREATEDRAWSREQUEST']._serialized_end=1648
+  _globals['_CREATEDRAWSRESPONSE']._serialized_start=1651
+  _globals['_CREATEDRAWSRESPONSE']._serialized_end=1800
+  _globals['_COMPUTELOOREQUEST']._serialized_start=1802
+  _globals['_COMPUTELOOREQUEST']._serialized_end=1854
+  _globals['_COMPUTELOORESPONSE']._serialized_start=1857
+  _globals['_COMPUTELOORESPONSE']._serialized_end=2058
+  _globals['_DRAWSSERVICE']._serialized_start=2061
+  _globals['_DRAWSSERVICE']._serialized_end=2459
 # @@protoc_insertion_point(module_scope)

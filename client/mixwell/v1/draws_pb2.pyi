@@ -17,14 +17,16 @@ class DrawnValue(_message.Message):
     def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DrawsArray(_message.Message):
-    __slots__ = ("name", "dtype", "shape")
+    __slots__ = ("name", "dtype", "shape", "on_demand")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ON_DEMAND_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: _tensor_pb2.DType
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    on_demand: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., on_demand: bool = ...) -> None: ...
 
 class DrawsLayout(_message.Message):
     __slots__ = ("chains", "draws", "block_draws", "variables", "statistics")
@@ -41,10 +43,12 @@ class DrawsLayout(_message.Message):
     def __init__(self, chains: _Optional[int] = ..., draws: _Optional[int] = ..., block_draws: _Optional[int] = ..., variables: _Optional[_Iterable[_Union[DrawsArray, _Mapping]]] = ..., statistics: _Optional[_Iterable[_Union[DrawsArray, _Mapping]]] = ...) -> None: ...
 
 class GetDrawsRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "skip_on_demand")
     ID_FIELD_NUMBER: _ClassVar[int]
+    SKIP_ON_DEMAND_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    skip_on_demand: bool
+    def __init__(self, id: _Optional[str] = ..., skip_on_demand: bool = ...) -> None: ...
 
 class GetDrawsResponse(_message.Message):
     __slots__ = ("resource", "chains", "draws", "variables", "likelihoods", "summary", "summary_columns", "divergences", "gradient_evaluations", "warnings", "execution", "seed", "warmup_seconds", "sampling_seconds", "layout", "reparameterized", "evidence")

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from mixwell.v1 import tensor_pb2 as mixwell_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mixwell/v1/graph.proto\x12\nmixwell.v1\x1a\x17mixwell/v1/tensor.proto\"\xdc\x01\n\x05Graph\x12\x1f\n\x05nodes\x18\x01 \x03(\x0b\x32\x10.mixwell.v1.Node\x12%\n\x04\x64\x61ta\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12\x1f\n\x05terms\x18\x03 \x03(\x0b\x32\x10.mixwell.v1.Term\x12\'\n\tvariables\x18\x04 \x03(\x0b\x32\x14.mixwell.v1.Variable\x12 \n\x05probe\x18\x05 \x01(\x0b\x32\x11.mixwell.v1.Probe\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\r\n\x05start\x18\x07 \x03(\x01\"r\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\r\x12\x12\n\nattributes\x18\x03 \x03(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\r\n\x05value\x18\x05 \x01(\x01\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0e\n\x06source\x18\x07 \x01(\t\"F\n\x04Term\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\r\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.mixwell.v1.TermRole\"&\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\r\"\x8c\x01\n\x05Probe\x12%\n\tpositions\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\"\n\x06values\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12%\n\tgradients\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x11\n\ttolerance\x18\x04 \x01(\x01*r\n\x08TermRole\x12\x19\n\x15TERM_ROLE_UNSPECIFIED\x10\x00\x12\x18\n\x14TERM_ROLE_LIKELIHOOD\x10\x01\x12\x16\n\x12TERM_ROLE_JACOBIAN\x10\x02\x12\x19\n\x15TERM_ROLE_REQUIREMENT\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mixwell/v1/graph.proto\x12\nmixwell.v1\x1a\x17mixwell/v1/tensor.proto\"\xdc\x01\n\x05Graph\x12\x1f\n\x05nodes\x18\x01 \x03(\x0b\x32\x10.mixwell.v1.Node\x12%\n\x04\x64\x61ta\x18\x02 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor\x12\x1f\n\x05terms\x18\x03 \x03(\x0b\x32\x10.mixwell.v1.Term\x12\'\n\tvariables\x18\x04 \x03(\x0b\x32\x14.mixwell.v1.Variable\x12 \n\x05probe\x18\x05 \x01(\x0b\x32\x11.mixwell.v1.Probe\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\r\n\x05start\x18\x07 \x03(\x01\"r\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\r\x12\x12\n\nattributes\x18\x03 \x03(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\r\n\x05value\x18\x05 \x01(\x01\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0e\n\x06source\x18\x07 \x01(\t\"F\n\x04Term\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\r\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.mixwell.v1.TermRole\"&\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\r\"\xb8\x01\n\x05Probe\x12%\n\tpositions\x18\x01 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\"\n\x06values\x18\x02 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12%\n\tgradients\x18\x03 \x01(\x0b\x32\x12.mixwell.v1.Tensor\x12\x11\n\ttolerance\x18\x04 \x01(\x01\x12*\n\tvariables\x18\x05 \x03(\x0b\x32\x17.mixwell.v1.NamedTensor*\xa6\x01\n\x08TermRole\x12\x19\n\x15TERM_ROLE_UNSPECIFIED\x10\x00\x12\x18\n\x14TERM_ROLE_LIKELIHOOD\x10\x01\x12\x16\n\x12TERM_ROLE_JACOBIAN\x10\x02\x12\x19\n\x15TERM_ROLE_REQUIREMENT\x10\x03\x12\x17\n\x13TERM_ROLE_POINTWISE\x10\x04\x12\x19\n\x15TERM_ROLE_CONDITIONAL\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mixwell.v1.graph_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TERMROLE']._serialized_start=657
-  _globals['_TERMROLE']._serialized_end=771
+  _globals['_TERMROLE']._serialized_start=702
+  _globals['_TERMROLE']._serialized_end=868
   _globals['_GRAPH']._serialized_start=64
   _globals['_GRAPH']._serialized_end=284
   _globals['_NODE']._serialized_start=286
@@ -43,5 +43,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VARIABLE']._serialized_start=474
   _globals['_VARIABLE']._serialized_end=512
   _globals['_PROBE']._serialized_start=515
-  _globals['_PROBE']._serialized_end=655
+  _globals['_PROBE']._serialized_end=699
 # @@protoc_insertion_point(module_scope)

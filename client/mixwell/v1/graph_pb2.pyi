@@ -13,10 +13,14 @@ class TermRole(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     TERM_ROLE_LIKELIHOOD: _ClassVar[TermRole]
     TERM_ROLE_JACOBIAN: _ClassVar[TermRole]
     TERM_ROLE_REQUIREMENT: _ClassVar[TermRole]
+    TERM_ROLE_POINTWISE: _ClassVar[TermRole]
+    TERM_ROLE_CONDITIONAL: _ClassVar[TermRole]
 TERM_ROLE_UNSPECIFIED: TermRole
 TERM_ROLE_LIKELIHOOD: TermRole
 TERM_ROLE_JACOBIAN: TermRole
 TERM_ROLE_REQUIREMENT: TermRole
+TERM_ROLE_POINTWISE: TermRole
+TERM_ROLE_CONDITIONAL: TermRole
 
 class Graph(_message.Message):
     __slots__ = ("nodes", "data", "terms", "variables", "probe", "warnings", "start")
@@ -73,13 +77,15 @@ class Variable(_message.Message):
     def __init__(self, name: _Optional[str] = ..., node: _Optional[int] = ...) -> None: ...
 
 class Probe(_message.Message):
-    __slots__ = ("positions", "values", "gradients", "tolerance")
+    __slots__ = ("positions", "values", "gradients", "tolerance", "variables")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
     positions: _tensor_pb2.Tensor
     values: _tensor_pb2.Tensor
     gradients: _tensor_pb2.Tensor
     tolerance: float
-    def __init__(self, positions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., gradients: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., tolerance: _Optional[float] = ...) -> None: ...
+    variables: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    def __init__(self, positions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., gradients: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., tolerance: _Optional[float] = ..., variables: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ...) -> None: ...

@@ -24,15 +24,17 @@ Arrays = dict[str, NDArray[Any]]
 Bytes = NDArray[np.uint8]
 
 
-def arrives_whole(layout: pb.DrawsLayout) -> bool:
-    """Whether draws come with their result. Otherwise they stay on the server until they are read."""
-    arrays = (*layout.variables, *layout.statistics)
+def arrives_whole(layout: pb.DrawsLayout, on_demand: bool = False) -> bool:
+    """Whether draws come with their result. Otherwise they stay on the server until they are read, as those
+    that it computes on demand always do. `on_demand` counts them too."""
+    arrays = (*(x for x in layout.variables if on_demand or not x.on_demand), *layout.statistics)
     size = layout.chains * layout.draws * sum(codec.layout(x.name, x.dtype, x.shape)[2] for x in arrays)
     return size <= WHOLE_BYTES and (size <= _SMALL_BYTES or size <= _MEMORY_SHARE * free_bytes())
 
 
 class Delivery:
-    """Some of the arrays of a layout, by default all. They are whole once `wait` has returned True."""
+    """Some of the arrays of a layout, by default all that come with a result. They are whole once `wait` has
+    returned True."""
 
     def __init__(
         self,
@@ -43,7 +45,8 @@ class Delivery:
         statistics: bool = True,
     ) -> None:
         self.layout, self._transport, self._id = layout, transport, draws_id
-        self.values = self._allocate(x for x in layout.variables if variables is None or x.name in variables)
+        variables = {x.name for x in layout.variables if not x.on_demand} if variables is None else variables
+        self.values = self._allocate(x for x in layout.variables if x.name in variables)
         self.statistics = self._allocate(layout.statistics if statistics else ())
         self._arrays = [x for x in (*self.values.values(), *self.statistics.values()) if x.size]
         self.size = sum(array.nbytes for array in self._arrays)

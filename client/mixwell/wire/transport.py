@@ -291,7 +291,7 @@ class Sender:
 
     def __init__(self, transport: Transport) -> None:
         self.staged: list[str] = []
-        self._transport, self._room = transport, codec.INLINE_BYTES
+        self.transport, self._room = transport, codec.INLINE_BYTES
 
     def __call__(self, name: str, value: Any) -> tensor_pb2.Tensor:
         if isinstance(value, Uploaded):
@@ -302,7 +302,7 @@ class Sender:
         if codec.fits_inline(array.nbytes, self._room):
             self._room -= array.nbytes
             return codec.encode(array)
-        self.staged.append(self._transport.upload(array, temporary=True).resource.id)
+        self.staged.append(self.transport.upload(array, temporary=True).resource.id)
         return codec.encode(array, self.staged[-1])
 
     def optional(self, name: str, value: Any) -> tensor_pb2.Tensor | None:

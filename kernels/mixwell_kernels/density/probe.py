@@ -1,17 +1,18 @@
 """Checks compiled code against values that the model's own library computed."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from mixwell_kernels.checks import check_range, check_shape
-from mixwell_kernels.compiler import Model, gradients
+from mixwell_kernels.compiler import Model, Node, element_name, gradients
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
 _LOOSE_TOLERANCE = 0.02
+_VARIABLE_TOLERANCE = 1e-5  # at least, since a library may report a value in float32
 _CANCELLATION_TOLERANCE = 0.25  # of a logarithm whose argument has no correct digit left
 _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "
@@ -25,6 +26,7 @@ class Probe:
     values: torch.Tensor
     gradients: torch.Tensor  # entries that are not finite are not compared
     tolerance: float
+    variables: dict[str, torch.Tensor] = field(default_factory=dict)  # each (points, ...)
 
     def verify(self, density: Density) -> None:
         target = density.target
@@ -34,9 +36,51 @@ class Probe:
         check_shape("the probe's gradients", self.gradients, *self.positions.shape)
         model = target.model
         values, slopes = (result.cpu() for result in density.evaluate(self.positions))
-        difference = self._difference(model, values, slopes)
-        if difference and not self._library_loses_tails(model, values, slopes):
-            raise InputError(f"at a test point the model's function {difference}. {_REMEDY}")
+        marginal = self._marginal(model)
+        difference = marginal._difference(model, values, slopes)
+        if difference and not marginal._library_loses_tails(model, values, slopes):
+            summed = ", summed over its discrete latents," * bool(model.log_conditional)
+            raise InputError(f"at a test point the model's function{summed} {difference}. {_REMEDY}")
+        self._verify_variables(model)
+
+    def _marginal(self, model: Model) -> "Probe":
+        """A library gives log p(position, latents), at the latents that the graph draws there.
+
+        Less log p(latents | position), that is the sum over all latents, whichever were drawn. So a wrong sum
+        or a wrong conditional shows, and nothing has to be enumerated.
+        """
+        if not model.log_conditional:
+            return self
+        values, slopes = _value_and_gradient(model, model.log_conditional, self.positions)
+        return replace(
+            self, values=self.values - values.nan_to_num(0, 0, 0), gradients=self.gradients - slopes
+        )
+
+    def _verify_variables(self, model: Model) -> None:
+        """As with the density, one point must agree closely. Most must agree roughly."""
+        names, usable = model.chosen_variables(list(self.variables)), self.values.isfinite()
+        if not self.variables or not usable.any():
+            return
+        points = self.positions.to("cpu", torch.float64)[usable]
+        values = model.host.evaluate([model.variables[name] for name in names], points)
+        for name, whole in zip(names, values, strict=True):
+            given = self.variables[name]
+            found = whole[tuple(map(slice, given.shape[: whole.ndim]))]  # a batch's graph has more rows
+            check_shape(f"the probe's {name[:80]!r}", given, len(usable), *found.shape[1:])
+            if not given.numel():
+                continue
+            wanted, found = (x.double().reshape(len(points), -1) for x in (given[usable], found))
+            sizes = wanted.nan_to_num(0, 0, 0).abs()
+            errors = (found - wanted).abs() / (1 + sizes + 1e-3 * sizes.amax(1, keepdim=True))
+            errors = errors.nan_to_num(math.inf).where(wanted.isfinite(), 0.0)
+            worst = errors.amax(1)
+            if worst.min() > max(self.tolerance, _VARIABLE_TOLERANCE) or worst.median() > _LOOSE_TOLERANCE:
+                point, at = divmod(int(errors.argmax()), errors.shape[1])
+                raise InputError(
+                    f"at a test point the model's function gives {element_name(name, given.shape[1:], at)} = "
+                    f"{wanted[point, at]:.12g}, but its graph gives {found[point, at]:.12g}. Write that value "
+                    "another way, or leave it out of the model and compute it from the draws"
+                )
 
     def _library_loses_tails(self, model: Model, values: torch.Tensor, slopes: torch.Tensor) -> bool:
         """Whether the rewrite for stable tails accounts for a difference.
@@ -81,8 +125,15 @@ class Probe:
 
 
 def _interpreted(model: Model, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    value, points = model.log_density(), positions.to("cpu", torch.float64)
-    nodes = [value, model.violations(), *gradients(value, list(model.parameters.values()), model.host)]
-    values, violations, *parts = model.host.evaluate(nodes, points)
-    slopes = torch.cat([x.reshape(len(points), x[0].numel()) for x in parts], 1)
-    return values.masked_fill(violations > 0, -math.inf), slopes
+    value, violations = model.log_density(), model.violations()
+    values, slopes = _value_and_gradient(model, value, positions)
+    (failed,) = model.host.evaluate([violations], positions.to("cpu", torch.float64))
+    return values.masked_fill(failed > 0, -math.inf), slopes
+
+
+def _value_and_gradient(
+    model: Model, value: Node, positions: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    nodes = [value, *gradients(value, list(model.parameters.values()), model.host)]
+    values, *parts = model.host.evaluate(nodes, positions.to("cpu", torch.float64))
+    return values, torch.cat([x.reshape(len(values), x[0].numel()) for x in parts], 1)

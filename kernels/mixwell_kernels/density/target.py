@@ -88,7 +88,7 @@ class Target:
     ) -> list[torch.Tensor]:
         """Named variables, or with `terms` pointwise log-likelihoods, at positions shaped (..., dim)."""
         model, device = self.model, positions.device
-        known = {t.name: t.node for t in model.terms if t.role == "likelihood"} if terms else model.variables
+        known = model.likelihoods() if terms else model.variables
         nodes = [known[name] for name in names]
         values = model.interpreter(device).evaluate(nodes, positions.reshape(-1, self.dim))
         return [value.reshape((*positions.shape[:-1], *value.shape[1:])) for value in values]

@@ -62,11 +62,18 @@ class Record:
     given: bool = False  # a client sent the positions, so there are no statistics
 
 
+def _on_demand(target: Target, chosen: Sequence[str]) -> frozenset[str]:
+    """Discrete latents, and what depends on them, can cost more than sampling did. No warning needs them."""
+    drawn = target.model.drawn
+    return frozenset() if chosen or len(drawn) == len(target.model.variables) else drawn
+
+
 def require_room(
     target: Target, chosen: Sequence[str], chains: int, draws: int, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Refuse draws that could not be kept and summarised."""
-    reported = sum(target.model.variables[name].size for name in target.model.chosen_variables(chosen))
+    names = set(target.model.chosen_variables(chosen)) - _on_demand(target, chosen)
+    reported = sum(target.model.variables[name].size for name in names)
     values = (reported if chosen else target.dim) + 2 * reported
     needed = chains * draws * (values * dtype.itemsize + 8 * len(STATISTICS))
     needed += min(needed, TRACE_BYTES) + min(20 * needed, diagnostics.working_bytes(chains, draws, device))
@@ -115,8 +122,9 @@ class Draws(Resource):
     ) -> None:
         self.spec, self.target, self.record, self.chains = spec, target, record, len(values)
         self.variables = {x: target.model.variables[x] for x in target.model.chosen_variables(record.chosen)}
-        terms = [] if record.chosen else target.model.terms  # they need the positions
-        self.likelihoods = {term.name: term.node.shape for term in terms if term.role == "likelihood"}
+        self.on_demand = _on_demand(target, record.chosen)
+        terms = {} if record.chosen else target.model.likelihoods()  # they need the positions
+        self.likelihoods = {name: node.shape for name, node in terms.items()}
         # Both are (chains, room, ...). Values are positions, or the chosen variables side by side.
         self._values, self._statistics = values, statistics
         self._summary: tuple[int, torch.Tensor, list[str]] | None = None
@@ -310,7 +318,7 @@ class Draws(Resource):
         for name in names:
             if name not in (known := self.likelihoods):
                 raise NotFoundError(f"terms has {name!r}, which is no likelihood; choose from {list(known)}")
-        terms = {term.name: term.node for term in self.target.model.terms if term.role == "likelihood"}
+        terms = self.target.model.likelihoods()
         terms = {name: terms[name] for name in names or terms}
         if not any(node.size for node in terms.values()):
             raise PreconditionError(
@@ -332,7 +340,7 @@ class Draws(Resource):
         """As ArviZ has it: the mean over all variables of the ESS of the mean, over the number of draws."""
         if self.chains == 1:
             return 1.0
-        table, count = self.summary()[0], self.chains * self.record.count
+        table, count = self._judged()[0], self.chains * self.record.count
         sd, error = (table[:, diagnostics.COLUMNS.index(name)] for name in ("sd", "mcse_mean"))
         shares = ((sd / error).square() / count).nan_to_num(1.0, 1.0)  # a constant has no ESS in the table
         return float(shares.mean()) if len(shares) else 1.0
@@ -353,11 +361,23 @@ class Draws(Resource):
     def statistic_types(self) -> dict[str, torch.dtype]:
         return {name: x.dtype for name, x in self.statistics(self._statistics[:, :0]).items()}
 
-    def summary(self) -> tuple[torch.Tensor, list[str]]:
-        """The table of diagnostics.COLUMNS, and every warning."""
-        record = self.record
+    def summary(self, skip_on_demand: bool = False) -> tuple[torch.Tensor, list[str]]:
+        """The table of diagnostics.COLUMNS, and every warning. The rows of skipped variables are NaN."""
+        table, warnings = self._judged()
+        sizes = {name: node.size for name, node in self.variables.items() if name not in self.on_demand}
+        rows = dict(zip(sizes, table.split(list(sizes.values())), strict=True))
+        for name in self.on_demand:
+            rows[name] = table.new_full((self.variables[name].size, table.shape[1]), math.nan)
+            if not skip_on_demand:
+                values = _side_by_side([self.read(name)])
+                rows[name] = diagnostics.summarize(values, bool(self.record.log_evidences))
+        return torch.cat([rows[name] for name in self.variables]), warnings
+
+    def _judged(self) -> tuple[torch.Tensor, list[str]]:
+        """As `summary`, with no rows for the variables that are computed on demand."""
+        record, judged = self.record, [name for name in self.variables if name not in self.on_demand]
         if self._summary is None or self._summary[0] != record.count:
-            particles, values = bool(record.log_evidences), [self._whole(name) for name in self.variables]
+            particles, values = bool(record.log_evidences), [self._whole(name) for name in judged]
             table = diagnostics.summarize(_side_by_side(values), particles)
             if record.independent or record.given:  # there is no sampler to judge
                 return table, record.warnings
@@ -366,10 +386,9 @@ class Draws(Resource):
             else:
                 statistics = self.statistics()
                 warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
-            (varies,) = advice.varying_rows(
-                self.target.outputs(list(self.variables), advice.trial_points(self.target.dim))
-            )
-            names = advice.row_names({name: node.shape for name, node in self.variables.items()})
+            tried = self.target.outputs(judged, advice.trial_points(self.target.dim))
+            (varies,) = advice.varying_rows(self.target.model, judged, tried)
+            names = advice.row_names({name: self.variables[name].shape for name in judged})
             warnings += advice.summary_warnings(table, varies, names, record.count, particles, record.modes)
             if record.divergences:
                 warnings = advice.support_warnings(self.target.model) + warnings

@@ -23,7 +23,7 @@ _WORKING_COPIES = 6  # of a block, some of them in float64
 
 def get_draws(call: Call, request: pb.GetDrawsRequest) -> pb.GetDrawsResponse:
     with call.hold(Draws, request.id) as draws:
-        (table, warnings), record = draws.summary(), draws.record
+        (table, warnings), record = draws.summary(request.skip_on_demand), draws.record
         return pb.GetDrawsResponse(
             resource=describe(draws),
             chains=draws.chains,
@@ -128,7 +128,7 @@ def encode_layout(draws: Draws, count: int) -> pb.DrawsLayout:
     layout = pb.DrawsLayout(chains=draws.chains, draws=count, block_draws=draws.block_draws)
     dtype = _wire_type(draws.dtype)
     for name, node in draws.variables.items():
-        layout.variables.add(name=name, dtype=dtype, shape=node.shape)
+        layout.variables.add(name=name, dtype=dtype, shape=node.shape, on_demand=name in draws.on_demand)
     for name, own in draws.statistic_types().items():
         layout.statistics.add(name=name, dtype=_wire_type(own))
     return layout

@@ -13,6 +13,8 @@ _ROLES = {
     graph_pb2.TERM_ROLE_LIKELIHOOD: "likelihood",
     graph_pb2.TERM_ROLE_JACOBIAN: "jacobian",
     graph_pb2.TERM_ROLE_REQUIREMENT: "requirement",
+    graph_pb2.TERM_ROLE_POINTWISE: "pointwise",
+    graph_pb2.TERM_ROLE_CONDITIONAL: "conditional",
 }
 
 
@@ -51,7 +53,9 @@ def decode_probe_of(call: Call, message: graph_pb2.Graph | chains_pb2.VerifyChai
         return None
     probe, names = message.probe, ("positions", "values", "gradients")
     tensors = {name: call.host_tensor(f"the probe's {name}", getattr(probe, name)) for name in names}
-    return Probe(**tensors, tolerance=probe.tolerance)
+    check_graph_size(len(probe.variables))
+    variables = {x.name: call.host_tensor(f"the probe's {x.name[:80]!r}", x.tensor) for x in probe.variables}
+    return Probe(**tensors, tolerance=probe.tolerance, variables=variables)
 
 
 def decode_mixture(call: Call, name: str, target: pb.Target) -> Mixture:

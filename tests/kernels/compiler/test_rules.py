@@ -55,6 +55,7 @@ CASES = {
 }
 # Only lowering makes the first two. The others are the parts of a loop, which test_scans.py covers.
 WITHOUT_A_CASE = {Op.STORED, Op.TRIANGULAR_INVERSE, Op.ARGUMENT, Op.RECURRENCE, Op.HISTORY}
+WITHOUT_A_CASE |= {Op.UNIFORM, Op.PICK}  # they have no C++ form; see test_drawing.py
 
 
 def mirrored(a):

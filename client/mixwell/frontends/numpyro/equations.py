@@ -78,6 +78,14 @@ def bind(equation: Any, *inputs: Any) -> list[Any]:
     return list(results) if equation.primitive.multiple_results else [results]
 
 
+def run(equations: Sequence[Any], values: dict[Any, Any], outputs: Sequence[Any]) -> list[Any]:
+    """Let JAX run equations, whose results join `values`."""
+    for equation in equations:
+        results = bind(equation, *(value_of(atom, values) for atom in equation.invars))
+        values.update(zip(equation.outvars, results, strict=True))
+    return [value_of(atom, values) for atom in outputs]
+
+
 def scan_counts(equation: Any) -> tuple[int, int]:
     """How many of a scan's inputs are constants, and how many are carries."""
     if "ft_in" not in equation.params:

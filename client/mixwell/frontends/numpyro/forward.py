@@ -26,6 +26,7 @@ _BLOCK = 4096  # draws in one call, which bounds the memory of intermediate valu
 @dataclass(frozen=True)
 class _Outline:
     parameters: dict[str, Shape]
+    discrete: list[str]  # among the parameters
     derived: list[str]
     observed: list[str]
     ignored: list[str]  # by the prior
@@ -89,7 +90,10 @@ class Forward:
         for start in range(0, count, _BLOCK):
             first = max(min(start, count - _BLOCK), 0)  # the last block overlaps, and so has the same shape
             part = slice(first, first + _BLOCK)
-            parameters = {name: x[part].astype(np.float64) for name, x in (given or {}).items()}
+            parameters = {
+                name: x[part].astype(np.int64 if name in outline.discrete else np.float64)
+                for name, x in (given or {}).items()
+            }
             block, has_nan = self._many(keys[part], parameters, arrays)
             values = values or {name: np.empty((count, *x.shape[1:]), x.dtype) for name, x in block.items()}
             for name, x in block.items():
@@ -163,6 +167,7 @@ def _outline(trace: dict[str, Site], observed: Collection[Hashable]) -> _Outline
     ]
     return _Outline(
         parameters={name: jnp.shape(site["value"]) for name, site in latents.items()},
+        discrete=[name for name, site in latents.items() if site["fn"].support.is_discrete],
         derived=[name for name, site in trace.items() if site["type"] == "deterministic"],
         observed=outcomes,
         ignored=ignored + in_loops,

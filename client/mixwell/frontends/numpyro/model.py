@@ -17,15 +17,19 @@ from mixwell.export import Labels
 from mixwell.frontends.numpyro import equations
 from mixwell.frontends.numpyro.arguments import Arguments, widened
 from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks, on_cpu
+from mixwell.frontends.numpyro.discrete import LaterSites
 from mixwell.frontends.numpyro.outputs import OutputKey, site_outputs, translate_outputs
 from mixwell.frontends.numpyro.reference import Reference
 from mixwell.frontends.numpyro.simulator import Forwards, NumPyroSimulator
 from mixwell.frontends.numpyro.sites import Sites, find_sites
 from mixwell.frontends.numpyro.symbolic import trace_symbolically
 from mixwell.frontends.numpyro.translate import Translator
+from mixwell.modeling.afterwards import Afterwards
+from mixwell.modeling.discrete.summation import sum_out
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.positions import Array
+from mixwell.modeling.pruning import pruned
 from mixwell.modeling.refusals import refusing
 from mixwell.modeling.symbolic import Inputs, SymbolicTrace
 from mixwell.modeling.traced import Trace, TracedModel
@@ -141,25 +145,53 @@ class NumPyroModel(TracedModel):
             args, kwargs = widened((self._arguments.args, self._arguments.kwargs))
             model = functools.partial(self._source.fn, *args, **kwargs)
             sites = find_sites(model)
-            if not sites.layout:
+            if not sites.shapes:
                 raise ModelError(
                     "the model has no latent sample site, so there is nothing to sample; add one"
                 )
-            self._model = NoKeys(handlers.substitute(model, data=sites.fixed))
-            closed, keys = _traced_outputs(self._model, sites)
+            model = handlers.substitute(model, data=sites.fixed)
+            closed, keys = _traced_outputs(NoKeys(model), sites)
             jaxpr, values = equations.opened(closed)
-            translator = Translator(Graph())
-            observed = translate_outputs(translator, jaxpr, values, keys, sites)
-            reference = Reference(jaxpr, values, sites.layout, double)
-        self._source.after_tracing(before, translator.graph)
+            translator = Translator(graph := Graph())
+            translated = translate_outputs(translator, jaxpr, values, keys, sites)
+            later, summed = translated.afterwards, [latent.name for latent in translated.summed]
+            if not (layout := {name: shape for name, shape in sites.layout.items() if name not in later}):
+                raise ModelError(
+                    "every latent site is discrete or follows from one, so there is no gradient to follow; give "
+                    "a continuous parameter a prior, or use NumPyro's infer_discrete"
+                )
+            later += sum_out(graph, translated.summed, layout) if summed else []
+            inputs = dict(zip([*sites.layout, *sites.discrete], jaxpr.invars, strict=True))
+            reference = Reference(
+                jaxpr,
+                values,
+                {name: inputs[name] for name in layout},
+                [inputs[name] for name in summed],
+                translated.densities if sites.discrete else jaxpr.outvars[-1:],
+                {name: x for name, x in translated.deterministics.items() if name not in later},
+                double,
+            )
+            examples = {
+                name: np.ones(x, int if name in sites.discrete else float) for name, x in sites.shapes.items()
+            }
+            self._model = NoKeys(
+                handlers.condition(model, {x: examples[x] for x in examples if x not in layout})
+            )
+            afterwards = Afterwards(frozenset(summed))
+            if later:
+                run = LaterSites(model, {name: examples[name] for name in (*layout, *summed)}, later, double)
+                afterwards = Afterwards(frozenset(summed), later, run.needs, run)
+        self._source.after_tracing(before, graph)
         return Trace(
-            translator.graph,
-            sites.layout,
-            sites.shapes,
-            Labels(dims=sites.dims, observed=observed),
+            pruned(graph, layout) if summed or later else graph,
+            layout,
+            {name: sites.shapes[name] for name in layout},
+            Labels(dims=sites.dims, observed=translated.observed),
             reference,
             translator.single_precision,
             probe_can_wait=not reference.needs_user_code(),
+            summed=summed,
+            afterwards=afterwards,
         )
 
     def _labels(self) -> Labels:
@@ -213,7 +245,7 @@ class NumPyroModel(TracedModel):
 
 
 def _traced_outputs(model: Callable[[], Any], sites: Sites) -> tuple[Any, list[OutputKey]]:
-    """A jaxpr of the unconstrained latents. It has an output for each key, and then the whole density."""
+    """A jaxpr of the unconstrained latents and the discrete ones. It gives each key, then the whole density."""
     keys: list[OutputKey] = []
 
     def outputs(*free: Any) -> list[Any]:
@@ -221,5 +253,6 @@ def _traced_outputs(model: Callable[[], Any], sites: Sites) -> tuple[Any, list[O
         keys.extend(found)
         return [*found.values(), density]
 
+    discrete = [np.zeros(sites.shapes[name], int) for name in sites.discrete]
     with deferred_checks():  # `find_sites` has made them
-        return jax.make_jaxpr(outputs)(*map(np.zeros, sites.layout.values())), keys
+        return jax.make_jaxpr(outputs)(*map(np.zeros, sites.layout.values()), *discrete), keys

@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mixwell.frontends.numpyro import equations as eq
 from mixwell.frontends.numpyro.contexts import on_cpu
 from mixwell.modeling.positions import Array, Shape, split
+from mixwell.modeling.probe import Point
 from mixwell.modeling.refusals import refusing
 
 # The code runs about three times, so only the time to compile it matters.
@@ -28,29 +30,50 @@ _FACTORISATIONS = ("cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd")
 class Reference:
     """Compiled at the first call. It keeps copies of the data, so the model may change before then."""
 
-    def __init__(self, jaxpr: Any, values: dict[Any, Any], layout: dict[str, Shape], double: bool) -> None:
-        """The density is the last output of `jaxpr`. `values` are its constants, and what was translated."""
-        self._parameters, self._output = jaxpr.invars, jaxpr.outvars[-1]
-        self._layout, self._double = layout, double
-        given = [*jaxpr.constvars, *_factors_of_data(jaxpr, values)]
-        self._equations, live = eq.needed(jaxpr.eqns, [self._output], given)
+    def __init__(
+        self,
+        jaxpr: Any,
+        values: dict[Any, Any],
+        parameters: Mapping[str, Any],
+        latents: Sequence[Any],
+        densities: Sequence[Any],
+        deterministics: Mapping[str, Any],
+        double: bool,
+    ) -> None:
+        """`values` are the constants of `jaxpr`, and what was translated. The next two are among its inputs, and
+        the two after among its outputs. Any other input is a site that is drawn afterwards."""
+        self._parameters, self._latents = list(parameters.values()), latents
+        self._densities, self._deterministics, self._double = densities, deterministics, double
+        self._layout: dict[str, Shape] = {name: tuple(x.aval.shape) for name, x in parameters.items()}
+        idle = {
+            x: np.ones(x.aval.shape, x.aval.dtype)
+            for x in jaxpr.invars
+            if x not in (*self._parameters, *latents)
+        }
+        given = {x: values[x] for x in (*jaxpr.constvars, *_factors_of_data(jaxpr, values))} | idle
+        self._equations, live = eq.needed(jaxpr.eqns, [*densities, *deterministics.values()], given)
         self._inputs = [x for x in given if x in live]
-        self._data = [values[x].copy() for x in self._inputs]
+        self._data = [given[x].copy() for x in self._inputs]
 
     def needs_user_code(self) -> bool:
         """Whether JAX will call a function of the user's, or read an array that one closes over."""
         return any(map(_needs_user_code, eq.nested(self._equations)))
 
-    def __call__(self, position: Array) -> tuple[float, Array]:
+    def __call__(self, position: Array, *latents: Array) -> Point:
+        typed = [x.astype(variable.aval.dtype) for x, variable in zip(latents, self._latents, strict=True)]
         with on_cpu(self._double), refusing(eq.locate, eq.explain):
-            value, slopes = self._compiled(position, self._data)
-            return float(value), np.asarray(slopes)
+            (value, reported), slopes = self._compiled(position, [*typed, *self._data])
+            variables = dict(zip(self._deterministics, map(np.asarray, reported), strict=True))
+            return Point(float(value), np.asarray(slopes), variables)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        arguments = np.zeros(sum(x.aval.size for x in self._parameters)), self._data
+        latents = [np.zeros(x.aval.shape, x.aval.dtype) for x in self._latents]
+        arguments = np.zeros(sum(x.aval.size for x in self._parameters)), [*latents, *self._data]
         try:
-            lowered = jax.jit(jax.value_and_grad(self._density), keep_unused=True).lower(*arguments)
+            lowered = jax.jit(jax.value_and_grad(self._density, has_aux=True), keep_unused=True).lower(
+                *arguments
+            )
         except (ValueError, NotImplementedError):  # JAX lacks some slopes, such as betainc's
             lowered = jax.jit(lambda q, data: (self._density(q, data), q * np.nan), keep_unused=True).lower(
                 *arguments
@@ -60,11 +83,16 @@ class Reference:
 
     def _density(self, position: Any, data: list[Any]) -> Any:
         inputs = [*split(position, self._layout).values(), *data]
-        values = dict(zip([*self._parameters, *self._inputs], inputs, strict=True))
-        for equation in self._equations:
-            results = eq.bind(equation, *(eq.value_of(atom, values) for atom in equation.invars))
-            values.update(zip(equation.outvars, results, strict=True))
-        return eq.value_of(self._output, values)
+        values = dict(zip([*self._parameters, *self._latents, *self._inputs], inputs, strict=True))
+        total = sum(
+            map(jnp.sum, eq.run(eq.needed(self._equations, self._densities)[0], values, self._densities))
+        )
+        # JAX may lack a slope that only a deterministic would need.
+        values = (
+            {x: jax.lax.stop_gradient(value) for x, value in values.items()} if self._deterministics else {}
+        )
+        reported = list(self._deterministics.values())
+        return total, eq.run(eq.needed(self._equations, reported, values)[0], values, reported)
 
 
 class _Program:

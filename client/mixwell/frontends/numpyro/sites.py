@@ -13,6 +13,7 @@ from numpyro import distributions, handlers
 
 from mixwell.errors import MixwellError, ModelError
 from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks
+from mixwell.frontends.numpyro.discrete import range_of
 from mixwell.frontends.numpyro.evaluate import evaluate_jaxpr
 from mixwell.modeling.positions import Shape
 
@@ -23,8 +24,10 @@ _FIRST_POINT_SCALES = (1.0, 0.1, 0.0)
 @dataclass(frozen=True)
 class Sites:
     names: frozenset[str]
-    layout: dict[str, Shape]  # each latent's unconstrained shape
-    shapes: dict[str, Shape]  # and its constrained shape
+    layout: dict[str, Shape]  # each continuous latent's unconstrained shape
+    discrete: tuple[str, ...]  # the other latents
+    shapes: dict[str, Shape]  # the constrained shape of each
+    without_draws: frozenset[str]  # the latents whose random draws do not follow their density
     dims: dict[str, tuple[str | None, ...]]
     observed: dict[str, Any]  # the value of each likelihood
     distributions: dict[str, str]  # and the name of its distribution
@@ -107,9 +110,17 @@ def _run(model: Callable[[], Any], scale: float, random: np.random.Generator) ->
         _refuse_unsupported(site)
         if not is_latent(site):
             return None
+        shape = site["kwargs"].get("sample_shape", ()) + site["fn"].shape()
+        if site[
+            "fn"
+        ].support.is_discrete:  # the top of its range, if it has one, and at the last try the bottom
+            low, high = range_of(site["fn"])
+            inside = (
+                jnp.where(jnp.isfinite(high), high, jnp.maximum(low, 1)) if scale else jnp.maximum(low, 0)
+            )
+            return jnp.broadcast_to(inside, shape).astype(int)
         transform = distributions.biject_to(site["fn"].support)
-        shape = transform.inverse_shape(site["kwargs"].get("sample_shape", ()) + site["fn"].shape())
-        return transform(jnp.asarray(scale * random.uniform(0, 1, shape)))
+        return transform(jnp.asarray(scale * random.uniform(0, 1, transform.inverse_shape(shape))))
 
     trace = handlers.trace(handlers.substitute(model, substitute_fn=choose)).get_trace()
     for site in trace.values():
@@ -119,9 +130,12 @@ def _run(model: Callable[[], Any], scale: float, random: np.random.Generator) ->
 
 def _described(trace: dict[str, Site]) -> Sites:
     latents = {name: site for name, site in trace.items() if is_latent(site)}
+    discrete = tuple(name for name, site in latents.items() if site["fn"].support.is_discrete)
     return Sites(
         names=frozenset(trace),
-        layout={name: _free_shape(site) for name, site in latents.items()},
+        layout={name: _free_shape(site) for name, site in latents.items() if name not in discrete},
+        discrete=discrete,
+        without_draws=frozenset(name for name, site in latents.items() if not _has_draws(site)),
         shapes={name: jnp.shape(site["value"]) for name, site in latents.items()},
         dims=_dims(trace),
         observed={name: site["value"] for name, site in trace.items() if is_likelihood(site)},
@@ -134,6 +148,16 @@ def _described(trace: dict[str, Site]) -> Sites:
 
 def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
+
+
+def _has_draws(site: Site) -> bool:
+    fn = base_distribution(site)
+    is_improper = isinstance(getattr(fn, "base_dist", fn), distributions.ImproperUniform)
+    return (
+        site.get("scale") is None
+        and not is_improper
+        and type(fn).sample is not distributions.Distribution.sample
+    )
 
 
 def _free_shape(site: Site) -> Shape:
@@ -154,11 +178,6 @@ def _refuse_unsupported(site: Site) -> None:
     fn = base_distribution(site)
     if isinstance(fn, distributions.Delta):
         raise ModelError(f"the latent site {name!r} is a Delta; use numpyro.deterministic for it")
-    if fn.support.is_discrete:
-        raise ModelError(
-            f"the site {name!r} ({type(fn).__name__}) is a discrete latent, which has no gradient. Sum it "
-            "out, with MixtureSameFamily or logsumexp, or pass its data if it is meant to be observed"
-        )
 
 
 def base_distribution(site: Site) -> Any:

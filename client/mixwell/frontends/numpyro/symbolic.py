@@ -43,7 +43,7 @@ def trace_symbolically(bind: Bind, inputs: Inputs) -> tuple[Graph, Callable[[Inp
     translator = Translator(graph := symbolic_graph())
     latents, data = jaxpr.invars[: len(sites.layout)], jaxpr.invars[len(sites.layout) :]
     values.update(zip(data, map(graph.data, arrays, arrays.values()), strict=True))
-    observed = translate_outputs(translator, jaxpr, values, keys, sites)
+    observed = translate_outputs(translator, jaxpr, values, keys, sites).observed
     # An ordinary trace makes NumPyro's checks on the client. Here those of the data go with the graph.
     for atom in jaxpr.outvars[len(keys) :]:
         read = equations.needed(jaxpr.eqns, [atom])[1]
@@ -68,6 +68,8 @@ def _sites(model_of: Callable[[list[Any]], Callable[[], Any]], arrays: Inputs) -
     jax.make_jaxpr(run)(list(arrays.values()))
     if found[0].fixed or not found[0].layout:
         raise Unsupported("the model has no latent site, or has a site whose first value must be computed")
+    if found[0].discrete:
+        raise Unsupported("the sum over discrete latents follows the values of the data")
     return found[0]
 
 

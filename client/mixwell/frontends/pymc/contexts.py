@@ -57,9 +57,9 @@ def watching_reads() -> Iterator[list[str]]:
             SharedVariable.get_value, Variable.eval = get_value, evaluate
 
 
-def explaining(place: str, remedy: str = "") -> contextlib.AbstractContextManager[None]:
+def explaining(place: str) -> contextlib.AbstractContextManager[None]:
     """The user's code has already run, so a refusal names a variable and not a line."""
-    return refusing(lambda _: Place(place), _explain, remedy)
+    return refusing(lambda _: Place(place), _explain)
 
 
 def _explain(error: Exception) -> str:

@@ -7,26 +7,42 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.transforms import _default_transform
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from mixwell.errors import InvalidArgumentError, ModelError
 from mixwell.frontends.pymc.contexts import explaining, in_python
+from mixwell.frontends.pymc.discrete import has_own_transform
 from mixwell.frontends.pymc.program import Data, function_of_data, plain, shared_variables, values_of
 from mixwell.frontends.pymc.vectorized import vectorized
+from mixwell.modeling.afterwards import as_reported
 from mixwell.modeling.simulation import NEW_GROUPS, Arrays, Simulated
 
 _BLOCK = 4096  # draws in one call, which bounds the memory of intermediate values
 
 
 class Forward:
-    """Draws everything if `available` is None. Otherwise it is given the free variables of those names."""
+    """Draws everything if `available` is None. Otherwise it is given the free variables of those names.
 
-    def __init__(self, model: Any, available: Collection[str] | None) -> None:
-        self._observed = list(dict.fromkeys(model.observed_RVs))
-        if available is None:
+    With `later`, it makes only the free variables and deterministics so named, and the observations stay.
+    """
+
+    def __init__(self, model: Any, available: Collection[str] | None, later: Collection[str] = ()) -> None:
+        self._observed, fixed = list(dict.fromkeys(model.observed_RVs)), {}
+        if later:
+            fixed, self._observed, self._ignored = (
+                {rv: model.rvs_to_values[rv] for rv in self._observed},
+                [],
+                [],
+            )
+            self._latent = [rv for rv in model.free_RVs if rv.name in later]
+            self._derived = [x for x in model.deterministics if x.name in later]
+            sampled = [rv for rv in model.free_RVs if rv.name not in later]
+            found = set(ancestors(self._latent + self._derived, blockers=[*sampled, *fixed]))
+            self._given = [rv for rv in sampled if rv in found]
+            fixed = {rv: x.astype(rv.dtype) for rv, x in fixed.items() if rv in found}
+        elif available is None:
             self._latent, self._derived, self._given = list(model.free_RVs), list(model.deterministics), []
             self._ignored = _ignored_by_prior(model)
             _refuse_flat(model)
@@ -39,7 +55,7 @@ class Forward:
         self.parameters = [rv.name for rv in self._given]
         self._inputs = [rv.type() for rv in self._given]
         outputs = [plain(x) for x in self._latent + self._derived + self._observed]
-        self._outputs = clone_replace(outputs, dict(zip(self._given, self._inputs, strict=True)))
+        self._outputs = clone_replace(outputs, fixed | dict(zip(self._given, self._inputs, strict=True)))
         shared = shared_variables(self._outputs)
         self.shared = [x for x in shared if not isinstance(x.type, RandomType)]
         self._generators = [x for x in shared if isinstance(x.type, RandomType)]
@@ -68,6 +84,13 @@ class Forward:
         groups = self._latent, self._derived, self._observed
         latent, derived, observed = ({x.name: next(ordered) for x in group} for group in groups)
         return Simulated(latent, derived, observed, self._ignored)
+
+    def after_sampling(self, data: Data, draws: Arrays, count: int, seed: int) -> Arrays:
+        given = [draws[rv.name].astype(rv.dtype, copy=False) for rv in self._given]
+        with in_python(), explaining("the model"):
+            results = iter(self._run(given, values_of(self.shared, data), count, seed))
+        latent = {rv.name: next(results) for rv in self._latent}
+        return latent | {x.name: as_reported(next(results)) for x in self._derived}
 
     def _run(self, given: list[Any], arrays: list[Any], count: int, seed: int) -> list[Any]:
         # Some operations fail on a further axis only when they run. A fault of the model's recurs below.
@@ -124,12 +147,10 @@ def _potentials(model: Any, of: list[Any] | None = None) -> list[str]:
 
 
 def _ignored_by_prior(model: Any) -> list[str]:
-    """A transform that is not the distribution's own, such as `ordered`, restricts the prior."""
-    transforms = {rv: x for rv in model.free_RVs if (x := model.rvs_to_transforms[rv]) is not None}
     return _potentials(model) + [
-        f"the transform {x.name!r} of {rv.name!r}"
-        for rv, x in transforms.items()
-        if not isinstance(x, type(_default_transform(rv.owner.op, rv)))
+        f"the transform {model.rvs_to_transforms[rv].name!r} of {rv.name!r}"
+        for rv in model.free_RVs
+        if has_own_transform(model, rv)
     ]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mixwell.frontends.pymc.scalars import unsupported
+from mixwell.modeling.discrete.tables import without_loop
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.indexing import narrow, pad, select
 from mixwell.modeling.tensors import Tensor, concat, known, scan, stack
@@ -41,6 +42,7 @@ def run_scan(
         stacked = [stack(column) for column in zip(*rows, strict=True)]
     else:
         state, stacked = scan(graph, step, state, sequences, steps)
+        stacked = list(map(without_loop, stacked))
     for place, (buffer, depth) in enumerate(zip(buffers, depths, strict=True)):
         stacked[place] = concat([narrow(buffer, 0, 0, depth), stacked[place]], 0)
     lengths = [x.shape[0] for x in buffers] + [int(n) for n in op.outer_nitsot(inputs)]

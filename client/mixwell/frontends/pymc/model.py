@@ -1,5 +1,6 @@
 """A PyMC model as a target."""
 
+import copy
 import functools
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
@@ -20,10 +21,13 @@ from mixwell.frontends.pymc.contexts import explaining, in_python
 from mixwell.frontends.pymc.forward import Forward
 from mixwell.frontends.pymc.program import Data, Program, function_of_data, plain, shared_variables, values_of
 from mixwell.frontends.pymc.simulator import PyMCSimulator
+from mixwell.modeling.afterwards import Afterwards
+from mixwell.modeling.discrete.summation import sum_out
 from mixwell.modeling.graph import Graph, symbolic_graph
 from mixwell.modeling.new_data import checked_copies
 from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.positions import Array, join
+from mixwell.modeling.pruning import pruned
 from mixwell.modeling.symbolic import Inputs, SymbolicTrace
 from mixwell.modeling.traced import Trace, TracedModel
 from mixwell.wire.arguments import as_array
@@ -37,7 +41,7 @@ class _Source:
         self._program: Program | None = None
         self._labels: Labels | None = None
         self._structure: list[Any] = []
-        self._forwards: dict[frozenset[str] | None, Forward] = {}
+        self._forwards: dict[Hashable, Forward] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": Portable("the PyMC model", self.model)}
@@ -61,13 +65,13 @@ class _Source:
             self._forwards = {}
         return self._program
 
-    def forward(self, available: frozenset[str] | None) -> Forward:
-        """The model run forward, from the prior or from the draws of these free variables."""
+    def forward(self, available: frozenset[str] | None, later: tuple[str, ...] = ()) -> Forward:
+        """The model run forward, from the prior or from the draws of these free variables. See `Forward`."""
         self.program(for_trace=True)
-        if available not in self._forwards:
+        if (available, later) not in self._forwards:
             with in_python(), explaining("the model"):
-                self._forwards[available] = Forward(self.model, available)
-        return self._forwards[available]
+                self._forwards[available, later] = Forward(self.model, available, later)
+        return self._forwards[available, later]
 
     def labels(self, fresh: bool) -> Labels:
         """With the model's own data."""
@@ -168,17 +172,39 @@ class PyMCModel(TracedModel):
             start = program.start(data)
             layout = {name: x.shape for name, x in start.items()}
             arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in program.density_data(data)]
-            shapes = program.translate(graph := Graph(), layout, arrays, labels.observed)
-        labels.check(shapes)
+            discrete = program.discrete_shapes(data)
+            translated = program.translate(graph := Graph(), layout, arrays, labels.observed, discrete)
+            if discrete:
+                sum_out(graph, translated.summed, layout)
+        labels.check(translated.shapes | discrete)
+        reported = {x.name for x in graph._message.variables}
+        later = tuple(
+            x.name for x in self._model.free_RVs + self._model.deterministics if x.name not in reported
+        )
+        checked = {name: place for name, place in translated.deterministics.items() if name in reported}
         return Trace(
-            graph,
+            pruned(graph, layout) if discrete or later else graph,
             layout,
-            shapes,
+            translated.shapes,
             labels,
-            functools.partial(program.reference, layout, arrays),
+            functools.partial(program.reference, layout, arrays, checked),
             single_precision=any(x.dtype != "float64" for x in program.free),
             start=_as_position(start),
             probe_can_wait=not program.reference.needs_user_code(),
+            summed=list(discrete),
+            afterwards=self._made_afterwards(frozenset(discrete), later, data),
+        )
+
+    def _made_afterwards(self, summed: frozenset[str], later: tuple[str, ...], data: Data) -> Afterwards:
+        if not later:
+            return Afterwards(summed)
+        forward = self._source.forward(None, later)
+        arrays = zip(forward.shared, values_of(forward.shared, data), strict=True)
+        copies = {
+            variable.container: copy.copy(x) for variable, x in arrays
+        }  # for draws that are added later
+        return Afterwards(
+            summed, later, forward.parameters, functools.partial(forward.after_sampling, copies)
         )
 
     def _labels(self) -> Labels:
@@ -215,10 +241,12 @@ class PyMCModel(TracedModel):
             if isinstance(inputs[name], np.ndarray):
                 data[variable.container] = graph.data(name, inputs[name])
         program = self._program_for(data)
+        if program.latents.summed or program.latents.afterwards:
+            raise ModelError("the sum over discrete latents follows the values of the data")
         with in_python(), explaining("the model"):
             layout = {name: x.shape for name, x in program.start(placeholders).items()}
             program.require_fixed_layout(graph, layout, data)
-            program.translate(graph, layout, program.density_data(data), {})
+            program.translate(graph, layout, program.density_data(data), {}, {})
         return SymbolicTrace(graph._message, graph._data)
 
     def _start(self) -> Array:
@@ -237,10 +265,10 @@ class PyMCModel(TracedModel):
 
 
 def _unconstraining(model: Any, given: Iterable[str], start: dict[str, Array]) -> tuple[list[Any], list[Any]]:
-    """From the constrained values that are given, to the unconstrained value of every free variable."""
+    """From the constrained values that are given, to the unconstrained value of every sampled variable."""
     inputs, outputs = [], []
     constrained: dict[Any, Any] = {}
-    for rv in model.free_RVs:
+    for rv in (rv for rv in model.free_RVs if rv.name in start):
         transform = model.rvs_to_transforms[rv]
         if rv.name in given:
             inputs.append(value := rv.type())
@@ -313,18 +341,6 @@ def _dim_lengths(model: Any, arrays: Inputs) -> dict[str, int]:
 def _refuse_unsupported(model: Any) -> None:
     if not model.free_RVs:
         raise ModelError("the model has no free variable, so there is nothing to sample; add a prior")
-    for rv in model.free_RVs:
-        if np.dtype(rv.dtype).kind == "f":
-            continue
-        if rv.name.endswith("_unobserved"):
-            raise ModelError(
-                f"the data of {rv.name.removesuffix('_unobserved')!r} have missing values, which PyMC "
-                f"makes the discrete latent {rv.name!r}; it has no gradient. Drop those rows"
-            )
-        raise ModelError(
-            f"the variable {rv.name!r} ({rv.owner.op.name or type(rv.owner.op).__name__}) is a discrete "
-            "latent, which has no gradient. Sum it out, with pm.Mixture or pymc_extras.marginalize"
-        )
     for variable in model.basic_RVs + model.potentials:
         sources = ancestors([variable, model.rvs_to_values.get(variable, variable)])
         if any(x.owner and type(x.owner.op).__name__ in ("MinibatchOp", "MinibatchIndexRV") for x in sources):

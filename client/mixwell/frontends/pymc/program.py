@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.compile.sharedvalue import SharedVariable
@@ -14,8 +16,10 @@ from pytensor.tensor.shape import Shape as ShapeOp
 from pytensor.tensor.shape import Shape_i
 
 from mixwell.frontends.pymc.contexts import explaining, in_python, watching_reads
+from mixwell.frontends.pymc.discrete import Latents, range_of, reads
 from mixwell.frontends.pymc.reference import Reference, compile_function
 from mixwell.frontends.pymc.translate import Translator
+from mixwell.modeling.discrete.summation import DiscreteLatent
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.observations import Observations
 from mixwell.modeling.positions import Array, Shape
@@ -28,7 +32,13 @@ from mixwell.v1 import graph_pb2
 # A variable that is left out has its value in the model.
 Data = Mapping[Any, Tensor]
 _ROLES = {True: graph_pb2.TERM_ROLE_LIKELIHOOD, False: graph_pb2.TERM_ROLE_UNSPECIFIED}  # by whether observed
-_AFTERWARDS = ". Or remove this Deterministic, and compute it from the draws"
+
+
+@dataclass(frozen=True)
+class Translated:
+    shapes: dict[str, Shape]  # of each parameter, constrained
+    summed: list[DiscreteLatent]
+    deterministics: dict[str, int]  # those that the graph reports, with their places for the reference
 
 
 class Program:
@@ -37,21 +47,28 @@ class Program:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._start = _Start(model)
-        self.free = [model.rvs_to_values[rv] for rv in model.free_RVs]
+        self.latents = latents = Latents.of(model)
+        self.free = [model.rvs_to_values[rv] for rv in latents.sampled]
+        self._inputs = self.free + [model.rvs_to_values[rv] for rv in latents.summed]
+        later = set(latents.afterwards)
         # PyMC 5's sample_posterior_predictive lists the model's observed variables a second time.
-        self._terms = list(dict.fromkeys(model.basic_RVs)) + model.potentials
-        self._reported = model.free_RVs + model.deterministics
+        self._terms = [rv for rv in dict.fromkeys(model.basic_RVs) if rv not in later] + model.potentials
+        self._reported = [rv for rv in model.free_RVs if rv not in later]
+        self._reported += [x for x in model.deterministics if not later or later.isdisjoint(reads(model, x))]
         self._bodies: dict[Any, Any] = {}
         # A custom density may read a pm.Data in Python. The program then holds for those values alone.
         with watching_reads() as self.values_read:
             outputs = [*model.logp(self._terms, sum=False), *model.replace_rvs_by_values(self._reported)]
+            ranges = [pt.as_tensor(end) for rv in latents.summed for end in range_of(plain(rv))]
+            outputs += model.replace_rvs_by_values(ranges) if ranges else []
         self._shared = shared_variables(outputs)
-        self._density = self._translator().rewritten(self.free + self._shared, list(map(plain, outputs)))
+        self._density = self._translator().rewritten(self._inputs + self._shared, list(map(plain, outputs)))
         self.reference = Reference(self._density, len(self._terms), len(self.free))
 
     def start(self, data: Data) -> dict[str, Array]:
-        """PyMC's initial point, unconstrained, by the names of the free variables."""
-        return dict(zip((rv.name for rv in self._model.free_RVs), self._start(data), strict=True))
+        """PyMC's initial point, unconstrained, by the names of the variables that are sampled."""
+        point = dict(zip(self._model.free_RVs, self._start(data), strict=True))
+        return {rv.name: point[rv] for rv in self.latents.sampled}
 
     def constrained_shapes(self, data: Data) -> dict[str, Shape]:
         values = zip(self._model.free_RVs, self._constrained_start(data), strict=True)
@@ -66,24 +83,50 @@ class Program:
         return values_of(self._shared, data)
 
     def translate(
-        self, graph: Graph, layout: dict[str, Shape], data: list[Tensor], observed: Mapping[str, Array]
-    ) -> dict[str, Shape]:
-        """Adds the model to `graph`, and returns the constrained shape of each parameter."""
-        translator, shapes = self._translator(graph), {}
+        self,
+        graph: Graph,
+        layout: dict[str, Shape],
+        data: list[Tensor],
+        observed: Mapping[str, Array],
+        discrete: Mapping[str, Shape],
+    ) -> Translated:
+        """Adds the joint density to `graph`. `discrete` has the shape of each latent that is to be summed out."""
+        translator, result = self._translator(graph), Translated({}, [], {})
+        translator.has_latents = bool(discrete)
         parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]
-        values = dict(zip(self._density.inputs, parameters + data, strict=True))
-        variables = zip(self._terms + self._reported, self._density.outputs, strict=True)
-        for place, (variable, output) in enumerate(variables):
-            optional = place >= len(self._terms) + len(self.free)
-            with explaining(f"the variable {variable.name!r}", _AFTERWARDS * optional):
-                result = lift(graph, translator.compute(output, values))
-            if place >= len(self._terms):
-                graph.derived(variable.name, result)
-                shapes[variable.name] = result.shape
-            else:
-                role = _ROLES[variable in self._model.observed_RVs]
-                add_term(graph, variable.name, result, role, _observations(variable, observed))
-        return {name: shapes[name] for name in layout}
+        latents = [graph.node("latent", [], (), shape, name=name) for name, shape in discrete.items()]
+        values = dict(zip(self._density.inputs, parameters + latents + data, strict=True))
+        outputs, deterministics = iter(self._density.outputs), set(self._model.deterministics)
+        for variable in self._terms:
+            with explaining(f"the variable {variable.name!r}"):
+                term = lift(graph, translator.compute(next(outputs), values))
+            role = _ROLES[variable in self._model.observed_RVs]
+            add_term(graph, variable.name, term, role, _observations(variable, observed))
+        for place, variable in enumerate(self._reported, len(self._terms)):
+            terms = len(graph._message.terms)
+            with explaining(f"the variable {variable.name!r}"):
+                try:
+                    value = lift(graph, translator.compute(next(outputs), values))
+                except Unsupported:
+                    if graph.symbolic or variable not in deterministics:
+                        raise
+                    del graph._message.terms[terms:]  # PyMC computes it after sampling
+                    continue
+            graph.derived(variable.name, value)
+            if variable.name in layout:
+                result.shapes[variable.name] = value.shape
+            elif variable in deterministics:
+                result.deterministics[variable.name] = place
+        for name, latent in zip(discrete, latents, strict=True):
+            with explaining(f"the variable {name!r}"):
+                low, high = (translator.compute(next(outputs), values) for _ in range(2))
+            result.summed.append(DiscreteLatent(name, latent, low, high))
+        return result
+
+    def discrete_shapes(self, data: Data) -> dict[str, Shape]:
+        """Of the latents that are summed out."""
+        point = dict(zip(self._model.free_RVs, self._start(data), strict=True))
+        return {rv.name: point[rv].shape for rv in self.latents.summed}
 
     def require_fixed_layout(self, graph: Graph, layout: dict[str, Shape], data: Data) -> None:
         """Refuses a model in which the values of `data`, and not just their shapes, size a parameter."""

@@ -1,7 +1,8 @@
 """PyTensor's own value and gradient of a model's density, for the probe."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from mixwell.frontends.pymc.contexts import explaining, in_python
 from mixwell.frontends.pymc.operations import core_op
 from mixwell.modeling.positions import Array, Shape, join, split
+from mixwell.modeling.probe import Point
 
 compile_function = functools.partial(pytensor.function, on_unused_input="ignore", allow_input_downcast=True)
 _LAST = 100  # a position among PyTensor's rewrites
@@ -25,8 +27,12 @@ class Reference:
     """Compiled at the first call. It keeps copies of the constants, so the model may change before then."""
 
     def __init__(self, graph: FunctionGraph, terms: int, parameters: int) -> None:
-        """The first `terms` outputs make up the density. The inputs are the parameters, then the data."""
+        """The first `terms` outputs make up the density.
+
+        The inputs are the parameters, then any discrete latents, and then the data.
+        """
         self._graph, self._terms, self._parameters = graph, terms, parameters
+        self._reporters: dict[tuple[int, ...], Callable[..., Any]] = {}
         arrays = [x for x in graph.variables if isinstance(x, pt.TensorConstant) and x.ndim]
         self._copies = [(x, pt.TensorConstant(x.type, x.data.copy())) for x in arrays if x.data.size > 1]
 
@@ -39,24 +45,46 @@ class Reference:
         """A constant may be the user's own array, changed in place."""
         return any(_differ(x.data, copy.data) for x, copy in self._copies)
 
-    def __call__(self, layout: dict[str, Shape], data: list[Any], position: Array) -> tuple[float, Array]:
+    def __call__(
+        self,
+        layout: dict[str, Shape],
+        data: list[Any],
+        deterministics: Mapping[str, int],
+        position: Array,
+        *latents: Array,
+    ) -> Point:
+        """`deterministics` has the place of each among the outputs."""
+        inputs, variables = [*split(position, layout).values(), *latents, *data], {}
         with in_python(), explaining("the model"):
-            value, *gradients = self._compiled(*split(position, layout).values(), *data)
-        return float(value), join(gradients)
+            value, *gradients = self._compiled(*inputs)
+            if places := tuple(deterministics.values()):
+                if places not in self._reporters:
+                    self._reporters[places] = self._function([self._graph.outputs[x] for x in places])
+                with contextlib.suppress(
+                    Exception
+                ):  # as where a matrix has no factor; nothing is compared then
+                    variables = dict(
+                        zip(deterministics, map(np.array, self._reporters[places](*inputs)), strict=True)
+                    )
+        return Point(float(value), join(gradients), variables)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
         total = functools.reduce(pt.add, (term.sum() for term in self._graph.outputs[: self._terms]))
-        free, shared = self._graph.inputs[: self._parameters], self._graph.inputs[self._parameters :]
+        free = self._graph.inputs[: self._parameters]
         try:
             slopes = pytensor.grad(total, free, disconnected_inputs="ignore")
         except (NotImplementedError, NullTypeGradError):
             slopes = [pt.full_like(x, np.nan) for x in free]
+        return self._function([total, *slopes])
+
+    def _function(self, outputs: list[Any]) -> Callable[..., Any]:
+        free, shared = self._graph.inputs[: self._parameters], self._graph.inputs[self._parameters :]
         data = [x.type() for x in shared]
         givens = [*zip(shared, data, strict=True), *self._copies]
         mode = Mode("py", RewriteDatabaseQuery(["fast_compile", "stabilize"]))
         mode = mode.register((in2out(_in_pairs), _LAST))
-        return compile_function([*free, *data], [total, *slopes], mode, givens=givens)
+        return compile_function([*free, *data], outputs, mode, givens=givens)
 
 
 def _differ(array: Any, copy: Any) -> bool:

@@ -18,7 +18,8 @@ from pytensor.tensor.random.type import RandomType
 from mixwell.frontends.pymc.loops import run_scan
 from mixwell.frontends.pymc.operations import BLOCKWISE, RULES, Rule, core_op, perform
 from mixwell.frontends.pymc.scalars import unsupported
-from mixwell.modeling.graph import Graph
+from mixwell.modeling.conditions import checked_by_element
+from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.indexing import read
 from mixwell.modeling.refusals import Unsupported
 from mixwell.modeling.tensors import Tensor, known, reshape, stack
@@ -36,7 +37,7 @@ _REMEDIES = {
 class Translator:
     def __init__(self, graph: Graph, check_bounds: bool, bodies: dict[Any, FunctionGraph]) -> None:
         """`bodies` keeps the rewritten graphs inside operations, for later translations of the same model."""
-        self.graph = graph
+        self.graph, self.has_latents = graph, False
         checks = "local_check_parameter_to_ninf_switch" if check_bounds else "local_remove_check_parameter"
         # Asking for a rewrite before its module is loaded would make that module's import fail.
         named_axes = ["lower_xtensor"] if "pytensor.xtensor" in sys.modules else []
@@ -79,6 +80,8 @@ class Translator:
             return perform(node, inputs)
         if not known(*inputs) and (rule := _rule(node)):
             results = rule(node, *inputs)
+            if self.has_latents and isinstance(results, Value):
+                results = checked_by_element(results)
             return results if isinstance(results, list) else [results]
         if isinstance(op, OpFromGraph):
             return self.call(op, inputs)

@@ -17,7 +17,7 @@ from mixwell.frontends.torch.inputs import Promotion, data_tensors
 from mixwell.frontends.torch.recorder import ReadGuard, Recorder, locate
 from mixwell.modeling.graph import Graph, symbolic_graph
 from mixwell.modeling.positions import Array, split
-from mixwell.modeling.probe import EXACT, ROUNDED, Evaluate, Probe, make_probe
+from mixwell.modeling.probe import EXACT, ROUNDED, Evaluate, Point, Probe, make_probe
 from mixwell.modeling.refusals import FROM_ZERO, refusing
 from mixwell.modeling.supports import Support
 from mixwell.modeling.symbolic import SymbolicTrace
@@ -195,7 +195,7 @@ def constrain(params: Supports, position: torch.Tensor) -> tuple[dict[str, torch
 
 def _evaluate(
     log_prob: Function, params: Supports, data: dict[str, Any], detached: bool, point: Array
-) -> tuple[float, Array] | None:
+) -> Point | None:
     """The user's own value and gradient. A failed argument check is a density of zero.
 
     Leaves out a point where torch cannot factor a matrix: near the boundary, rounding decides who can.
@@ -211,9 +211,11 @@ def _evaluate(
         # Autograd refuses some in-place writes that are sound in the graph.
         with contextlib.suppress(RuntimeError):
             total = log_density(position := torch.tensor(point, requires_grad=True))
-            return total.item(), unknown if detached else torch.autograd.grad(total, position)[0].numpy()
-        return log_density(torch.tensor(point)).item(), unknown
+            return Point(
+                total.item(), unknown if detached else torch.autograd.grad(total, position)[0].numpy()
+            )
+        return Point(log_density(torch.tensor(point)).item(), unknown)
     except torch.linalg.LinAlgError:
         return None
     except ValueError as error:
-        return None if "PositiveDefinite" in str(error) else (-math.inf, unknown)
+        return None if "PositiveDefinite" in str(error) else Point(-math.inf, unknown)

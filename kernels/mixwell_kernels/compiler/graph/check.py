@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -35,7 +36,7 @@ class NodeSpec:
 def check_model(
     specs: Sequence[NodeSpec],
     data: dict[str, torch.Tensor],
-    terms: Sequence[tuple[str, int, Role]],
+    terms: Sequence[tuple[str, int, Role | Literal["pointwise", "conditional"]]],
     variables: Sequence[tuple[str, int]],
     per_set: Collection[str] = (),
 ) -> Model:
@@ -79,11 +80,25 @@ def check_model(
             raise InputError(f"{named} is from inside a scan; return it from the step")
         return nodes[number]
 
-    model.terms += [Term(name[:MAX_NAME_LENGTH], output(name, number), role) for name, number, role in terms]
-    used = _used(specs, [number for _, number, _ in terms])
+    in_density = []
+    for name, number, role in terms:
+        if role == "pointwise":
+            model.pointwise[name[:MAX_NAME_LENGTH]] = output(name, number)
+        elif role == "conditional":
+            model.log_conditional = output(name, number).total()
+        else:
+            model.terms.append(Term(name[:MAX_NAME_LENGTH], output(name, number), role))
+            in_density.append(number)
+    used = _used(specs, in_density)
+    for number in sorted(used):
+        if isinstance(op := _OPS_BY_NAME[specs[number].op], Op) and OPERATIONS[op].reported_only:
+            with _naming_node(number, specs[number]):
+                raise InputError("the density reads it, and only a reported value can")
     model.terms += [Term(x.name, x.node, "requirement") for x in requirements if x.number in used]
     for name, number in variables:
         model.variables[_new_name("variable", name, model.variables)] = output(name, number)
+    random = _random(specs)
+    model.drawn = frozenset(name for name, number in variables if number in random)
     if not model.graph.dim or not model.variables:
         raise InputError("the model has no parameters, or reports no variables; give it at least one of each")
     return model
@@ -111,6 +126,15 @@ def _used(specs: Sequence[NodeSpec], roots: list[int]) -> set[int]:
     for number in reversed(range(len(specs))):
         used.update(specs[number].inputs if number in used else ())
     return used
+
+
+def _random(specs: Sequence[NodeSpec]) -> set[int]:
+    """The nodes that depend on a random number."""
+    found: set[int] = set()
+    for number, spec in enumerate(specs):
+        if spec.op == Op.UNIFORM or not found.isdisjoint(spec.inputs):
+            found.add(number)
+    return found
 
 
 def _work(spec: NodeSpec, nodes: list[Node], varies: bool) -> int:

@@ -37,6 +37,10 @@ class Model:
     set_indices: list[tuple[Node, int]] = field(
         default_factory=list
     )  # to check in each set, with their limits
+    # For a density in which discrete latents are summed out:
+    drawn: frozenset[str] = frozenset()  # the variables that depend on a draw of them
+    log_conditional: Node | None = None  # of that draw, given the position
+    pointwise: dict[str, Node] = field(default_factory=dict)  # log-likelihoods that are not among the terms
     _interpreters: dict[torch.device, Interpreter] = field(default_factory=dict)
 
     def interpreter(self, device: torch.device) -> Interpreter:
@@ -57,6 +61,10 @@ class Model:
 
     def log_density(self) -> Node:
         return self._total([term.node for term in self.terms if term.role != "requirement"])
+
+    def likelihoods(self) -> dict[str, Node]:
+        """The pointwise log-likelihoods."""
+        return {term.name: term.node for term in self.terms if term.role == "likelihood"} | self.pointwise
 
     def log_jacobian(self) -> Node:
         return self._total([term.node for term in self.terms if term.role == "jacobian"])

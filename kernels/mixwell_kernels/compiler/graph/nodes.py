@@ -130,6 +130,7 @@ class Operation:
     arity: int | None = 1  # None: one or more
     elementwise = False
     internal = False  # not accepted from clients
+    reported_only = False  # has no C++ form, so the density cannot use it
 
     def __init_subclass__(cls, op: Op | None = None) -> None:
         if op:

@@ -73,6 +73,9 @@ class Op(StrEnum):
     CONCAT = auto()
     GATHER = auto()
     SCATTER = auto()
+    # Drawing what was summed out
+    UNIFORM = auto()
+    PICK = auto()
     # Reductions
     SUM = auto()
     REDUCE_MAX = auto()

@@ -6,6 +6,7 @@ To add an operation, give it a member of `Op`, a line in docs/graph.md, and one 
 """
 
 from mixwell_kernels.compiler.ops import (
+    drawing,
     elementwise,
     indexing,
     matrices,

@@ -34,8 +34,13 @@ _CHOICES = (Op.WHERE, Op.SELECT)
 
 @with_deadline
 def with_stable_tails(model: Model) -> Model:
-    """The terms themselves are rewritten, so that log-likelihoods and messages agree with the density."""
-    roots = written = [term.node for term in model.terms]
+    """The terms themselves are rewritten, so that log-likelihoods and messages agree with the density.
+
+    So is all that goes with a sum over discrete latents.
+    """
+    drawn = [node for name, node in model.variables.items() if name in model.drawn]
+    others = [*drawn, *model.pointwise.values(), *filter(None, [model.log_conditional])]
+    roots = written = [term.node for term in model.terms] + others
     for find in _complements, _logarithms, _zero_weights, gamma_ratios:
         if replacements := find(ancestors(roots), model.host.fold):
             roots = substituted(roots, replacements)
@@ -43,8 +48,15 @@ def with_stable_tails(model: Model) -> Model:
         return model
     for root, original in zip(roots, written, strict=True):
         root.source = root.source or original.source
-    terms = [replace(term, node=root) for term, root in zip(model.terms, roots, strict=True)]
-    return replace(model, terms=terms, as_written=model)
+    stable = dict(zip(written, roots, strict=True))
+    return replace(
+        model,
+        terms=[replace(term, node=stable[term.node]) for term in model.terms],
+        variables={name: stable[x] if name in model.drawn else x for name, x in model.variables.items()},
+        pointwise={name: stable[x] for name, x in model.pointwise.items()},
+        log_conditional=model.log_conditional and stable[model.log_conditional],
+        as_written=model,
+    )
 
 
 def _replacements(nodes: list[Node], rule: Callable[[Node], Node | None]) -> dict[Node, Node]:

@@ -47,7 +47,7 @@ def fits_of(sampled: Sampled, sets: Sequence[DataSet], model: Model, plan: Plan)
     values = {} if plan.summaries_only else {name: x.cpu() for name, x in sampled.values.items()}
     typed = split_statistics(statistics, plan.sampler.extra_statistics) if plan.keeps_statistics else {}
     typed = {name: x.cpu() for name, x in typed.items()}
-    likelihoods = {term.name: term.node.shape for term in model.terms if term.role == "likelihood"}
+    likelihoods = {name: node.shape for name, node in model.likelihoods().items()}
     padded, fits = {name: tuple(x.shape[3:]) for name, x in sampled.values.items()}, []
     for at, (each, (steps, divergences, depth_hits)) in enumerate(zip(sets, counts, strict=True)):
         shapes = {name: each.shape_of(name, shape) for name, shape in padded.items()}

@@ -87,7 +87,7 @@ def _sample(cohort: Cohort, sets: Sequence[DataSet], seeds: list[int]) -> list[F
     sampled = Sampled(
         values=dict(zip(names, values, strict=True)),
         statistics=statistics.view(*shape, -1),
-        varies=advice.varying_rows(tried),
+        varies=advice.varying_rows(model, names, tried),
         path="fused",
         seeds=seeds,
         reparameterized=[standardization.names(tuned[at]) if standardization else [] for at in range(count)],
@@ -127,7 +127,9 @@ def sample_alone(
     sampled = Sampled(
         values=dict(zip(names, values, strict=True)),
         statistics=torch.cat(statistics, 1)[None],
-        varies=advice.varying_rows(target.outputs(names, advice.trial_points(target.dim))),
+        varies=advice.varying_rows(
+            target.model, names, target.outputs(names, advice.trial_points(target.dim))
+        ),
         path=state.path,
         seeds=[seed],
         reparameterized=[state.reparameterized],
