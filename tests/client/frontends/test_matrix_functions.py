@@ -7,7 +7,7 @@ import torch
 from scipy import linalg, signal, special, stats
 
 import mixwell as mx
-from mixwell.modeling.probe import with_checked_slopes
+from mixwell.modeling.probe import Point, with_checked_slopes
 
 TIMES, SITES = np.linspace(0, 4, 24)[:, None], np.array([[0.0], [0.7], [2.0]])
 Y = (np.sin(2 * TIMES + SITES.T) + 0.2 * np.random.default_rng(0).normal(size=(24, 3))).ravel()
@@ -103,7 +103,9 @@ def test_only_slopes_that_contradict_the_library_s_own_values_are_dropped():
     graph, position = mx.Graph(), np.array([0.3, -2.0, 40.0])
     graph.parameter("a", mx.real(2, 2)).eigh()
     for errors in np.eye(4, 3) * 0.01:
-        checked = with_checked_slopes(lambda x, errors=errors: (x @ x, 2 * x * (1 + errors)), graph._message)
+        checked = with_checked_slopes(
+            lambda x, errors=errors: Point(x @ x, 2 * x * (1 + errors)), graph._message
+        )
         np.testing.assert_array_equal(checked(position)[1], np.nan if errors.any() else 2 * position)
 
 
