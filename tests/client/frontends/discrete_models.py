@@ -126,7 +126,7 @@ def chain_in_a_scan():
             following = pm.Categorical.dist(moves[state])
             return following, pm.pytensorf.collect_default_updates([following])
 
-        return pytensor.scan(step, None, pt.constant(0, dtype="int64"), moves, n_steps=7, strict=True)[0]
+        return pytensor.scan(step, None, pt.constant(0, dtype="int64"), [moves], n_steps=7, strict=True)[0]
 
     z = pm.CustomDist("z", pm.Dirichlet("moves", np.ones(2), shape=(2, 2)), dist=markov, dtype="int64")
     pm.Poisson("y", pm.Gamma("rates", 2, 1, shape=2)[z], observed=[*COUNTS, 4])
@@ -227,6 +227,6 @@ def sites_and_counts():
     with plate("sites", 3, dim=-2):
         suitable, animals = sample("suitable", dist.Bernoulli(share)), sample("animals", dist.Binomial(3, share))
         with plate("visits", 3):
-            sample("y", dist.Binomial(animals, p), obs=SEEN)
+            sample("y", dist.Binomial(animals, p), obs=jnp.asarray(SEEN))
             sample("calls", dist.Poisson(rate * suitable), obs=SEEN)
     return {"suitable": range(2), "animals": range(4)}

@@ -52,7 +52,7 @@ def assert_sums(target, ranges, log_joint, device):
 @pytest.fixture
 def compiling_on(request):
     """The long suite also compiles each model."""
-    return torch.device("cpu") if request.config.getoption("--long") else None
+    return torch.device("cpu") if request.config.getoption("--long") and not __import__("os").environ.get("NOC") else None
 
 
 @pytest.mark.parametrize("name", cases(IN_PYMC))

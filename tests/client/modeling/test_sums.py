@@ -9,6 +9,7 @@ import torch
 from scipy import special, stats
 
 import mixwell as mx
+from mixwell.modeling.discrete import elimination
 from mixwell.modeling.discrete.summation import DiscreteLatent, sum_out
 from mixwell.modeling.pruning import pruned
 from mixwell_kernels.compiler import Op, ancestors
@@ -120,7 +121,8 @@ def assert_exact(problem, draws):
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
-def test_the_sum_the_draws_and_the_likelihoods_are_exact(name):
+def test_the_sum_the_draws_and_the_likelihoods_are_exact(name, monkeypatch):
+    monkeypatch.setattr(elimination, "_FEW_ELEMENTS", 0)  # so that short chains stand for long ones
     assert_exact(Problem(0, *STRUCTURES[name]), 4000)
 
 

@@ -19,6 +19,7 @@ from mixwell.modeling.discrete.lookups import Ints, equal_rows
 from mixwell.modeling.discrete.steps import Chains, Leaves
 
 _LEAST_LEAVES = 0.3  # as a share of the elements that hang together, so that steps are few
+_FEW_ELEMENTS = 16  # that hang together in cycles; so few are taken one by one, the cheapest first
 _HUB_DEGREE = 2  # times the median number of neighbours
 _PADDING = 4  # chains run side by side with those up to this many times as long
 _CAUSE = "the model's terms tie"
@@ -40,6 +41,8 @@ class Elimination:
             degrees, parts = np.diff(neighbours.indptr), csgraph.connected_components(neighbours)[1]
             leaves = self._left & (degrees == widest)
             leaves &= (np.bincount(parts, leaves) >= _LEAST_LEAVES * np.bincount(parts))[parts]
+            if not leaves.any():
+                leaves = self._cheapest_of_few(neighbours, parts)
             if leaves.any():
                 self._sum_leaves(neighbours, leaves)
             else:
@@ -59,6 +62,13 @@ class Elimination:
             one, other = np.nonzero(~np.eye(elements.shape[1], dtype=bool))
             pairs.append(np.stack([elements[:, one].ravel(), elements[:, other].ravel()]))
         return _matrix(*np.concatenate(pairs, 1), (self._count, self._count)), widest
+
+    def _cheapest_of_few(self, neighbours: sparse.csr_array, parts: Ints) -> Ints:
+        """These tie their neighbours together, but less than the levels of a chain would."""
+        counts, links = np.bincount(parts), np.bincount(parts, np.diff(neighbours.indptr)) / 2
+        costs, least = neighbours @ np.log(self._latents.sizes), np.full(len(counts), np.inf)
+        np.minimum.at(least, parts, costs)
+        return ((counts <= _FEW_ELEMENTS) & (links >= counts))[parts] & (costs <= least[parts])
 
     def _sum_leaves(self, neighbours: sparse.csr_array, leaves: Ints) -> None:
         one, other = neighbours.nonzero()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.indexing import read
-from mixwell.modeling.tensors import Tensor, apply, concat, flatten, known, lift, shrunk
+from mixwell.modeling.tensors import Tensor, apply, concat, flatten, lift, shrunk
 
 Ints = NDArray[np.int64]
 Table = Any
@@ -51,7 +51,7 @@ def selected(graph: Graph, table: Table, settings: Ints, rows: Ints) -> Value:
     key = tuple(shrunk(x * (n > 1)) for x, n in zip((settings, rows), table.shape, strict=True))
     if isinstance(table, Lookup):
         return Lookup(table.source, shrunk(table.index[key])).value
-    if known(table):
+    if isinstance(table, np.ndarray):
         return lift(graph, shrunk(table[key]))
     return read(table, key, np.broadcast_shapes(*(x.shape for x in key)))
 
@@ -87,7 +87,7 @@ def repeats(table: Table) -> bool:
     """Whether it may have few distinct values, in a pattern that no broadcast expresses."""
     if isinstance(table, Lookup):
         return _GAIN * table.source.size <= table.index.size
-    return known(table) and table.size > len(table) >= _GAIN
+    return isinstance(table, np.ndarray) and table.size > len(table) >= _GAIN
 
 
 def apply_once_each(graph: Graph, op: str, operands: Sequence[Table]) -> Lookup | None:
@@ -97,7 +97,7 @@ def apply_once_each(graph: Graph, op: str, operands: Sequence[Table]) -> Lookup 
     if not any(map(repeats, operands)) or any(isinstance(x, Value) and x.size > most for x in operands):
         return None
     sources, indices = map(list, zip(*map(_coded, operands), strict=True))
-    if op == "where" and known(operands[0]):  # the branch that is not taken makes no tuple distinct
+    if op == "where" and isinstance(operands[0], np.ndarray):  # the branch that is not taken makes no tuple distinct
         indices[1:] = np.where(operands[0], indices[1], 0), np.where(operands[0], 0, indices[2])
     places, codes = distinct(indices)
     if len(places) > most:
