@@ -35,11 +35,12 @@ def compare(models: Mapping[Any, Posterior | Loo]) -> "pandas.DataFrame":
     _require_same_observed(models)
     emit(f"Model {name!r}: {warning}" for name, loo in loos.items() for warning in loo.warnings)
     order = np.argsort([-loo.elpd for loo in loos.values()], kind="stable")
-    shortfalls = pointwise[order[0]] - pointwise
+    observed = pointwise[:, pointwise.any(0) | ~pointwise.any()]  # a row that every model masks is 0 in all
+    shortfalls = observed[order[0]] - observed
     columns = {name: [getattr(loo, name) for loo in loos.values()] for name in ("elpd", "se", "p_eff")}
     table = pandas.DataFrame(columns, list(loos)).assign(
         elpd_diff=shortfalls.sum(1),
-        diff_se=np.sqrt(pointwise.shape[1] * shortfalls.var(1)),
+        diff_se=np.sqrt(observed.shape[1] * shortfalls.var(1)),
         weight=stacking_weights(pointwise),
         warning=[bool(loo.warnings) for loo in loos.values()],
     )

@@ -17,7 +17,7 @@ class Loo:
     """How well a model predicts each observation from all the others, on the log scale.
 
     `pointwise` and `pareto_k` have the shape of the likelihood term. Several terms are flattened and joined,
-    in the order of `terms`.
+    in the order of `terms`. A masked row has 0 in both, and is not counted.
     """
 
     elpd: float  # the expected log predictive density: the sum of `pointwise`
@@ -34,7 +34,7 @@ class Loo:
 
     def __repr__(self) -> str:
         return (
-            f"<Loo of {self.pointwise.size:,} observations: elpd {self.elpd:,.2f}, se {self.se:,.2f}, "
+            f"<Loo of {np.count_nonzero(self.pointwise):,} observations: elpd {self.elpd:,.2f}, se {self.se:,.2f}, "
             f"p_eff {self.p_eff:,.2f}, largest k {self.pareto_k.max():.2f}, {len(self.warnings)} warnings>"
         )
 

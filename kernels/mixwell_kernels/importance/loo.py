@@ -74,7 +74,10 @@ class LooPlan:
 
         results = [self._term(node, rows, positions, check) for node, rows in self._terms]
         pointwise, within_sample, pareto_k = torch.cat(results, 1).cpu()
-        elpd, se = float(pointwise.sum()), math.sqrt(len(pointwise) * float(pointwise.var(correction=0)))
+        # A masked row has a log-likelihood of 0 at every draw. It keeps its place, and is no observation.
+        pointwise[(pointwise.abs() <= _ROUNDING) & (within_sample.abs() <= _ROUNDING)] = 0
+        counted = pointwise[pointwise != 0]
+        elpd, se = float(pointwise.sum()), math.sqrt(float((counted - counted.mean()).square().sum()))
         warnings = _warnings(self._shapes, pointwise, pareto_k, self._draws)
         return Loo(self._shapes, elpd, se, float(within_sample.sum()) - elpd, pointwise, pareto_k, warnings)
 
@@ -186,7 +189,7 @@ def _warnings(
     def named(places: torch.Tensor) -> str:
         return ", ".join(_observation_name(shapes, int(place)) for place in places[:_NAMED_OBSERVATIONS])
 
-    warnings, count, limit = [], len(pointwise), trusted_k(draws)
+    warnings, count, limit = [], int(pointwise.count_nonzero()), trusted_k(draws)
     finite = pointwise.isfinite()
     if len(broken := (~finite).nonzero()):
         warnings.append(
@@ -201,7 +204,7 @@ def _warnings(
             f"{named(worst)}; up to {float(pareto_k[worst[0]]):.2f}), so elpd is unreliable, and probably "
             f"too high. {remedy}, or refit without each of them."
         )
-    if count == 1:
+    if len(pointwise) == 1:
         warnings.append(
             "The likelihood has one element, so all the data are left out at once. If it is a sum over "
             "observations, have the model give them unsummed."

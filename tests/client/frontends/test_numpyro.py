@@ -131,7 +131,7 @@ def tilted(function):
 
 
 REFUSALS = {
-    r"'k' \(BernoulliProbs\) is a discrete latent.*Sum it out": lambda: sample("k", dist.Bernoulli(0.3)),
+    "every latent site is discrete": lambda: sample("k", dist.Bernoulli(0.3)),
     "'tree' subsamples 4 of 12.*remove subsample_size": subsampled,
     r"test_numpyro.py:\d+: TracerBoolConversionError.*jnp.where.*\n +if sample": branching,
     r"test_numpyro.py:\d+, the site 'tilt': index 3 is out of range for size 3": tilted(

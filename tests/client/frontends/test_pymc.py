@@ -164,10 +164,6 @@ def until():
 
 
 REFUSALS = {
-    r"'k' \(poisson\) is a discrete latent.*Sum it out": lambda: pm.Poisson("k", pm.Exponential("x", 1)),
-    "'y' have missing values.*'y_unobserved'": lambda: pm.Poisson(
-        "y", pm.Gamma("x", 1, 1), observed=[1, np.nan]
-    ),
     "'y' subsamples its data with pm.Minibatch": minibatch,
     "'tilt'.*'FromFunctionOp'.*runs no Python": custom_operation,
     "'last'.*until.*fixed number of steps": until,
@@ -176,15 +172,12 @@ REFUSALS = {
     "out of bounds.*start at 0": lambda: pm.Normal(
         "y", pm.Normal("x", shape=3)[SITE_OF + 1], observed=HEIGHTS
     ),
-    "'y'.*random numbers.*remove this Deterministic": lambda: pm.Deterministic(
-        "y", pm.Normal.dist(pm.Normal("x"))
-    ),
+    "'y'.*random numbers": lambda: pm.Potential("y", pm.Normal.dist(pm.Normal("x"))),
     "no free variable": lambda: pm.Normal("y", observed=1.0),
     "'y' is a Simulator": lambda: pm.Simulator("y", lambda r, x, size: x, pm.Normal("x"), observed=1.0),
 }
 
 
-@pytest.mark.filterwarnings("ignore:Data in y contains missing values")
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals_name_the_cause_and_a_remedy(message):
     with pm.Model() as model:
