@@ -15,7 +15,7 @@ _RULES = {
     "numbers from 0 up": "exponential halfnormal halfcauchy halfstudentt",
     "numbers between 0 and 1": "beta betaproportion kumaraswamy logitnormal",
     "0 and 1": "bernoulli",
-    "whole numbers from 0 up": "poisson gammapoisson negativebinomial negativebinomial2",
+    "whole numbers from 0 up": "poisson gammapoisson negbinomial negativebinomial negativebinomial2",
     "whole numbers from 0 to the number of trials": "binomial betabinomial",
     "whole numbers from 0 to one less than the number of classes": "categorical orderedlogistic",
 }
@@ -32,6 +32,14 @@ class Observations:
         """A name for `condition`, if the data alone make it fail at some observation."""
         if (holds := _of_data(condition)) is None or holds.shape != self.values.shape or holds.all():
             return None
+        return self._named_check(holds)
+
+    def require_no_negative_count(self, graph: Graph) -> None:
+        """PyMC's own check of that may lie in a branch of the density, where it cannot be told apart."""
+        if self.distribution in ("Poisson", "NegBinomial") and (negative := np.less(self.values, 0)).any():
+            graph.require(self._named_check(~negative), graph.value(~negative))
+
+    def _named_check(self, holds: NDArray[np.bool_]) -> str:
         first, *others = np.argwhere(~holds).tolist()
         family = self.distribution.removesuffix("Probs").removesuffix("Logits")
         rule = _RULE_OF.get(family.lower())

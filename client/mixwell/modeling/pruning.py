@@ -3,6 +3,7 @@
 from collections.abc import Collection, Container, Iterable
 
 from mixwell.modeling.graph import Graph, Value
+from mixwell.modeling.tensors import reads
 
 
 def value_at(graph: Graph, number: int) -> Value:
@@ -24,6 +25,12 @@ def names_read(x: Value) -> set[str]:
     """Of the parameters and the discrete latents on which it depends."""
     nodes = (x.graph._message.nodes[number] for number in ancestors(x.graph, [x.node]))
     return {node.name for node in nodes if node.op in ("parameter", "latent")}
+
+
+def comparable(graph: Graph, names: Collection[str]) -> list[str]:
+    """Those of these values that the graph reports and must agree on. An eigenvector's sign is a free choice."""
+    reported = {x.name: value_at(graph, x.node) for x in graph._message.variables}
+    return [name for name in names if name in reported and not reads(reported[name], "eigenvectors")]
 
 
 def pruned(graph: Graph, parameters: Collection[str]) -> Graph:

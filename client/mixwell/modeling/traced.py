@@ -4,7 +4,7 @@ import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,6 @@ from mixwell.modeling.conditions import and_parts, conjunction, conjuncts
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.observations import Observations, fails_on_data
 from mixwell.modeling.positions import Array, Shape, from_init
-from mixwell.modeling.pruning import value_at
 from mixwell.modeling.symbolic import OwnCheck, SymbolicTarget, SymbolicTrace
 from mixwell.modeling.targets import PendingProbe
 from mixwell.modeling.tensors import Tensor, inputs_of, lift, literal, reads
@@ -190,17 +189,7 @@ def _probe_of(trace: Trace, transport: Transport | None) -> probe.Probe | None:
                 reply = transport.call(draws_pb2.ReadDrawsRequest(id=draws_id, variables=trace.summed))
                 return [x[0].astype(np.int64) for x in transport.arrays(reply.variables).values()]
 
-    made = probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance, draw=draw)
-    message = trace.graph._message
-    # The sign of an eigenvector is each library's own choice.
-    compared = {
-        x.name
-        for x in message.variables
-        if made and x.name in made.variables and not reads(value_at(trace.graph, x.node), "eigenvectors")
-    }
-    return made and replace(
-        made, variables={name: x for name, x in made.variables.items() if name in compared}
-    )
+    return probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance, draw=draw)
 
 
 def _has_nan(array: Array) -> bool:

@@ -12,7 +12,7 @@ from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
 _LOOSE_TOLERANCE = 0.02
-_VARIABLE_TOLERANCE = 1e-5  # at least, since a library may report a value in float32
+_VARIABLE_TOLERANCE = 1e-3  # a derived value may be rounded, or come from a badly conditioned matrix
 _CANCELLATION_TOLERANCE = 0.25  # of a logarithm whose argument has no correct digit left
 _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "

@@ -29,7 +29,7 @@ from mixwell.modeling.discrete.summation import sum_out
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.positions import Array
-from mixwell.modeling.pruning import pruned
+from mixwell.modeling.pruning import comparable, pruned
 from mixwell.modeling.refusals import refusing
 from mixwell.modeling.symbolic import Inputs, SymbolicTrace
 from mixwell.modeling.traced import Trace, TracedModel
@@ -168,7 +168,7 @@ class NumPyroModel(TracedModel):
                 {name: inputs[name] for name in layout},
                 [inputs[name] for name in summed],
                 translated.densities if sites.discrete else jaxpr.outvars[-1:],
-                {name: x for name, x in translated.deterministics.items() if name not in later},
+                {x: translated.deterministics[x] for x in comparable(graph, translated.deterministics)},
                 double,
             )
             examples = {

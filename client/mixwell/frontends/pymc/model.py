@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,7 @@ from mixwell.modeling.graph import Graph, symbolic_graph
 from mixwell.modeling.new_data import checked_copies
 from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.positions import Array, join
-from mixwell.modeling.pruning import pruned
+from mixwell.modeling.pruning import comparable, pruned
 from mixwell.modeling.symbolic import Inputs, SymbolicTrace
 from mixwell.modeling.traced import Trace, TracedModel
 from mixwell.wire.arguments import as_array
@@ -166,6 +167,14 @@ class PyMCModel(TracedModel):
         return program
 
     def _make_trace(self) -> Trace:
+        try:
+            return self._traced()
+        except ModelError as error:
+            if not (cell := _bad_cell(str(error), self._arrays())):
+                raise
+            raise ModelError(f"{error}\nThe pm.Data {cell}; correct or drop that row") from error
+
+    def _traced(self) -> Trace:
         program = self._program_for(data := self._data())
         labels = self._current_labels(fresh=True)
         with in_python(), explaining("the model"):
@@ -181,7 +190,7 @@ class PyMCModel(TracedModel):
         later = tuple(
             x.name for x in self._model.free_RVs + self._model.deterministics if x.name not in reported
         )
-        checked = {name: place for name, place in translated.deterministics.items() if name in reported}
+        checked = {x: translated.deterministics[x] for x in comparable(graph, translated.deterministics)}
         return Trace(
             pruned(graph, layout) if discrete or later else graph,
             layout,
@@ -286,6 +295,18 @@ def _unconstraining(model: Any, given: Iterable[str], start: dict[str, Array]) -
         constrained[rv] = value
         outputs.append(free)
     return inputs, replace_rvs_by_values(outputs, rvs_to_values=constrained)
+
+
+def _bad_cell(problem: str, arrays: Inputs) -> str:
+    """Where the data hold the value of which PyTensor complains. It names no array."""
+    if not (found := re.search(r"index (-?\d+) is out of|(NaN) to integer", problem)):
+        return ""
+    cells = []
+    for name, x in arrays.items():
+        if isinstance(x, np.ndarray) and x.dtype.kind in ("f" if found[2] else "iu"):
+            places = np.argwhere(np.isnan(x) if found[2] else x == int(found[1]))
+            cells += [f"{name}{at or ''} is {found[2] or found[1]}" for at in places[:1].tolist()]
+    return ", as is ".join(cells[:1] + [cell.rpartition(" is ")[0] for cell in cells[1:]])
 
 
 def _as_position(start: dict[str, Array]) -> Array:

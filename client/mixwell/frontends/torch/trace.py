@@ -18,6 +18,7 @@ from mixwell.frontends.torch.recorder import ReadGuard, Recorder, locate
 from mixwell.modeling.graph import Graph, symbolic_graph
 from mixwell.modeling.positions import Array, split
 from mixwell.modeling.probe import EXACT, ROUNDED, Evaluate, Point, Probe, make_probe
+from mixwell.modeling.pruning import comparable
 from mixwell.modeling.refusals import FROM_ZERO, refusing
 from mixwell.modeling.supports import Support
 from mixwell.modeling.symbolic import SymbolicTrace
@@ -120,7 +121,21 @@ def _record_model(
             graph.derived(name, recorder.value(tensor))
     for warning in dict.fromkeys(recorder.flow.warnings):  # in order, each once
         graph.warn(warning)
+    if derived:
+        names = comparable(graph, reported)
+        evaluate = functools.partial(_with_derived, evaluate, derived, params, data, names)
     return evaluate, tolerance
+
+
+def _with_derived(
+    evaluate: Evaluate, derived: Function, params: Supports, data: dict[str, Any], names: list[str], point: Array
+) -> Point | None:
+    result = evaluate(point)
+    with contextlib.suppress(RuntimeError, ValueError):  # as where a matrix has no factor
+        values = _call(derived, _cloned(constrain(params, torch.tensor(point))[0] | data))
+        variables = {name: torch.as_tensor(values[name]).double().numpy(force=True) for name in names}
+        return result and result._replace(variables=variables)
+    return result
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from mixwell.modeling.discrete.walk import (
     Walk,
     no_rule,
     viewed,
+    with_rank,
 )
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.pruning import value_at
@@ -213,14 +214,10 @@ def _same(old: Scope, new: Scope) -> bool:
     return type(old) is type(new)
 
 
-def _aligned(array: Any, rank: int) -> Any:
-    return array.reshape(len(array), *[1] * (rank + 1 - array.ndim), *array.shape[1:])
-
-
 def _masked(scopes: Scope, mask: Any, rank: int) -> Scope:
     if scopes is None or mask.all():
         return scopes
-    return _compact(np.where(_aligned(mask, rank), _aligned(scopes, rank), -1))
+    return _compact(np.where(with_rank(mask, rank), with_rank(scopes, rank), -1))
 
 
 def _union(each: Iterable[Scope], rank: int) -> Scope:
@@ -228,7 +225,7 @@ def _union(each: Iterable[Scope], rank: int) -> Scope:
     given = list({id(x): x for x in each if x is not None}.values())
     if wide := next((x for x in given if isinstance(x, Wide)), None):
         return wide
-    arrays = [_aligned(x, rank) for x in given]
+    arrays = [with_rank(x, rank) for x in given]
     if len(arrays) < 2 or all(np.array_equal(x, arrays[0]) for x in arrays[1:]):
         return arrays[0] if arrays else None
     shape = np.broadcast_shapes(*(x.shape[1:] for x in arrays))

@@ -1,7 +1,7 @@
 """Computes nodes at many settings of the latents at once. lookups.py says what a table is."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,46 +17,23 @@ from mixwell.modeling.discrete.lookups import (
 )
 from mixwell.modeling.discrete.walk import (
     ELEMENTWISE,
+    IN_NUMPY,
     OF_MATRICES,
     REDUCTIONS,
     VIEWS,
     Loop,
     Results,
     Walk,
+    in_numpy,
     no_rule,
     viewed,
+    with_rank,
 )
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.pruning import ancestors, value_at
 from mixwell.modeling.refusals import FROM_ZERO, Unsupported
 from mixwell.modeling.tensors import broadcast, concat, known, lift, literal, move_axis, reads, shrunk, varies
 from mixwell.v1 import graph_pb2
-
-# What indices and conditions are made of. Any other function of known arrays is left to the server.
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in (
-            "add",
-            "abs",
-            "sign",
-            "floor",
-            "minimum",
-            "maximum",
-            "where",
-            "less",
-            "less_equal",
-            "equal",
-        )
-    },
-    **{name: getattr(np, name) for name in ("logical_and", "logical_or", "logical_not")},
-    "neg": np.negative,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "pow": np.power,
-    "stop_gradient": np.asarray,
-}
 
 
 class Tables(Walk):
@@ -118,11 +95,10 @@ class Tables(Walk):
             self.graph.source = outer
 
     def _elementwise(self, op: str, operands: list[Table]) -> Table:
-        rank = max(len(x.shape) for x in operands)
+        rank = max(len(x.shape) for x in operands) - 1
         operands = [_with_rank(x, rank) for x in operands]
-        if op in _IN_NUMPY and all(isinstance(x, np.ndarray) for x in operands):
-            with np.errstate(all="ignore"):
-                return shrunk(_IN_NUMPY[op](*operands)).astype(np.float64, copy=False)
+        if op in IN_NUMPY and all(isinstance(x, np.ndarray) for x in operands):
+            return in_numpy(op, operands)
         if (
             op == "where"
             and isinstance(operands[0], np.ndarray)
@@ -225,14 +201,9 @@ class Tables(Walk):
 
 
 def _with_rank(table: Table, rank: int) -> Table:
-    shape = (table.shape[0], *[1] * (rank - len(table.shape)), *table.shape[1:])
-    if shape == table.shape:
+    if len(table.shape) > rank:
         return table
-    return (
-        Lookup(table.source, table.index.reshape(shape))
-        if isinstance(table, Lookup)
-        else table.reshape(shape)
-    )
+    return Lookup(table.source, with_rank(table.index, rank)) if isinstance(table, Lookup) else with_rank(table, rank)
 
 
 def taken(array: Any, index: Any, axis: int) -> Any:

@@ -1,7 +1,7 @@
 """Follows the latents through a graph, with a result for each node that they reach."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,31 @@ OF_MATRICES = frozenset(
     """matmul cholesky inverse log_abs_det det_sign triangular_solve eigenvalues eigenvectors orthogonal_factor
     matrix_exp discrete_lyapunov""".split()
 )
+# What indices and conditions are made of. Any other function of known arrays is left to the server.
+IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(np, name)
+        for name in (
+            "add",
+            "abs",
+            "sign",
+            "floor",
+            "minimum",
+            "maximum",
+            "where",
+            "less",
+            "less_equal",
+            "equal",
+        )
+    },
+    **{name: getattr(np, name) for name in ("logical_and", "logical_or", "logical_not")},
+    "neg": np.negative,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "stop_gradient": np.asarray,
+}
 Results = dict[int, Any]  # by a node's number; None where no latent reaches it
 
 
@@ -45,6 +70,8 @@ class Walk(ABC):
         self.graph, self.nodes = graph, graph._message.nodes
         self._results, self._entered = dict(given), frozenset(entered)
         self._scans_around: dict[int, frozenset[int]] = {}
+        self._is_constant: dict[int, bool] = {}
+        self._constants: dict[int, Any] = {}
 
     @abstractmethod
     def _apply(self, node: graph_pb2.Node, results: Results) -> Any:
@@ -97,15 +124,34 @@ class Walk(ABC):
         return tuple(self.nodes[number].shape)
 
     def constant(self, number: int) -> NDArray[np.float64] | None:
-        """Data, or a view of them, as a table with one setting."""
-        node = self.nodes[number]
-        if node.op in VIEWS:
-            inner = self.constant(node.inputs[0])
-            return None if inner is None else viewed(inner, self.shape_of(node.inputs[0]), node)
-        if node.op not in ("data", "constant"):
+        """Data, or a simple function of them, as a table with one setting."""
+        for each in ancestors(self.graph, [number], self._is_constant):
+            node = self.nodes[each]
+            is_simple = node.op in IN_NUMPY or node.op in VIEWS or node.op in ("data", "constant")
+            self._is_constant[each] = is_simple and all(self._is_constant[x] for x in node.inputs)
+        if not self._is_constant[number]:
             return None
-        array = self.graph._data[node.name] if node.op == "data" else node.value
-        return shrunk(np.asarray(array, np.float64)[None])
+        for each in ancestors(self.graph, [number], self._constants):
+            node = self.nodes[each]
+            inputs = [self._constants[x] for x in node.inputs]
+            if node.op in VIEWS:
+                self._constants[each] = viewed(inputs[0], self.shape_of(node.inputs[0]), node)
+            elif inputs:
+                self._constants[each] = in_numpy(node.op, [with_rank(x, len(node.shape)) for x in inputs])
+            else:
+                array = self.graph._data[node.name] if node.op == "data" else node.value
+                self._constants[each] = shrunk(np.asarray(array, np.float64)[None])
+        return self._constants[number]
+
+
+def in_numpy(op: str, operands: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
+    with np.errstate(all="ignore"):
+        return shrunk(IN_NUMPY[op](*operands)).astype(np.float64, copy=False)
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """Axes of length 1 are added after the first, until `rank` axes follow it."""
+    return x.reshape((x.shape[0], *[1] * (rank + 1 - x.ndim), *x.shape[1:]))
 
 
 def viewed(x: Tensor, shape: Shape, node: graph_pb2.Node) -> Tensor | None:
