@@ -46,7 +46,10 @@ def switching_regression(rows: int, by_hand: bool) -> Any:
     y = random.normal(slopes[random.integers(3, size=rows)] * x, 0.7)
 
     def model() -> None:
-        shares, slope = sample("shares", dist.Dirichlet(jnp.ones(3))), sample("slope", dist.Normal(slopes, 0.1))
+        shares, slope = (
+            sample("shares", dist.Dirichlet(jnp.ones(3))),
+            sample("slope", dist.Normal(slopes, 0.1)),
+        )
         scale = sample("scale", dist.HalfNormal().expand([3]))
         if by_hand:
             each = dist.Normal(slope * x[:, None], scale).log_prob(y[:, None])
@@ -61,10 +64,15 @@ def switching_regression(rows: int, by_hand: bool) -> Any:
 
 def hidden_markov(rows: int, by_hand: bool) -> Any:
     random, means = np.random.default_rng(2), np.array([-2.0, 0.0, 2.5])
-    y = random.normal(means[np.cumsum((random.random(rows // 4) < 0.2) * random.integers(1, 3, rows // 4)) % 3], 0.7)
+    y = random.normal(
+        means[np.cumsum((random.random(rows // 4) < 0.2) * random.integers(1, 3, rows // 4)) % 3], 0.7
+    )
 
     def model() -> None:
-        moves, mean = sample("moves", dist.Dirichlet(jnp.ones(3)).expand([3])), sample("mean", dist.Normal(means, 0.1))
+        moves, mean = (
+            sample("moves", dist.Dirichlet(jnp.ones(3)).expand([3])),
+            sample("mean", dist.Normal(means, 0.1)),
+        )
         scale = sample("scale", dist.HalfNormal())
 
         def forward(state: Any, each: Any) -> tuple[Any, None]:
@@ -77,7 +85,9 @@ def hidden_markov(rows: int, by_hand: bool) -> Any:
 
         if by_hand:
             each = dist.Normal(mean, scale).log_prob(y[:, None])
-            numpyro.factor("y", jax.nn.logsumexp(jax.lax.scan(forward, jnp.log(moves[0]) + each[0], each[1:])[0]))
+            numpyro.factor(
+                "y", jax.nn.logsumexp(jax.lax.scan(forward, jnp.log(moves[0]) + each[0], each[1:])[0])
+            )
         else:
             scan(step, 0, y)
 
@@ -121,9 +131,11 @@ def main() -> None:
             one, other = (post.summary(list(targets[0].layout)) for post in (ours, theirs))
             z = ((one["mean"] - other["mean"]) / np.hypot(one["mcse_mean"], other["mcse_mean"])).abs().max()
             print(
-                f"{name:21}{rate:9,.0f}/s in {seconds:5.2f} s | by hand {hand_rate:9,.0f}/s in {hand_seconds:5.2f} s"
-                f", z {z:.1f} | {hand_rate / rate:.2f}x the wait, bar {BAR}x: "
-                f"{'met' if hand_rate <= BAR * rate else 'MISSED'} | {latents.size:,} latents in {reading:.2f} s",
+                f"{name:21}{rate:9,.0f}/s in {seconds:5.2f} s | "
+                f"by hand {hand_rate:9,.0f}/s in {hand_seconds:5.2f} s, z {z:.1f} | "
+                f"{hand_rate / rate:.2f}x the wait, bar {BAR}x: "
+                f"{'met' if hand_rate <= BAR * rate else 'MISSED'} | "
+                f"{latents.size:,} latents in {reading:.2f} s",
                 flush=True,
             )
             for *_, post in (side for run in runs for side in run):

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
         "docs/graph.md",
         "docs/sampling.md",
         pytest.param("docs/batches.md", marks=pytest.mark.long),
+        pytest.param("docs/discrete.md", marks=pytest.mark.long),
         pytest.param("docs/hard-posteriors.md", marks=pytest.mark.long),
         pytest.param("docs/mixtures.md", marks=pytest.mark.long),
         "docs/variational.md",

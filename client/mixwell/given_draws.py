@@ -50,7 +50,7 @@ def given_draws(
 
 
 def summary_of(transport: Transport, values: NDArray[Any], columns: int) -> NDArray[np.float64]:
-    """The server's summary of draws (chain, draw, ...). An element with no real, finite draws has a row of NaN."""
+    """The server's summary of draws (chain, draw, ...). It is NaN where they are not real and finite."""
     flat = values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
     table = np.full((flat.shape[2], columns), np.nan)
     usable = np.flatnonzero(np.isfinite(flat).all((0, 1)) & (flat.dtype.kind != "c"))

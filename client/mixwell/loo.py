@@ -34,8 +34,9 @@ class Loo:
 
     def __repr__(self) -> str:
         return (
-            f"<Loo of {np.count_nonzero(self.pointwise):,} observations: elpd {self.elpd:,.2f}, se {self.se:,.2f}, "
-            f"p_eff {self.p_eff:,.2f}, largest k {self.pareto_k.max():.2f}, {len(self.warnings)} warnings>"
+            f"<Loo of {np.count_nonzero(self.pointwise):,} observations: elpd {self.elpd:,.2f}, "
+            f"se {self.se:,.2f}, p_eff {self.p_eff:,.2f}, largest k {self.pareto_k.max():.2f}, "
+            f"{len(self.warnings)} warnings>"
         )
 
 

@@ -171,7 +171,7 @@ class Posterior(Handle, Draws):
         return self
 
     def _add_afterwards(self, progress: bool | None) -> list[str]:
-        """Has the model's library make the values that the server lacks, for new draws. Returns any warning."""
+        """The model's library makes what the server lacks, for any new draws. Returns any warning."""
         afterwards, earlier = self._afterwards, self._added
         if not afterwards.names:
             return []

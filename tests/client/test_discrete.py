@@ -59,7 +59,9 @@ def assert_right(post, y=Y, slack=0.05):
         own = visits[label[..., 2] == value]
         assert abs(own.mean() - (1 + 4 * value)) < 5 * np.sqrt((1 + 4 * value) / len(own))
     summary = post.summary(labels=False)["mean"]
-    np.testing.assert_allclose(summary[["label[2]", "visits"]], [label[..., 2].mean(), visits.mean()], rtol=1e-5)
+    np.testing.assert_allclose(
+        summary[["label[2]", "visits"]], [label[..., 2].mean(), visits.mean()], rtol=1e-5
+    )
 
 
 both = pytest.mark.parametrize("make", [in_pymc, pytest.param(in_numpyro, marks=long)])
@@ -167,7 +169,7 @@ def test_the_probe_refuses_a_wrong_deterministic(mw, make):
     variables = target._trace.graph._message.variables
     (wrong,) = (x for x in variables if x.name == "sum")
     target._trace.graph._message.nodes[wrong.node].op = "reduce_max"
-    with pytest.raises(mx.InvalidArgumentError, match="function gives sum = .* but its graph gives"):
+    with pytest.raises(mx.InvalidArgumentError, match=r"function gives sum = .* but its graph gives"):
         mw.log_density(target, np.zeros((1, 4)))
 
 
@@ -183,7 +185,9 @@ def test_missing_counts_follow_the_data_that_were_fitted(mw):
     pm.set_data({"exposure": 50.0}, model)
     post.extend(1000)
     missing = post["y_unobserved"][..., 0]
-    assert missing.mean() == pytest.approx(3.5, abs=0.12) and missing.var() == pytest.approx(3.5 * 1.25, abs=0.4)
+    assert missing.mean() == pytest.approx(3.5, abs=0.12) and missing.var() == pytest.approx(
+        3.5 * 1.25, abs=0.4
+    )
     assert (post["y"] == np.stack(np.broadcast_arrays(3, missing, 5, 4), -1)).all()
     assert (post["height"] - post["next"]).std() == pytest.approx(0.1, abs=0.01)
 
@@ -218,7 +222,9 @@ REFUSALS = {
     ),
     "bounds of 'x' depend on a discrete latent": bounded_by_a_label,
     "index 2, which is out of range for size 2": lambda: pm.Normal(
-        "y", pm.Normal("mu", shape=(3, 2))[np.arange(3), pm.DiscreteUniform("z", 1, 2, shape=3)], observed=Y[:3]
+        "y",
+        pm.Normal("mu", shape=(3, 2))[np.arange(3), pm.DiscreteUniform("z", 1, 2, shape=3)],
+        observed=Y[:3],
     ),
     "every free variable is discrete": lambda: pm.Normal("y", pm.Bernoulli("z", 0.5), observed=0.3),
 }

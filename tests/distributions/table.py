@@ -19,7 +19,7 @@ INTRODUCTION = """\
 `python -m tests.distributions` makes this page. It builds a small model for every distribution class that
 each library exports, leaving out only abstract bases and second names. The class's parameters depend on
 latents where the library can differentiate them. A continuous class is both a prior and a likelihood, unless
-the library allows only one. A discrete class is a likelihood, since a discrete latent is refused.
+the library allows only one. A discrete class is a likelihood here; [some can be latents too](discrete.md).
 
 A class *works* if Mixwell's compiled value and gradient match the library's own to 1e-8 x (1 + size), in
 float64, at four points, of which one may have no finite density in either. Functions that return one of these

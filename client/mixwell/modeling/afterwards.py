@@ -54,7 +54,7 @@ class Afterwards:
         return {name: x.astype(np.int32) if name in self.integers else x for name, x in values.items()}
 
     def values(self, draws: Arrays, sizes: tuple[int, int], entropy: Iterable[NDArray[Any]]) -> Arrays:
-        """At `draws`, which hold all that it needs. All are (chain, draw, ...). `entropy` decides the seed."""
+        """At `draws`, which hold its needs. All are (chain, draw, ...). `entropy` decides the seed."""
         if not self.names or self.simulate is None:
             return {}
         digest = hashlib.blake2b(b"".join(x.tobytes() for x in entropy), digest_size=8).digest()

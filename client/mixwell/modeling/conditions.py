@@ -51,8 +51,8 @@ def conjuncts(condition: Value) -> list[Value]:
 
 
 def checked_by_element(x: Value) -> Value:
-    """PyMC fails every element of a density if a parameter is invalid in one. With discrete latents, that ties
-    all rows together. So a check that reads them is made for each element, which fails the same sum."""
+    """PyMC fails every element of a density if a parameter is invalid in one. With discrete latents, that
+    ties all rows together. So a check that reads them is made for each element, which fails the same sum."""
     if _op(x) != "where":
         return x
     condition, valid, otherwise = inputs_of(x)

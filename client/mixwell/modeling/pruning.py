@@ -28,7 +28,7 @@ def names_read(x: Value) -> set[str]:
 
 
 def comparable(graph: Graph, names: Collection[str]) -> list[str]:
-    """Those of these values that the graph reports and must agree on. An eigenvector's sign is a free choice."""
+    """The variables among these that a library must agree on. An eigenvector's sign is a free choice."""
     reported = {x.name: value_at(graph, x.node) for x in graph._message.variables}
     return [name for name in names if name in reported and not reads(reported[name], "eigenvectors")]
 

@@ -39,9 +39,7 @@ def frames_of(error: Exception) -> Frames:
 
 
 @contextlib.contextmanager
-def refusing(
-    locate: Callable[[Frames], Place], explain: Callable[[Exception], str]
-) -> Iterator[None]:
+def refusing(locate: Callable[[Frames], Place], explain: Callable[[Exception], str]) -> Iterator[None]:
     """Turns whatever is raised into a refusal.
 
     `explain` words an error of the library or of the user's code.

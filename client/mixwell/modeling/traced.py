@@ -185,7 +185,8 @@ def _probe_of(trace: Trace, transport: Transport | None) -> probe.Probe | None:
         if not trace.summed or transport is None:
             return []
         with transport.sending() as send:
-            with draws_at(transport, send, trace.graph._target_message(send), positions[None]) as draws_id:
+            message = trace.graph._target_message(send)
+            with draws_at(transport, send, message, positions[None]) as draws_id:
                 reply = transport.call(draws_pb2.ReadDrawsRequest(id=draws_id, variables=trace.summed))
                 return [x[0].astype(np.int64) for x in transport.arrays(reply.variables).values()]
 

@@ -78,8 +78,8 @@ class Probe:
                 point, at = divmod(int(errors.argmax()), errors.shape[1])
                 raise InputError(
                     f"at a test point the model's function gives {element_name(name, given.shape[1:], at)} = "
-                    f"{wanted[point, at]:.12g}, but its graph gives {found[point, at]:.12g}. Write that value "
-                    "another way, or leave it out of the model and compute it from the draws"
+                    f"{wanted[point, at]:.12g}, but its graph gives {found[point, at]:.12g}. Write that "
+                    "value another way, or leave it out of the model and compute it from the draws"
                 )
 
     def _library_loses_tails(self, model: Model, values: torch.Tensor, slopes: torch.Tensor) -> bool:

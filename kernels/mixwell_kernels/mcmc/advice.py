@@ -76,7 +76,8 @@ def trial_points(dim: int) -> torch.Tensor:
 
 def varying_rows(model: Model, names: Sequence[str], variables: Sequence[torch.Tensor]) -> torch.Tensor:
     """From their values at `trial_points`. False for elements that may be constant in good draws: those that
-    no position changes, like the zeros of a Cholesky factor, and discrete latents, which the data can settle."""
+    no position changes, like the zeros of a Cholesky factor, and discrete latents, which the data can
+    settle."""
     pairs = zip(names, variables, strict=True)
     variables = [torch.zeros_like(x) if name in model.drawn else x for name, x in pairs]
     values = torch.cat([x.reshape(*x.shape[:2], x.shape[2:].numel()) for x in variables], 2)

@@ -360,7 +360,9 @@ class Draws(Resource):
     def statistic_types(self) -> dict[str, torch.dtype]:
         return {name: x.dtype for name, x in self.statistics(self._statistics[:, :0]).items()}
 
-    def summary(self, check_cancelled: CheckCancelled = lambda: None, skip_on_demand: bool = False) -> tuple[torch.Tensor, list[str]]:
+    def summary(
+        self, check_cancelled: CheckCancelled = lambda: None, skip_on_demand: bool = False
+    ) -> tuple[torch.Tensor, list[str]]:
         """The table of diagnostics.COLUMNS, and every warning. The rows of skipped variables are NaN."""
         table, warnings = self._judged(check_cancelled)
         sizes = {name: node.size for name, node in self.variables.items() if name not in self.on_demand}

@@ -40,8 +40,14 @@ def mixture():
 @in_pymc
 def two_change_points():
     first = pm.DiscreteUniform("first", 1, 4)
-    second, rates, t = pm.DiscreteUniform("second", first, 5), pm.Exponential("rates", 1, shape=3), np.arange(6)
-    pm.Poisson("y", pt.switch(t < first, rates[0], pt.switch(t < second, rates[1], rates[2])), observed=COUNTS)
+    second, rates, t = (
+        pm.DiscreteUniform("second", first, 5),
+        pm.Exponential("rates", 1, shape=3),
+        np.arange(6),
+    )
+    pm.Poisson(
+        "y", pt.switch(t < first, rates[0], pt.switch(t < second, rates[1], rates[2])), observed=COUNTS
+    )
     return {"first": range(1, 5), "second": range(6)}
 
 
@@ -78,7 +84,9 @@ def thinned():
 def latent_classes():
     z = pm.Categorical("z", pm.math.softmax(pm.Normal("b", shape=3) * X[:3, None], axis=-1))
     pm.Bernoulli("y", pm.Beta("theta", 1, 1, shape=(3, 4))[z], observed=ANSWERS)
-    pm.Categorical("grade", pm.Dirichlet("rates", np.ones(4), shape=(3, 3, 4))[z[:, None], np.arange(3)], observed=SEEN)
+    pm.Categorical(
+        "grade", pm.Dirichlet("rates", np.ones(4), shape=(3, 3, 4))[z[:, None], np.arange(3)], observed=SEEN
+    )
     return {"z": range(3)}
 
 
@@ -156,7 +164,9 @@ def chain_in_python():
 def change_point_in_a_recurrence():
     at, memory = pm.DiscreteUniform("at", 0, 3), pm.Beta("memory", 2, 2)
     pushes = pt.switch(np.arange(4) < at, 0.0, pm.Normal("push"))
-    level = pytensor.scan(lambda u, x, m: pt.tanh(m * x + u), pushes, np.float64(0.5), memory, return_updates=False)
+    level = pytensor.scan(
+        lambda u, x, m: pt.tanh(m * x + u), pushes, np.float64(0.5), memory, return_updates=False
+    )
     pm.Normal("y", level, observed=Y)
     return {"at": range(4)}
 
@@ -174,7 +184,9 @@ def switching_regression():
 def annotators():
     confusion = sample("confusion", dist.Dirichlet(jnp.ones(2)).expand([4, 2]))
     with plate("items", 3, dim=-2):
-        truth = sample("truth", dist.Categorical(logits=sample("prior", dist.Normal().expand([3, 1, 2]).to_event(1))))
+        truth = sample(
+            "truth", dist.Categorical(logits=sample("prior", dist.Normal().expand([3, 1, 2]).to_event(1)))
+        )
         with plate("annotators", 4):
             sample("y", dist.Categorical(Vindex(confusion)[jnp.arange(4), truth, :]), obs=ANSWERS)
     return {"truth": range(2)}
@@ -182,7 +194,10 @@ def annotators():
 
 @in_numpyro
 def hidden_markov():
-    moves, rates = sample("moves", dist.Dirichlet(jnp.ones(3)).expand([3])), sample("rates", dist.Gamma(2, 1).expand([3]))
+    moves, rates = (
+        sample("moves", dist.Dirichlet(jnp.ones(3)).expand([3])),
+        sample("rates", dist.Gamma(2, 1).expand([3])),
+    )
 
     def step(state, count):
         state = sample("z", dist.Categorical(moves[state]), infer={"enumerate": "parallel"})
@@ -225,7 +240,10 @@ def capture_and_recapture():
 @in_numpyro
 def ordered_change_points():
     first = sample("first", dist.DiscreteUniform(1, 4))
-    second, rates = sample("second", dist.DiscreteUniform(first, 5)), sample("rates", dist.Exponential().expand([3]))
+    second, rates = (
+        sample("second", dist.DiscreteUniform(first, 5)),
+        sample("rates", dist.Exponential().expand([3])),
+    )
     regime = (jnp.arange(6) >= first).astype(int) + (jnp.arange(6) >= second)
     sample("y", dist.Poisson(rates[regime]), obs=COUNTS)
     return {"first": range(1, 5), "second": range(6)}
@@ -233,9 +251,16 @@ def ordered_change_points():
 
 @in_numpyro
 def sites_and_counts():
-    share, rate, p = sample("share", dist.Uniform()), sample("rate", dist.Gamma(2, 1)), sample("p", dist.Uniform())
+    share, rate, p = (
+        sample("share", dist.Uniform()),
+        sample("rate", dist.Gamma(2, 1)),
+        sample("p", dist.Uniform()),
+    )
     with plate("sites", 3, dim=-2):
-        suitable, animals = sample("suitable", dist.Bernoulli(share)), sample("animals", dist.Binomial(3, share))
+        suitable, animals = (
+            sample("suitable", dist.Bernoulli(share)),
+            sample("animals", dist.Binomial(3, share)),
+        )
         with plate("visits", 3):
             sample("y", dist.Binomial(animals, p), obs=jnp.asarray(SEEN))
             sample("calls", dist.Poisson(rate * suitable), obs=SEEN)

@@ -31,7 +31,7 @@ def combinations(ranges, variables):
 
 
 def assert_sums(target, ranges, log_joint, device):
-    """`log_joint` takes unconstrained parameters and all combinations. Slopes are compared along one direction."""
+    """`log_joint` takes unconstrained parameters and all combinations. One slope is compared."""
     density = density_of(target)
     point, direction = 0.5 * random_points(2, density.dim)
     latents = combinations(ranges, density.model.variables)
@@ -52,7 +52,7 @@ def assert_sums(target, ranges, log_joint, device):
 @pytest.fixture
 def compiling_on(request):
     """The long suite also compiles each model."""
-    return torch.device("cpu") if request.config.getoption("--long") and not __import__("os").environ.get("NOC") else None
+    return torch.device("cpu") if request.config.getoption("--long") else None
 
 
 @pytest.mark.parametrize("name", cases(IN_PYMC))
@@ -63,7 +63,9 @@ def test_pymc(name, compiling_on):
     names = {rv.name: model.rvs_to_values[rv].name for rv in model.free_RVs}
 
     def log_joint(free, latents):
-        each = (free | dict(zip(latents, values, strict=True)) for values in zip(*latents.values(), strict=True))
+        each = (
+            free | dict(zip(latents, values, strict=True)) for values in zip(*latents.values(), strict=True)
+        )
         return [function({names[key]: x for key, x in point.items()}) for point in each]
 
     assert_sums(mx.from_pymc(model), ranges, log_joint, compiling_on)
@@ -79,7 +81,9 @@ def test_numpyro(name, compiling_on):
     @jax.jit
     def energies(free, latents):
         def one(values):
-            return numpyro.infer.util.potential_energy(numpyro.handlers.substitute(model, values), (), {}, free)
+            return numpyro.infer.util.potential_energy(
+                numpyro.handlers.substitute(model, values), (), {}, free
+            )
 
         return jax.vmap(one)(latents)
 

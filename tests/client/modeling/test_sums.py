@@ -19,10 +19,10 @@ POINTS = torch.tensor([[0.7, 0.0], [-0.4, 1.0]], dtype=torch.float64)
 
 
 class Problem:
-    """Each term is `weight * slopes[row, *values] + offsets[row, *values]`, for rows of scopes of elements."""
+    """Each term is `weight * slopes[row, *values] + offsets[row, *values]`, at the values of a row's scope."""
 
     def __init__(self, seed, sizes, scopes, impossible=0.15):
-        """`sizes` has each latent's number of elements and of values. A scope's columns are (latent, elements)."""
+        """`sizes` has each latent's (elements, values), and a scope's columns are (latent, elements)."""
         random, self.sizes, self.terms = np.random.default_rng(seed), sizes, []
         for scope in scopes:
             shape = (len(scope[0][1]), *(sizes[latent][1] for latent, _ in scope))
@@ -40,7 +40,9 @@ class Problem:
             places = graph.value(np.arange(len(slopes)))
             for latent, elements in scope:
                 places = places * self.sizes[latent][1] + latents[latent].take(np.array(elements))
-            graph.term(f"y{number}", (weight * slopes.ravel() + offsets.ravel()).take(places), likelihood=True)
+            graph.term(
+                f"y{number}", (weight * slopes.ravel() + offsets.ravel()).take(places), likelihood=True
+            )
         declared = [DiscreteLatent(f"z{at}", x, 0, self.sizes[at][1] - 1) for at, x in enumerate(latents)]
         assert not sum_out(graph, declared, ["position"])
         return density_of(pruned(graph, ["position"]))
@@ -83,7 +85,11 @@ STRUCTURES = {
 
 def random_structure(seed):
     random = np.random.default_rng(seed)
-    sizes = [(int(random.integers(5, 9)), 2), (int(random.integers(1, 4)), 3), (1, int(random.integers(1, 5)))]
+    sizes = [
+        (int(random.integers(5, 9)), 2),
+        (int(random.integers(1, 4)), 3),
+        (1, int(random.integers(1, 5))),
+    ]
     scopes = [chain(0, 0, sizes[0][0])] * int(random.integers(2))
     for _ in range(random.integers(1, 5)):
         rows, latents = random.integers(1, 7), random.choice(3, random.integers(1, 4), p=[0.6, 0.3, 0.1])
@@ -126,7 +132,9 @@ def test_the_sum_the_draws_and_the_likelihoods_are_exact(name, monkeypatch):
     assert_exact(Problem(0, *STRUCTURES[name]), 4000)
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(x, marks=pytest.mark.long) for x in range(6, 150))])
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.long) for x in range(6, 150))]
+)
 def test_random_structures(seed):
     assert_exact(Problem(seed, *random_structure(seed)), 1000)
 
@@ -139,24 +147,33 @@ def test_compiled_code_has_finite_slopes_beside_impossible_values(name, device):
 
 
 def work(target):
-    return sum(x.size for x in ancestors([target.model.log_density()]) if x.varies and x.op is not Op.BROADCAST)
+    return sum(
+        x.size for x in ancestors([target.model.log_density()]) if x.varies and x.op is not Op.BROADCAST
+    )
 
 
 def test_two_change_points_cost_far_less_than_their_pairs_times_the_rows():
     y, graph = np.random.default_rng(0).normal(size=90), mx.Graph()
     means = graph.parameter("position", mx.real(3))
     a, b = (graph.node("latent", [], (), (), name=name) for name in "ab")
-    graph.term("y", -0.5 * (y - (np.arange(90) < a).where(means[0], (np.arange(90) < b).where(means[1], means[2]))) ** 2)
+    graph.term(
+        "y",
+        -0.5 * (y - (np.arange(90) < a).where(means[0], (np.arange(90) < b).where(means[1], means[2]))) ** 2,
+    )
     sum_out(graph, [DiscreteLatent("a", a, 0, 89), DiscreteLatent("b", b, a, 89)], ["position"])
     target, point = density_of(pruned(graph, ["position"])), np.array([0.3, -0.2, 0.1])
     pairs = itertools.combinations_with_replacement(range(90), 2)
-    exact = special.logsumexp([-0.5 * ((y - np.repeat(point, [i, j - i, 90 - j])) ** 2).sum() for i, j in pairs])
+    exact = special.logsumexp(
+        [-0.5 * ((y - np.repeat(point, [i, j - i, 90 - j])) ** 2).sum() for i, j in pairs]
+    )
     assert float(interpreted(target, torch.tensor(point[None]))[0]) == pytest.approx(exact)
     assert work(target) < 90**3 / 3
 
 
 def test_a_long_chain_has_no_more_nodes_than_a_short_one():
-    counts = [len(Problem(0, [(n, 2)], [chain(0, 0, n), [(0, range(n))]]).density().model.graph) for n in (50, 5000)]
+    counts = [
+        len(Problem(0, [(n, 2)], [chain(0, 0, n), [(0, range(n))]]).density().model.graph) for n in (50, 5000)
+    ]
     assert counts[0] == counts[1]
 
 

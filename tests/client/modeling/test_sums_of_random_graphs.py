@@ -1,4 +1,4 @@
-"""Random functions of discrete latents. The reference has the latents as parameters, and tries every value."""
+"""Random functions of discrete latents. The reference takes them as parameters, and tries all values."""
 
 import itertools
 
@@ -61,7 +61,9 @@ def random_graph(seed, op):
         lambda a: graph.concat([a[1:], any_of()[:1]]),
         lambda a: by_latent(a, (labels + rows[:, 0]).apply("minimum", 5)),
         lambda a: by_latent(a.reshape([24]), shift + data(6, 4) + rows * 3),
-        lambda a: a.reduce(random.choice(["sum", "logsumexp"]), int(random.integers(2)), True).broadcast((6, 4)),
+        lambda a: a.reduce(random.choice(["sum", "logsumexp"]), int(random.integers(2)), True).broadcast(
+            (6, 4)
+        ),
         lambda a: graph.node("cumsum", [a], random.integers(2, size=2).tolist(), (6, 4)),
         lambda a: a.group_sums(random.integers(6, size=6), 6),
         lambda a: (data(6, 6) > 1) * 0.5 @ a,
@@ -81,7 +83,9 @@ def random_graph(seed, op):
     return graph, [DiscreteLatent("shift", shift, 1, 6), DiscreteLatent("labels", labels, 0, 1)]
 
 
-@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(x, marks=pytest.mark.long) for x in range(15, 400))])
+@pytest.mark.parametrize(
+    "seed", [*range(15), *(pytest.param(x, marks=pytest.mark.long) for x in range(15, 400))]
+)
 def test_the_sum_and_the_values_at_a_draw(seed):
     reference, names = density_of(random_graph(seed, "parameter")[0]), ["term 0", "term 1"]
     every = reference.outputs(names, torch.cat([POINT.expand(len(COMBINATIONS), -1), COMBINATIONS], 1))
@@ -89,7 +93,9 @@ def test_the_sum_and_the_values_at_a_draw(seed):
     assert not sum_out(graph, latents, ["x"])
     target = density_of(pruned(graph, ["x"]))
     value, slopes = interpreted(target, POINT[None])
-    torch.testing.assert_close(value[0], (every[0].sum((1, 2)) + every[1]).logsumexp(0), rtol=1e-11, atol=1e-11)
+    torch.testing.assert_close(
+        value[0], (every[0].sum((1, 2)) + every[1]).logsumexp(0), rtol=1e-11, atol=1e-11
+    )
     assert slopes.isfinite().all()
     shift, labels, *found = target.outputs(["shift", "labels", *names], POINT)
     torch.testing.assert_close(found, reference.outputs(names, torch.cat([POINT, shift[None], labels])))

@@ -21,7 +21,9 @@ def with_values(build):
 
 
 def test_random_numbers_are_uniform_independent_and_fixed_by_the_position(real_device):
-    target = with_values(lambda graph, x: {f"u{at}": graph.node("uniform", [x], [at, 5], (5,)) for at in range(2)})
+    target = with_values(
+        lambda graph, x: {f"u{at}": graph.node("uniform", [x], [at, 5], (5,)) for at in range(2)}
+    )
     points = torch.ones(20_000, 3, dtype=torch.float64)
     points[:, 1] += torch.arange(20_000) * 2.0**-23  # neighbours in float32
     values = torch.cat(target.outputs(["u0", "u1"], points.to(real_device)), 1).cpu()

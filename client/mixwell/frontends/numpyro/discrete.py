@@ -33,7 +33,7 @@ class LaterSites:
     """Runs the model at each draw, with its observations as they are. It keeps copies of the data."""
 
     def __init__(self, model: Callable[[], Any], given: Arrays, names: Sequence[str], double: bool) -> None:
-        """`given` has an example of each site that is sampled or summed out. `names` are the sites to report."""
+        """`given` has an example of each site that the server reports, and `names` are those to make."""
         self._double, self._names, self._derived = double, names, set[str]()
 
         def run(bits: Any, *values: Any) -> list[Any]:

@@ -157,7 +157,7 @@ class NumPyroModel(TracedModel):
             later, summed = translated.afterwards, [latent.name for latent in translated.summed]
             if not (layout := {name: shape for name, shape in sites.layout.items() if name not in later}):
                 raise ModelError(
-                    "every latent site is discrete or follows from one, so there is no gradient to follow; give "
+                    "every latent site is discrete or follows from one, so there is no gradient; give "
                     "a continuous parameter a prior, or use NumPyro's infer_discrete"
                 )
             later += sum_out(graph, translated.summed, layout) if summed else []
@@ -245,7 +245,7 @@ class NumPyroModel(TracedModel):
 
 
 def _traced_outputs(model: Callable[[], Any], sites: Sites) -> tuple[Any, list[OutputKey]]:
-    """A jaxpr of the unconstrained latents and the discrete ones. It gives each key, then the whole density."""
+    """A jaxpr of the unconstrained and the discrete latents. It gives each key, then the whole density."""
     keys: list[OutputKey] = []
 
     def outputs(*free: Any) -> list[Any]:

@@ -40,8 +40,8 @@ class Reference:
         deterministics: Mapping[str, Any],
         double: bool,
     ) -> None:
-        """`values` are the constants of `jaxpr`, and what was translated. The next two are among its inputs, and
-        the two after among its outputs. Any other input is a site that is drawn afterwards."""
+        """`values` are the constants of `jaxpr`, and what was translated. The next two are among its inputs,
+        and the two after among its outputs. Any other input is a site that is drawn afterwards."""
         self._parameters, self._latents = list(parameters.values()), latents
         self._densities, self._deterministics, self._double = densities, deterministics, double
         self._layout: dict[str, Shape] = {name: tuple(x.aval.shape) for name, x in parameters.items()}

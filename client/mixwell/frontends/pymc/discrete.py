@@ -70,7 +70,7 @@ class Latents:
         )
         if not latents.sampled:
             raise ModelError(
-                "every free variable is discrete or follows from one, so there is no gradient to follow; give "
+                "every free variable is discrete or follows from one, so there is no gradient; give "
                 "a continuous parameter a prior, or use pm.sample"
             )
         return latents
@@ -103,7 +103,7 @@ def _has_draws(model: Any, rv: Any) -> bool:
 
 
 def range_of(x: Any) -> Range:
-    """Bounds on a discrete random variable. They broadcast to its shape, and are infinite if none are known."""
+    """Bounds on a discrete variable, which broadcast to its shape. They are infinite if none is known."""
     if isinstance(x, Constant):
         return (x.data.min(), x.data.max()) if x.data.size else _UNBOUNDED[::-1]
     if x.owner is None:
@@ -137,7 +137,7 @@ def range_of(x: Any) -> Range:
 
 
 def _range_of_scan(x: Any) -> Range:
-    """Of a chain of categorical or Bernoulli draws. Their ranges follow from shapes, and so hold at every step."""
+    """Of a chain of categorical or Bernoulli draws, whose ranges are the same at every step."""
     op, inputs = x.owner.op, x.owner.inputs
     mappings = op.get_oinp_iinp_iout_oout_mappings()
     (place,) = mappings["inner_out_from_outer_out"][x.index]

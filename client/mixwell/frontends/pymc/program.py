@@ -90,7 +90,7 @@ class Program:
         observed: Mapping[str, Array],
         discrete: Mapping[str, Shape],
     ) -> Translated:
-        """Adds the joint density to `graph`. `discrete` has the shape of each latent that is to be summed out."""
+        """Adds the joint density to `graph`. `discrete` has the shapes of the latents to sum out."""
         translator, result = self._translator(graph), Translated({}, [], {})
         translator.has_latents = bool(discrete)
         parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]

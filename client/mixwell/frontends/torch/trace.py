@@ -128,7 +128,12 @@ def _record_model(
 
 
 def _with_derived(
-    evaluate: Evaluate, derived: Function, params: Supports, data: dict[str, Any], names: list[str], point: Array
+    evaluate: Evaluate,
+    derived: Function,
+    params: Supports,
+    data: dict[str, Any],
+    names: list[str],
+    point: Array,
 ) -> Point | None:
     result = evaluate(point)
     with contextlib.suppress(RuntimeError, ValueError):  # as where a matrix has no factor

@@ -8,6 +8,7 @@ Nothing here knows the library, or needs to be told which latents go with which 
     tables.py        a node's values at those settings, with lookups.py for the values that repeat
     factors.py       the terms of the density, as tables over the few elements that each depends on
     elimination.py   the order in which elements are summed out, many at a time
-    steps.py         the nodes of one such step: its sum, its draws and its marginals; cliques.py gathers its tables
+    steps.py         the nodes of one such step: its sum, its draws and its marginals
+    cliques.py       the tables of a step, from those of the factors
     summation.py     all of it, from a joint graph to one that a server can run
 """

@@ -28,7 +28,7 @@ class _Placement:
 
 
 class Cliques:
-    """Of one form. Their elements lie in *blocks*, and a table has an axis for each block, then one of cliques."""
+    """Their elements lie in *blocks*. A table has an axis for each block, and then one of cliques."""
 
     def __init__(self, elements: Ints, blocks: Sequence[tuple[int, ...]]) -> None:
         """`elements` is (cliques, places), with -1 in a vacant place. Each block lists its places' sizes."""
@@ -46,7 +46,7 @@ class Cliques:
             self._placements.append(_Placement(number, rows[chosen], cliques[chosen], own))
 
     def pieces(self, tables: Sequence[Value]) -> list[Value]:
-        """Values that add up to the cliques' table. Each has length 1 on the axes along which it only repeats."""
+        """Values that broadcast and add up to the cliques' table."""
         together: dict[object, list[_Placement]] = defaultdict(list)
         for each in self._placements:
             if literal(tables[each.factor]) != 0:

@@ -1,8 +1,8 @@
 """Plans the sum by variable elimination, in few steps that each take many elements.
 
-Two elements are *neighbours* if a row of some factor holds both. An element whose neighbours all lie in one such
-row is a *leaf*, and summing it out ties nothing new together. Labels of rows are leaves, then those of their
-groups, and at last a change point. A long chain has only two leaves, so it is summed in a loop instead.
+Two elements are *neighbours* if a row of some factor holds both. An element whose neighbours all lie in one
+such row is a *leaf*, and summing it out ties nothing new together. Labels of rows are leaves, then those of
+their groups, and at last a change point. A long chain has only two leaves, so it is summed in a loop instead.
 """
 
 import math
@@ -85,7 +85,7 @@ class Elimination:
             self._add_step(Leaves(cliques, result))
 
     def _sum_chains(self, neighbours: sparse.csr_array, hubs: Ints) -> None:
-        """Without the hubs, each connected part is a chain. Its levels are the distances from one of its ends."""
+        """Without the hubs, each connected part is a chain, whose levels are the distances from an end."""
         members = np.flatnonzero(self._left & ~hubs)
         inner = neighbours[members][:, members]
         count, chain_of = csgraph.connected_components(inner)
@@ -131,7 +131,7 @@ class Elimination:
         return Factor(elements, tuple(self._latents.sizes[elements[0]].tolist()))
 
     def _take(self, elements: Ints, cliques: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """The unused rows of each factor that hold any of these elements, and the last of those elements' cliques."""
+        """Each factor's unused rows that hold any of these elements, with the last of their cliques."""
         clique_of = np.full(self._count, -1)
         clique_of[elements], self._left[elements] = cliques, False
         for number, rows in list(self._unused.items()):
@@ -148,7 +148,7 @@ class Elimination:
 
 
 def _matrix(rows: Ints, columns: Ints, shape: tuple[int, int]) -> sparse.csr_array:
-    """True at these places, which may repeat. Some releases of SciPy search only graphs with 32-bit indices."""
+    """True at these places. Some releases of SciPy search only graphs with 32-bit indices."""
     places = rows.astype(np.int32), columns.astype(np.int32)
     return sparse.csr_array((np.ones(len(rows), bool), places), shape)
 

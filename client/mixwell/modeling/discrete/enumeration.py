@@ -1,8 +1,8 @@
 """Settings of all latents, among which each of many scopes meets every combination of its own values.
 
-Elements of latents that never share a scope can take their values together. So they are coloured, as the columns
-of a sparse Jacobian are, and only the colours' combinations are enumerated: the labels of a mixture need one
-colour, and the transitions of a chain two, for its even and its odd steps.
+Elements of latents that never share a scope can take their values together. So they are coloured, as the
+columns of a sparse Jacobian are, and only the colours' combinations are enumerated: the labels of a mixture
+need one colour, and the transitions of a chain two, for its even and its odd steps.
 """
 
 import math
@@ -18,7 +18,7 @@ from mixwell.modeling.tensors import shrunk
 
 
 def digits(sizes: tuple[int, ...]) -> Ints:
-    """(len(sizes), combinations): each place's value in each combination, of which the last changes fastest."""
+    """(len(sizes), combinations): each place's value in each combination, in row-major order."""
     return np.array(np.unravel_index(np.arange(math.prod(sizes)), sizes or 1))[: len(sizes)]
 
 
@@ -45,7 +45,7 @@ class Enumeration:
         self.tables = Tables(graph, values.shape[1], given)
 
     def settings(self, elements: Ints, sizes: tuple[int, ...]) -> Ints:
-        """(combinations, rows): the setting at which each row of `elements` has each combination of values."""
+        """(combinations, rows): the setting at which each row of `elements` has each combination."""
         steps = shrunk(strides(self._sizes)[self._colours[elements]])
         return digits(sizes).T @ np.broadcast_to(steps, (len(steps), len(sizes))).T
 

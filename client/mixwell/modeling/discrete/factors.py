@@ -32,7 +32,7 @@ class Addends:
         self._found: dict[int, list[Value] | None] = {}
 
     def of(self, x: Value) -> list[Value] | None:
-        """Values of shape (*x.shape, n) whose last axes add up to `x`. None if their scopes are no narrower."""
+        """Values of shape (*x.shape, n) whose last axes add up to `x`, if their scopes are narrower."""
         if x.node not in self._found:
             width = self._scopes.width(x)
             parts = self._split(x) if width > 1 else None

@@ -60,7 +60,7 @@ class Latents:
         each = f", for each of {rows:,} rows" * (rows > 1)
         tied = f", because {cause} {len(sizes):,} of their elements together" * (len(sizes) > 1)
         return ModelError(
-            f"summing out the discrete {self.named(ids)} takes {count} combinations of values{each}{tied}. The "
-            f"limits are {MAX_COMBINATIONS:,} combinations, and {MAX_TABLE:,} over all rows. Let each term depend "
-            "on few discrete values, narrow their ranges, or use continuous latents in their place"
+            f"summing out the discrete {self.named(ids)} takes {count} combinations of values{each}{tied}. "
+            f"The limits are {MAX_COMBINATIONS:,} combinations, and {MAX_TABLE:,} over all rows. Let each "
+            "term depend on few discrete values, narrow their ranges, or use continuous latents instead"
         )

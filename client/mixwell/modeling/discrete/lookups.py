@@ -1,7 +1,7 @@
 """Tables in which few distinct values repeat, as the rate before and after a change point does.
 
-A *table* holds a node's values at each setting of the latents, along a new first axis. Any axis along which it
-only repeats may have length 1. It is a known array, a graph value, or a `Lookup`.
+A *table* holds a node's values at each setting of the latents, along a new first axis. Any axis along which
+it only repeats may have length 1. It is a known array, a graph value, or a `Lookup`.
 """
 
 import functools
@@ -64,7 +64,7 @@ def _factorized(array: NDArray[Any]) -> tuple[Ints, NDArray[Any]]:
 
 
 def distinct(columns: Sequence[Ints]) -> tuple[Ints, Ints]:
-    """Of the tuples of these arrays, which broadcast together: a flat place of each, and each element's tuple."""
+    """The arrays broadcast to tuples. Gives a flat place of each distinct one, and each element's code."""
     codes = np.zeros((), np.int64)
     for column in sorted({id(x): x for x in columns if x.size > 1}.values(), key=np.size):
         keys = codes * (int(column.max()) + 2) + column  # a column may hold -1
@@ -97,7 +97,9 @@ def apply_once_each(graph: Graph, op: str, operands: Sequence[Table]) -> Lookup 
     if not any(map(repeats, operands)) or any(isinstance(x, Value) and x.size > most for x in operands):
         return None
     sources, indices = map(list, zip(*map(_coded, operands), strict=True))
-    if op == "where" and isinstance(operands[0], np.ndarray):  # the branch that is not taken makes no tuple distinct
+    if op == "where" and isinstance(
+        operands[0], np.ndarray
+    ):  # the branch that is not taken makes no tuple distinct
         indices[1:] = np.where(operands[0], indices[1], 0), np.where(operands[0], 0, indices[2])
     places, codes = distinct(indices)
     if len(places) > most:

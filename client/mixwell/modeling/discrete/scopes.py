@@ -1,7 +1,7 @@
 """Finds the *scope* of each element of a node: the elements of discrete latents on which it may depend.
 
-A node's scopes are an array of ids, (width, *shape), decreasing along the first axis and padded with -1. An axis
-along which they only repeat may have length 1. A scope may hold more than is needed, and never less.
+A node's scopes are an array of ids, (width, *shape), decreasing along the first axis and padded with -1. An
+axis along which they only repeat may have length 1. A scope may hold more than is needed, and never less.
 """
 
 import math

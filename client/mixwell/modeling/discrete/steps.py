@@ -1,4 +1,4 @@
-"""The two kinds of step that sum elements out. Each leaves a factor over the elements that they were tied to."""
+"""The two kinds of step that sum elements out. Each leaves a factor over their neighbours."""
 
 import math
 from abc import ABC, abstractmethod
@@ -38,12 +38,12 @@ class Sum(ABC):
 
     @abstractmethod
     def marginals(self, given: Value) -> Marginals:
-        """Of the factors that the step used up. `given` has the log probabilities of the one that it leaves."""
+        """Log probabilities of the factors that it used up, from those of the one that it leaves."""
 
 
 @dataclass(frozen=True, eq=False)
 class Leaves:
-    """Elements that are not tied to each other. A clique has two blocks: an element's neighbours, and itself."""
+    """Elements of which no two are neighbours. A clique's blocks are one's neighbours, and itself."""
 
     cliques: Cliques
     result: Factor
@@ -70,8 +70,8 @@ class _LeafSum(Sum):
 class Chains:
     """Sequences of *levels*, side by side. A level's elements are tied only to the next level and to *hubs*.
 
-    The blocks of `first` are the hubs and the first level. Those of `later` are the hubs, a level and the next, for
-    each step and then each chain. A level has the same places in all chains, so some are vacant.
+    The blocks of `first` are the hubs and the first level. Those of `later` are the hubs, a level and the
+    next, for each step and then each chain. A level has the same places in all chains, so some are vacant.
     """
 
     first: Cliques
@@ -121,14 +121,14 @@ class _ChainSum(Sum):
         return [arrived.reshape((self._shape[0], arrived.shape[2], self._shape[2]))], [peak, state]
 
     def _pairs(self) -> Value:
-        """The log weights of a level and the next, from all that comes before: (steps, hubs, level, next, chains)."""
+        """Log weights from all that comes before, (steps, hubs, a level, the next, chains)."""
         hubs, states, count = self._shape
         return added([_new_axis(self._earlier, 3), *self._fixed, *self._series]).broadcast(
             (self._steps, hubs, states, states, count)
         )
 
     def draw(self, given: Value | None, uniform: Uniform) -> Drawn:
-        """Backward sampling. A level is drawn for each value of the next, so that the loop only has to choose."""
+        """Backward sampling. A level is drawn for each value of the next, and the loop only chooses."""
         _, states, count = self._shape
         weights = _chosen(self._last, given)
         last = _drawn(weights, uniform((count,)))
@@ -177,7 +177,7 @@ def _new_axis(x: Value, axis: int) -> Value:
 
 
 def _chosen(table: Value, indices: Value | None) -> Value:
-    """For each element of the other axes, the entry along the first axis that `indices` names. They broadcast."""
+    """For each element of the other axes, the entry along the first axis that `indices` names."""
     rest = table.shape[1:]
     if indices is None:
         return table.reshape(rest)

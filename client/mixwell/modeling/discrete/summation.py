@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,14 +29,14 @@ from mixwell.modeling.tensors import Tensor, concat, known, lift, reads, shrunk
 from mixwell.v1 import graph_pb2
 
 _LARGEST_VALUE = 1 << 24  # beyond it, float32 skips whole numbers
-# A log density that stands for -inf where one observation is divided out again. Float64 keeps 10 digits beside it.
+# Stands for -inf where an observation is to be divided out again. Float64 keeps 10 decimals beside it.
 _IMPOSSIBLE = -1e6
 _MOST_POINTWISE = 256  # combinations of one observation, for its likelihood to be summed over them
 
 
 @dataclass(frozen=True)
 class DiscreteLatent:
-    """`value` is its "latent" node. The bounds broadcast to its shape, and may depend on earlier such latents."""
+    """`value` is its "latent" node. The bounds broadcast to it, and may read earlier such latents."""
 
     name: str
     value: Value
@@ -90,13 +90,13 @@ class _Summation:
             )
         if not np.isfinite(low).all() or not np.isfinite(high).all():
             raise ModelError(
-                f"the discrete latent {name!r} has no fixed, finite range, and the observations depend on it, so "
-                "it cannot be summed out. Give it one, with a DiscreteUniform, a Categorical or pm.Truncated"
+                f"the discrete latent {name!r} has no fixed, finite range, and the observations depend on "
+                "it, so it cannot be summed out. Give it one, with a DiscreteUniform or pm.Truncated"
             )
         if (low > high).any() or max(np.abs(low).max(), np.abs(high).max()) > _LARGEST_VALUE:
             raise ModelError(
-                f"the discrete latent {name!r} has values from {low.min():.0f} to {high.max():.0f}; each of its "
-                f"elements needs at least one, and all must be within {_LARGEST_VALUE:,} of zero"
+                f"the discrete latent {name!r} has values from {low.min():.0f} to {high.max():.0f}; each "
+                f"of its elements needs at least one, and all must be within {_LARGEST_VALUE:,} of 0"
             )
         low, high = (shrunk(np.broadcast_to(x, value.shape)).astype(np.int64) for x in (low, high))
         self._scopes.add(latent := self._latents.add(name, value, low, high))
@@ -110,7 +110,7 @@ class _Summation:
             if not known(below) and not known(above):
                 self._graph.require(f"the range of {name}", below <= above)
 
-    def _extreme(self, bound: Tensor, reduce: object) -> Tensor:
+    def _extreme(self, bound: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
         """Over all values of the earlier latents. NaN if it depends on anything else."""
         if known(bound):
             return np.asarray(bound, np.float64)
@@ -119,7 +119,7 @@ class _Summation:
                 bound
             )
             if isinstance(table, np.ndarray):
-                return reduce(table, 0)  # type: ignore[operator]
+                return reduce(table, 0)
         return np.array(math.nan)
 
     def take_terms(self) -> None:
@@ -168,8 +168,8 @@ class _Summation:
     def add_likelihoods(self) -> None:
         """Leaving an observation out needs p(y[i] | the others, position) = 1 / E[1 / p(y[i] | latents)].
 
-        That expectation is under the latents' conditional, and misses whatever y[i] rules out. So here nothing is
-        impossible, and only very unlikely.
+        That expectation is under the latents' conditional, and misses whatever y[i] rules out. So here
+        nothing is impossible, and only very unlikely.
         """
         if not self._whole:
             return
@@ -222,7 +222,7 @@ class _Summation:
         return lost
 
     def _draw(self) -> tuple[Value, Value]:
-        """The index of each element's value, and the log probability of them all. The last step draws first."""
+        """The index of each element's value, and their log probability. The last step draws first."""
         drawn: list[Value] = []
         logs, places = [], np.zeros(len(self._latents.sizes) + 1, np.int64)  # the last is for vacant places
         for step, each in zip(self._plan.steps[::-1], self._sums[::-1], strict=True):
@@ -240,8 +240,8 @@ class _Summation:
 
 
 def _guarded(x: Value) -> Value:
-    """An impossible value of a latent has no weight, and often an infinite slope. Behind a `where`, the server's
-    gradient takes their product for 0."""
+    """An impossible value of a latent has no weight, and often an infinite slope. Behind a `where`, the
+    server's gradient takes their product for 0."""
     return x.apply("equal", -math.inf).where(-math.inf, x)
 
 

@@ -203,7 +203,11 @@ class Tables(Walk):
 def _with_rank(table: Table, rank: int) -> Table:
     if len(table.shape) > rank:
         return table
-    return Lookup(table.source, with_rank(table.index, rank)) if isinstance(table, Lookup) else with_rank(table, rank)
+    return (
+        Lookup(table.source, with_rank(table.index, rank))
+        if isinstance(table, Lookup)
+        else with_rank(table, rank)
+    )
 
 
 def taken(array: Any, index: Any, axis: int) -> Any:

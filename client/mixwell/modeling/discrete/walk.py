@@ -26,8 +26,8 @@ VIEWS = frozenset(["broadcast", "reshape", "transpose", "slice"])
 REDUCTIONS = frozenset(["sum", "reduce_max", "logsumexp"])
 # Each input has its matrices in the last two axes, and all have the same axes before those.
 OF_MATRICES = frozenset(
-    """matmul cholesky inverse log_abs_det det_sign triangular_solve eigenvalues eigenvectors orthogonal_factor
-    matrix_exp discrete_lyapunov""".split()
+    """matmul cholesky inverse log_abs_det det_sign triangular_solve eigenvalues eigenvectors
+    orthogonal_factor matrix_exp discrete_lyapunov""".split()
 )
 # What indices and conditions are made of. Any other function of known arrays is left to the server.
 IN_NUMPY: dict[str, Callable[..., Any]] = {

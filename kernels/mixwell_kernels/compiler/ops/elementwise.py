@@ -61,7 +61,9 @@ class Elementwise(TensorOperation):
         return self.backward(g, out, *inputs) if self.backward else [None] * len(inputs)
 
     def masked(self, parts: Parts, g: Node, out: Node, fold: Fold) -> Parts:
-        is_scaling = self.op is Op.MUL and any(x.literal is not None and math.isfinite(x.literal) for x in out.inputs)
+        is_scaling = self.op is Op.MUL and any(
+            x.literal is not None and math.isfinite(x.literal) for x in out.inputs
+        )
         return parts if self.finite_slopes or is_scaling else [part and g.where(part, 0.0) for part in parts]
 
     def element(self, lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
