@@ -13,7 +13,7 @@ from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
 _LOOSE_TOLERANCE = 0.02
-_VARIABLE_TOLERANCE = 1e-5  # at least, since a library may report a value in float32
+_VARIABLE_TOLERANCE = 1e-3  # a derived value may be rounded, or come from a badly conditioned matrix
 _CANCELLATION_TOLERANCE = 0.25  # of a logarithm whose argument has no correct digit left
 _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "
@@ -80,8 +80,8 @@ class Probe:
                 point, at = divmod(int(errors.argmax()), errors.shape[1])
                 raise InputError(
                     f"at a test point the model's function gives {element_name(name, given.shape[1:], at)} = "
-                    f"{wanted[point, at]:.12g}, but its graph gives {found[point, at]:.12g}. Write that value "
-                    "another way, or leave it out of the model and compute it from the draws"
+                    f"{wanted[point, at]:.12g}, but its graph gives {found[point, at]:.12g}. Write that "
+                    "value another way, or leave it out of the model and compute it from the draws"
                 )
 
     def _library_loses_tails(self, model: Model, values: torch.Tensor, slopes: torch.Tensor) -> bool:

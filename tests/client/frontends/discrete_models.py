@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+import pytest
 from numpyro import plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.ops.indexing import Vindex
@@ -137,6 +138,15 @@ def chain_in_a_scan():
         return pytensor.scan(step, None, pt.constant(0, dtype="int64"), [moves], n_steps=7, strict=True)[0]
 
     z = pm.CustomDist("z", pm.Dirichlet("moves", np.ones(2), shape=(2, 2)), dist=markov, dtype="int64")
+    pm.Poisson("y", pm.Gamma("rates", 2, 1, shape=2)[z], observed=[*COUNTS, 4])
+    return {"z": range(2)}
+
+
+@in_pymc
+def chain_of_pymc_extras():
+    chain = pytest.importorskip("pymc_extras.distributions").DiscreteMarkovChain
+    moves = pm.Dirichlet("moves", np.ones(2), shape=(2, 2))
+    z = chain("z", P=moves, init_dist=pm.Categorical.dist([0.3, 0.7]), shape=7)
     pm.Poisson("y", pm.Gamma("rates", 2, 1, shape=2)[z], observed=[*COUNTS, 4])
     return {"z": range(2)}
 

@@ -1,5 +1,7 @@
 """A refusal of data names the cell."""
 
+import re
+
 import numpy as np
 import pandas
 import pytest
@@ -50,6 +52,25 @@ def in_numpyro(name):
 @pytest.mark.parametrize("name", CASES)
 def test_an_observation_outside_the_support_is_named(make, name):
     assert CASES[name][3] in density_of(make(name)).model.explain(torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"counts": [0, 4, -99]}, r"y\[2\] = -99 is in the support of Poisson"),
+        ({"counts": [0, np.nan, 2]}, r"pm.Data counts\[1\] is NaN"),
+        ({"group": [1, 2, 0]}, r"pm.Data group\[1\] is 2"),
+    ],
+)
+def test_a_bad_cell_of_a_pm_data_is_named(data, message):
+    with pm.Model() as model:
+        rate = pm.LogNormal("rate", shape=2)[pm.Data("group", np.array([0, 1, 0]))]
+        pm.Poisson("y", rate, observed=pm.Data("counts", np.ones(3)))
+    try:
+        cause = density_of(mx.from_pymc(model).with_data(**data)).model.explain(torch.zeros(2))
+    except mx.ModelError as error:
+        cause = str(error)
+    assert re.search(message, cause)
 
 
 @pytest.mark.long

@@ -31,7 +31,7 @@ def combinations(ranges, variables):
 
 
 def assert_sums(target, ranges, log_joint, device):
-    """`log_joint` takes unconstrained parameters and all combinations. Slopes are compared along one direction."""
+    """`log_joint` takes unconstrained parameters and all combinations. One slope is compared."""
     density = density_of(target)
     point, direction = 0.5 * random_points(2, density.dim)
     latents = combinations(ranges, density.model.variables)
@@ -52,7 +52,7 @@ def assert_sums(target, ranges, log_joint, device):
 @pytest.fixture
 def compiling_on(request):
     """The long suite also compiles each model."""
-    return torch.device("cpu") if request.config.getoption("--long") and not __import__("os").environ.get("NOC") else None
+    return torch.device("cpu") if request.config.getoption("--long") else None
 
 
 @pytest.mark.parametrize("name", cases(IN_PYMC))

@@ -19,10 +19,10 @@ POINTS = torch.tensor([[0.7, 0.0], [-0.4, 1.0]], dtype=torch.float64)
 
 
 class Problem:
-    """Each term is `weight * slopes[row, *values] + offsets[row, *values]`, for rows of scopes of elements."""
+    """Each term is `weight * slopes[row, *values] + offsets[row, *values]`, at the values of a row's scope."""
 
     def __init__(self, seed, sizes, scopes, impossible=0.15):
-        """`sizes` has each latent's number of elements and of values. A scope's columns are (latent, elements)."""
+        """`sizes` has each latent's (elements, values), and a scope's columns are (latent, elements)."""
         random, self.sizes, self.terms = np.random.default_rng(seed), sizes, []
         for scope in scopes:
             shape = (len(scope[0][1]), *(sizes[latent][1] for latent, _ in scope))

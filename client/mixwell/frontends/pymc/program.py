@@ -90,7 +90,7 @@ class Program:
         observed: Mapping[str, Array],
         discrete: Mapping[str, Shape],
     ) -> Translated:
-        """Adds the joint density to `graph`. `discrete` has the shape of each latent that is to be summed out."""
+        """Adds the joint density to `graph`. `discrete` has the shapes of the latents to sum out."""
         translator, result = self._translator(graph), Translated({}, [], {})
         translator.has_latents = bool(discrete)
         parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]
@@ -101,7 +101,9 @@ class Program:
             with explaining(f"the variable {variable.name!r}"):
                 term = lift(graph, translator.compute(next(outputs), values))
             role = _ROLES[variable in self._model.observed_RVs]
-            add_term(graph, variable.name, term, role, _observations(variable, observed))
+            if cells := _observations(variable, observed):
+                cells.require_no_negative_count(graph)
+            add_term(graph, variable.name, term, role, cells)
         for place, variable in enumerate(self._reported, len(self._terms)):
             terms = len(graph._message.terms)
             with explaining(f"the variable {variable.name!r}"):
