@@ -29,7 +29,7 @@ from mixwell.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from mixwell.frontends import Model, from_numpyro, from_pymc, scan
+from mixwell.frontends import Model, from_numpyro, from_pymc, ode, scan
 from mixwell.loading import load
 from mixwell.loo import Loo
 from mixwell.modeling.graph import Graph
@@ -102,6 +102,7 @@ __all__ = [
     "from_pymc",
     "interval",
     "load",
+    "ode",
     "ordered",
     "positive",
     "positive_ordered",

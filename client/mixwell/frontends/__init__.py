@@ -1,6 +1,7 @@
 """A user's own model, written with torch, PyMC or NumPyro. A library is imported only when it is used."""
 
 import importlib.util
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell.export import import_extra
 from mixwell.modeling.new_data import checked_copies
+from mixwell.modeling.ode import DEFAULT_MAX_STEPS
 from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.probe import encode_probe, with_probe
 from mixwell.modeling.supports import Support, unconstrain_all
@@ -139,6 +141,34 @@ def scan(
     from mixwell.frontends.torch import loops
 
     return loops.scan(step, init, xs, length, reverse)
+
+
+def ode(
+    flow: Callable[..., Any],
+    y0: Any,
+    times: Any,
+    *args: Any,
+    t0: Any = 0,
+    rtol: float = 1e-6,
+    atol: float = 1e-6,
+    stiff: bool = False,
+    max_steps: int = DEFAULT_MAX_STEPS,
+    max_step: float = math.inf,
+) -> Any:
+    """For a Model's function: the states at `times`, where dy/dt = flow(t, y, *args) and y(t0) = y0.
+
+    The result has shape (times, *y0.shape). Parts of the state that do not meet, as those of different
+    subjects, are solved side by side. `stiff` chooses an implicit method in place of Dormand-Prince. Where a
+    solve fails, or takes more than `max_steps` steps, the density is zero. `max_step` bounds a step's length.
+    Outside a model SciPy solves it, with no gradient.
+    """
+    _require_torch()
+    if importlib.util.find_spec("scipy") is None:
+        raise PreconditionError("mixwell.ode checks its solution against SciPy's; run `pip install scipy`")
+    from mixwell.frontends.torch.ode import solve
+
+    settings = {"rtol": rtol, "atol": atol, "stiff": stiff, "max_steps": max_steps, "max_step": max_step}
+    return solve(flow, y0, times, args, t0, settings)
 
 
 def _require_torch() -> None:

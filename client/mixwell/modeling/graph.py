@@ -321,9 +321,8 @@ class Graph(SymbolicTarget):
                 f"scan has sequences of shapes {[x.shape for x in sequences]} and length={length}; it needs "
                 "one number of steps, from their first axes or from `length`"
             )
-        number, source = self._scans, self.source
+        number, source = self.new_scan_number(), self.source
         earlier_terms = len(self._message.terms)
-        self._scans += 1
         carries = [self.node("carry", [x], (number, place), x.shape) for place, x in enumerate(starts)]
         entries = [self.node("step", [x], [number], x.shape[1:]) for x in sequences]
         following, outputs = ([self.value(x) for x in part] for part in step(list(carries), entries))
@@ -348,6 +347,11 @@ class Graph(SymbolicTarget):
         for term, result in zip(terms, results[len(carries) + len(outputs) :], strict=True):
             term.node = result.node
         return results[: len(carries)], results[len(carries) : len(carries) + len(outputs)]
+
+    def new_scan_number(self) -> int:
+        """For a scan, or for the flow of a differential equation."""
+        self._scans += 1
+        return self._scans - 1
 
     @staticmethod
     def common_shape(op: str, shapes: list[Shape]) -> Shape:

@@ -81,7 +81,7 @@ class PaddedGraph:
         scans = frozenset[int]().union(*(self._open_scans[x] for x in node.inputs))
         if node.op in ("carry", "step"):
             return scans | {node.attributes[0].offset}
-        return scans - {node.attributes[0].offset} if node.op == "scan" else scans
+        return scans - {node.attributes[0].offset} if node.op in ("scan", "ode") else scans
 
     def _build(self, node: TemplateNode) -> Value:
         if not node.inputs:
@@ -233,6 +233,16 @@ class PaddedGraph:
             return self._same(node)
         return self._same(node, [self._masked(x, 0.0) for x in node.inputs])
 
+    def _ode(self, node: TemplateNode, state: TemplateNode) -> Value:
+        """Times that repeat the last give states that repeat the last."""
+        if state.row_axis is not None or any(self._nodes[x].row_axis is not None for x in self._flow(node)):
+            raise NotPaddable("the state or the flow of a differential equation has an axis of rows")
+        return self._same(node)
+
+    def _flow(self, node: TemplateNode) -> list[int]:
+        number = node.attributes[0].offset
+        return [at for at, scans in enumerate(self._open_scans) if number in scans]
+
     def _scan(self, node: TemplateNode) -> Value:
         """Over rows, the carries stop one step early, so each step in the padding repeats the last true one.
 
@@ -274,6 +284,7 @@ _RULES: dict[str, Callable[[PaddedGraph, TemplateNode, TemplateNode], Value]] = 
     "scatter": PaddedGraph._scatter,
     "cumsum": PaddedGraph._cumsum,
     "matmul": PaddedGraph._matmul,
+    "ode": PaddedGraph._ode,
 }
 
 

@@ -21,6 +21,7 @@ from mixwell_kernels.compiler.graph.interpret import Interpreter
 from mixwell_kernels.compiler.graph.model import Model, Term, element_name
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Graph, Node, ancestors
 from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.compiler.graph.system import System, systems_in
 from mixwell_kernels.compiler.lowering.lower import Lowered, lower
 from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE
 from mixwell_kernels.compiler.rewrites import rewritten

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from mixwell_kernels.checks import check_range, check_shape
-from mixwell_kernels.compiler import Model, gradients
+from mixwell_kernels.compiler import Model, System, gradients
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.errors import InputError
 
@@ -17,6 +17,13 @@ _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "
     "tensor operations; write it with tensor operations alone"
 )
+_SOLVER_REMEDY = (
+    ". Or the two solvers of its differential equation differ: tighten rtol and atol, and if the flow has short "
+    "pulses, bound the length of a step"
+)
+# A solver's tolerances hold for one step. Its errors add up over the steps, and the likelihood magnifies them.
+_SOLVER_ERROR_GROWTH = 1000
+_MAX_SOLVER_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Probe:
     values: torch.Tensor
     gradients: torch.Tensor  # entries that are not finite are not compared
     tolerance: float
+    loose_tolerance: float = _LOOSE_TOLERANCE  # at all points but the best
 
     def verify(self, density: Density) -> None:
         target = density.target
@@ -34,9 +42,28 @@ class Probe:
         check_shape("the probe's gradients", self.gradients, *self.positions.shape)
         model = target.model
         values, slopes = (result.cpu() for result in density.evaluate(self.positions))
-        difference = self._difference(model, values, slopes)
-        if difference and not self._library_loses_tails(model, values, slopes):
-            raise InputError(f"at a test point the model's function {difference}. {_REMEDY}")
+        probe, remedy = self, _REMEDY + _SOLVER_REMEDY * bool(target.systems)
+        if target.systems:
+            probe, kept = self._allowing_for_solvers(target.systems, values)
+            values, slopes = values[kept], slopes[kept]
+            if not values.isfinite().any() and (failed := model.failed_requirement(probe.positions)):
+                remedy = f"There {failed} fails"
+        difference = probe._difference(model, values, slopes)
+        if difference and not probe._library_loses_tails(model, values, slopes):
+            raise InputError(f"at a test point the model's function {difference}. {remedy}")
+
+    def _allowing_for_solvers(
+        self, systems: list[System], values: torch.Tensor
+    ) -> tuple["Probe", torch.Tensor]:
+        """Also which points it keeps. Two solvers give up at different points, so those are left out."""
+        error = _SOLVER_ERROR_GROWTH * max(max(x.solver.rtol, x.solver.atol) for x in systems)
+        tolerance = max(self.tolerance, min(error, _MAX_SOLVER_TOLERANCE))
+        kept = values.isfinite() & self.values.isfinite()
+        kept |= ~kept.any()
+        # Libraries miss the slope in the time at which a flow jumps.
+        slopes = self.gradients * (math.nan if any(x.has_moving_breaks for x in systems) else 1)
+        loose = max(self.loose_tolerance, 10 * tolerance)
+        return Probe(self.positions[kept], self.values[kept], slopes[kept], tolerance, loose), kept
 
     def _library_loses_tails(self, model: Model, values: torch.Tensor, slopes: torch.Tensor) -> bool:
         """Whether the rewrite for stable tails accounts for a difference.
@@ -67,7 +94,7 @@ class Probe:
         # Where a model saturates, as a probit does, two libraries round differently. So one point must
         # agree closely, and the others roughly.
         exact = compared & (torch.maximum(value_errors, slope_errors.amax(1)) <= self.tolerance)
-        wrong = compared & (value_errors > _LOOSE_TOLERANCE if exact.any() else ~exact)
+        wrong = compared & (value_errors > self.loose_tolerance if exact.any() else ~exact)
         if not wrong.any():
             return None
         point = int(wrong.nonzero()[0])

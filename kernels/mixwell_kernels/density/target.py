@@ -47,6 +47,11 @@ class Target:
         lowered = compiler.lower(self.model, *compiler.rewritten(self.model))
         return lowered, compiler.schedule([lowered.value, lowered.violations, lowered.stored_gradient])
 
+    @functools.cached_property
+    def systems(self) -> list[compiler.System]:
+        """Of the differential equations that a gradient solves."""
+        return compiler.systems_in(term.node for term in self.model.terms)
+
     def code(self, team: int, gpu: bool, scratch_limit: int | None = None) -> DensityCode:
         """`scratch_limit` is in reals. What does not fit goes to the workspace."""
         if (key := (team, gpu, scratch_limit)) not in self._codes:

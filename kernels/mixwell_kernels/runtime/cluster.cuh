@@ -4,7 +4,7 @@
 #include "runtime/team.cuh"
 
 struct ClusterTeam {
-  static constexpr int THREADS = TEAM / CLUSTER;
+  static constexpr int size = TEAM, THREADS = TEAM / CLUSTER;
   using Block = mw::Team<THREADS>;
   using Add = Block::Add;
   using Larger = Block::Larger;

@@ -18,6 +18,7 @@ from mixwell_kernels.compiler.lowering.scalars import (
     INTEGERS,
     TUNED_VALUES,
     Expr,
+    FailureCount,
     Grouping,
     Kind,
     Operand,
@@ -99,6 +100,7 @@ class _Writer:
         self._lines, self._depth = [_DENSITY], 2
         self._memory = Memory(sizes)
         self._headers = {f"compiler/ops/{name}.cuh" for name in _HEADERS}
+        self._definitions: list[str] = []  # that routines need
         self._in_scan = False
         self._row_length = 0  # of the matrices that the loop being written takes a row at a time
         self._called: set[Op] = set()  # operations that have a function, where an unrolled loop has many
@@ -131,7 +133,8 @@ class _Writer:
         self._tables.finish()
         self._memory.place(scratch_limit)
         includes = [f'#include "{header}"' for header in sorted(self._headers)]
-        text = "\n".join([*includes, "", *map(_function, sorted(self._called)), *self._lines, "  }", "};"])
+        functions = map(_function, sorted(self._called))
+        text = "\n".join([*includes, "", *functions, *self._definitions, *self._lines, "  }", "};"])
         return Source(self._sizes.filled_in(text), self._memory, self._tables)
 
     def _line(self, text: str) -> None:
@@ -239,11 +242,15 @@ class _Writer:
         elif expr.op is Kind.ROUTINE:
             routine = expr.detail
             self._headers.add(routine.header)
+            if routine.definitions:
+                self._definitions.append(routine.definitions(self._team, self._gpu, self._sizes.loaded))
             template = f"<{', '.join(str(int(n)) for n in routine.template)}>" * bool(routine.template)
             self._line(f"{routine.name}{template}({', '.join(map(self._argument, routine.arguments))});")
             self._sync()
 
-    def _argument(self, argument: Region | Spare | Operand | int) -> str:
+    def _argument(self, argument: Region | Spare | Operand | FailureCount | int) -> str:
+        if isinstance(argument, FailureCount):
+            return self._tables.failure_count()
         if isinstance(argument, int):
             return self._sizes(argument)
         if isinstance(argument, Spare):

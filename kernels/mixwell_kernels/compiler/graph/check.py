@@ -45,7 +45,7 @@ def check_model(
     model = Model(Graph(), {}, [], {})
     model.data = {name: model.graph.add_data(data[name], per_set=True) for name in per_set}
     nodes: list[Node] = []
-    scans = Scans(model.graph)
+    scans = Scans(model.graph, model.host.fold)
     reached: set[int] = set()  # by a parameter
     requirements: list[Check] = []
     for number, spec in enumerate(specs):

@@ -99,6 +99,9 @@ class Op(StrEnum):
     ARGUMENT = auto()
     RECURRENCE = auto()
     HISTORY = auto()
+    # Differential equations
+    ODE = "ode_values"  # a client's `ode` becomes this; see check_scans.py
+    ODE_SLOPES = auto()
 
 
 LEAVES = frozenset([Op.PARAMETER, Op.DATA, Op.CONSTANT, Op.TUNED])

@@ -9,6 +9,7 @@ from mixwell_kernels.compiler import limits
 from mixwell_kernels.compiler.graph.nodes import Node
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.errors import LimitError
+from mixwell_kernels.runtime.loaded import LoadedWriter
 
 
 class Kind(IntEnum):
@@ -47,6 +48,13 @@ _NO_REGION = Region(0)
 TUNED_VALUES = Region(0)  # not in scratch memory: they open the table of constants
 
 
+class FailureCount:
+    """Stands for the address of a count, in the table of indices, of the solves that have failed."""
+
+
+FAILURE_COUNT = FailureCount()
+
+
 class Spare(NamedTuple):
     """Memory that a routine needs only while it runs."""
 
@@ -70,9 +78,12 @@ class Routine:
 
     name: str
     template: Sequence[int]  # its template arguments
-    arguments: tuple[Region | Spare | Operand | int, ...]
+    arguments: tuple[Region | Spare | Operand | FailureCount | int, ...]
     instructions: Callable[[int], float]  # of one member, in a team of this size
     header: str
+    definitions: Callable[[int, bool, LoadedWriter], str] | None = (
+        None  # C++, for a team and whether on a GPU
+    )
 
 
 class Affine(NamedTuple):

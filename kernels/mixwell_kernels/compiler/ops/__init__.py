@@ -9,6 +9,7 @@ from mixwell_kernels.compiler.ops import (
     elementwise,
     indexing,
     matrices,
+    ode,
     positive_definite,
     products,
     reductions,
