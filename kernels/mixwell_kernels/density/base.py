@@ -98,6 +98,19 @@ class Density(ABC):
     def _constant_tables(self) -> list[torch.Tensor]:
         """Those that generated code reads. Each begins with the tuned values."""
 
+    def take_failed_solves(self) -> torch.Tensor:
+        """How many solves of differential equations have failed since the last call, in each data set."""
+        counters = self._failure_counters() if self.target.systems else []
+        # Two parts of the code may make the same solve.
+        counts = torch.stack(counters).amax(0).cpu() if counters else torch.zeros((), dtype=torch.int32)
+        for counter in counters:
+            counter.zero_()
+        return counts
+
+    @abstractmethod
+    def _failure_counters(self) -> list[torch.Tensor]:
+        """Views of the entries that `Tables.failure_count` names."""
+
     def evaluate(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Float64 log densities, and gradients, at each row."""
         positions = positions.to(self.backend.device, self.dtype).contiguous()

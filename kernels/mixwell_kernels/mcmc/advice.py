@@ -48,6 +48,16 @@ def sampler_warnings(transitions: int, divergences: int, max_depth_hits: int, ma
     return warnings
 
 
+def solver_warnings(failed_solves: int) -> list[str]:
+    if not failed_solves:
+        return []
+    return [
+        f"{failed_solves:,} solves of a differential equation failed or passed their step limit. The density "
+        "was taken as zero there, so the draws may miss a part of the posterior. Raise the solver's step "
+        "limit, choose a stiff method, or keep the priors from values at which the solution blows up."
+    ]
+
+
 def chain_warnings(log_densities: torch.Tensor, energies: torch.Tensor) -> list[str]:
     """From statistics shaped (chains, n)."""
     chains, draws = energies.shape

@@ -200,7 +200,12 @@ class Chains:
                 after_last_launch()
 
         run = Run(self.state, self.accepted, sampler, iterations, thin, tuners, after_last_launch and finish)
-        for trace in self._driver.traces(self.density(self.dtype), run):
+        density, solves = self.density(self.dtype), bool(self.target.systems)
+        if solves:
+            density.take_failed_solves()  # those of searches and checks
+        for trace in self._driver.traces(density, run):
+            if solves:
+                trace = dataclasses.replace(trace, failed_solves=int(density.take_failed_solves()))
             self.update_positions()
             if self.state.inner_positions is None or tuners is not None or trace.draws is None:
                 yield trace

@@ -37,6 +37,7 @@ class Trace:
     draws: torch.Tensor | None = None
     statistics: torch.Tensor | None = None  # STATISTICS, then the sampler's extra ones
     gradients: torch.Tensor | None = None  # whitened; kept only while the step size is tuned
+    failed_solves: int = 0  # of differential equations
 
 
 def join_traces(traces: Sequence[Trace], side_by_side: bool = False) -> Trace:
@@ -54,6 +55,7 @@ def join_traces(traces: Sequence[Trace], side_by_side: bool = False) -> Trace:
         joined([trace.draws for trace in traces]),
         joined([trace.statistics for trace in traces]),
         joined([trace.gradients for trace in traces]),
+        sum(trace.failed_solves for trace in traces),
     )
 
 

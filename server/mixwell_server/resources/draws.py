@@ -58,6 +58,7 @@ class Record:
     log_evidences: list[float] = field(default_factory=list)  # of each chain, if it is a group of particles
     modes: int = 0  # that a search found
     given: bool = False  # a client sent the positions, so there are no statistics
+    failed_solves: int = 0  # of differential equations
 
 
 def require_room(
@@ -81,6 +82,7 @@ _RECORD = forms.fields_of(
     log_evidences=Via(LIST, omit_empty=True),
     modes=Via(JSON, omit_empty=True),
     given=Via(JSON, omit_empty=True),
+    failed_solves=Via(JSON, omit_empty=True),
 )
 Segments = dict[Span, tuple[torch.Tensor, torch.Tensor]]  # the values and the statistics of each span
 
@@ -209,6 +211,7 @@ class Draws(Resource):
         record.steps += trace.steps
         record.divergences += trace.divergences
         record.max_depth_hits += trace.max_depth_hits
+        record.failed_solves += trace.failed_solves
         if trace.draws is not None and trace.statistics is not None:
             place = slice(record.count, record.count + trace.draws.shape[1])
             chosen = record.chosen and self.target.outputs(record.chosen, trace.draws)
@@ -346,7 +349,7 @@ class Draws(Resource):
                 warnings += advice.moment_warnings(table, *self.target.moments)
             self._summary = record.count, table, warnings
         counts = record.transitions, record.divergences, record.max_depth_hits
-        sampler = advice.sampler_warnings(*counts, record.max_depth)
+        sampler = advice.solver_warnings(record.failed_solves) + advice.sampler_warnings(*counts, record.max_depth)
         return self._summary[1], record.warnings + sampler + self._summary[2]
 
     @property

@@ -14,7 +14,7 @@ from mixwell_kernels.checks import check_range
 from mixwell_kernels.density.base import TREE_COST
 from mixwell_kernels.density.choice import choose_placement, compile_density
 from mixwell_kernels.density.precision import PRECISIONS, likely_dtype
-from mixwell_kernels.mcmc.advice import sampler_warnings, stream_warnings
+from mixwell_kernels.mcmc.advice import sampler_warnings, solver_warnings, stream_warnings
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, MAX_ITERATIONS
 from mixwell_kernels.mcmc.diagnostics import RunningMoments
 from mixwell_kernels.mcmc.kinds import chains_class
@@ -127,7 +127,9 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
         chains.check_iterations("n", left)
         positions, accepted = chains.state.positions, chains.accepted
         mirror = left > 0 and positions.nbytes <= codec.CHUNK_BYTES
+        failed_solves = 0
         for trace in held.advance(left, mirror=mirror):
+            failed_solves += trace.failed_solves
             done += trace.iterations
             divergences += trace.divergences
             max_depth_hits += trace.max_depth_hits
@@ -143,7 +145,7 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
             accepted=codec.encode(held.mirrored.arrays[1]) if mirror else call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
-            warnings=sampler_warnings(transitions, divergences, max_depth_hits, depth),
+            warnings=solver_warnings(failed_solves) + sampler_warnings(transitions, divergences, max_depth_hits, depth),
             execution=call.execution(chains.dtype, chains.state.path, chains.state.group_devices),
         )
         if mirror:
@@ -202,6 +204,7 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
         raise already_applied(call)
     sent, divergences, max_depth_hits = call.resumed or (0, 0, 0)
     names, block = _plan_blocks(call, request, request.draws - sent)
+    failed_solves = 0
     while sent < request.draws:
         # Held for one block at a time, so that a slow reader keeps nobody from the chains. Part of a
         # block is undone, since its draws would be lost to a caller who resumes.
@@ -221,10 +224,12 @@ def stream_chains(call: Call, request: pb.StreamChainsRequest) -> Iterator[pb.St
             )
             moments.add(positions)
             sent += count
+            failed_solves += trace.failed_solves
             divergences += trace.divergences
             max_depth_hits += trace.max_depth_hits
             if sent == request.draws:
                 transitions, depth = chains.count * request.draws * thin, chains.state.sampler.depth_limit
+                response.warnings.extend(solver_warnings(failed_solves))
                 response.warnings.extend(sampler_warnings(transitions, divergences, max_depth_hits, depth))
                 response.warnings.extend(chains.precision_warnings() + stream_warnings(moments))
             call.advanced(sent, divergences, max_depth_hits)

@@ -8,6 +8,7 @@ from numpyro import handlers
 from numpyro.infer.util import potential_energy
 
 from mixwell.frontends.numpyro import equations
+from mixwell.frontends.numpyro.diffrax import restating_solves
 from mixwell.frontends.numpyro.sites import Sites
 from mixwell.frontends.numpyro.translate import Translator
 from mixwell.modeling.observations import Observations
@@ -23,7 +24,7 @@ def site_outputs(
     model: Callable[[], Any], sites: Sites, free: Sequence[Any]
 ) -> tuple[dict[OutputKey, Any], Any]:
     """At these unconstrained latents. Also the whole log density."""
-    with handlers.trace() as seen:
+    with handlers.trace() as seen, restating_solves():
         energy = potential_energy(model, (), {}, dict(zip(sites.layout, free, strict=True)))
     found = {(name, True): _log_density(site) for name, site in seen.items() if site["type"] == "sample"}
     for name, site in seen.items():

@@ -11,6 +11,7 @@ import numpy as np
 
 from mixwell.frontends.numpyro import equations as eq
 from mixwell.frontends.numpyro.contexts import on_cpu
+from mixwell.frontends.numpyro.odeint import is_odeint
 from mixwell.modeling.positions import Array, Shape, split
 from mixwell.modeling.refusals import refusing
 
@@ -49,9 +50,12 @@ class Reference:
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
         arguments = np.zeros(sum(x.aval.size for x in self._parameters)), self._data
-        try:
-            lowered = jax.jit(jax.value_and_grad(self._density), keep_unused=True).lower(*arguments)
-        except (ValueError, NotImplementedError):  # JAX lacks some slopes, such as betainc's
+        lowered = None
+        # odeint's slopes come from a solve backwards in time, which for a decaying system may never end.
+        if not any(map(is_odeint, eq.nested(self._equations))):
+            with contextlib.suppress(ValueError, NotImplementedError):  # JAX lacks some, such as betainc's
+                lowered = jax.jit(jax.value_and_grad(self._density), keep_unused=True).lower(*arguments)
+        if lowered is None:
             lowered = jax.jit(lambda q, data: (self._density(q, data), q * np.nan), keep_unused=True).lower(
                 *arguments
             )

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from mixwell.frontends.numpyro import equations as eq
+from mixwell.frontends.numpyro.diffrax import restated_as_stiff
 from mixwell.frontends.numpyro.evaluate import evaluate
 from mixwell.frontends.numpyro.loops import Scan
+from mixwell.frontends.numpyro.odeint import is_odeint, translate_odeint
 from mixwell.frontends.numpyro.primitives import RULES
 from mixwell.frontends.numpyro.whole_functions import whole_function
 from mixwell.modeling.graph import Graph
@@ -30,6 +32,7 @@ class Translator:
         self.site = ""  # the one being translated, for messages
         self._line = Place()
         self._in_library = False
+        self._stiff = False  # whether an odeint stands for one of diffrax's implicit solvers
 
     def call(self, jaxpr: Any, inputs: list[Tensor], wanted: list[bool] | None = None) -> list[Tensor]:
         """The outputs, with None for those that are not wanted."""
@@ -72,6 +75,8 @@ class Translator:
         if name in RULES:
             results = RULES[name](equation, *inputs)
             return results if equation.primitive.multiple_results else [results]
+        if is_odeint(equation):
+            return translate_odeint(self, eq.called(equation), inputs, self._stiff)
         if name in eq.CALLS:
             return self._inline(equation, eq.called(equation), inputs, wanted)
         if name == "scan":
@@ -95,6 +100,11 @@ class Translator:
             self._in_library = outer
 
     def _branch(self, branches: Any, index: Tensor, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
+        if (stiff := restated_as_stiff(branches)) is not None:
+            self._stiff = stiff
+            results = self.call(branches[-1], inputs, wanted)
+            self._stiff = False
+            return results
         if known(index):
             return self.call(branches[int(index)], inputs, wanted)
         results = self.call(branches[0], inputs, wanted)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor
+from pymc.ode import DifferentialEquation
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
@@ -15,6 +16,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
+from mixwell.frontends.pymc import ode
 from mixwell.frontends.pymc.loops import run_scan
 from mixwell.frontends.pymc.operations import BLOCKWISE, RULES, Rule, core_op, perform
 from mixwell.frontends.pymc.scalars import unsupported
@@ -80,6 +82,8 @@ class Translator:
         if not known(*inputs) and (rule := _rule(node)):
             results = rule(node, *inputs)
             return results if isinstance(results, list) else [results]
+        if isinstance(op, DifferentialEquation):
+            return [ode.solve(self, op, *inputs), None]
         if isinstance(op, OpFromGraph):
             return self.call(op, inputs)
         if isinstance(op, Blockwise):

@@ -86,6 +86,10 @@ class FusedDensity(Density):
     def _constant_tables(self) -> list[torch.Tensor]:
         return [self._tables["constants"]]
 
+    def _failure_counters(self) -> list[torch.Tensor]:
+        place = self._code.tables and self._code.tables.failures_at
+        return [] if place is None else [self._tables["indices"][..., place]]
+
     @functools.cached_property
     def _device_bytes(self) -> int:
         return self.backend.memory().total

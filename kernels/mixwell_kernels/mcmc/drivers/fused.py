@@ -88,7 +88,9 @@ class FusedDriver(Driver[FusedDensity]):
             self._launch_length = next_launch_length(
                 self._launch_length, length, seconds, max(wanted, even * patient)
             )
-            self._is_long = self._launch_length == 1 or even * patient > wanted
+            # An adaptive solver may take a hundred times as long at one point as at the last.
+            is_uneven = bool(density.target.systems)
+            self._is_long = self._launch_length == 1 or even * patient > wanted or is_uneven
             steps, divergences, max_depth_hits, _ = map(operator.sub, totals, self._reported)
             self._reported = totals
             steps = chains * length * sampler.fixed_steps if sampler.fixed_steps else steps

@@ -66,6 +66,7 @@ class Cohort:
             torch.ones_like(self.positions).flatten(0, 1), none, none[..., 0]
         )  # scales by chain
         self.iteration, self.warmed_up = 0, False
+        self.failed_solves: list[int] = []  # of each set, in the last `advance`
 
     def exact_density(self, only: int | None = None) -> SetDensity:
         """Over the inner coordinates as they are now: of all data sets, or of one."""
@@ -128,6 +129,7 @@ class Cohort:
             sampler, 0, self.template.team, "", positions, self.metric, steps, self.iteration, self.warmed_up
         )
         self._density.tune(self.tuned)
+        self._density.take_failed_solves()
         traces = []
         for trace in self._driver.traces(
             self._density, Run(state, accepted, sampler, iterations, 1, tuners, None, self._seeds)
@@ -135,6 +137,7 @@ class Cohort:
             traces.append(trace)
             self.check_cancelled()
         self.positions, self.iteration = self.padded(positions), state.iteration
+        self.failed_solves = self._density.take_failed_solves().expand(self.sets).tolist()
         return join_traces(traces)
 
     def float32_errors(self) -> torch.Tensor:

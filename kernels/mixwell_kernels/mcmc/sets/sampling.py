@@ -92,8 +92,8 @@ def _sample(cohort: Cohort, sets: Sequence[DataSet], seeds: list[int]) -> list[F
         seeds=seeds,
         reparameterized=[standardization.names(tuned[at]) if standardization else [] for at in range(count)],
         warnings=[
-            [_ROUNDING] * (error > _WARNED_ERROR) + ([found.missed.chain_warning()] if found.missed else [])
-            for error, found in zip(errors, findings, strict=True)
+            [_ROUNDING] * (error > _WARNED_ERROR) + ([found.missed.chain_warning()] if found.missed else []) + advice.solver_warnings(failed)
+            for error, found, failed in zip(errors, findings, cohort.failed_solves, strict=True)
         ],
         modes=[found.modes for found in findings],
     )
@@ -115,9 +115,10 @@ def sample_alone(
             each.group.probe.verify(chains.user_density())
         for _ in chains.warm_up(plan.warmup):
             check_cancelled()
-        blocks, statistics = [], []
+        blocks, statistics, failed_solves = [], [], 0
         for trace in chains.advance(plan.draws, 1):
             check_cancelled()
+            failed_solves += trace.failed_solves
             if trace.draws is not None and trace.statistics is not None:
                 blocks.append(trace.draws)
                 statistics.append(trace.statistics)
@@ -131,7 +132,7 @@ def sample_alone(
         path=state.path,
         seeds=[seed],
         reparameterized=[state.reparameterized],
-        warnings=[state.warnings + chains.precision_warnings()],
+        warnings=[state.warnings + chains.precision_warnings() + advice.solver_warnings(failed_solves)],
         log_evidences=state.log_evidences,
         modes=[state.modes],
     )
