@@ -16,9 +16,11 @@ from mixwell_kernels.compiler import limits as compiler_limits
 from mixwell_kernels.runtime import backend_for
 from mixwell_server.base import memory
 from mixwell_server.base.limits import LIMITS
+from mixwell_server.base.quotas import Quotas
 from mixwell_server.calls.core import Core
 from mixwell_server.calls.transaction import Transaction
 from mixwell_server.jobs.job import Job
+from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
 from mixwell_server.resources.resource import Data
 from mixwell_server.resources.retention import Retention
 from mixwell_server.rpc import dispatch
@@ -213,15 +215,14 @@ def test_a_silent_upload_and_a_model_that_unrolls_too_far_are_refused():
 
 def test_counts_of_resources_jobs_and_calls_are_bounded(monkeypatch):
     monkeypatch.setattr("mixwell_server.resources.registry.MAX_RESOURCES", 3)
-    monkeypatch.setattr("mixwell_server.jobs.runner.MAX_UNFINISHED_JOBS", 2)
     monkeypatch.setattr("mixwell_server.calls.core.MAX_OPEN_CALLS", 2)
-    core = Core(backend_for(memory.HOST), Retention())
+    core = Core(backend_for(memory.HOST), Retention(), quotas=Quotas(jobs=2))
     core.runner.stop()  # jobs then stay queued
     calls = [Transaction(core, owner) for owner in ("ada", "bo", "cy")]
     for call in calls[:2]:
         core.admission.admit(call, call.owner)
         core.runner.require_room("ada")
-        job = calls[0].add(Job(None, [], []))
+        job = calls[0].add(Job(GmmBatch(None, "error"), [], []))
         core.runner.submit(job, calls[0].find(Job, job.id))
     core.runner.require_room("bo")
     calls[1].add(Data(None))

@@ -18,3 +18,4 @@ MAX_ODE_UNROLLED = 1 << 20  # operations in the flow of all the systems of one c
 MAX_ODE_STEPS = 100_000
 MAX_EXPRESSIONS = 200_000
 MAX_STATEMENTS = 100_000
+PREPARE_SECONDS = 60  # of processor time, in one stage

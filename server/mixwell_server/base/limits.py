@@ -13,14 +13,14 @@ from mixwell_kernels.vae import likelihood as vae_likelihood
 from mixwell_kernels.vae import training as vae_training
 from mixwell_kernels.vae import weights as vae_weights
 from mixwell_kernels.vi import options as vi_options
+from mixwell_server.base.settings import MAX_UNFINISHED_JOBS
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_TENSOR_BYTES = 1 << 38
 MAX_RESOURCES = 100_000
 MAX_OPEN_CALLS = 512
 MAX_OWNER_CALLS = 256
-MAX_WAITING_CALLS = 128
-MAX_UNFINISHED_JOBS = 1024  # for each owner
+MAX_WAITING_CALLS = 128  # for each owner
 UPLOAD_STALL_SECONDS = 60
 MAX_JOB_ENTRIES = 1 << 18
 
@@ -58,6 +58,7 @@ LIMITS = {
     "ode_steps": compiler.MAX_ODE_STEPS,
     "graph_scalar_operations": compiler.MAX_EXPRESSIONS,
     "graph_statements": compiler.MAX_STATEMENTS,
+    "prepare_seconds": compiler.PREPARE_SECONDS,
     "compile_seconds": int(COMPILE_SECONDS),
     **GMM_LIMITS,
     "importance_samples": estimate.MAX_SAMPLES,
