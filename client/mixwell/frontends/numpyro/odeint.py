@@ -49,11 +49,11 @@ class _Body:
         return found
 
     def user_of(self, variable: Any, name: str) -> Any:
-        """The one equation of that name that reads the variable."""
-        found = [x for x in self.all(name) if any(atom is variable for atom in x.invars)]
+        """The one equation of that name that reads the variable, as it is or with another type."""
+        found = [x for x in self.all(name, "convert_element_type") if any(y is variable for y in x.invars)]
         if len(found) != 1:
             raise Unsupported(_UNKNOWN)
-        return found[0]
+        return found[0] if found[0].primitive.name == name else self.user_of(found[0].outvars[0], name)
 
 
 def translate_odeint(translator: BodyTranslator, jaxpr: Any, inputs: list[Tensor], stiff: bool) -> list[Tensor]:
@@ -89,7 +89,7 @@ def translate_odeint(translator: BodyTranslator, jaxpr: Any, inputs: list[Tensor
 
 def _solver(step: _Body, condition: _Body, intervals: int, stiff: bool) -> ode.Solver:
     """From `atol + rtol * max(|y0|, |y1|)`, `clip(dt, 0, hmax)` and `i < mxstep`."""
-    relative = step.user_of(step.user_of(step.all("abs")[0].outvars[0], "max").outvars[0], "mul")
+    relative = step.user_of(step.all("max")[0].outvars[0], "mul")
     absolute = step.user_of(relative.outvars[0], "add")
     clips = [x for x in step.all(*eq.CALLS) if eq.library_function(eq.called(x)) == "clip"]
     if len(clips) != 1:

@@ -33,7 +33,9 @@ template <bool WITH_RATES, class Task>
 MW_INLINE void write(const Task& task, const Output& out, int at, double time, const typename Task::State& y) {
   using T = typename Task::T;
   constexpr int N = Task::N, W = Task::W, FREE = Task::Flow::FREE;
-  ODE_EACH(i, c) if (c ? task.first + c <= FREE : task.first == 0) out(task.first + c, i, N, at) = real(y[i][c]);
+  MW_UNROLL
+  for (int c = 0; c < W; ++c)
+    if (c ? task.first + c <= FREE : task.first == 0) ODE_STATES(i) out(task.first + c, i, N, at) = real(y[i][c]);
   if constexpr (WITH_RATES) {
     T values[N][1], rates[N][1];
     ODE_STATES(i) values[i][0] = y[i][0];
@@ -65,23 +67,25 @@ MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times
   const Settings settings = Flow::settings();
   const int length = out.length, max_steps = settings.max_steps + (STOPS_AT_TIMES ? length : 0);
   const double end = times[length - 1];
+  const T longest = T(settings.max_step);
   Own task(free, fixed, first);
   Stepper<Own> stepper;
   State y, rates = {};
   Flow::start(task, first, T(0), T(0), rates, y);
   T boundary[1][W] = {}, h = 0;  // the last break and its slopes; the next step
   double t = 0, wanted = times[0];
+  real coming = times[mw::min(1, length - 1)];  // read one ahead, so that no step waits for memory
   int written = 0, steps = 0, rejections = 0;
-  if (!(wanted >= 0 && wanted <= end && mw::is_finite(end))) return 0;
+  bool going = wanted >= 0 && wanted <= end && mw::is_finite(end);
 
   // False once all is written, or if the times are out of order.
   auto take_next_time = [&] {
     const double last = wanted;
-    if (++written < length) wanted = times[written];
-    return written < length && wanted >= last && wanted <= end;
+    wanted = coming, coming = times[mw::min(++written + 1, length - 1)];
+    return (written < length) & (wanted >= last) & (wanted <= end);
   };
 
-  for (;;) {  // over the pieces
+  do {  // over the pieces
     double piece_end = end;
     State before;
     T moved[W];
@@ -94,24 +98,21 @@ MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times
     task.rates(T(t), y, rates);
     if constexpr (Flow::MOVING_BREAKS) {
       // A later break leaves the old rates in force for longer.
-      ODE_EACH(i, c) if (c && t > 0) y[i][c] += (before[i][0] - rates[i][0]) * moved[c];
+      if (t > 0) ODE_EACH(i, c) y[i][c] += c ? (before[i][0] - rates[i][0]) * moved[c] : T(0);
       task.rates(T(t), y, rates);
     }
     if (t == 0) {
       h = T(first_step<ORDER>(task, y, rates, end));
-      while (wanted == 0) {
-        write<WITH_RATES>(task, out, written, 0, y);
-        if (!take_next_time()) return written;
-      }
+      MW_UNROLL_BY(1)
+      for (; going && wanted == 0; going = take_next_time()) write<WITH_RATES>(task, out, written, 0, y);
     }
 
+    // The loop has one exit, so that lanes which part to write an output meet again before the next step.
     MW_UNROLL_BY(1)
-    while (t < piece_end) {
-      if (++steps > max_steps || rejections > MAX_REJECTIONS) return written;
-      if (FORECASTS && steps % STEPS_BETWEEN_FORECASTS == 0 && steps * end > max_steps * t) return written;
+    while (going & (t < piece_end)) {
       const double stop = STOPS_AT_TIMES ? mw::min(wanted, piece_end) : piece_end;
       const T left = T(stop - t);
-      h = mw::min(h, T(settings.max_step));
+      h = mw::min(h, longest);
       const bool arrives = T(1.01) * h >= left;
       const T step = arrives ? left : h;
       const double after = arrives ? stop : t + double(step);
@@ -119,10 +120,11 @@ MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times
       const float ideal = 0.9f * mw::fast_exp(-0.5f / ORDER * mw::fast_log(error + 1e-20f));
       const T factor = T(ideal > 0.2f ? mw::min(ideal, rejections ? 1.f : 10.f) : 0.2f);  // an error of NaN shrinks it
       h = arrives && factor >= 1 ? mw::max(h, step * factor) : step * factor;
-      if (!(after > t)) return written;
-      rejections = error <= 1 ? 0 : rejections + 1;
-      if (rejections) continue;
-      while (wanted <= after) {
+      const bool accepted = error <= 1;
+      rejections = accepted ? 0 : rejections + 1;
+      going = (after > t) & (rejections <= MAX_REJECTIONS);
+      MW_UNROLL_BY(1)
+      while (going & accepted & (wanted <= after)) {
         if constexpr (STOPS_AT_TIMES) {
           write<WITH_RATES>(task, out, written, wanted, stepper.end);
         } else {
@@ -130,13 +132,17 @@ MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times
           stepper.interpolate(T(wanted - t) * mw::fast_reciprocal(step), step, y, rates, between);
           write<WITH_RATES>(task, out, written, wanted, between);
         }
-        if (!take_next_time()) return written;
+        going = take_next_time();
       }
-      t = after;
-      ODE_EACH(i, c) y[i][c] = stepper.end[i][c], rates[i][c] = stepper.end_rates[i][c];
+      if (accepted) {
+        t = after;
+        ODE_EACH(i, c) y[i][c] = stepper.end[i][c], rates[i][c] = stepper.end_rates[i][c];
+      }
+      going &= ++steps < max_steps;
+      if (FORECASTS && steps % STEPS_BETWEEN_FORECASTS == 0) going &= steps * end <= max_steps * t;
     }
-    if (!Flow::BREAKS || t >= end) return written;
-  }
+  } while (Flow::BREAKS && going && t < end);
+  return written;
 }
 
 template <class Flow> constexpr int TASKS_FOR_EACH_SYSTEM = Flow::COLUMNS ? (Flow::FREE + Flow::COLUMNS - 1) / (Flow::COLUMNS ? Flow::COLUMNS : 1) : 1;

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from mixwell_kernels.compiler.graph.nodes import Node, ancestors
 from mixwell_kernels.compiler.graph.system import Method, System
 from mixwell_kernels.compiler.ops.elementwise import COSTS, ELEMENTWISE
-from mixwell_kernels.runtime import ceil_div
+from mixwell_kernels.runtime import ceil_div, next_power_of_two
 from mixwell_kernels.runtime.loaded import LoadedWriter
 
 # A step keeps nine copies of the states and their slopes. This many float32 values in each fit the registers.
 _REGISTER_VALUES = 16
 _LARGE_TEAM = 512  # whose members have half as many registers
-_CPU_COLUMNS = 15
+_CPU_VALUES = 8
 _MAX_INLINED = 400  # instructions of a flow, of which a step has six copies
 _USUAL_STEPS = 80
 _IMPLICIT_COST = 5  # explicit steps
@@ -23,10 +23,10 @@ def columns_per_member(system: System, count: int, team: int, gpu: bool) -> int:
     """How many columns of slopes a member carries. It solves for the states as well, so members never meet."""
     if not (free := len(system.free)):
         return 0
-    most = _CPU_COLUMNS
-    if gpu:
-        words = len(system.states) * (1 + system.solver.needs_float64) * (1 + (team >= _LARGE_TEAM))
-        most = min(max(1, _REGISTER_VALUES // words - 1), ceil_div(free, max(1, team // count)))
+    if not gpu:  # with the values, the columns fill whole vectors
+        return min(next_power_of_two(free + 1), _CPU_VALUES) - 1
+    words = len(system.states) * (1 + system.solver.needs_float64) * (1 + (team >= _LARGE_TEAM))
+    most = min(max(1, _REGISTER_VALUES // words - 1), ceil_div(free, max(1, team // count)))
     return ceil_div(free, ceil_div(free, most))
 
 
@@ -90,17 +90,15 @@ def _function(system: System, name: str, roots: list[Node], loaded: LoadedWriter
             if not of_column.isdisjoint(node.inputs):
                 of_column.add(node)
             (each if node in of_column else once).append(f"const real {names[node]} = {form};")
-    each += [f"out[{k}][c] = {names[x]};" for k, x in enumerate(slopes)]
+    each += [f"out[{k}][c] = c ? {names[slopes[k]]} : {names[x]};" for k, x in enumerate(roots)]
     inlining = "MW_INLINE" if _cost(roots) <= _MAX_INLINED else "MW_NOINLINE"
     return [
         "template <class real, int W, class Inputs>",
         f"static {inlining} void {name}(const Inputs& in, int first, real elapsed, real piece, "
         f"const real (&y)[STATES][W], real (&out)[{len(roots)}][W]) {{",
         *(f"  {line}" for line in once),
-        "  MW_UNROLL",
-        "  for (int c = 1; c < W; ++c) {",
+        "  ODE_COLUMNS(c) {",
         *(f"    {line}" for line in each),
         "  }",
-        *(f"  out[{k}][0] = {names[x]};" for k, x in enumerate(roots)),
         "}",
     ]

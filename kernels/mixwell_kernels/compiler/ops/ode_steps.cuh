@@ -11,7 +11,8 @@ struct Settings { double rtol, atol, max_step; int max_steps; };
 
 // Over the states `i` and the columns `c`. A large system is left in loops, which compile quickly.
 #define ODE_STATES(i) MW_UNROLL_BY(N <= 16 ? N : 1) for (int i = 0; i < N; ++i)
-#define ODE_EACH(i, c) ODE_STATES(i) MW_UNROLL for (int c = 0; c < W; ++c)
+#define ODE_COLUMNS(c) MW_UNROLL MW_SIMD() for (int c = 0; c < W; ++c)
+#define ODE_EACH(i, c) ODE_STATES(i) ODE_COLUMNS(c)
 
 // Copied to registers, if there are few.
 template <class T, int COUNT, bool COPIED = (COUNT <= 32)> struct Numbers {
@@ -44,6 +45,7 @@ template <class Flow_> struct Task {
 
   MW_INLINE Task(const real* free_inputs, const real* fixed_inputs, int first)
       : free(free_inputs), fixed(fixed_inputs), first(first), rtol(T(Flow::settings().rtol)), atol(T(Flow::settings().atol)) {
+    units[0] = 1;
     MW_UNROLL
     for (int c = 1; c < W; ++c)
       units[c] = mw::fast_reciprocal(mw::max(T(1), mw::abs(T(free_inputs[mw::min(first + c, Flow::FREE) - 1]))));
@@ -56,8 +58,7 @@ template <class Flow_> struct Task {
     float sums[W] = {};
     ODE_STATES(i) {
       const T allowed = atol + rtol * mw::max(mw::abs(before[i][0]), mw::abs(after[i][0]));
-      MW_UNROLL
-      for (int c = 0; c < W; ++c) {
+      ODE_COLUMNS(c) {
         const T own = c ? allowed * units[c] + rtol * mw::max(mw::abs(before[i][c]), mw::abs(after[i][c])) : allowed;
         const float ratio = float(x[i][c]) * mw::fast_reciprocal(float(own) + 1e-37f);
         sums[c] += ratio * ratio;
@@ -128,6 +129,7 @@ template <class Task> struct Esdirk {
   static constexpr bool INTERPOLATES = false;
   static constexpr int MAX_ITERATIONS = 8;
   static constexpr float CONVERGED = 0.01f, NOT_CONVERGED = 1e4f;  // squared norms
+  static constexpr float CAUTION = 3;  // so that errors over a whole solve are about those of the explicit method
 
   State end, end_rates;
 
@@ -155,7 +157,7 @@ template <class Task> struct Esdirk {
                      T(B4 - 814220225. / 1159782912) * k4[i][c] + T(B5 + 3700637. / 11593932) * k5[i][c] +
                      T(0.25 - 61727. / 225920) * end_rates[i][c]);
     times_inverse(z, k2);  // otherwise the estimate would be far too large in components that decay at once
-    return task.squared_norm(k2, y, end);
+    return CAUTION * CAUTION * task.squared_norm(k2, y, end);
   }
 
  private:

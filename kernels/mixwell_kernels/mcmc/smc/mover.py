@@ -41,6 +41,7 @@ class Mover:
         if path.standardization:
             self.standardizing = path.standardization.non_centred()
         self.weights = path.reference
+        self.failed_solves = 0  # of differential equations, in all moves
         factors = torch.ones(chains.count + _SHORT_PERIOD, dtype=torch.float64, device=chains.backend.device)
         self._factors = factors.index_fill_(
             0, torch.arange(0, len(factors), _SHORT_PERIOD).to(factors.device), _SHORT_STEP
@@ -70,6 +71,7 @@ class Mover:
         state.step_sizes = self._factors[shift : shift + self.chains.count] * size
         state.tuned, last = self._tuned(self.weights), Trace()
         for last in self.chains.advance(moves, moves * keep):
+            self.failed_solves += last.failed_solves
             yield Trace(steps=last.steps)
         return last
 

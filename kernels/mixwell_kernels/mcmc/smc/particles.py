@@ -14,6 +14,7 @@ from mixwell_kernels.density.modes.search import search_bytes
 from mixwell_kernels.density.precision import likely_dtype
 from mixwell_kernels.density.standardization import UserCoordinates
 from mixwell_kernels.mcmc.adaptation.other_modes import search_for_modes
+from mixwell_kernels.mcmc.advice import solver_warnings
 from mixwell_kernels.mcmc.chains import MAX_CHAINS, Chains
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.samplers.smc import Smc
@@ -158,6 +159,7 @@ class Particles(Chains):
             state.positions = particles[1:, 0].clone()
             state.step_sizes = torch.full_like(state.step_sizes, mover.steps()[1])
             state.warnings += tempering.warnings + mover.chains.precision_warnings()
+            state.warnings += solver_warnings(mover.failed_solves)
             if self._path.standardization:
                 state.reparameterized = self._path.standardization.names(population.standardizing)
 
