@@ -24,7 +24,7 @@ from benchmarks.ode_models import MODELS, simulate
 from benchmarks.ode_peer import Chain, Tuned, build_stan, run_cmdstan, run_numpyro
 
 BAR = 100
-MANY_CHAINS = {"lotka_volterra": 1024, "sir": 1024}  # that fill a card; the default ones do so for "dosing"
+MANY_CHAINS = {"lotka_volterra": 4096, "sir": 4096}  # that fill a card; the default ones do so for "dosing"
 JUDGED_CHAINS = 16  # the ESS of more is scaled up from these
 FEWEST_JUDGED_DRAWS = 200
 SIDE_BY_SIDE_CORES = 12  # with fewer, the peers take turns, after Mixwell
