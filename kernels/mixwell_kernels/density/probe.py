@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from mixwell_kernels.checks import check_range, check_shape
-from mixwell_kernels.compiler import Model, Node, element_name, gradients
+from mixwell_kernels.compiler import Model, Node, System, element_name, gradients
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.eigenvector_signs import require_any_signs
 from mixwell_kernels.errors import InputError
@@ -19,6 +19,13 @@ _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "
     "tensor operations; write it with tensor operations alone"
 )
+_SOLVER_REMEDY = (
+    ". Or the two solvers of its differential equation differ: tighten rtol and atol, and if the flow has short "
+    "pulses, bound the length of a step"
+)
+# A solver's tolerances hold for one step. Its errors add up over the steps, and the likelihood magnifies them.
+_SOLVER_ERROR_GROWTH = 1000
+_MAX_SOLVER_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Probe:
     gradients: torch.Tensor  # entries that are not finite are not compared
     tolerance: float
     variables: dict[str, torch.Tensor] = field(default_factory=dict)  # each (points, ...)
+    loose_tolerance: float = _LOOSE_TOLERANCE  # at all points but the best
 
     def verify(self, density: Density) -> None:
         target = density.target
@@ -38,12 +46,18 @@ class Probe:
         model = target.model
         require_any_signs(model, self.positions)
         values, slopes = (result.cpu() for result in density.evaluate(self.positions))
-        marginal = self._marginal(model)
+        probe, remedy = self, _REMEDY + _SOLVER_REMEDY * bool(target.systems)
+        if target.systems:
+            probe, kept = self._allowing_for_solvers(target.systems, values)
+            values, slopes = values[kept], slopes[kept]
+            if not values.isfinite().any() and (failed := model.failed_requirement(probe.positions)):
+                remedy = f"There {failed} fails"
+        marginal = probe._marginal(model)
         difference = marginal._difference(model, values, slopes)
         if difference and not marginal._library_loses_tails(model, values, slopes):
             summed = ", summed over its discrete latents," * bool(model.log_conditional)
-            raise InputError(f"at a test point the model's function{summed} {difference}. {_REMEDY}")
-        self._verify_variables(model)
+            raise InputError(f"at a test point the model's function{summed} {difference}. {remedy}")
+        probe._verify_variables(model)
 
     def _marginal(self, model: Model) -> "Probe":
         """A library gives log p(position, latents), at the latents that the graph draws there.
@@ -76,13 +90,27 @@ class Probe:
             errors = (found - wanted).abs() / (1 + sizes + 1e-3 * sizes.amax(1, keepdim=True))
             errors = errors.nan_to_num(math.inf).where(wanted.isfinite(), 0.0)
             worst = errors.amax(1)
-            if worst.min() > max(self.tolerance, _VARIABLE_TOLERANCE) or worst.median() > _LOOSE_TOLERANCE:
+            if worst.min() > max(self.tolerance, _VARIABLE_TOLERANCE) or worst.median() > self.loose_tolerance:
                 point, at = divmod(int(errors.argmax()), errors.shape[1])
                 raise InputError(
                     f"at a test point the model's function gives {element_name(name, given.shape[1:], at)} = "
                     f"{wanted[point, at]:.12g}, but its graph gives {found[point, at]:.12g}. Write that "
                     "value another way, or leave it out of the model and compute it from the draws"
                 )
+
+    def _allowing_for_solvers(
+        self, systems: list[System], values: torch.Tensor
+    ) -> tuple["Probe", torch.Tensor]:
+        """Also which points it keeps. Two solvers give up at different points, so those are left out."""
+        error = _SOLVER_ERROR_GROWTH * max(max(x.solver.rtol, x.solver.atol) for x in systems)
+        tolerance = max(self.tolerance, min(error, _MAX_SOLVER_TOLERANCE))
+        kept = values.isfinite() & self.values.isfinite()
+        kept |= ~kept.any()
+        # Libraries miss the slope in the time at which a flow jumps.
+        slopes = self.gradients * (math.nan if any(x.has_moving_breaks for x in systems) else 1)
+        loose = max(self.loose_tolerance, 10 * tolerance)
+        variables = {name: x[kept] if len(x) == len(kept) else x for name, x in self.variables.items()}
+        return Probe(self.positions[kept], self.values[kept], slopes[kept], tolerance, variables, loose), kept
 
     def _library_loses_tails(self, model: Model, values: torch.Tensor, slopes: torch.Tensor) -> bool:
         """Whether the rewrite for stable tails accounts for a difference.
@@ -113,7 +141,7 @@ class Probe:
         # Where a model saturates, as a probit does, two libraries round differently. So one point must
         # agree closely, and the others roughly.
         exact = compared & (torch.maximum(value_errors, slope_errors.amax(1)) <= self.tolerance)
-        wrong = compared & (value_errors > _LOOSE_TOLERANCE if exact.any() else ~exact)
+        wrong = compared & (value_errors > self.loose_tolerance if exact.any() else ~exact)
         if not wrong.any():
             return None
         point = int(wrong.nonzero()[0])

@@ -11,6 +11,7 @@ from numpyro.infer.util import potential_energy
 from mixwell.errors import ModelError
 from mixwell.frontends.numpyro import equations
 from mixwell.frontends.numpyro.discrete import range_of
+from mixwell.frontends.numpyro.diffrax import restating_solves
 from mixwell.frontends.numpyro.sites import Sites
 from mixwell.frontends.numpyro.translate import Translator
 from mixwell.modeling.afterwards import drawn_afterwards
@@ -45,7 +46,7 @@ def site_outputs(
     given = dict(zip([*sites.layout, *sites.discrete], free, strict=True))
     if sites.discrete:
         model = handlers.substitute(model, data={name: given.pop(name) for name in sites.discrete})
-    with handlers.trace() as seen:
+    with handlers.trace() as seen, restating_solves():
         energy = potential_energy(model, (), {}, given)
     found = {OutputKey(name, "density"): _log_density(x) for name, x in seen.items() if x["type"] == "sample"}
     for name, site in seen.items():

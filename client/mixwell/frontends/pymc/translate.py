@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor
 from pymc.pytensorf import rewrite_pregrad
+from pymc.ode import DifferentialEquation
 from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import DisconnectedGrad, ZeroGrad, disconnected_grad
 from pytensor.graph.basic import Constant
@@ -18,6 +19,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
+from mixwell.frontends.pymc import ode
 from mixwell.frontends.pymc.loops import run_scan
 from mixwell.frontends.pymc.operations import BLOCKWISE, RULES, Rule, core_op, perform
 from mixwell.frontends.pymc.scalars import unsupported
@@ -88,10 +90,11 @@ class Translator:
             if self.has_latents and isinstance(results, Value):
                 results = checked_by_element(results)
             return results if isinstance(results, list) else [results]
-        if name == "SolveDiscreteARE" and not known(
-            *inputs
-        ):  # the user wrote none of the operations inside it
+        # The user wrote none of the operations inside it.
+        if name == "SolveDiscreteARE" and not known(*inputs):
             raise unsupported("solve_discrete_are", "Iterate the Riccati equation in a scan")
+        if isinstance(op, DifferentialEquation):
+            return [ode.solve(self, op, *inputs), None]
         if isinstance(op, OpFromGraph):
             return self.call(op, inputs)
         if isinstance(op, Blockwise):

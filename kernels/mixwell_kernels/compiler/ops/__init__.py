@@ -11,6 +11,7 @@ from mixwell_kernels.compiler.ops import (
     indexing,
     matrices,
     matrix_functions,
+    ode,
     positive_definite,
     products,
     reductions,
