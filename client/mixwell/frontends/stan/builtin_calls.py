@@ -1,0 +1,133 @@
+"""Calls a built-in function on all lanes, also where its containers are ragged."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mixwell.frontends.stan.lanes import Ragged
+from mixwell.frontends.stan.library import arrays
+from mixwell.frontends.stan.library.containers import checked_shape
+from mixwell.frontends.stan.library.signatures import Builtin, Raggedness
+from mixwell.frontends.stan.machine import Machine
+from mixwell.frontends.stan.syntax import Call, Function, Type
+from mixwell.modeling.refusals import Unsupported
+from mixwell.modeling.tensors import Tensor, broadcast, known, reshape
+
+Invoke = Callable[[Function, Sequence[Any]], Any]
+
+
+def dense(x: Any) -> Any:
+    if isinstance(x, Ragged):
+        raise x.irregular
+    return x
+
+
+class BuiltinCall:
+    """It is also the `Call` that the function is given."""
+
+    def __init__(self, machine: Machine, node: Call, invoke: Invoke) -> None:
+        self._machine, self._node, self._invoke = machine, node, invoke
+        self._builtin: Builtin = node.function
+        self.types: Sequence[Type] = [x.type for x in node.arguments]
+        self.random, self.lanes = machine.random, machine.frame.shape
+
+    def require(self, condition: Tensor, rule: str, value: Tensor = None) -> None:
+        name = self._node.name
+        self._machine.require(condition, f"in {name}, {rule}" if name[0].isalpha() else rule, value)
+
+    def where_active(self, x: Tensor, harmless: Tensor) -> Tensor:
+        return self._machine.where_active(x, harmless)
+
+    def invoke(self, function: Function, arguments: Sequence[Tensor]) -> Tensor:
+        mark = self._machine.mark()
+        result = dense(self._invoke(function, arguments))
+        if self._machine.mark().addends > mark.addends:
+            raise Unsupported(f"{function.name} can reject its arguments, which a solver cannot follow; remove the check")
+        return self._machine.frame.scan.entry(result) if self._machine.frame.scan else result
+
+    def invoke_each(self, function: Function, count: int, arguments: Sequence[Tensor]) -> Tensor:
+        machine, outer = self._machine, self._machine.frame
+        if not count:
+            return outer.constant(np.zeros(0))
+        inner, _ = outer.repeat(outer.constant(count))
+        mark = machine.mark()
+        if inner.chosen is None:
+            with machine.entering(inner):
+                results = self._invoke(function, arguments)
+            if not isinstance(results, Ragged):
+                return arrays.merged(broadcast(results, (*results.shape[:-2], count, results.shape[-1])), 2)
+            if outer.size == 1 and results.frame.chosen is not None:
+                return reshape(results.frame.filled(results.elements), (*outer.shape, results.frame.size))
+        machine.roll_back(mark)
+        each = ([arrays.entry(x, min(at, x.shape[-2] - 1), -2) for x in arguments] for at in range(count))
+        return arrays.join(outer.mixed(*(dense(self._invoke(function, own)) for own in each)), 1)
+
+    def value(self, arguments: list[Any], summed: bool = True) -> Any:
+        """Without `summed`, a density gives its terms."""
+        frame, kind = self._machine.frame, self._builtin.ragged
+        if kind is Raggedness.REPEATS and known(arguments[1]) and frame.uniform(arguments[1]) is None:
+            self.require(arguments[1] >= 0, "the size must not be negative", arguments[1])
+            inner, turns = frame.repeat(lengths := np.maximum(arguments[1], 0))
+            return Ragged(lengths, inner, turns, inner.inherit(dense(arguments[0]), frame))
+        if not (ragged := next((x for x in arguments if isinstance(x, Ragged)), None)):
+            result = self._run(arguments)
+            return arrays.total(result) if self._builtin.pointwise and summed else result
+        if kind is Raggedness.COUNTS:
+            return ragged.lengths
+        if kind is Raggedness.IGNORES_LOWEST:
+            return self._run([self._machine.store_of(ragged, is_int=False, padding=-math.inf).whole()])
+        result = self._run_by_element(ragged, arguments)
+        if kind is not Raggedness.SUMS or not summed:
+            return replace(ragged, elements=result)
+        return ragged.frame.total(ragged.frame.zeroed(result), frame)
+
+    def _run_by_element(self, ragged: Ragged, arguments: list[Any]) -> Tensor:
+        """Each element, or row, is given to the function as a container of length 1."""
+        kind, outer, inner = self._builtin.ragged, self._machine.frame, ragged.frame
+        operands = []
+        for at, (x, given) in enumerate(zip(arguments, self.types, strict=True)):
+            is_mapped = at == 0 if kind is Raggedness.MAPS_FIRST else given.rank > 0
+            fits = isinstance(x, Ragged) and x.has_lengths(ragged.lengths) if is_mapped else not isinstance(x, Ragged)
+            if not fits or kind in (None, Raggedness.REPEATS):
+                raise ragged.irregular
+            shape = x.elements.shape if is_mapped else ()
+            own = (*shape[: inner.rank], 1, *shape[inner.rank :])
+            operands.append(reshape(x.elements, own) if is_mapped else inner.inherit(x, outer))
+        with self._machine.entering(inner):
+            self.lanes = inner.shape
+            result = self._run(operands)
+        return reshape(result, result.shape[: inner.rank] + result.shape[inner.rank + 1 :])
+
+    def _run(self, arguments: list[Any]) -> Any:
+        machine, builtin, result_type = self._machine, self._builtin, self._node.type
+        frame, keeps_ints = machine.frame, result_type.base == "int"
+        operands = list(arguments)
+        for at, x in enumerate(operands):
+            if at in builtin.sizes:
+                if not known(x):
+                    raise Unsupported("a size must not depend on a parameter; compute it from data")
+                operands[at] = frame.size_from(x)
+            elif self.types[at].base == "int" and not keeps_ints and known(x):
+                operands[at] = x.astype(np.float64)
+        if frame.rank:
+            tensors = [x for x in operands if not isinstance(x, int | tuple)]
+            lanes = np.broadcast_shapes(*(x.shape[: frame.rank] for x in tensors))
+            if builtin.ragged is Raggedness.MAPS or builtin.pointwise:
+                checked_shape(*lanes, max((math.prod(x.shape[frame.rank :]) for x in tensors), default=1))
+            operands = frame.mixed(*operands)
+        result = builtin.run(self, *operands) if builtin.takes_call else builtin.run(*operands)
+        if result_type.parts:
+            return tuple(map(self._typed, result, result_type.parts))
+        return self._typed(result, result_type)
+
+    def _typed(self, x: Tensor, kind: Type) -> Tensor:
+        if not known(x) and x.size:
+            return x
+        x = np.asarray(x if known(x) else np.zeros(x.shape), np.int64 if kind.base == "int" else np.float64)
+        self._machine.count_work(x.size)
+        return x
+
+

@@ -1,0 +1,27 @@
+"""Stan's built-in functions. Importing a file here adds its functions to `BUILTINS`."""
+
+from mixwell.frontends.stan.library import (
+    algebra,
+    categorical,
+    containers,
+    continuous,
+    discrete,
+    elementwise,
+    glm,
+    multivariate,
+    operators,
+)
+from mixwell.frontends.stan.library.signatures import BUILTINS
+
+__all__ = [
+    "BUILTINS",
+    "algebra",
+    "categorical",
+    "containers",
+    "continuous",
+    "discrete",
+    "elementwise",
+    "glm",
+    "multivariate",
+    "operators",
+]
