@@ -8,6 +8,7 @@ import torch
 from mixwell_kernels.checks import check_range, check_shape
 from mixwell_kernels.compiler import Model, System, gradients
 from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.eigenvector_signs import require_any_signs
 from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
@@ -41,6 +42,7 @@ class Probe:
         check_shape("the probe's values", self.values, len(self.positions))
         check_shape("the probe's gradients", self.gradients, *self.positions.shape)
         model = target.model
+        require_any_signs(model, self.positions)
         values, slopes = (result.cpu() for result in density.evaluate(self.positions))
         probe, remedy = self, _REMEDY + _SOLVER_REMEDY * bool(target.systems)
         if target.systems:

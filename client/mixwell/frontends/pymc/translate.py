@@ -1,5 +1,6 @@
 """Runs a PyTensor graph: PyTensor computes what depends on data alone, and the rest becomes nodes."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy as np
 import pytensor
 from pymc.ode import DifferentialEquation
+from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
+from pytensor.gradient import DisconnectedGrad, ZeroGrad, disconnected_grad
 from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
@@ -28,9 +31,9 @@ from mixwell.modeling.tensors import Tensor, known, reshape, stack
 # With fewer rewrites, densities are -inf in the tails. Later ones only serve PyTensor's own back ends.
 _REWRITES = "ShapeOpt", "canonicalize", "stabilize", "specialize"
 _LEFT_OUT = "cxx_only", "BlasOpt", "inplace", "reuse_decomposition_multiple_solves"
-_USE_CHOLESKY = "Use a Cholesky factor, or apply it to data alone"
 _REMEDIES = {
-    **dict.fromkeys(["Eigh", "Eig", "Eigvalsh", "SVD", "QR"], _USE_CHOLESKY),
+    **dict.fromkeys(["Eig", "Schur"], "For a symmetric matrix use eigh; otherwise apply it to data alone"),
+    "SVD": "It also serves the spectral and nuclear norms. Use eigh of x.T @ x, or apply it to data alone",
     "FromFunctionOp": "The server runs no Python; write the function with PyTensor operations",
 }
 
@@ -48,7 +51,9 @@ class Translator:
     def rewritten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> FunctionGraph:
         """A copy, with the same rewrites for stability that PyMC's own compiled density gets."""
         copy = FunctionGraph(list(inputs), list(outputs), clone=True)
-        pytensor.compile.optdb.query(self._query).rewrite(copy)
+        halted = any(isinstance(node.op, DisconnectedGrad | ZeroGrad) for node in copy.apply_nodes)
+        query = self._query.excluding("local_view_op") if halted and _pymc_halts_gradients() else self._query
+        pytensor.compile.optdb.query(query).rewrite(copy)
         return copy
 
     def call(self, op: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -84,6 +89,10 @@ class Translator:
             return results if isinstance(results, list) else [results]
         if isinstance(op, DifferentialEquation):
             return [ode.solve(self, op, *inputs), None]
+        if name == "SolveDiscreteARE" and not known(
+            *inputs
+        ):  # the user wrote none of the operations inside it
+            raise unsupported("solve_discrete_are", "Iterate the Riccati equation in a scan")
         if isinstance(op, OpFromGraph):
             return self.call(op, inputs)
         if isinstance(op, Blockwise):
@@ -102,6 +111,12 @@ class Translator:
                 entries.append(read(x, [*places, *np.indices(x.shape[axes:], sparse=True)], x.shape[axes:]))
             results.append(self.apply(core, entries))
         return [reshape(stack(parts), batch + np.shape(parts[0])) for parts in zip(*results, strict=True)]
+
+
+@functools.cache
+def _pymc_halts_gradients() -> bool:
+    """Older releases rewrite `disconnected_grad` and `zero_grad` away before they differentiate."""
+    return rewrite_pregrad(disconnected_grad(pytensor.tensor.scalar())).owner is not None
 
 
 def _rule(node: Any) -> Rule | None:
