@@ -29,7 +29,7 @@ from mixwell.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from mixwell.frontends import Model, from_numpyro, from_pymc, ode, scan
+from mixwell.frontends import Model, from_numpyro, from_pymc, from_stan, ode, scan
 from mixwell.loading import load
 from mixwell.loo import Loo
 from mixwell.modeling.graph import Graph
@@ -100,6 +100,7 @@ __all__ = [
     "corr_cholesky",
     "from_numpyro",
     "from_pymc",
+    "from_stan",
     "interval",
     "load",
     "ode",

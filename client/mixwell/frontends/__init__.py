@@ -1,8 +1,9 @@
-"""A user's own model, written with torch, PyMC or NumPyro. A library is imported only when it is used."""
+"""A user's own model, written with torch, PyMC, NumPyro or Stan. A library is imported only when it is used."""
 
 import importlib.util
 import math
-from collections.abc import Callable, Hashable, Mapping
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +17,11 @@ from mixwell.modeling.pickling import Portable, unwrapped
 from mixwell.modeling.probe import encode_probe, with_probe
 from mixwell.modeling.supports import Support, unconstrain_all
 from mixwell.modeling.symbolic import Inputs, OwnCheck, SymbolicTarget, SymbolicTrace
+from mixwell.modeling.targets import Target
 from mixwell.modeling.traced import TracedModel
 from mixwell.modeling.user_code import UserCode
 from mixwell.v1 import target_pb2
+from mixwell.wire.arguments import Seed
 from mixwell.wire.transport import Sender
 
 
@@ -121,6 +124,23 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Traced
     from mixwell.frontends.numpyro.model import NumPyroModel
 
     return NumPyroModel(fn, args, kwargs)
+
+
+def from_stan(
+    program: str | os.PathLike[str],
+    data: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    include_paths: Sequence[str | os.PathLike[str]] = (),
+    seed: Seed = 0,
+) -> Target:
+    """A Stan program, given as a path or as its text, with its data as a dict or the path of a JSON file.
+
+    Draws hold its parameters, transformed parameters and generated quantities. `#include` reads from the
+    program's folder and from `include_paths`. `seed` is for random numbers in transformed data.
+    """
+    from mixwell.frontends.stan.model import StanModel
+
+    return StanModel.load(program, data, include_paths, seed)
 
 
 def scan(

@@ -258,6 +258,7 @@ class Graph(SymbolicTarget):
 
     # Whether the data nodes stand for any values, so that front ends must leave checks of them to the graph.
     symbolic = False
+    max_nodes = MAX_NODES  # a front end that drops unused nodes afterwards may allow more
     _snapshot: "_FinishedGraph | None" = None
 
     def __init__(self) -> None:
@@ -398,7 +399,7 @@ class Graph(SymbolicTarget):
         numbers, attributes = tuple(x.node for x in inputs), tuple(attributes)
         key = op, numbers, attributes, repr(more)
         if key not in self._known:
-            if len(self._message.nodes) >= MAX_NODES:
+            if len(self._message.nodes) >= self.max_nodes:
                 raise LimitError(
                     f"{self.source or 'the model'}: the graph passes the limit of {MAX_NODES:,} nodes; "
                     "replace Python loops with tensor operations, or with mixwell.scan"

@@ -82,7 +82,7 @@ def as_target(name: str, target: Any) -> Target:
     if not isinstance(target, Target):
         raise InvalidArgumentError(
             f"{name} is a {type(target).__name__}; pass a Gaussian, Mixture, Regression, Model or fitted "
-            "GMM, or wrap another library's model with from_pymc or from_numpyro"
+            "GMM, or wrap another library's model with from_pymc, from_numpyro or from_stan"
         )
     return target
 

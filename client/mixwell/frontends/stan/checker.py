@@ -138,9 +138,19 @@ class _Checker(ExpressionChecker):
         kind = self._type(node.declared, sized=True)
         declared = self._declared(node.declared, kind)
         value = node.value and self.expect(node.value, kind, f"the value of {node.name}")
+        if self.block == "generated quantities" and len(self.scopes) == 1:
+            self._require_fixed_sizes(declared)
         variable = self._declare(node, node.name, kind, self.block)
         statements: list[Statement] = list(self._declarations(node.at, variable, declared))
         return [*statements, s.Assignment(node.at, variable.read(node.at), value)] if value else statements
+
+    def _require_fixed_sizes(self, declared: s.Declared) -> None:
+        for part in declared.parts:
+            self._require_fixed_sizes(part)
+        for node in (x for size in (*declared.dims, *declared.sizes) for x in s.descendants(size)):
+            variable = self.find(node.name.partition(".")[0]) if isinstance(node, s.Name) else None
+            if s.is_random(node) or (variable and not variable.owner.endswith("data")):
+                raise self.error(node, "this size must be the same in every draw; compute it from data")
 
     def _declarations(self, at: int, variable: Variable, declared: s.Declared) -> Iterator[s.Declaration]:
         """One for each part of a tuple."""

@@ -35,7 +35,8 @@ class Addend:
 
     name: str  # of the variable whose distribution it is, if there is one
     value: Tensor
-    role: graph_pb2.TermRole = graph_pb2.TERM_ROLE_UNSPECIFIED
+    role: graph_pb2.TermRole
+    source: str
 
 
 class Failure(NamedTuple):
@@ -150,8 +151,8 @@ class Machine:
             if not self.guard:
                 return self._fail(wrong, rule, value, name)
             condition = ~wrong
-        requirement = self.where_active(condition, True)
-        self.addends.append(Addend(f"the check that {rule}", requirement, graph_pb2.TERM_ROLE_REQUIREMENT))
+        held, role = self.where_active(condition, True), graph_pb2.TERM_ROLE_REQUIREMENT
+        self.addends.append(Addend(f"the check that {rule}", held, role, self.source.line(self.at)))
         return None
 
     def _fail(self, wrong: Mask, rule: str, value: Tensor, name: str) -> None:
@@ -174,7 +175,9 @@ class Machine:
 
     def add_term(self, name: str, value: Tensor, role: graph_pb2.TermRole) -> None:
         if value.size:
-            self.addends.append(Addend(name, self.frame.filled(self.where_active(value, 0.0)), role))
+            active = self.where_active(value, 0.0)
+            name = name if active is value else ""  # the zeros are not observations
+            self.addends.append(Addend(name, self.frame.filled(active), role, self.source.line(self.at)))
 
     def new_store(self, shape: Shape, is_int: bool, whole: Tensor = None, lengths: Ints | None = None) -> Store:
         if whole is None:

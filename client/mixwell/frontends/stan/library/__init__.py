@@ -5,9 +5,11 @@ from mixwell.frontends.stan.library import (
     categorical,
     containers,
     continuous,
+    decompositions,
     discrete,
     elementwise,
     glm,
+    markov,
     multivariate,
     operators,
 )
@@ -19,9 +21,11 @@ __all__ = [
     "categorical",
     "containers",
     "continuous",
+    "decompositions",
     "discrete",
     "elementwise",
     "glm",
+    "markov",
     "multivariate",
     "operators",
 ]

@@ -58,12 +58,12 @@ def _first_above(call: Call, cumulative: Any) -> Any:
     return 1 + (cumulative <= call.random.random((*call.lanes, 1))).sum(-1)
 
 
-def _category_draws(call: Call, log_weights: Any) -> Any:
+def category_draws(call: Call, log_weights: Any) -> Any:
     return _first_above(call, np.exp(log_softmax(log_weights)).cumsum(-1)[..., :-1])
 
 
-define("categorical_rng", "vector -> int", lambda call, p: _category_draws(call, _log_probabilities(call, p)))
-define("categorical_logit_rng", "vector -> int", _category_draws)
+define("categorical_rng", "vector -> int", lambda call, p: category_draws(call, _log_probabilities(call, p)))
+define("categorical_logit_rng", "vector -> int", category_draws)
 
 
 def _require_increasing(call: Call, cuts: Tensor) -> None:
