@@ -1,7 +1,7 @@
 """Checks compiled code against values that the model's own library computed."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -13,6 +13,7 @@ from mixwell_kernels.errors import InputError
 
 MAX_POINTS = 16
 _LOOSE_TOLERANCE = 0.02
+_VARIABLE_TOLERANCE = 1e-5  # at least, since a library may report a value in float32
 _CANCELLATION_TOLERANCE = 0.25  # of a logarithm whose argument has no correct digit left
 _REMEDY = (
     "The function may depend on something besides its arguments, or use a parameter's value outside "
@@ -110,8 +111,15 @@ class Probe:
 
 
 def _interpreted(model: Model, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    value, points = model.log_density(), positions.to("cpu", torch.float64)
-    nodes = [value, model.violations(), *gradients(value, list(model.parameters.values()), model.host)]
-    values, violations, *parts = model.host.evaluate(nodes, points)
-    slopes = torch.cat([x.reshape(len(points), x[0].numel()) for x in parts], 1)
-    return values.masked_fill(violations > 0, -math.inf), slopes
+    value, violations = model.log_density(), model.violations()
+    values, slopes = _value_and_gradient(model, value, positions)
+    (failed,) = model.host.evaluate([violations], positions.to("cpu", torch.float64))
+    return values.masked_fill(failed > 0, -math.inf), slopes
+
+
+def _value_and_gradient(
+    model: Model, value: Node, positions: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    nodes = [value, *gradients(value, list(model.parameters.values()), model.host)]
+    values, *parts = model.host.evaluate(nodes, positions.to("cpu", torch.float64))
+    return values, torch.cat([x.reshape(len(values), x[0].numel()) for x in parts], 1)
