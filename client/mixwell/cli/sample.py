@@ -14,11 +14,13 @@ import typer
 from rich.console import Console
 
 from mixwell.calls.samplers import SMC, AdaptiveNUTS
-from mixwell.cli.data_sets import DataFlags, read_sets
+from mixwell.cli.cmdstan_csv import write_cmdstan_csv
+from mixwell.cli.data_sets import DataFlags, DataSet, DataSets, read_sets
 from mixwell.cli.remote import Remote
 from mixwell.cli.sample_sets import FORMATS, TABLE_SUFFIXES, check_output, sample_sets
 from mixwell.errors import InvalidArgumentError, MixwellError, ModelError
 from mixwell.export import import_extra
+from mixwell.frontends import from_stan
 from mixwell.modeling.targets import Target
 from mixwell.posterior import Posterior
 
@@ -30,10 +32,16 @@ def _data_flag(meaning: str, metavar: str | None = None) -> Any:
 
 
 def sample(
-    file: Annotated[Path, typer.Argument(metavar="MODEL.py", help="Defines `model`, or just one target.")],
+    file: Annotated[Path, typer.Argument(metavar="MODEL", help="A .stan program, or a .py file that defines `model`.")],
     data: Annotated[
         list[Path] | None,
         typer.Argument(metavar="[DATA]...", help="Tables, each fitted in place of its data."),
+    ] = None,
+    stan_data: Annotated[
+        list[Path] | None, typer.Option("--data", help="A Stan program's data, as JSON. Repeat it for a batch.")
+    ] = None,
+    include_paths: Annotated[
+        list[Path] | None, typer.Option("--include-paths", help="A further folder for a Stan program's #include.")
     ] = None,
     chains: Annotated[int | None, typer.Option(help="By default 64 on a GPU and 4 on the CPU.")] = None,
     draws: Annotated[int | None, typer.Option(help="For each chain; by default 1,000 to 4,000.")] = None,
@@ -45,7 +53,7 @@ def sample(
     seed: Annotated[int | None, typer.Option(help="By default a fresh one.")] = None,
     precision: Annotated[str, typer.Option(help="auto, float32 or float64.")] = "auto",
     output: Annotated[
-        Path | None, typer.Option(help="Draws: .npz or .nc. Summary of DATA: .csv or .parquet.")
+        Path | None, typer.Option(help="Draws: .npz, .nc or CmdStan's .csv. Summary of DATA: .csv or .parquet.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Save densities and traces, as in trace.png.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
@@ -64,21 +72,30 @@ def sample(
     *,
     remote: Remote,
 ) -> None:
-    """Sample the model that a Python file defines, on its own data or on each file or group."""
+    """Sample a Stan program or the model that a Python file defines, on its own data or on each file or group."""
     files, names = data or [], [name.strip() for name in variables.split(",")] if variables else None
     flags = DataFlags(group_by, columns or [], index or [], keep or [], encoding, separator, decimal, header)
+    if is_stan := file.suffix.lower() == ".stan":
+        files = [*files, *(stan_data or [])]
+        if flags != DataFlags():
+            raise InvalidArgumentError("the flags for tables do not apply to a Stan program; give it JSON with --data")
+    elif stan_data or include_paths:
+        raise InvalidArgumentError("--data and --include-paths are for a .stan file; name tables after MODEL.py")
     if not files and (job or flags != DataFlags()):
         raise InvalidArgumentError("the flags for data files need one; name it after MODEL.py")
-    as_table = bool(files and output and output.suffix.lower() in TABLE_SUFFIXES)
+    as_table = bool(files and not is_stan and output and output.suffix.lower() in TABLE_SUFFIXES)
     batch = len(files) > 1 or group_by is not None or job is not None or as_table
     if batch:
         _refuse_in_batch({"--thin": thin != 1, "--until-ess": until_ess, "--plot": plot, "--smc": smc})
         check_output(output, files)
     else:
         _check_outputs(output, plot)
-    target, sampler = _load(file), SMC(target_accept=target_accept) if smc else AdaptiveNUTS(target_accept)
+    target = from_stan(file, include_paths=include_paths or (), seed=seed or 0) if is_stan else _load(file)
+    sampler = SMC(target_accept=target_accept) if smc else AdaptiveNUTS(target_accept)
+    if is_stan and not files:
+        _require_stan_data(target)
     if files:
-        sets = read_sets(target, files, flags)
+        sets = _stan_sets(target, files) if is_stan else read_sets(target, files, flags)
         if batch:
             settings: dict[str, Any] = {
                 "chains": chains,
@@ -101,6 +118,9 @@ def sample(
         try:
             if output and output.suffix == ".nc":
                 posterior.to_arviz().to_netcdf(output)
+            elif output and output.suffix == ".csv":
+                first, *others = write_cmdstan_csv(output, posterior, file.stem)
+                print(f"wrote {first} to {others[-1].name}" if others else f"wrote {first}", file=sys.stderr)
             elif output:
                 _save_arrays(output, posterior)
             if plot:
@@ -108,6 +128,22 @@ def sample(
         except OSError as error:
             raise InvalidArgumentError(f"cannot write {error.filename or 'the output'}: {error}") from None
         posterior.delete()  # nothing more to load
+
+
+def _require_stan_data(program: Any) -> None:
+    if names := program.data_names:
+        raise InvalidArgumentError(f"the program needs the data {', '.join(names)}; name a JSON file with --data")
+
+
+def _stan_sets(program: Any, files: list[Path]) -> DataSets:
+    """A bad file is a set that holds its error."""
+    sets = []
+    for file in files:
+        try:
+            sets.append(DataSet(file, None, 0, program.with_data_from(file).translated()))
+        except MixwellError as error:
+            sets.append(DataSet(file, None, 0, error))
+    return DataSets(sets, {}, [])
 
 
 def _refuse_in_batch(flags: dict[str, Any]) -> None:
@@ -121,7 +157,7 @@ def _refuse_in_batch(flags: dict[str, Any]) -> None:
 def _check_outputs(output: Path | None, plot: Path | None) -> None:
     """Before sampling, so that no work is lost."""
     for flag, path in ("--output", output), ("--plot", plot):
-        suffixes = (".npz", ".nc") if flag == "--output" else (".png", ".svg", ".pdf")
+        suffixes = (".npz", ".nc", ".csv") if flag == "--output" else (".png", ".svg", ".pdf")
         if path and (path.suffix not in suffixes or not path.parent.is_dir()):
             kinds = " or ".join(suffixes)
             raise InvalidArgumentError(f"{flag} is {path}; name a {kinds} file in a folder that exists")

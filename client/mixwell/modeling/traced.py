@@ -26,15 +26,7 @@ from mixwell.v1 import draws_pb2, graph_pb2, target_pb2
 from mixwell.wire.positions import draws_at
 from mixwell.wire.transport import Sender, Transport
 
-_FACTORISATIONS = (
-    "cholesky",
-    "inverse",
-    "log_abs_det",
-    "eigenvalues",
-    "orthogonal_factor",
-    "matrix_exp",
-    "discrete_lyapunov",
-)
+_FACTORISATIONS = ("cholesky", "inverse", "log_abs_det")
 _NAMED_ARRAYS = 5
 _DEPTH = 8  # how many nodes deep a term is searched for checks
 _KEEPS_MINUS_INFINITY = ("add", "sum", "broadcast", "reshape")
@@ -189,8 +181,26 @@ def _probe_of(trace: Trace, transport: Transport | None) -> probe.Probe | None:
     tolerance = probe.ROUNDED if factored else probe.EXACT
     tolerance = probe.SINGLE_PRECISION if trace.single_precision else tolerance
     start = np.zeros(sum(map(math.prod, trace.layout.values()))) if trace.start is None else trace.start
-    evaluate = probe.with_checked_slopes(trace.evaluate, trace.graph._message)
-    return probe.make_probe(evaluate, start, np.random.default_rng(0), tolerance)
+
+    def draw(positions: Array) -> list[Array]:
+        if not trace.summed or transport is None:
+            return []
+        with transport.sending() as send:
+            with draws_at(transport, send, trace.graph._target_message(send), positions[None]) as draws_id:
+                reply = transport.call(draws_pb2.ReadDrawsRequest(id=draws_id, variables=trace.summed))
+                return [x[0].astype(np.int64) for x in transport.arrays(reply.variables).values()]
+
+    made = probe.make_probe(trace.evaluate, start, np.random.default_rng(0), tolerance, draw=draw)
+    message = trace.graph._message
+    # The sign of an eigenvector is each library's own choice.
+    compared = {
+        x.name
+        for x in message.variables
+        if made and x.name in made.variables and not reads(value_at(trace.graph, x.node), "eigenvectors")
+    }
+    return made and replace(
+        made, variables={name: x for name, x in made.variables.items() if name in compared}
+    )
 
 
 def _has_nan(array: Array) -> bool:

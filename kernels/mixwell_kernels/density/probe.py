@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from mixwell_kernels.checks import check_range, check_shape
-from mixwell_kernels.compiler import Model, System, gradients
+from mixwell_kernels.compiler import Model, Node, System, element_name, gradients
 from mixwell_kernels.density.base import Density
 from mixwell_kernels.density.eigenvector_signs import require_any_signs
 from mixwell_kernels.errors import InputError

@@ -1,13 +1,15 @@
 """Calls a built-in function on all lanes, also where its containers are ragged."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mixwell.frontends.stan.lanes import Ragged
+from mixwell.frontends.stan import subscripts
+from mixwell.frontends.stan.lanes import Irregular, Ragged
 from mixwell.frontends.stan.library import arrays
 from mixwell.frontends.stan.library.containers import checked_shape
 from mixwell.frontends.stan.library.signatures import Builtin, Raggedness
@@ -78,11 +80,27 @@ class BuiltinCall:
         if kind is Raggedness.COUNTS:
             return ragged.lengths
         if kind is Raggedness.IGNORES_LOWEST:
-            return self._run([self._machine.store_of(ragged, is_int=False, padding=-math.inf).whole()])
+            return self._run_padded(ragged, arguments, summed)
         result = self._run_by_element(ragged, arguments)
+        if kind is Raggedness.AVERAGES:
+            self.require(ragged.lengths > 0, "the container must not be empty")
+            return operator.truediv(*frame.mixed(ragged.frame.total(ragged.frame.zeroed(result), frame), ragged.lengths))
         if kind is not Raggedness.SUMS or not summed:
             return replace(ragged, elements=result)
         return ragged.frame.total(ragged.frame.zeroed(result), frame)
+
+    def _run_padded(self, ragged: Ragged, arguments: list[Any], summed: bool) -> Any:
+        machine = self._machine
+        if self._node.type.base == "int":
+            raise ragged.irregular
+        if not machine.frame.flat(ragged.lengths).all():  # padding alone would have no gradient
+            raise Irregular(machine.frame, np.minimum(ragged.lengths, 1))
+        padded = machine.store_of(ragged, is_int=False, padding=-math.inf).whole()
+        result = self.value([padded if x is ragged else x for x in arguments], summed)
+        if not self._node.type.rank:
+            return result
+        kept = subscripts.Range(machine.frame.constant(1), ragged.lengths)
+        return subscripts.read(machine, machine.store_of(result, is_int=False), "", [kept])
 
     def _run_by_element(self, ragged: Ragged, arguments: list[Any]) -> Tensor:
         """Each element, or row, is given to the function as a container of length 1."""

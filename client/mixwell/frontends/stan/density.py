@@ -106,7 +106,9 @@ def _generated_quantities(
     source: Source, block: s.Block, earlier: Mapping[str, Tensor], graph: Graph
 ) -> tuple[dict[str, Tensor], list[str]]:
     """The values of those that the server computes, and the names of the others."""
-    slicer, variables, values = Slicer(block), declarations(block), {}
+    slicer, values, unset = Slicer(block), {}, Runner(source, earlier, graph)
+    unset.run(s.Block(block.at, list(declarations(block))), checked=False)
+    variables = [x for x in declarations(block) if unset.get(x.name).size]
     left = [x.name for x in variables if x.type.base == "int" or RANDOM in slicer.needs([x.name])]
     is_checked = bool(slicer.block_for([CHECKS]).statements)
     for name in sorted((x.name for x in variables if x.name not in left), key=lambda name: name != LOG_LIK):

@@ -57,9 +57,13 @@ class StanModel(SymbolicTarget):
         with waiting("Translating"):
             model = cls(Source(program, folders), {}, as_seed(seed))
             if data is not None or not model.data_names:
-                model = model.with_data_from({} if data is None else data)
-                model._translation  # noqa: B018 (so that any refusal comes now)
+                return model.with_data_from({} if data is None else data).translated()
         return model
+
+    def translated(self) -> "StanModel":
+        """Itself, after any refusal of its data or its program."""
+        _ = self._translation
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self._data, self._seed)

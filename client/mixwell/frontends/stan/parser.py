@@ -60,7 +60,7 @@ def _stray_token(error: lark.UnexpectedToken, text: str) -> tuple[int, str]:
         return len(text.rstrip()), "the program ends too soon; look for a missing '}'"
     accepted, at = error.accepts or error.expected, error.token.start_pos or 0
     wanted = [word for name, word in _EXPECTED.items() if name in accepted]
-    starts = "an expression" if "NUMBER" in accepted else "a name" if "NAME" in accepted else None
+    starts = "an expression" if "NUMBER" in accepted else "a name" if "NAME" in accepted and not wanted else None
     hint = f"expected {starts or wanted[0]} before it" if starts or wanted else "correct the statement"
     return at, f"{error.token[:40]!r} cannot stand here; {hint}"
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mixwell.frontends.stan.lanes import Frame, Ints, Irregular, Ragged
+from mixwell.frontends.stan.lanes import Frame, Ints, Ragged
 from mixwell.frontends.stan.library import special
 from mixwell.frontends.stan.library.arrays import expanded, same_sizes
 from mixwell.frontends.stan.library.containers import checked_shape
@@ -75,6 +75,8 @@ def assign(
                 kept = (x.stop - x.start for x in key if isinstance(x, slice))
                 same_sizes((*kept, *variable.shape[len(key) :]), own)
                 return variable.write_block(frame, key, value)
+    if any(isinstance(x, Single) and not known(x.index) for x in subscripts):
+        return _assign_by_comparison(machine, variable, name, subscripts, value, add)
     places = _locate(machine, variable, name, subscripts)
     if not isinstance(places, Ragged):
         if isinstance(value, Ragged):
@@ -122,8 +124,8 @@ def _locate(machine: Machine, variable: Variable, name: str, given: Sequence[Sub
         index = subscript[0].elements if isinstance(subscript[0], Ragged) else subscript[0]
         if not known(index):
             raise Unsupported(
-                f"this index of {name} depends on a parameter, which is supported only for reading one element "
-                "or row; choose with ?:, or sum over the choices"
+                f"this index of {name} depends on a parameter, which is supported only for a single "
+                "index; use a loop"
             )
         if isinstance(subscript, Range):
             for end in index, index + subscript.length - 1:
@@ -171,16 +173,43 @@ def _places(frame: Frame, name: str, shape: Sequence[int], subscripts: Sequence[
     return places
 
 
-def _read_by_comparison(machine: Machine, variable: Variable, name: str, subscripts: Sequence[Subscript]) -> Tensor:
-    """For an index that depends on a parameter: all entries are read, and one is chosen."""
-    axis, (index,) = next((at, x) for at, x in enumerate(subscripts) if isinstance(x, Single) and not known(x.index))
-    frame, size = machine.frame, axis_size(machine, variable, axis)
+class _Comparison(NamedTuple):
+    """For an index that depends on a parameter: all entries along its axis are read, and compared with it."""
+
+    subscripts: list[Subscript]  # with the whole axis in its place
+    choices: Tensor
+    axis: int  # of `choices`
+    hits: Tensor
+
+
+def _compared(machine: Machine, variable: Variable, name: str, given: Sequence[Subscript]) -> _Comparison:
+    at, (index,) = next((at, x) for at, x in enumerate(given) if isinstance(x, Single) and not known(x.index))
+    frame, size = machine.frame, axis_size(machine, variable, at)
     _require_in_range(machine, name, index, size)
-    everything = Range(frame.constant(1), frame.constant(frame.size_from(size)))
-    choices = read(machine, variable, name, [*subscripts[:axis], everything, *subscripts[axis + 1 :]])
-    if isinstance(choices, Ragged):
-        raise Irregular(frame, choices.lengths)
-    place = frame.rank + sum(not isinstance(x, Single) for x in subscripts[:axis])
-    numbers = reshape(np.arange(choices.shape[place]) + 1, (choices.shape[place], *[1] * (choices.ndim - place - 1)))
-    hits = special.equal(expanded(index, choices.ndim - frame.rank), numbers)
-    return where(*frame.mixed(hits, choices), 0).sum(place)
+    subscripts = [*given[:at], Range(frame.constant(1), frame.constant(frame.size_from(size))), *given[at + 1 :]]
+    if isinstance(choices := read(machine, variable, name, subscripts), Ragged):
+        raise choices.irregular
+    axis = frame.rank + sum(not isinstance(x, Single) for x in given[:at])
+    numbers = expanded(np.arange(choices.shape[axis]) + 1, choices.ndim - axis - 1)
+    return _Comparison(subscripts, choices, axis, special.equal(expanded(index, choices.ndim - frame.rank), numbers))
+
+
+def _read_by_comparison(machine: Machine, variable: Variable, name: str, given: Sequence[Subscript]) -> Tensor:
+    _, choices, axis, hits = _compared(machine, variable, name, given)
+    return where(*machine.frame.mixed(hits, choices), 0).sum(axis)
+
+
+def _assign_by_comparison(
+    machine: Machine, variable: Variable, name: str, given: Sequence[Subscript], value: Tensor | Ragged, add: bool
+) -> None:
+    if isinstance(value, Ragged):
+        raise value.irregular
+    frame = machine.frame
+    outline = machine.new_store(variable.shape, variable.is_int) if add else variable  # a sum reads nothing
+    subscripts, choices, axis, hits = _compared(machine, outline, name, given)
+    own = value.shape[frame.rank :]
+    if own or not add:
+        same_sizes(choices.shape[frame.rank : axis] + choices.shape[axis + 1 :], own)
+    value = reshape(value, (*value.shape[:axis], 1, *value.shape[axis:])) if own else expanded(value, hits.ndim - frame.rank)
+    hits, value, otherwise = frame.mixed(hits, value, frame.constant(np.zeros(choices.shape[frame.rank :])) if add else choices)
+    assign(machine, variable, name, subscripts, where(hits, value, otherwise), add)

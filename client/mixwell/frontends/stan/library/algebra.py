@@ -83,6 +83,7 @@ def _add_diagonal(call: Call, a: Tensor, x: Tensor) -> Tensor:
 
 
 define("quad_form_diag", "matrix, line -> matrix", lambda a, x: _scaled_rows(x, _scaled_columns(a, x)))
+define("trace_dot", "matrix, matrix -> real", lambda a, b: _trace(matmul(a, b)))
 define("trace_quad_form", "matrix, matrix -> real", lambda a, b: _trace(_quadratic_form(a, b)))
 define("trace_quad_form", "matrix, vector -> real", lambda a, x: _trace(_quadratic_form(a, expanded(x))))
 define(
@@ -187,11 +188,6 @@ define("csr_extract_v", "matrix -> int[]", lambda call, a: _extracted(call, a)[1
 define("csr_extract_u", "matrix -> int[]", lambda call, a: _extracted(call, a)[2])
 
 
-def _distance(squares: Tensor) -> Tensor:
-    """With no infinite slope on the diagonal."""
-    return where(squares > 0, special.sqrt(where(squares > 0, squares, 1.0)), 0.0)
-
-
 def _define_covariance(name: str, scales: str, kernel: Callable[..., Tensor]) -> None:
     """`kernel` takes two sets of points, as (..., n, 1, d) and (..., 1, m, d), and the other arguments."""
 
@@ -219,8 +215,8 @@ def _squared_distances(x: Tensor, y: Tensor, length: Tensor) -> Tensor:
 
 def _distances(x: Tensor, y: Tensor, length: Tensor) -> Tensor:
     if length.ndim == x.ndim:
-        return _distance(_squared_distances(x, y, length))
-    return _distance(total((x - y) * (x - y))) / length
+        return special.root(_squared_distances(x, y, length))
+    return special.root(total((x - y) * (x - y))) / length
 
 
 def _matern(order: int) -> Callable[..., Tensor]:

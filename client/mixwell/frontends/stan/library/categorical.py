@@ -7,7 +7,7 @@ import numpy as np
 
 from mixwell.frontends.stan.library import arrays, special
 from mixwell.frontends.stan.library.arrays import as_row, expanded, log_softmax, pick, same_sizes, total
-from mixwell.frontends.stan.library.signatures import Call, Family
+from mixwell.frontends.stan.library.signatures import Call, Family, Raggedness
 from mixwell.frontends.stan.library.special import lgamma, log, log_ndtr, log_sigmoid, xlogy
 from mixwell.frontends.stan.library.univariate import require_domain
 from mixwell.modeling.refusals import Unsupported
@@ -46,7 +46,8 @@ def _categorical(call: Call, y: Tensor, theta: Tensor) -> Tensor:
     return log(pick(theta, _outcomes(call, y) - 1))
 
 
-@family("categorical_logit_lpmf", "ints, vector -> real", pointwise=True)
+@family("categorical_logit_lpmf", "int[], vector -> real", pointwise=True)
+@family("categorical_logit_lpmf", "int, vector -> real", pointwise=True, ragged=Raggedness.IGNORES_LOWEST)
 def _categorical_logit(call: Call, y: Tensor, x: Tensor) -> Tensor:
     require_category(call, y, x.shape[-1])
     return pick(x, _outcomes(call, y) - 1) - expanded(arrays.log_sum_exp(x))

@@ -97,16 +97,16 @@ define("min", _INTS, _of_all_elements(_smallest, 1))
 define("max", _REALS, _of_all_elements(arrays.largest), Raggedness.IGNORES_LOWEST)
 define("min", _REALS, _of_all_elements(_smallest))
 define("log_sum_exp", _REALS, _of_all_elements(arrays.log_sum_exp), Raggedness.IGNORES_LOWEST)
-define("mean", _REALS, _of_all_elements(_mean, 1))
+define("mean", _REALS, _of_all_elements(_mean, 1), Raggedness.AVERAGES)
 define("variance", _REALS, _of_all_elements(_variance, 1))
-define("sd", _REALS, _of_all_elements(lambda x: special.sqrt(_variance(x)), 1))
+define("sd", _REALS, _of_all_elements(lambda x: special.root(_variance(x)), 1))
 define("norm1", "flat -> real", lambda x: total(special.absolute(x)), SUMS)
-define("norm2", "flat -> real", lambda x: special.sqrt(total(x * x)))
+define("norm2", "flat -> real", lambda x: special.root(total(x * x)))
 define("dot_self", "flat -> real", lambda x: total(x * x), SUMS)
 define("dot_product", "flat, flat -> real", arrays.dot, SUMS)
-define("cumulative_sum", "flat -> same", lambda x: x.cumsum(-1))
-define("softmax", "line -> same", lambda x: special.exp(arrays.log_softmax(x)))
-define("log_softmax", "line -> same", arrays.log_softmax)
+define("cumulative_sum", "real[]|line -> same", lambda x: x.cumsum(-1), Raggedness.IGNORES_LOWEST)
+define("softmax", "line -> same", lambda x: special.exp(arrays.log_softmax(x)), Raggedness.IGNORES_LOWEST)
+define("log_softmax", "line -> same", arrays.log_softmax, Raggedness.IGNORES_LOWEST)
 define("reverse", "array|line -> same", lambda call, x: arrays.flipped(x, -call.types[0].rank))
 
 
@@ -116,7 +116,7 @@ def _squared_distance(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return total((x - y) * (x - y))
 
 
-define("distance", "flat, flat -> real", lambda call, x, y: special.sqrt(_squared_distance(call, x, y)))
+define("distance", "flat, flat -> real", lambda call, x, y: special.root(_squared_distance(call, x, y)))
 
 
 def _sorted_by(key: Tensor, x: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ _define(
     _beta_binomial,
     lambda r, n, a, b: _binomial_draws(r, n, r.beta(a, b)),
     _summed_up(_beta_binomial),
+    lambda y, n, a, b: where(y < n, _summed_up(_beta_binomial)(n - y - 1, n, b, a), -math.inf),
 )
 _define(
     "hypergeometric",
@@ -178,6 +179,14 @@ _define(
     _beta_negative_binomial,
     _beta_negative_binomial_draws,
     _summed_up(_beta_negative_binomial),
+)
+_define(
+    "yule_simon",
+    "count",
+    "shape:positive",
+    lambda y, a: where(y > 0, log(a) + lbeta(y, a + 1), -math.inf),
+    lambda r, a: 1 + _poisson_draws(r, r.standard_exponential(a.shape) * np.expm1(r.exponential(1 / a))),
+    log_ccdf=lambda y, a: lgamma(a + 1) + lgamma(y + 1) - lgamma(y + a + 1),
 )
 _define(
     "discrete_range",

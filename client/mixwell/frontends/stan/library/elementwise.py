@@ -21,7 +21,7 @@ from mixwell.frontends.stan.library.special import (
     sigmoid,
     softplus,
 )
-from mixwell.frontends.stan.syntax import Type
+from mixwell.frontends.stan.syntax import INT, Type
 from mixwell.modeling.bessel import scaled_bessel
 from mixwell.modeling.refusals import Unsupported
 from mixwell.modeling.tensors import Tensor, known, where
@@ -101,10 +101,11 @@ def _ignoring_nan(name: str) -> Callable[[Tensor, Tensor], Tensor]:
     return run
 
 
-_SAME_NAME = "exp log expm1 sqrt cbrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh floor ceil"
+_SAME_NAME = "exp log expm1 cbrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh floor ceil"
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: named(name) for name in _SAME_NAME.split()},
     **{name: named(name) for name in ("trunc", "exp2", "log2", "log10", "erf", "erfc", "lgamma", "digamma")},
+    "sqrt": special.root,
     "log1p": log1p,
     "logit": named("logit"),
     "fabs": special.absolute,
@@ -178,6 +179,18 @@ def _elementwise_type(count: int) -> Callable[[Sequence[Type]], Type | None]:
     return typing
 
 
+def _integer_type(types: Sequence[Type]) -> Type | None:
+    result = _elementwise_type(2)(types)
+    return Type("int", result.dims) if result and all(x.base == "int" for x in types) else None
+
+
+def _whole(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return broadcasting(lambda x, y: named("round_half_away")(function(x + 0.0, y)))
+
+
+define("choose", _integer_type, _whole(lambda n, k: exp(special.lchoose(n, k))), MAPS)
+define("falling_factorial", _integer_type, _whole(_falling_factorial), MAPS)
+define("rising_factorial", _integer_type, _whole(_rising_factorial), MAPS)
 for _names, _unary in _UNARY.items():
     define(_names, "any -> same real", _unary, MAPS)
 for _names, _binary in _BINARY.items():
@@ -190,14 +203,13 @@ define("is_inf", "real -> int", named("isinf"))
 define("is_nan", "real -> int", named("isnan"))
 define("min", "int, int -> int; real, real -> real", special.minimum)
 define("max", "int, int -> int; real, real -> real", special.maximum)
-define("choose", "int, int -> int", lambda n, k: named("round_half_away")(exp(special.lchoose(n + 0.0, k))))
-define("lmgamma", "size, real -> real", special.lmgamma)
+define("lmgamma", lambda x: _elementwise_type(2)(x) if x[:1] == [INT] else None, special.lmgamma, sizes=(0,))
 define("inc_beta", "real, real, real -> real", special.betainc)
 define("inv_inc_beta", "real, real, real -> real", of_data("inv_inc_beta", scipy.special.betaincinv))
 define("hypergeometric_2F1", "real, real, real, real -> real", of_data("hypergeometric_2F1", scipy.special.hyp2f1))
 
 
-@family("to_int", "real -> int; real[] -> int[]; real[][] -> int[][]", ragged=MAPS)
+@family("to_int", "real -> int; real[] -> int[]; real[][] -> int[][]; real[][][] -> int[][][]", ragged=MAPS)
 def _to_int(call: Call, x: Tensor) -> Tensor:
     call.require(special.absolute(x) < 2.0**31, "the number must fit in an integer", x)
     return named("trunc")(x)

@@ -177,17 +177,3 @@ _define_forms("_cholesky", _given_factor, of_factor=True)
 def _normal_of_precision(call: Call, y: Tensor, mu: Tensor, precision: Tensor) -> Tensor:
     (y, mu), factor = vector_rows(call, [y, mu]), cholesky(call, precision)
     return _normal(_squares(matmul(y - mu, factor)), -half_log_determinant(factor), y.shape[-1])
-
-
-@family("multi_normal_prec_rng", _NORMAL_DRAWS)
-def _normal_draws_of_precision(call: Call, mu: Any, precision: Any) -> Any:
-    return _normal_draws(call, mu, transposed(arrays.inverse(cholesky(call, precision))))
-
-
-@family("matrix_normal_prec_lpdf", "matrix, matrix, matrix, matrix -> real")
-def _matrix_normal(call: Call, y: Tensor, mu: Tensor, of_rows: Tensor, of_columns: Tensor) -> Tensor:
-    same_sizes(y.shape[-2:], mu.shape[-2:])
-    left, right, (rows, columns) = cholesky(call, of_rows), cholesky(call, of_columns), y.shape[-2:]
-    volume = columns * half_log_determinant(left) + rows * half_log_determinant(right)
-    distance = _squares(matmul(matmul(transposed(left), y - mu), right), 2)
-    return volume - 0.5 * distance - rows * columns * LOG_ROOT_TWO_PI

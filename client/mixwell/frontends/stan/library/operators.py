@@ -37,8 +37,8 @@ for _names, _signatures, _function in [
     ("+ add", [_SCALARS, _ALIKE, _BY_SCALAR, _SCALAR_BY], operator.add),
     ("- subtract", [_SCALARS, _ALIKE, _BY_SCALAR, _SCALAR_BY], operator.sub),
     ("* multiply", [_SCALARS, _BY_SCALAR, _SCALAR_BY], operator.mul),
-    (".* elt_multiply", [_SCALARS, _ALIKE], operator.mul),
-    ("/ divide", ["real, real -> real", _BY_SCALAR], operator.truediv),
+    (".* elt_multiply", [_SCALARS, _ALIKE, _BY_SCALAR, _SCALAR_BY], operator.mul),
+    ("/ divide", ["real, real -> real", _BY_SCALAR, _SCALAR_BY], operator.truediv),
     ("./ elt_divide", ["real, real -> real", _ALIKE, _BY_SCALAR, _SCALAR_BY], operator.truediv),
 ]:
     define(_names, ";".join(_signatures), broadcasting(_function), MAPS)
@@ -53,6 +53,8 @@ for _names, _function in {
     ">= logical_gte": operator.ge,
     "== logical_eq": special.equal,
     "!= logical_neq": special.named("ne"),
+    "logical_and": lambda x, y: special.both(special.named("ne")(x, 0), special.named("ne")(y, 0)),
+    "logical_or": lambda x, y: special.either(special.named("ne")(x, 0), special.named("ne")(y, 0)),
 }.items():
     define(_names, "real, real -> int", _function)
 

@@ -56,7 +56,8 @@ class Raggedness(Enum):
     MAPS = auto()  # each element of the result comes from the same element of every container
     MAPS_FIRST = auto()  # from the same element or row of the first argument
     SUMS = auto()  # the sum over the elements of its result for each one
-    IGNORES_LOWEST = auto()  # elements of minus infinity change nothing
+    AVERAGES = auto()  # the mean of those results
+    IGNORES_LOWEST = auto()  # elements of minus infinity at the end change nothing before them
     COUNTS = auto()  # the length
     REPEATS = auto()  # it makes such a container, of copies of its first argument
 
@@ -140,8 +141,8 @@ def _type(word: str) -> Type:
 
 @functools.cache
 def _fits(given: Type, parameter: str) -> bool:
-    if parameter in ("any", "array"):
-        return given.is_numeric and (parameter == "any" or given.dims > 0)
+    if parameter == "any" or (given.dims and "array" in parameter):
+        return given.is_numeric
     words = "|".join(_GROUPS.get(word, word) for word in parameter.split("|")).split("|")
     return any(given.promotions(_type(word)) is not None for word in words)
 

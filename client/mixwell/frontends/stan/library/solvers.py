@@ -15,6 +15,7 @@ from mixwell.modeling.refusals import Unsupported
 from mixwell.modeling.tensors import Tensor, broadcast, graph_of, known
 
 _REALS, _INTS = REAL.array(), INT.array()
+_LOOSE_TOLERANCE = 1e-6
 _CLIENT_TOLERANCE = 1e-8  # at most
 _CLIENT_EVALUATIONS = 100_000  # of the flow, between two times
 
@@ -56,7 +57,9 @@ def ode_solver(name: str, flow: Function, controls: range) -> Builtin:
     def run(call: Call, y0: Tensor, t0: Tensor, times: Tensor, *rest: Tensor) -> Tensor:
         settings = [_setting(rest[at - 3]) for at in controls] or [form.tolerance, form.tolerance, math.inf]
         extras = [x for at, x in enumerate(rest, 3) if at not in controls]
-        solver = ode.Solver(*settings[:2], form.stiff, ode.step_limit(settings[2], times.shape[-1]))  # type: ignore[arg-type, call-arg]
+        # Stan's tolerances also bind the slopes, so loose ones give it more digits than they would here.
+        rtol, atol = (min(x, max(x / 10, _LOOSE_TOLERANCE)) for x in settings[:2])
+        solver = ode.Solver(rtol, atol, form.stiff, ode.step_limit(settings[2], times.shape[-1]))
         given = [x for each in (y0, t0, times, *extras) for x in (each if isinstance(each, tuple) else [each])]
         lanes = np.broadcast_shapes(*(x.shape[: len(call.lanes)] for x in given))
         y0, t0, times = (broadcast(x, (*lanes, *x.shape[len(lanes) :])) for x in (y0, t0, times))

@@ -62,6 +62,24 @@ def normal_cdf(x: Tensor) -> Tensor:
     return 0.5 * named("erfc")(x * -math.sqrt(0.5))
 
 
+def root(x: Tensor) -> Tensor:
+    """The square root with Stan's slope of 0 at 0, which an underflow or a distance can reach."""
+    return sqrt(x) if known(x) or _is_rarely_zero(x, _MAX_DEPTH) else where(equal(x, 0), 0.0, sqrt(x))
+
+
+def _is_rarely_zero(x: Value, depth: int) -> bool:
+    """Whether it is plainly a parameter, or moves with one."""
+    node, inputs = x.graph.definition(x), inputs_of(x)
+    if node.op in ("constant", "data"):
+        return bool(np.all(x.graph._data[node.name] if node.name else node.value))
+    if node.op in ("exp", "sigmoid"):
+        return x.graph.definition(inputs[0]).op == "parameter"
+    if node.op in (*_KEEP_SIGN, "add", "mul", "div") and depth:
+        each = (_is_rarely_zero(y, depth - 2) for y in (inputs[:1] if node.op in _KEEP_SIGN else inputs))
+        return any(each) if node.op == "add" else all(each)
+    return node.op == "parameter"
+
+
 def log_diff_exp(x: Tensor, y: Tensor) -> Tensor:
     nothing = y == -math.inf if known(y) else False
     return where(nothing, x, x + log1mexp(y - x))
