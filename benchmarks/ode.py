@@ -32,10 +32,14 @@ SIDE_BY_SIDE_CORES = 12  # with fewer, the peers take turns, after Mixwell
 
 def least_ess(draws: np.ndarray) -> float:
     """Of draws shaped (chains, draws, dim)."""
-    return effective_sample_size(draws[:JUDGED_CHAINS].astype(float)).min() * max(1, len(draws) / JUDGED_CHAINS)
+    return effective_sample_size(draws[:JUDGED_CHAINS].astype(float)).min() * max(
+        1, len(draws) / JUDGED_CHAINS
+    )
 
 
-def sample(mw: mx.Connection, target, chains: int | None, **settings) -> tuple[np.ndarray, float, mx.Posterior]:
+def sample(
+    mw: mx.Connection, target, chains: int | None, **settings
+) -> tuple[np.ndarray, float, mx.Posterior]:
     began = time.perf_counter()
     post = mw.sample(target, chains, seed=1, progress=False, **settings)
     parts = [post[name] for name in target.layout]
@@ -68,7 +72,10 @@ def report_peer(tool: str, chain: Chain, ours: np.ndarray, cores: int) -> float:
         print(line + "all counted as independent")
     else:
         errors = ours.std((0, 1)) * np.sqrt(1 / ess + 1 / least_ess(ours))
-        print(line + f"means up to {(np.abs(chain.draws.mean(0) - ours.mean((0, 1), float)) / errors).max():.1f} errors apart")
+        print(
+            line
+            + f"means up to {(np.abs(chain.draws.mean(0) - ours.mean((0, 1), float)) / errors).max():.1f} errors apart"
+        )
     return rate
 
 
@@ -77,7 +84,9 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--stan", type=Path, default=Path("build/stan"), help="the compiled Stan programs")
-    parser.add_argument("--build-stan", type=Path, metavar="CMDSTAN", help="only compile them, with this CmdStan")
+    parser.add_argument(
+        "--build-stan", type=Path, metavar="CMDSTAN", help="only compile them, with this CmdStan"
+    )
     parser.add_argument("--seconds", type=float, default=10, help="for which each peer samples")
     options = parser.parse_args()
     if options.build_stan:
@@ -123,7 +132,9 @@ def main() -> None:
             best = max(report_peer(tool, x.result(), draws[name], cores) for tool, x in peers[name].items())
             for rate, chains in zip(ours[name], ("default", many.get(name)), strict=False):
                 verdict = "met" if rate >= BAR * best else "MISSED"
-                print(f"  Mixwell with {chains} chains: {rate / best:,.1f}x; bar {BAR}x {verdict}", flush=True)
+                print(
+                    f"  Mixwell with {chains} chains: {rate / best:,.1f}x; bar {BAR}x {verdict}", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -45,7 +45,9 @@ def sir(times, population, cases):
     log_rates = sample("log_rates", dist.Normal(np.log([0.6, 0.2]), 0.5))
     first = jnp.exp(sample("log_first", dist.Normal(1, 1)))
     dispersion = jnp.exp(sample("log_dispersion", dist.Normal(3, 1)))
-    sizes = solved(epidemic, jnp.stack([population - first, first, 0.0]), times, jnp.exp(log_rates), population)
+    sizes = solved(
+        epidemic, jnp.stack([population - first, first, 0.0]), times, jnp.exp(log_rates), population
+    )
     sample("cases", dist.NegativeBinomial2(sizes[1:, 1], dispersion), obs=cases)
 
 

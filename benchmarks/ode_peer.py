@@ -77,7 +77,9 @@ def run_cmdstan(name: str, tuned: Tuned, seconds: float, folder: Path) -> Chain:
         env = os.environ | {"LD_LIBRARY_PATH": str(folder.resolve())}
         with contextlib.suppress(subprocess.TimeoutExpired):  # which ends it
             command = [program, *arguments.split()]
-            ended = subprocess.run(command, cwd=work, env=env, timeout=seconds, capture_output=True, text=True)
+            ended = subprocess.run(
+                command, cwd=work, env=env, timeout=seconds, capture_output=True, text=True
+            )
             raise RuntimeError(f"CmdStan stopped early: {ended.stderr or ended.stdout}")
         whole_lines = Path(work, "output.csv").read_text().rpartition("\n")[0]
     table = pd.read_csv(io.StringIO(whole_lines), comment="#")
@@ -86,7 +88,9 @@ def run_cmdstan(name: str, tuned: Tuned, seconds: float, folder: Path) -> Chain:
         for variable, shape in tuned.layout.items()
         for at in np.ndindex(shape)
     ]
-    return Chain(table[columns].to_numpy(), seconds, table["n_leapfrog__"].sum(), table["accept_stat__"].mean())
+    return Chain(
+        table[columns].to_numpy(), seconds, table["n_leapfrog__"].sum(), table["accept_stat__"].mean()
+    )
 
 
 def run_numpyro(name: str, tuned: Tuned, seconds: float) -> Chain:
@@ -112,9 +116,9 @@ def _numpyro_chain(name: str, tuned: Tuned, seconds: float) -> Chain:
 
     start, transition = hmc(energy, algo="NUTS")
     fixed = {"adapt_step_size": False, "adapt_mass_matrix": False, "rng_key": jax.random.key(1)}
-    state = jax.jit(lambda x: start(x, 0, step_size=tuned.step_size, inverse_mass_matrix=tuned.variances, **fixed))(
-        tuned.position
-    )
+    state = jax.jit(
+        lambda x: start(x, 0, step_size=tuned.step_size, inverse_mass_matrix=tuned.variances, **fixed)
+    )(tuned.position)
     advance, rows = jax.jit(transition).lower(state).compile(), []
     began = time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:

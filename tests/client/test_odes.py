@@ -27,7 +27,9 @@ def runaway(spread, **settings):
 
 def assert_has_exact_mean(post, times, levels):
     rates = np.linspace(-2, 0.95, 3000)
-    heights = stats.norm.logpdf(levels, 1 / (1 - rates[:, None] * times), 0.3).sum(1) + stats.norm.logpdf(rates)
+    heights = stats.norm.logpdf(levels, 1 / (1 - rates[:, None] * times), 0.3).sum(1) + stats.norm.logpdf(
+        rates
+    )
     row = post.summary().loc["rate"]
     assert abs(row["mean"] - special.softmax(heights) @ rates) < 4 * row["mcse_mean"]
 

@@ -30,7 +30,11 @@ def write_cmdstan_csv(path: Path, posterior: Posterior, model: str) -> list[Path
     stats = {column: posterior.stats[name] for column, name in _STATISTICS.items() if name in posterior.stats}
     arrays = stats | dict(posterior.load())
     header = ",".join(column for name, x in arrays.items() for column in column_names(name, x.shape[2:]))
-    digits, chains, draws = 9 if posterior.precision == "float32" else 17, posterior.num_chains, posterior.num_draws
+    digits, chains, draws = (
+        9 if posterior.precision == "float32" else 17,
+        posterior.num_chains,
+        posterior.num_draws,
+    )
     paths = [path.with_stem(f"{path.stem}_{chain + 1}") for chain in range(chains)] if chains > 1 else [path]
     for chain, own in enumerate(paths):
         settings = [
@@ -44,7 +48,9 @@ def write_cmdstan_csv(path: Path, posterior: Posterior, model: str) -> list[Path
             f"id = {chain + 1}",
             f"seed = {posterior.seed}",
         ]
-        table = np.column_stack([x[chain].reshape(draws, -1, order="F") for x in arrays.values()]).astype(np.float64)
+        table = np.column_stack([x[chain].reshape(draws, -1, order="F") for x in arrays.values()]).astype(
+            np.float64
+        )
         comments = "".join(f"# {line}\n" for line in settings)
         np.savetxt(own, table, f"%.{digits}g", ",", header=comments + header, comments="")
     return paths

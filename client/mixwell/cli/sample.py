@@ -32,16 +32,20 @@ def _data_flag(meaning: str, metavar: str | None = None) -> Any:
 
 
 def sample(
-    file: Annotated[Path, typer.Argument(metavar="MODEL", help="A .stan program, or a .py file that defines `model`.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A .stan program, or a .py file that defines `model`.")
+    ],
     data: Annotated[
         list[Path] | None,
         typer.Argument(metavar="[DATA]...", help="Tables, each fitted in place of its data."),
     ] = None,
     stan_data: Annotated[
-        list[Path] | None, typer.Option("--data", help="A Stan program's data, as JSON. Repeat it for a batch.")
+        list[Path] | None,
+        typer.Option("--data", help="A Stan program's data, as JSON. Repeat it for a batch."),
     ] = None,
     include_paths: Annotated[
-        list[Path] | None, typer.Option("--include-paths", help="A further folder for a Stan program's #include.")
+        list[Path] | None,
+        typer.Option("--include-paths", help="A further folder for a Stan program's #include."),
     ] = None,
     chains: Annotated[int | None, typer.Option(help="By default 64 on a GPU and 4 on the CPU.")] = None,
     draws: Annotated[int | None, typer.Option(help="For each chain; by default 1,000 to 4,000.")] = None,
@@ -53,7 +57,8 @@ def sample(
     seed: Annotated[int | None, typer.Option(help="By default a fresh one.")] = None,
     precision: Annotated[str, typer.Option(help="auto, float32 or float64.")] = "auto",
     output: Annotated[
-        Path | None, typer.Option(help="Draws: .npz, .nc or CmdStan's .csv. Summary of DATA: .csv or .parquet.")
+        Path | None,
+        typer.Option(help="Draws: .npz, .nc or CmdStan's .csv. Summary of DATA: .csv or .parquet."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Save densities and traces, as in trace.png.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
@@ -78,9 +83,13 @@ def sample(
     if is_stan := file.suffix.lower() == ".stan":
         files = [*files, *(stan_data or [])]
         if flags != DataFlags():
-            raise InvalidArgumentError("the flags for tables do not apply to a Stan program; give it JSON with --data")
+            raise InvalidArgumentError(
+                "the flags for tables do not apply to a Stan program; give it JSON with --data"
+            )
     elif stan_data or include_paths:
-        raise InvalidArgumentError("--data and --include-paths are for a .stan file; name tables after MODEL.py")
+        raise InvalidArgumentError(
+            "--data and --include-paths are for a .stan file; name tables after MODEL.py"
+        )
     if not files and (job or flags != DataFlags()):
         raise InvalidArgumentError("the flags for data files need one; name it after MODEL.py")
     as_table = bool(files and not is_stan and output and output.suffix.lower() in TABLE_SUFFIXES)
@@ -132,7 +141,9 @@ def sample(
 
 def _require_stan_data(program: Any) -> None:
     if names := program.data_names:
-        raise InvalidArgumentError(f"the program needs the data {', '.join(names)}; name a JSON file with --data")
+        raise InvalidArgumentError(
+            f"the program needs the data {', '.join(names)}; name a JSON file with --data"
+        )
 
 
 def _stan_sets(program: Any, files: list[Path]) -> DataSets:

@@ -90,7 +90,10 @@ class Probe:
             errors = (found - wanted).abs() / (1 + sizes + 1e-3 * sizes.amax(1, keepdim=True))
             errors = errors.nan_to_num(math.inf).where(wanted.isfinite(), 0.0)
             worst = errors.amax(1)
-            if worst.min() > max(self.tolerance, _VARIABLE_TOLERANCE) or worst.median() > self.loose_tolerance:
+            if (
+                worst.min() > max(self.tolerance, _VARIABLE_TOLERANCE)
+                or worst.median() > self.loose_tolerance
+            ):
                 point, at = divmod(int(errors.argmax()), errors.shape[1])
                 raise InputError(
                     f"at a test point the model's function gives {element_name(name, given.shape[1:], at)} = "

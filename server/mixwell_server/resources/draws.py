@@ -400,7 +400,9 @@ class Draws(Resource):
                 warnings += advice.moment_warnings(table, *self.target.moments)
             self._summary = record.count, table, warnings
         counts = record.transitions, record.divergences, record.max_depth_hits
-        sampler = advice.solver_warnings(record.failed_solves) + advice.sampler_warnings(*counts, record.max_depth)
+        sampler = advice.solver_warnings(record.failed_solves) + advice.sampler_warnings(
+            *counts, record.max_depth
+        )
         return self._summary[1], record.warnings + sampler + self._summary[2]
 
     @property

@@ -148,7 +148,8 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
             accepted=codec.encode(held.mirrored.arrays[1]) if mirror else call.encode(accepted),
             iteration=chains.state.iteration,
             divergences=divergences,
-            warnings=solver_warnings(failed_solves) + sampler_warnings(transitions, divergences, max_depth_hits, depth),
+            warnings=solver_warnings(failed_solves)
+            + sampler_warnings(transitions, divergences, max_depth_hits, depth),
             execution=call.execution(chains.dtype, chains.state.path, chains.state.group_devices),
         )
         if mirror:

@@ -28,7 +28,12 @@ def absorbed(y, t, uptake, decay):
 def exact_level(x, times):
     """Of the second state, (subjects, times)."""
     uptake, decay, times = x[:3, None].exp(), x[3].exp(), torch.from_numpy(times)
-    return torch.from_numpy(DOSES)[:, None] * uptake / (uptake - decay) * ((-decay * times).exp() - (-uptake * times).exp())
+    return (
+        torch.from_numpy(DOSES)[:, None]
+        * uptake
+        / (uptake - decay)
+        * ((-decay * times).exp() - (-uptake * times).exp())
+    )
 
 
 def one_subject(uptake, decay, dose, times):
@@ -108,9 +113,13 @@ def test_odeints_settings_are_read(monkeypatch):
     monkeypatch.setattr("mixwell.modeling.probe.make_probe", lambda *_: None)
 
     def levels(uptake, decay):
-        return odeint(absorbed, jnp.ones(2), TIMES, uptake[0], decay, rtol=3e-5, atol=2e-4, mxstep=70, hmax=0.5)
+        return odeint(
+            absorbed, jnp.ones(2), TIMES, uptake[0], decay, rtol=3e-5, atol=2e-4, mxstep=70, hmax=0.5
+        )
 
-    assert density_of(numpyro_target(levels)).systems[0].solver == Solver(Method.EXPLICIT, 3e-5, 2e-4, 0.5, 280)
+    assert density_of(numpyro_target(levels)).systems[0].solver == Solver(
+        Method.EXPLICIT, 3e-5, 2e-4, 0.5, 280
+    )
 
 
 @LONG

@@ -167,7 +167,11 @@ def test_the_batched_path_solves_and_counts(real_device):
     backend = backend_for(real_device)
     density = BatchedDensity(target, backend, 32 if backend.gpu else 1, torch.float64, 2)
     values, slopes = (x.cpu() for x in density.evaluate(points))
-    assert_matches((values[:1], slopes[:1]), by_autograd(lambda x: (1 / (1 - x * TIMES))[rows].sin().sum(), points[:1]), 1e-8)
+    assert_matches(
+        (values[:1], slopes[:1]),
+        by_autograd(lambda x: (1 / (1 - x * TIMES))[rows].sin().sum(), points[:1]),
+        1e-8,
+    )
     assert values[1] == -math.inf and density.take_failed_solves() == 1
 
 
@@ -175,7 +179,12 @@ def test_a_failed_solve_is_a_density_of_zero_and_is_counted(device):
     """One subject blows up, meets NaN, or needs too many steps. The density reads only another."""
 
     def solution(x):
-        return mx.ode(lambda t, y: x * y * y + 0 * (x + 9e3).log() - 100 * x * (x < -50) * (1 - y), [1, 2], TIMES, max_steps=500)[0, 0]
+        return mx.ode(
+            lambda t, y: x * y * y + 0 * (x + 9e3).log() - 100 * x * (x < -50) * (1 - y),
+            [1, 2],
+            TIMES,
+            max_steps=500,
+        )[0, 0]
 
     backend = backend_for(device)
     density = FusedDensity(in_a_model(solution, 2), backend, 4 if backend.gpu else 1, torch.float64)
@@ -198,12 +207,18 @@ def test_subjects_share_code_and_data_need_no_slopes():
             return torch.stack([-p[:, 0] * y[:, 0], p[:, 0] * y[:, 0] - p[:, 1] * y[:, 1]], 1)
 
         def solution(x):
-            return mx.ode(flow, torch.ones(subjects, 2), TIMES, torch.stack([x, torch.linspace(1, 2, subjects)], 1))
+            return mx.ode(
+                flow, torch.ones(subjects, 2), TIMES, torch.stack([x, torch.linspace(1, 2, subjects)], 1)
+            )
 
         (system,) = (target := in_a_model(solution, subjects)).systems
         assert (len(system.states), len(system.free)) == (2, 1)
         text = target.code(1, False).text
-        return text[text.index("struct Flow0") : text.index("struct Density")].split("settings()")[1].partition("\n")[2]
+        return (
+            text[text.index("struct Flow0") : text.index("struct Density")]
+            .split("settings()")[1]
+            .partition("\n")[2]
+        )
 
     assert code(3) == code(200)
 

@@ -61,7 +61,12 @@ def _restated(diffrax: Any, solve: Callable[[], Any], given: dict[str, Any]) -> 
     term, method, saved = given["terms"], given["solver"], given["saveat"].subs
     controller = getattr(given["stepsize_controller"], "controller", given["stepsize_controller"])
     at_times = isinstance(saved, diffrax.SubSaveAt) and not saved.steps and not given["saveat"].dense
-    if type(term) is not diffrax.ODETerm or given["event"] or not at_times or saved.fn is not diffrax.SubSaveAt(t1=True).fn:
+    if (
+        type(term) is not diffrax.ODETerm
+        or given["event"]
+        or not at_times
+        or saved.fn is not diffrax.SubSaveAt(t1=True).fn
+    ):
         raise Unsupported(
             "diffeqsolve may have one ODETerm, no event, and a SaveAt with only ts, t0 or t1; compute anything "
             "else from the solution's ys"

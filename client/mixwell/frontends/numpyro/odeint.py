@@ -56,15 +56,21 @@ class _Body:
         return found[0] if found[0].primitive.name == name else self.user_of(found[0].outvars[0], name)
 
 
-def translate_odeint(translator: BodyTranslator, jaxpr: Any, inputs: list[Tensor], stiff: bool) -> list[Tensor]:
+def translate_odeint(
+    translator: BodyTranslator, jaxpr: Any, inputs: list[Tensor], stiff: bool
+) -> list[Tensor]:
     whole = _Body(translator, jaxpr, inputs.__getitem__)
     over_times = whole.all("scan")[-1]
     interval = whole.inside(over_times.params["jaxpr"], over_times.invars)
     over_steps = interval.all("while")[0]
-    step = interval.inside(over_steps.params["body_jaxpr"], over_steps.invars[over_steps.params["cond_nconsts"] :])
+    step = interval.inside(
+        over_steps.params["body_jaxpr"], over_steps.invars[over_steps.params["cond_nconsts"] :]
+    )
     over_stages = step.all("scan")[0]
     stage = step.inside(over_stages.params["jaxpr"], over_stages.invars)
-    while calls := [x for x in stage.jaxpr.eqns if x.primitive.name == "closed_call" and len(stage.jaxpr.eqns) < 3]:
+    while calls := [
+        x for x in stage.jaxpr.eqns if x.primitive.name == "closed_call" and len(stage.jaxpr.eqns) < 3
+    ]:
         stage = stage.inside(eq.called(calls[0]), calls[0].invars)
     sums = [x.outvars[0] for x in stage.all("add") if x.outvars[0].aval.dtype.kind in "fc"]
     (time, state), rates = sums[:2], stage.all("scatter")[-1].invars[2]
@@ -78,7 +84,9 @@ def translate_odeint(translator: BodyTranslator, jaxpr: Any, inputs: list[Tensor
     if (first_state.aval.shape, first_time.aval.shape) != (state.aval.shape, batch):
         raise Unsupported(_UNKNOWN)
     if times.shape[1:] not in ((), batch):
-        raise Unsupported("only one of two vmaps around odeint maps its times; map them in both, or in neither")
+        raise Unsupported(
+            "only one of two vmaps around odeint maps its times; map them in both, or in neither"
+        )
     length = times.shape[0]
     solver = _solver(step, interval.inside(over_steps.params["cond_jaxpr"], ()), length, stiff)
     times = broadcast(move_axis(times, 0, -1), (*batch, length))

@@ -10,8 +10,8 @@ from numpyro.infer.util import potential_energy
 
 from mixwell.errors import ModelError
 from mixwell.frontends.numpyro import equations
-from mixwell.frontends.numpyro.discrete import range_of
 from mixwell.frontends.numpyro.diffrax import restating_solves
+from mixwell.frontends.numpyro.discrete import range_of
 from mixwell.frontends.numpyro.sites import Sites
 from mixwell.frontends.numpyro.translate import Translator
 from mixwell.modeling.afterwards import drawn_afterwards

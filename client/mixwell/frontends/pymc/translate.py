@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import pytensor
-from pymc.pytensorf import rewrite_pregrad
 from pymc.ode import DifferentialEquation
+from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import DisconnectedGrad, ZeroGrad, disconnected_grad
 from pytensor.graph.basic import Constant

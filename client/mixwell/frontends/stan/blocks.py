@@ -32,7 +32,12 @@ class Runner:
     """`known` are the values of earlier blocks. With `draws`, each is the same in that many lanes."""
 
     def __init__(
-        self, source: Source, known: Mapping[str, Tensor], graph: Graph | None = None, seed: Any = 0, draws: int = 0
+        self,
+        source: Source,
+        known: Mapping[str, Tensor],
+        graph: Graph | None = None,
+        seed: Any = 0,
+        draws: int = 0,
     ) -> None:
         self.machine = Machine(source, graph, np.random.default_rng(seed), draws)
         self._interpreter = Interpreter(self.machine)
@@ -40,7 +45,9 @@ class Runner:
             self.set(name, x[None] if draws else x)
 
     def set(self, name: str, x: Tensor) -> None:
-        self.machine.variables[name] = self.machine.store_of(x, isinstance(x, np.ndarray) and x.dtype.kind == "i")
+        self.machine.variables[name] = self.machine.store_of(
+            x, isinstance(x, np.ndarray) and x.dtype.kind == "i"
+        )
 
     def get(self, name: str) -> Tensor:
         variable = self.machine.variables[name]
@@ -57,10 +64,15 @@ class Runner:
             raise machine.error(str(error)) from None
         except (MemoryError, NotVectorizable, Irregular):
             raise TooLargeError(
-                machine.source.describe(machine.at, f"this passes the limit of {MAX_ELEMENTS:,} elements in a value; use smaller sizes")
+                machine.source.describe(
+                    machine.at,
+                    f"this passes the limit of {MAX_ELEMENTS:,} elements in a value; use smaller sizes",
+                )
             ) from None
         except RecursionError:
-            raise machine.source.limit(machine.at, "this is nested too deeply; split it, or write it as a loop") from None
+            raise machine.source.limit(
+                machine.at, "this is nested too deeply; split it, or write it as a loop"
+            ) from None
 
     def declare(self, block: s.Block, value_of: Callable[[s.Declaration, Constraint], Tensor]) -> None:
         """For the blocks whose values come from outside."""
@@ -75,7 +87,13 @@ class Runner:
         with self._refusing():
             self._interpreter.execute(block)
             for node in declarations(block) if checked else ():
-                if node.declared.bounds or node.declared.kind not in ("int", "real", "vector", "row_vector", "matrix"):
+                if node.declared.bounds or node.declared.kind not in (
+                    "int",
+                    "real",
+                    "vector",
+                    "row_vector",
+                    "matrix",
+                ):
                     constraint = Constraint(self._interpreter, node)
                     self._interpreter.locate(node)
                     constraint.check(self.machine, self.get(node.name))
@@ -92,4 +110,8 @@ def prepared_data(source: Source, program: s.Program, data: Mapping[str, Any], s
 
     runner.declare(program["data"], checked)
     runner.run(program["transformed data"])
-    return {x.name: runner.get(x.name) for name in ("data", "transformed data") for x in declarations(program[name])}
+    return {
+        x.name: runner.get(x.name)
+        for name in ("data", "transformed data")
+        for x in declarations(program[name])
+    }

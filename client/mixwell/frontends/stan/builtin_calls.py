@@ -47,7 +47,9 @@ class BuiltinCall:
         mark = self._machine.mark()
         result = dense(self._invoke(function, arguments))
         if self._machine.mark().addends > mark.addends:
-            raise Unsupported(f"{function.name} can reject its arguments, which a solver cannot follow; remove the check")
+            raise Unsupported(
+                f"{function.name} can reject its arguments, which a solver cannot follow; remove the check"
+            )
         return self._machine.frame.scan.entry(result) if self._machine.frame.scan else result
 
     def invoke_each(self, function: Function, count: int, arguments: Sequence[Tensor]) -> Tensor:
@@ -84,7 +86,9 @@ class BuiltinCall:
         result = self._run_by_element(ragged, arguments)
         if kind is Raggedness.AVERAGES:
             self.require(ragged.lengths > 0, "the container must not be empty")
-            return operator.truediv(*frame.mixed(ragged.frame.total(ragged.frame.zeroed(result), frame), ragged.lengths))
+            return operator.truediv(
+                *frame.mixed(ragged.frame.total(ragged.frame.zeroed(result), frame), ragged.lengths)
+            )
         if kind is not Raggedness.SUMS or not summed:
             return replace(ragged, elements=result)
         return ragged.frame.total(ragged.frame.zeroed(result), frame)
@@ -108,7 +112,11 @@ class BuiltinCall:
         operands = []
         for at, (x, given) in enumerate(zip(arguments, self.types, strict=True)):
             is_mapped = at == 0 if kind is Raggedness.MAPS_FIRST else given.rank > 0
-            fits = isinstance(x, Ragged) and x.has_lengths(ragged.lengths) if is_mapped else not isinstance(x, Ragged)
+            fits = (
+                isinstance(x, Ragged) and x.has_lengths(ragged.lengths)
+                if is_mapped
+                else not isinstance(x, Ragged)
+            )
             if not fits or kind in (None, Raggedness.REPEATS):
                 raise ragged.irregular
             shape = x.elements.shape if is_mapped else ()
@@ -147,5 +155,3 @@ class BuiltinCall:
         x = np.asarray(x if known(x) else np.zeros(x.shape), np.int64 if kind.base == "int" else np.float64)
         self._machine.count_work(x.size)
         return x
-
-

@@ -47,7 +47,8 @@ class _Checker(ExpressionChecker):
                 for statement in block.statements:
                     if not isinstance(statement, s.Declaration) or statement.value:
                         raise self.error(
-                            statement, f"the {self.block} block only declares; move this to transformed {self.block}"
+                            statement,
+                            f"the {self.block} block only declares; move this to transformed {self.block}",
                         )
             with self._scope() if self.block == "model" else contextlib.nullcontext():
                 checked[self.block] = self._sequence(block)
@@ -77,13 +78,17 @@ class _Checker(ExpressionChecker):
         counts = (_PLAIN | _CONSTRAINED).get(kind, ()) if sized else (0,) * (kind in _PLAIN)
         if len(declared.sizes) not in counts or any(isinstance(x, s.Span) == sized for x in written):
             example = "array[N] vector[K]" if sized else "array[] vector, with no sizes or constraints"
-            raise self.error(declared, f"this {kind} is not a type that can stand here; write one like {example}")
+            raise self.error(
+                declared, f"this {kind} is not a type that can stand here; write one like {example}"
+            )
         is_local = not sized or len(self.scopes) > 1
         if (declared.bounds and (is_local or kind in _CONSTRAINED)) or (is_local and kind in _CONSTRAINED):
             raise self.error(declared, "this variable cannot have that constraint; remove it")
         base = kind if kind in _PLAIN else "matrix" if "matrix" in kind or "cholesky" in kind else "vector"
         if (result := Type(base, len(declared.dims))).rank > MAX_AXES:
-            raise self.source.limit(declared.at, f"this has more than the limit of {MAX_AXES} axes; merge some")
+            raise self.source.limit(
+                declared.at, f"this has more than the limit of {MAX_AXES} axes; merge some"
+            )
         return result
 
     def _define_functions(self, definitions: list[Statement]) -> None:
@@ -115,7 +120,9 @@ class _Checker(ExpressionChecker):
                 raise self.error(node, f"{node.name} may end without a value; end every path with a return")
         self.function = None
         for function in (x for overloads in self.functions.values() for x in overloads if not x.body):
-            raise self.error(function, f"{function.name} is declared and not defined; C++ functions cannot be used")
+            raise self.error(
+                function, f"{function.name} is declared and not defined; C++ functions cannot be used"
+            )
 
     def _check_signature(self, function: s.Function) -> None:
         name = function.name
@@ -125,13 +132,16 @@ class _Checker(ExpressionChecker):
             is_int = [x.type.base == "int" for x in function.arguments[:1]]
             if function.type != REAL or is_int != [name.endswith("_lpmf")]:
                 raise self.error(
-                    function, "a density returns a real; its outcome is an integer for _lpmf and a real for _lpdf"
+                    function,
+                    "a density returns a real; its outcome is an integer for _lpmf and a real for _lpdf",
                 )
 
     def _sequence(self, block: s.Block) -> s.Block:
         statements: list[Statement] = []
         for node in block.statements:
-            statements += self._declaration(node) if isinstance(node, s.Declaration) else [self._statement(node)]
+            statements += (
+                self._declaration(node) if isinstance(node, s.Declaration) else [self._statement(node)]
+            )
         return _block(block.at, statements)
 
     def _declaration(self, node: s.Declaration) -> list[Statement]:
@@ -157,7 +167,9 @@ class _Checker(ExpressionChecker):
         for part, own in zip(variable.parts, declared.parts, strict=True):
             yield from self._declarations(at, part, own)
         if variable.type.base == "int" and "parameters" in self.block and len(self.scopes) == 1:
-            raise self.source.error(at, "a parameter cannot be an integer; sum over its values with log_sum_exp")
+            raise self.source.error(
+                at, "a parameter cannot be an integer; sum over its values with log_sum_exp"
+            )
         if not declared.parts:
             yield s.Declaration(at, variable.name, declared, type=variable.type)
 
@@ -167,11 +179,16 @@ class _Checker(ExpressionChecker):
 
         bounds = {name: self.check(x) for name, x in declared.bounds.items()}
         for name, bound in bounds.items():
-            fits = (bound.type.promotions(x) is not None for x in (Type("int" if kind.base == "int" else "real"), Type(kind.base), kind))
+            fits = (
+                bound.type.promotions(x) is not None
+                for x in (Type("int" if kind.base == "int" else "real"), Type(kind.base), kind)
+            )
             if not any(fits) or (kind.base == "int" and name in ("offset", "multiplier")):
                 raise self.error(bound, f"{name} has the type {bound.type}, which does not fit {kind}")
         parts = [self._declared(*pair) for pair in zip(declared.parts, kind.parts, strict=True)]
-        return s.Declared(declared.at, declared.kind, sizes(declared.sizes), bounds, sizes(declared.dims), parts)
+        return s.Declared(
+            declared.at, declared.kind, sizes(declared.sizes), bounds, sizes(declared.dims), parts
+        )
 
     def _statement(self, node: Statement | None) -> Statement:
         match node:
@@ -188,11 +205,17 @@ class _Checker(ExpressionChecker):
                 return self._jump(node)
             case s.Branch():
                 condition = self.expect(node.condition, REAL, "the condition")
-                chosen, otherwise = self._statement(node.chosen), node.otherwise and self._statement(node.otherwise)
+                chosen, otherwise = (
+                    self._statement(node.chosen),
+                    node.otherwise and self._statement(node.otherwise),
+                )
                 exits = chosen.exits | (otherwise.exits if otherwise else frozenset())
                 return s.Branch(node.at, condition, chosen, otherwise, exits=exits)
             case s.While():
-                condition, body = self.expect(node.condition, REAL, "the condition"), self._body(node, node.body)
+                condition, body = (
+                    self.expect(node.condition, REAL, "the condition"),
+                    self._body(node, node.body),
+                )
                 return s.While(node.at, condition, body, exits=body.exits & {s.RETURNED})
             case s.For():
                 return self._range_loop(node, node.last) if node.last else self._element_loop(node)
@@ -209,10 +232,17 @@ class _Checker(ExpressionChecker):
         first, last = (self.expect(x, INT, "this end of the loop") for x in (node.first, end))
         with self._scope():
             name, body = self._declare(node, node.name, INT, "").name, self._body(node, node.body)
-        changed = {x for each in s.descendants(body) if isinstance(each, s.Assignment) for x in s.assigned_names(each.target)}
+        changed = {
+            x
+            for each in s.descendants(body)
+            if isinstance(each, s.Assignment)
+            for x in s.assigned_names(each.target)
+        }
         for each in s.descendants(last):
             if (isinstance(each, s.Name) and each.name in changed) or s.is_random(each):
-                raise self.error(last, "the loop's end changes while it runs; keep it in a variable, or use while")
+                raise self.error(
+                    last, "the loop's end changes while it runs; keep it in a variable, or use while"
+                )
         return s.For(node.at, name, first, last, body, exits=body.exits & {s.RETURNED})
 
     def _element_loop(self, node: s.For) -> Statement:
@@ -264,7 +294,9 @@ class _Checker(ExpressionChecker):
             if word == "target":
                 self._require_density(node, "target +=")
             elif not self.allows("_jacobian", ["transformed parameters"]):
-                raise self.error(node, "jacobian += can stand only in transformed parameters, or in a _jacobian function")
+                raise self.error(
+                    node, "jacobian += can stand only in transformed parameters, or in a _jacobian function"
+                )
             if not (value := self.check(node.value)).type.is_numeric:
                 raise self.error(value, "a tuple cannot be added to the density; add its parts")
             return s.Term(node.at, value, is_jacobian=word == "jacobian")
@@ -280,7 +312,9 @@ class _Checker(ExpressionChecker):
 
     def _increment(self, target: Expression, value: Expression) -> Expression | None:
         """What `value` adds to `target`, if it is a sum with `target` among its terms."""
-        if isinstance(target, s.Index) and any(isinstance(x, Expression) and x.type.dims for x in target.subscripts):
+        if isinstance(target, s.Index) and any(
+            isinstance(x, Expression) and x.type.dims for x in target.subscripts
+        ):
             return None  # of two updates at one place, Stan keeps the last
         terms: list[tuple[str, Expression]] = []
         while isinstance(value, s.Call) and value.name in ("+", "-") and len(value.arguments) == 2:
@@ -290,7 +324,9 @@ class _Checker(ExpressionChecker):
             return None
         terms.remove(("+", target))
         first = terms[0][1] if terms[0][0] == "+" else self.apply(target.at, "-", [terms[0][1]])
-        return functools.reduce(lambda x, term: self.apply(term[1].at, term[0], [x, term[1]]), terms[1:], first)
+        return functools.reduce(
+            lambda x, term: self.apply(term[1].at, term[0], [x, term[1]]), terms[1:], first
+        )
 
     def _require_assignable(self, target: Expression) -> None:
         if isinstance(target, s.TupleOf):
@@ -302,7 +338,11 @@ class _Checker(ExpressionChecker):
             raise self.error(target, "this cannot be assigned to; name a variable, with one list of indices")
         variable = self.find(name := s.shown(base.name).partition(".")[0])
         if not variable or variable.owner != self.block:
-            owner = f"belongs to the {variable.owner} block" if variable and variable.owner else "is an argument or a loop's variable"
+            owner = (
+                f"belongs to the {variable.owner} block"
+                if variable and variable.owner
+                else "is an argument or a loop's variable"
+            )
             raise self.error(target, f"{name} {owner}, and cannot be assigned here; assign to a copy")
 
     def _distribution(self, node: s.Distribution) -> Statement:
@@ -312,29 +352,38 @@ class _Checker(ExpressionChecker):
         names = [law + suffix for suffix in suffixes if self.is_defined(law + suffix)]
         if not names:
             raise self.error(
-                node, f"the distribution {law} is neither defined nor among those that Mixwell has; define {law}_lpdf"
+                node,
+                f"the distribution {law} is neither defined nor among those that Mixwell has; define {law}_lpdf",
             )
         density = self.apply(at, names[0], arguments)
         if not node.lower and not node.upper:
             return s.Term(at, density)
         is_discrete = names[0].endswith("mf")
-        lower, upper = (x and self.expect(x, INT if is_discrete else REAL, "a bound") for x in (node.lower, node.upper))
+        lower, upper = (
+            x and self.expect(x, INT if is_discrete else REAL, "a bound") for x in (node.lower, node.upper)
+        )
         assert isinstance(density, s.Call)
         if isinstance(density.function, Builtin) and law in UNIVARIATES and f"{law}_lcdf" in BUILTINS:
             builtin = truncated(UNIVARIATES[law], bool(lower), bool(upper))
             return s.Term(at, self.builtin_call(at, builtin, [*arguments, *filter(None, (lower, upper))]))
         return s.Term(at, self._truncated(law, density, lower, upper))
 
-    def _truncated(self, law: str, density: s.Call, lower: Expression | None, upper: Expression | None) -> Expression:
+    def _truncated(
+        self, law: str, density: s.Call, lower: Expression | None, upper: Expression | None
+    ) -> Expression:
         """Of a distribution whose CDFs the program defines."""
         at, (outcome, *parameters) = density.at, density.arguments
 
         def tail(suffix: str, bound: Expression) -> Expression:
             if not self.is_defined(law + suffix) or not outcome.type.is_scalar:
-                raise self.error(density, f"this truncation needs {law}{suffix} and a single outcome; define it, and loop")
+                raise self.error(
+                    density, f"this truncation needs {law}{suffix} and a single outcome; define it, and loop"
+                )
             return self.apply(at, law + suffix, [bound, *parameters])
 
-        below = self.apply(at, "-", [lower, integer(at, 1)]) if lower and density.name.endswith("mf") else lower
+        below = (
+            self.apply(at, "-", [lower, integer(at, 1)]) if lower and density.name.endswith("mf") else lower
+        )
         if below and upper:
             mass = self.apply(at, "log_diff_exp", [tail("_lcdf", upper), tail("_lcdf", below)])
         else:

@@ -175,12 +175,20 @@ TRANSFORMS = {
         lambda x: np.log(np.diff(x, prepend=0)),
         lambda x: [(special.is_nonnegative(x), "at least 0"), _increases(x)],
     ),
-    "simplex": Transform(lambda n: (_less_one(n),), _simplex, lambda x: _zero_sum_coordinates(np.log(x)), _simplex_checks),
+    "simplex": Transform(
+        lambda n: (_less_one(n),), _simplex, lambda x: _zero_sum_coordinates(np.log(x)), _simplex_checks
+    ),
     "unit_vector": Transform(
-        lambda n: (_less_one(n) + 1,), _unit_vector, lambda x: x, lambda x: [(_near(total(x * x), 1.0), "of length 1")]
+        lambda n: (_less_one(n) + 1,),
+        _unit_vector,
+        lambda x: x,
+        lambda x: [(_near(total(x * x), 1.0), "of length 1")],
     ),
     "sum_to_zero_vector": Transform(
-        lambda n: (_less_one(n),), lambda free, _: (_zero_sum(free), None), _zero_sum_coordinates, lambda x: [_sums_to_zero(x)]
+        lambda n: (_less_one(n),),
+        lambda free, _: (_zero_sum(free), None),
+        _zero_sum_coordinates,
+        lambda x: [_sums_to_zero(x)],
     ),
     "sum_to_zero_matrix": Transform(
         lambda m, n: (_less_one(n), _less_one(m)),
@@ -230,13 +238,17 @@ class Constraint:
         self._transform = TRANSFORMS.get(node.declared.kind)
         self._bounds: dict[str, Tensor] = {}
         for name, expression in node.declared.bounds.items():
-            lanes, own = arrays.split_shape(x := dense(interpreter.evaluate(expression)), expression.type.rank)
+            lanes, own = arrays.split_shape(
+                x := dense(interpreter.evaluate(expression)), expression.type.rank
+            )
             arrays.same_sizes(self.shape[len(self.shape) - len(own) :], own)
             self._bounds[name] = reshape(x, (*lanes, *[1] * (len(self.shape) - len(own)), *own))
 
     @property
     def free_shape(self) -> Shape:
-        return self._dims + (self._transform.free_shape(*self._sizes) if self._transform else self._sizes[::-1])
+        return self._dims + (
+            self._transform.free_shape(*self._sizes) if self._transform else self._sizes[::-1]
+        )
 
     def _ends(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The bounds, with harmless numbers for infinite ones, and where each is finite."""
@@ -253,7 +265,9 @@ class Constraint:
         x, bounds = transposed(free) if self._is_matrix else free, self._bounds
         if "multiplier" in bounds:
             scale = bounds["multiplier"]
-            machine.require(special.is_positive(scale), f"the multiplier of {self.name} must be positive", scale)
+            machine.require(
+                special.is_positive(scale), f"the multiplier of {self.name} must be positive", scale
+            )
             return bounds.get("offset", 0.0) + scale * x, broadcast(log(scale), x.shape)
         if "offset" in bounds or not bounds:
             return bounds["offset"] + x if bounds else x, None
@@ -284,7 +298,9 @@ class Constraint:
             return
         name = self.name
         for condition, rule in self._transform.checks(x) if self._transform else ():
-            machine.require(condition, f"{name} must be {rule}", x if np.shape(condition) == x.shape else None, name)
+            machine.require(
+                condition, f"{name} must be {rule}", x if np.shape(condition) == x.shape else None, name
+            )
         for key, words in ("lower", "at least"), ("upper", "at most"):
             if (bound := self._bounds.get(key)) is not None:
                 value, is_lower = literal(bound), key == "lower"

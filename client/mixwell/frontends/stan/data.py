@@ -21,13 +21,17 @@ _NOT_FINITE = {sign + word for sign in ("", "+", "-") for word in ("nan", "inf",
 def read_data(data: Any) -> Mapping[str, Any]:
     if not isinstance(data, str | os.PathLike):
         if not hasattr(data, "items"):
-            raise InvalidArgumentError(f"data is a {type(data).__name__}; pass a dict, or the path of a JSON file")
+            raise InvalidArgumentError(
+                f"data is a {type(data).__name__}; pass a dict, or the path of a JSON file"
+            )
         return dict(data.items())
     name = str(data)[:200]
     try:
         values = json.loads(Path(data).read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
-        raise InvalidArgumentError(f"data is {name!r}, which cannot be read ({error.strerror}); name a JSON file") from None
+        raise InvalidArgumentError(
+            f"data is {name!r}, which cannot be read ({error.strerror}); name a JSON file"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(
             f"{name} is not JSON ({error}); write it with write_stan_json, of cmdstanr or CmdStanPy"
@@ -62,7 +66,9 @@ def declared_array(data: Mapping[str, Any], name: str, shape: Shape, is_int: boo
     except InvalidArgumentError as error:
         raise Unsupported(str(error)) from None
     if array.shape != shape and (array.size or 0 not in shape):
-        found, wanted = (f"the sizes {list(x)}" if x else "no sizes, as one number" for x in (array.shape, shape))
+        found, wanted = (
+            f"the sizes {list(x)}" if x else "no sizes, as one number" for x in (array.shape, shape)
+        )
         raise Unsupported(f"{name} is declared with {wanted}, but the data have it with {found}; correct one")
     if is_int and (wrong := ~((array == np.trunc(array * 1.0)) & (np.abs(array * 1.0) <= LARGEST_INT))).any():
         index = np.argwhere(wrong)[0]

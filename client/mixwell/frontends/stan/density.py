@@ -67,7 +67,9 @@ def translate(source: Source, program: s.Program, data: Mapping[str, Any]) -> Tr
     runner.run(program["model"], checked=False)
     names = [x.name for name in ("parameters", "transformed parameters") for x in declarations(program[name])]
     values = {name: runner.get(name) for name in names}
-    generated, left = _generated_quantities(source, program["generated quantities"], {**data, **values}, graph)
+    generated, left = _generated_quantities(
+        source, program["generated quantities"], {**data, **values}, graph
+    )
     values |= generated
     graph.max_nodes += MAX_NODES
     has_log_lik = LOG_LIK in (*values, *left)
@@ -77,10 +79,14 @@ def translate(source: Source, program: s.Program, data: Mapping[str, Any]) -> Tr
         if value.size:
             graph.derived(name, lift(graph, value))
     if LOG_LIK in values:
-        graph._message.terms.add(name=LOG_LIK, node=lift(graph, values[LOG_LIK]).node, role=graph_pb2.TERM_ROLE_POINTWISE)
+        graph._message.terms.add(
+            name=LOG_LIK, node=lift(graph, values[LOG_LIK]).node, role=graph_pb2.TERM_ROLE_POINTWISE
+        )
     finished = pruned(graph, layout)
     if len(finished._message.nodes) > MAX_NODES:
-        raise source.limit(program["model"].at, f"the graph passes the limit of {MAX_NODES:,} nodes; simplify its loops")
+        raise source.limit(
+            program["model"].at, f"the graph passes the limit of {MAX_NODES:,} nodes; simplify its loops"
+        )
     return Translation(finished, layout, {name: x.shape for name, x in values.items()}, observed, left)
 
 
@@ -98,7 +104,9 @@ def _add_terms(graph: Graph, addends: list[Addend], data: Mapping[str, Any], obs
         value = lift(graph, addend.value)
         role = graph_pb2.TERM_ROLE_LIKELIHOOD if addend.name in observed else addend.role
         name = s.shown(addend.name) or "target"
-        graph._message.terms.add(name=name, node=value.reshape(n for n in value.shape if n != 1).node, role=role)
+        graph._message.terms.add(
+            name=name, node=value.reshape(n for n in value.shape if n != 1).node, role=role
+        )
     graph.source = ""
 
 
@@ -115,7 +123,9 @@ def _generated_quantities(
         if name != LOG_LIK and (is_checked or name in slicer.needs(left)):  # the client computes it anyway
             left.append(name)
             continue
-        graph.max_nodes = len(graph._message.nodes) + (MAX_NODES if name == LOG_LIK else _NODES_FOR_A_QUANTITY)
+        graph.max_nodes = len(graph._message.nodes) + (
+            MAX_NODES if name == LOG_LIK else _NODES_FOR_A_QUANTITY
+        )
         runner = Runner(source, earlier, graph)
         try:
             runner.run(slicer.block_for([name]), checked=False)
@@ -126,5 +136,3 @@ def _generated_quantities(
                 graph.warn(f"loo cannot use log_lik, which is computed after sampling: {error}")
     order = [x.name for x in variables]
     return {x: values[x] for x in order if x in values}, [x for x in order if x in left]
-
-

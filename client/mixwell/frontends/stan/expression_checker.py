@@ -56,7 +56,8 @@ class Variable:
     def parts(self) -> list["Variable"]:
         name, mark, number = self.name.partition("#")
         return [
-            Variable(f"{name}.{at}{mark}{number}", part, self.owner) for at, part in enumerate(self.type.parts, 1)
+            Variable(f"{name}.{at}{mark}{number}", part, self.owner)
+            for at, part in enumerate(self.type.parts, 1)
         ]
 
 
@@ -103,7 +104,10 @@ class ExpressionChecker:
                 if variable := self.find(node.name):
                     return variable.read(node.at)
                 names = [name for scope in self.scopes for name in scope]
-                raise self.error(node, f"{node.name} is not declared here; {_suggestion(node.name, names, 'declare it first')}")
+                raise self.error(
+                    node,
+                    f"{node.name} is not declared here; {_suggestion(node.name, names, 'declare it first')}",
+                )
             case s.Call():
                 return self.call(node)
             case s.Conditional():
@@ -125,12 +129,16 @@ class ExpressionChecker:
 
     def conditional(self, condition: Expression, chosen: Expression, otherwise: Expression) -> Expression:
         if not (result := common_type([chosen.type, otherwise.type])):
-            raise self.error(chosen, f"the choices have the types {chosen.type} and {otherwise.type}; give them one")
+            raise self.error(
+                chosen, f"the choices have the types {chosen.type} and {otherwise.type}; give them one"
+            )
         return s.Conditional(condition.at, condition, chosen, otherwise, type=result)
 
     def _subscript(self, node: Expression | s.Span) -> Expression | s.Span:
         if isinstance(node, s.Span):
-            return s.Span(node.at, *(x and self.expect(x, INT, "this end of a range") for x in (node.first, node.last)))
+            return s.Span(
+                node.at, *(x and self.expect(x, INT, "this end of a range") for x in (node.first, node.last))
+            )
         if (checked := self.check(node)).type not in (INT, INT.array()):
             raise self.error(node, f"an index has the type {checked.type}; it must be int or array[] int")
         return checked
@@ -166,7 +174,9 @@ class ExpressionChecker:
     def _require_function(self, node: s.Call, name: str) -> None:
         if not self.is_defined(name):
             old = re.sub("_(c?cdf)_log$", r"_l\1", name) if "cdf" in name else re.sub("_log$", "_lpdf", name)
-            if newer := _REMOVED.get(name) or next((x for x in (old, old[:-2] + "mf") if x in BUILTINS), None):
+            if newer := _REMOVED.get(name) or next(
+                (x for x in (old, old[:-2] + "mf") if x in BUILTINS), None
+            ):
                 raise self.error(node, f"{name} was removed from Stan; use {newer}")
             remedy = _suggestion(name, [*BUILTINS, *self.functions], "define it in the functions block")
             if name == "target":
@@ -186,7 +196,9 @@ class ExpressionChecker:
         own = self._overload(at, name, types)
         builtin = next((each for each in BUILTINS.get(name, ()) if each.typing(types)), None)
         if own and builtin and _cost(own, types):
-            raise self.source.error(at, f"this could call Stan's {name} or the program's; rename the program's")
+            raise self.source.error(
+                at, f"this could call Stan's {name} or the program's; rename the program's"
+            )
         if own:
             return s.Call(at, name, arguments, own, type=own.type)
         if builtin:
@@ -195,20 +207,30 @@ class ExpressionChecker:
             return self.builtin_call(at, builtin, arguments)
         if name in SLICES and SLICES[name](types):
             return self.index(arguments[0], _slice_subscripts(at, name, *arguments[1:]))
-        what = {"{}": "an array", "[]": "a row or a matrix"}.get(name, name if name[0].isalpha() else f"the operator {name}")
-        hint = {"*": "; for a product element by element, use .*", "/": "; to divide element by element, use ./"}
+        what = {"{}": "an array", "[]": "a row or a matrix"}.get(
+            name, name if name[0].isalpha() else f"the operator {name}"
+        )
+        hint = {
+            "*": "; for a product element by element, use .*",
+            "/": "; to divide element by element, use ./",
+        }
         raise self.source.error(
-            at, f"{what} cannot take ({', '.join(map(str, types[:12]))}){hint.get(name, '; correct the types')}"
+            at,
+            f"{what} cannot take ({', '.join(map(str, types[:12]))}){hint.get(name, '; correct the types')}",
         )
 
     def builtin_call(self, at: int, builtin: Builtin, arguments: list[Expression]) -> Expression:
         if not (result := builtin.typing(types := [x.type for x in arguments])):
-            raise self.source.error(at, f"{builtin.name} cannot take ({', '.join(map(str, types))}); correct the types")
+            raise self.source.error(
+                at, f"{builtin.name} cannot take ({', '.join(map(str, types))}); correct the types"
+            )
         return s.Call(at, builtin.name, arguments, builtin, type=result)
 
     def _overload(self, at: int, name: str, types: Sequence[Type]) -> s.Function | None:
         """The program's function that needs the fewest promotions."""
-        costs = [(cost, each) for each in self.functions.get(name, ()) if (cost := _cost(each, types)) is not None]
+        costs = [
+            (cost, each) for each in self.functions.get(name, ()) if (cost := _cost(each, types)) is not None
+        ]
         best = [each for cost, each in costs if cost == min(cost for cost, _ in costs)]
         if len(best) > 1:
             raise self.source.error(at, f"several forms of {name} fit equally well; make the integers reals")
@@ -232,7 +254,9 @@ class ExpressionChecker:
         if node.name in REDUCTIONS and len(types) > 1 and types[0].dims and types[1] == INT:
             function = self._given_function(node, [types[0], INT, INT, *types[2:]], REAL)
             size = self.apply(at, "size", arguments[:1])
-            whole = s.Call(at, function.name, [arguments[0], integer(at, 1), size, *arguments[2:]], function, type=REAL)
+            whole = s.Call(
+                at, function.name, [arguments[0], integer(at, 1), size, *arguments[2:]], function, type=REAL
+            )
             return self.conditional(size, whole, integer(at, 0))
         if node.name == "map_rect" and arguments:
             function = self._given_function(node, solvers.MAP_RECT_ARGUMENTS, VECTOR)
@@ -240,7 +264,9 @@ class ExpressionChecker:
         if node.name in solvers.ODE_FORMS and (form := solvers.ode_call(node.name, types)):
             flow = self._given_function(node, *form[:2])
             return self.builtin_call(at, solvers.ode_solver(node.name, flow, form[2]), arguments)
-        raise self.error(node, f"{node.name} cannot take a function and ({', '.join(map(str, types))}); correct the types")
+        raise self.error(
+            node, f"{node.name} cannot take a function and ({', '.join(map(str, types))}); correct the types"
+        )
 
 
 def _is_single(subscript: Expression | s.Span) -> bool:

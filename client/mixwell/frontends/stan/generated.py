@@ -26,7 +26,9 @@ class Generator:
 
     def run(self, draws: Arrays, count: int, seed: int) -> tuple[Arrays, list[str]]:
         """The values, and any warning. As in Stan, a draw for which a check fails has NaN throughout."""
-        longest = max([1, *(n for x in self.data.values() for n in x.shape), *(x[:1].size for x in draws.values())])
+        longest = max(
+            [1, *(n for x in self.data.values() for n in x.shape), *(x[:1].size for x in draws.values())]
+        )
         chunk, random = int(np.clip(_CHUNK_ELEMENTS // longest, 1, _MOST_DRAWS)), np.random.default_rng(seed)
         values: Arrays = {}
         failed, message, start = np.zeros(count, bool), "", 0
@@ -46,7 +48,11 @@ class Generator:
                 continue
             for name in self.names:
                 if (x := runner.get(name)).size:
-                    dtype = np.int32 if x.dtype.kind == "i" else np.result_type(np.float32, *draws.values() or [x])
+                    dtype = (
+                        np.int32
+                        if x.dtype.kind == "i"
+                        else np.result_type(np.float32, *draws.values() or [x])
+                    )
                     values.setdefault(name, np.empty((count, *x.shape[1:]), dtype))[start:stop] = x
             for failure in runner.machine.failures:
                 failed[start + failure.draws], message = True, message or failure.message
@@ -56,7 +62,9 @@ class Generator:
         values = {name: x if x.dtype.kind == "f" else x.astype(np.float64) for name, x in values.items()}
         for x in values.values():
             x[failed] = np.nan
-        return values, [f"A check failed at {failed.sum():,} of {count:,} draws, where {', '.join(values)} are NaN: {message}"]
+        return values, [
+            f"A check failed at {failed.sum():,} of {count:,} draws, where {', '.join(values)} are NaN: {message}"
+        ]
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,9 @@ class StanSimulator(Simulator):
         names = [x.name for block in blocks for x in declarations(block)]
         empty = {name: np.zeros(shape) for name, shape in self.shapes.items() if 0 in shape}
         draws = fitted.parameters({name: shape for name, shape in self.shapes.items() if name not in empty})
-        values, warnings = Generator(self.source, {**self.data, **empty}, blocks, names).run(draws, fitted.count, seed)
+        values, warnings = Generator(self.source, {**self.data, **empty}, blocks, names).run(
+            draws, fitted.count, seed
+        )
         return Simulated({}, values, {}, warnings=warnings)
 
     def prior(self, count: int, seed: int) -> Simulated:

@@ -70,7 +70,9 @@ class Interpreter:
     def known_integer(self, node: s.Node, role: str) -> Ints:
         assert isinstance(node, s.Expression)
         if not known(value := self.evaluate(node)):
-            raise self.machine.source.error(node.at, f"{role} must not depend on a parameter; compute it from data")
+            raise self.machine.source.error(
+                node.at, f"{role} must not depend on a parameter; compute it from data"
+            )
         return np.asarray(value)
 
     def _outline(self, node: s.Outline) -> Any:
@@ -93,7 +95,9 @@ class Interpreter:
         ]
 
     def _range(self, node: s.Span, size: Ints) -> Range:
-        first, last, count = (x and self.known_integer(x, "a range") for x in (node.first, node.last, node.count))
+        first, last, count = (
+            x and self.known_integer(x, "a range") for x in (node.first, node.last, node.count)
+        )
         if count is not None:
             self.machine.require(count >= 0, "the number of elements must not be negative", count)
             return Range(size - count + 1 if first is None else first, np.maximum(count, 0))
@@ -117,7 +121,9 @@ class Interpreter:
             choices.append(Choice(machine.frame, machine.guard, self.evaluate(choice)))
             return False
 
-        machine.branch(self.evaluate(node.condition), lambda: choose(node.chosen), lambda: choose(node.otherwise))
+        machine.branch(
+            self.evaluate(node.condition), lambda: choose(node.chosen), lambda: choose(node.otherwise)
+        )
         return joined(machine, choices, node.type)
 
     def _call(self, node: s.Call, summed: bool = True) -> Any:
@@ -175,7 +181,9 @@ class Interpreter:
         try:
             if not machine.frame.rank or isinstance(node, s.Block | s.Declaration):
                 return run(node)
-            return self._by_size(lambda: run(node), can_repeat=not isinstance(node, s.Branch | s.While | s.For))
+            return self._by_size(
+                lambda: run(node), can_repeat=not isinstance(node, s.Branch | s.While | s.For)
+            )
         except Unsupported as error:
             raise machine.error(str(error)) from None
         except LimitError as error:  # of the graph
@@ -204,7 +212,11 @@ class Interpreter:
                 sizes = np.full(frame.size, -1)
                 sizes[error.frame.flat(error.frame.ids(frame))] = error.frame.flat(error.sizes)
                 groups = np.unique(frame.flat(sizes.reshape(frame.shape)))
-                if not can_repeat or len(groups) < 2 or (outer.scan and runs + len(groups) > _MOST_SIZES_IN_A_SCAN):
+                if (
+                    not can_repeat
+                    or len(groups) < 2
+                    or (outer.scan and runs + len(groups) > _MOST_SIZES_IN_A_SCAN)
+                ):
                     raise NotVectorizable("the sizes of its values change") from None
                 machine.roll_back(mark)
                 pending += filter(None, (frame.where(sizes.reshape(frame.shape) == x) for x in groups[::-1]))
@@ -260,8 +272,13 @@ class Interpreter:
             return False
         sizes = self.sizes(node.declared)
         is_ragged = bool(sizes) and frame.uniform(sizes[0]) is None
-        shape = [int(frame.flat(x).max()) if is_ragged and not at else frame.size_from(x) for at, x in enumerate(sizes)]
-        machine.variables[node.name] = machine.new_store(tuple(shape), is_int, lengths=sizes[0] if is_ragged else None)
+        shape = [
+            int(frame.flat(x).max()) if is_ragged and not at else frame.size_from(x)
+            for at, x in enumerate(sizes)
+        ]
+        machine.variables[node.name] = machine.new_store(
+            tuple(shape), is_int, lengths=sizes[0] if is_ragged else None
+        )
         return False
 
     def _assignment(self, node: s.Assignment) -> bool:
@@ -296,11 +313,21 @@ class Interpreter:
         machine, words = self.machine, []
         for part in node.message:
             value = part.value if isinstance(part, s.Text) else self.evaluate(part)
-            is_shown = not machine.guard and isinstance(value, np.ndarray | np.generic) and part.type.is_scalar
-            words.append(value if isinstance(value, str) else f"{machine.frame.flat(value)[0]:g}" if is_shown else "...")
+            is_shown = (
+                not machine.guard and isinstance(value, np.ndarray | np.generic) and part.type.is_scalar
+            )
+            words.append(
+                value
+                if isinstance(value, str)
+                else f"{machine.frame.flat(value)[0]:g}"
+                if is_shown
+                else "..."
+            )
         machine.at = node.at
         text = "".join(x if x.isprintable() else "?" for x in "".join(words))
-        rule = f"the program does not reject ({text})" if machine.guard else f"the program rejects this: {text}"
+        rule = (
+            f"the program does not reject ({text})" if machine.guard else f"the program rejects this: {text}"
+        )
         machine.require(machine.frame.constant(False), rule)
         return False
 
@@ -354,7 +381,8 @@ class Interpreter:
                 self._body(node)
         if not known(staying):
             raise machine.source.error(
-                node.at, "the end of this while loop depends on a parameter; write a for loop with a fixed end and a break"
+                node.at,
+                "the end of this while loop depends on a parameter; write a for loop with a fixed end and a break",
             )
         return False
 
@@ -362,7 +390,9 @@ class Interpreter:
         machine, frame = self.machine, self.machine.frame
         first, last = (self._evaluated(x, s.INT) for x in (node.first, node.last) if x)
         if not known(first, last):
-            raise Unsupported("the range of this loop depends on a parameter; give it a fixed end, and use break")
+            raise Unsupported(
+                "the range of this loop depends on a parameter; give it a fixed end, and use break"
+            )
         counts, flags = np.maximum(last - first + 1, 0), self._leaving_flags(node)
         if node.at not in self._usages:
             self._usages[node.at] = usage_of(node)

@@ -37,7 +37,13 @@ class Loop:
     """One run of a `for` statement. `iterate` runs its body in the machine's frame, with the counter given."""
 
     def __init__(
-        self, machine: Machine, node: s.For, usage: Usage, first: Ints, counts: Ints, iterate: Callable[[Ints], None]
+        self,
+        machine: Machine,
+        node: s.For,
+        usage: Usage,
+        first: Ints,
+        counts: Ints,
+        iterate: Callable[[Ints], None],
     ) -> None:
         self._machine, self._node, self._usage, self._iterate = machine, node, usage, iterate
         self._base, self._first, self._counts = machine.frame, first, counts
@@ -93,7 +99,9 @@ class Loop:
             for _ in range(_MOST_RUNS):
                 machine.roll_back(mark)
                 views = {
-                    name: Versioned(machine.variables[name], frame, self._base, machine.reads, expected.get(name, []))
+                    name: Versioned(
+                        machine.variables[name], frame, self._base, machine.reads, expected.get(name, [])
+                    )
                     for name in self._usage.assigned
                 }
                 sums = self._accumulators()
@@ -122,7 +130,9 @@ class Loop:
         machine.roll_back(mark)
         return False
 
-    def _commit(self, mark: Mark, results: list[tuple[View, Ints, Found]], sums: dict[str, Accumulator]) -> None:
+    def _commit(
+        self, mark: Mark, results: list[tuple[View, Ints, Found]], sums: dict[str, Accumulator]
+    ) -> None:
         machine, views = self._machine, [view for view, _, _ in results]
         machine.reads[mark.reads :] = [x for x in machine.reads[mark.reads :] if x.view not in views]
         for view, codes, found in results:
@@ -165,7 +175,9 @@ class Loop:
         assert graph
         scan, variables = Scan(graph, self.length), machine.variables
         frame, turns = base.over_steps(scan, self._counts)
-        windows = {x: Window(variables[x], frame, base, machine.reads, machine.pool, layouts[x]) for x in layouts}
+        windows = {
+            x: Window(variables[x], frame, base, machine.reads, machine.pool, layouts[x]) for x in layouts
+        }
         counters = {
             name: Versioned(variables[name], frame, base, machine.reads, expected.get(name, []))
             for name in self._usage.assigned

@@ -55,7 +55,9 @@ class Mark(NamedTuple):
 class Machine:
     """With `draws`, that is the number of lanes, and a check that fails spoils only its own."""
 
-    def __init__(self, source: Source, graph: Graph | None, random: np.random.Generator, draws: int = 0) -> None:
+    def __init__(
+        self, source: Source, graph: Graph | None, random: np.random.Generator, draws: int = 0
+    ) -> None:
         self.source, self.graph, self.random = source, graph, random
         self.root = self.frame = Frame((draws,) if draws else ())
         self.guard: Guard | None = None
@@ -118,7 +120,10 @@ class Machine:
         if known(condition) and condition.size == 1:
             return chosen() if condition.item() else bool(otherwise and otherwise())
         all_left = True
-        for action, taken in (chosen, special.named("ne")(condition, 0)), (otherwise, special.negation(condition)):
+        for action, taken in (
+            (chosen, special.named("ne")(condition, 0)),
+            (otherwise, special.negation(condition)),
+        ):
             inner = frame.where(taken) if known(taken) else frame
             if inner and action:
                 guard = None if known(taken) else Guard(frame, special.all_of(self.guarded(), taken))
@@ -162,16 +167,26 @@ class Machine:
             return x[tuple(min(at, n - 1) for at, n in zip(first, x.shape, strict=False))]
 
         if value is not None and known(value) and np.ndim(value) == wrong.ndim:
-            index = [int(at) + 1 for at in first[frame.rank :]] if np.size(value) > math.prod(value.shape[: frame.rank]) or name else []
+            index = (
+                [int(at) + 1 for at in first[frame.rank :]]
+                if np.size(value) > math.prod(value.shape[: frame.rank]) or name
+                else []
+            )
             subject = f"{name}{index or ''}" if name else f"its element {index}" if index else "it"
             rule += f", but {subject} is {at_first(value):.12g}".replace("is nan", "is NaN")
-            rule += ", which is the value of an integer that was never assigned" * bool(at_first(value) == -(2**31))
-        counters = [f"{shown(n)} = {at_first(frame.inherit(x, own))}" for n, own, x in self.counters if shown(n)]
+            rule += ", which is the value of an integer that was never assigned" * bool(
+                at_first(value) == -(2**31)
+            )
+        counters = [
+            f"{shown(n)} = {at_first(frame.inherit(x, own))}" for n, own, x in self.counters if shown(n)
+        ]
         message = rule + f" (where {', '.join(counters)})" * bool(counters)
         if not self.tolerates_failures:
             raise Unsupported(message)
         lanes = frame.flat(merged(wrong, wrong.ndim - frame.rank).any(-1))
-        self.failures.append(Failure(frame.flat(frame.ids(self.root))[lanes], self.source.describe(self.at, message)))
+        self.failures.append(
+            Failure(frame.flat(frame.ids(self.root))[lanes], self.source.describe(self.at, message))
+        )
 
     def add_term(self, name: str, value: Tensor, role: graph_pb2.TermRole) -> None:
         if value.size:
@@ -179,7 +194,9 @@ class Machine:
             name = name if active is value else ""  # the zeros are not observations
             self.addends.append(Addend(name, self.frame.filled(active), role, self.source.line(self.at)))
 
-    def new_store(self, shape: Shape, is_int: bool, whole: Tensor = None, lengths: Ints | None = None) -> Store:
+    def new_store(
+        self, shape: Shape, is_int: bool, whole: Tensor = None, lengths: Ints | None = None
+    ) -> Store:
         if whole is None:
             checked_shape(self.frame.size, *shape)
         return Store(self.pool, self.frame, shape, is_int, self.guard, whole, lengths)
@@ -229,14 +246,21 @@ class Machine:
         """The variable's lanes, the places and the tables, with an entry for each element in each valid lane."""
         frame, own = self.frame, places.shape[self.frame.rank :]
         shape = checked_shape(*frame.shape, *own)
-        full = [np.broadcast_to(x, shape) for x in (expanded(frame.ids(variable.frame), len(own)), places, *tables)]
-        return [(x if frame.valid is None else x[np.broadcast_to(frame.valid, frame.shape)]).ravel() for x in full]
+        full = [
+            np.broadcast_to(x, shape)
+            for x in (expanded(frame.ids(variable.frame), len(own)), places, *tables)
+        ]
+        return [
+            (x if frame.valid is None else x[np.broadcast_to(frame.valid, frame.shape)]).ravel() for x in full
+        ]
 
     def increase(self, variable: Variable, places: Ints, amount: Tensor) -> None:
         """No two lanes have the same place in one lane of the variable, unless it takes sums in any order."""
         frame = self.frame
         if amount.ndim == frame.rank:
-            amount = broadcast(expanded(amount, places.ndim - frame.rank), amount.shape + places.shape[frame.rank :])
+            amount = broadcast(
+                expanded(amount, places.ndim - frame.rank), amount.shape + places.shape[frame.rank :]
+            )
         same_sizes(places.shape[frame.rank :], amount.shape[frame.rank :])
         if not places.size:
             return
@@ -260,7 +284,11 @@ class Machine:
             return
         own = places.shape[frame.rank :]
         lanes, rows = frame.flat(frame.ids(base)), np.broadcast_to(places, frame.shape + own)
-        rows = rows.reshape(frame.size, *own) if frame.valid is None else rows[np.broadcast_to(frame.valid, frame.shape)]
+        rows = (
+            rows.reshape(frame.size, *own)
+            if frame.valid is None
+            else rows[np.broadcast_to(frame.valid, frame.shape)]
+        )
         keys = expanded(lanes, len(own)) * variable.size + rows
         distinct, groups = np.unique(keys.ravel(), return_inverse=True)
         common = np.zeros((base.size, *own), np.int64)  # the places of one iteration in each lane
@@ -279,7 +307,9 @@ class Machine:
             if frame.valid is not None:
                 amounts = amounts.take(np.flatnonzero(np.broadcast_to(frame.valid, frame.shape)), 0)
             with self.entering(base.choose(distinct // variable.size)):
-                self.increase(variable, distinct % variable.size, group_sums(flatten(amounts), groups, len(distinct), 0))
+                self.increase(
+                    variable, distinct % variable.size, group_sums(flatten(amounts), groups, len(distinct), 0)
+                )
 
     def _add_up_by_comparison(self, variable: Variable, addition: Addition) -> None:
         frame, own = addition.frame, addition.places.ndim - addition.frame.rank

@@ -98,13 +98,17 @@ class Pool:
             result = None
             for source in np.unique(sources):
                 own = np.broadcast_to(sources == source, ids.shape)
-                piece = scan.entry(self._from_source(source, values, ids, own if wanted is None else own & wanted, scan))
+                piece = scan.entry(
+                    self._from_source(source, values, ids, own if wanted is None else own & wanted, scan)
+                )
                 result = piece if result is None else where(scan.lifted(sources == source), piece, result)
             return result
         lanes = (1, *ids.shape[1:]) if scan else ids.shape
         if len(axes := [axis for axis, n in enumerate(sources.shape) if n > 1]) > 1:
             shape = (ids.shape[0], -1) if scan else (-1,)
-            flat = self._assemble(*(x if x is None else x.reshape(shape) for x in (values, ids, wanted)), scan)  # type: ignore[call-arg]
+            flat = self._assemble(
+                *(x if x is None else x.reshape(shape) for x in (values, ids, wanted)), scan
+            )  # type: ignore[call-arg]
             return reshape(flat, lanes)
         (axis,), labels = axes, sources.ravel()
         is_grouped = np.count_nonzero(np.diff(labels)) < max(_FEW_RUNS, 2 * len(np.unique(labels)))
@@ -117,7 +121,9 @@ class Pool:
             pieces.append(broadcast(scan.entry(piece) if scan else piece, shape))
         return concat(pieces, axis) if is_grouped else concat(pieces, axis).take(np.argsort(order), axis)
 
-    def _from_source(self, source: int, values: Any, ids: Ints, wanted: Mask | None, scan: Scan | None) -> Tensor:
+    def _from_source(
+        self, source: int, values: Any, ids: Ints, wanted: Mask | None, scan: Scan | None
+    ) -> Tensor:
         if source == KNOWN:
             return _regular(values, wanted)
         x, places = self._values[source], shrunk(_regular(ids, wanted)) - self._starts[source]
@@ -147,7 +153,9 @@ def _regular(table: Any, wanted: Mask | None) -> Any:
 class Variable(ABC):
     """Elements are named by the number of a lane of `frame`, and a row-major place. These broadcast."""
 
-    def __init__(self, frame: Frame, shape: Shape, is_int: bool, guard: Guard | None, lengths: Ints | None) -> None:
+    def __init__(
+        self, frame: Frame, shape: Shape, is_int: bool, guard: Guard | None, lengths: Ints | None
+    ) -> None:
         self.frame, self.shape, self.size = frame, shape, math.prod(shape)
         self.is_int, self.dtype = is_int, np.int64 if is_int else np.float64
         self.guard = guard  # under which it was declared
@@ -202,17 +210,25 @@ class Store(Variable):
             assert self._table
             frame, self._is_private = self.frame, False
             shaped = (x if x is None else x.reshape(frame.shape + self.shape) for x in self._table)
-            valid = None if frame.valid is None else frame.valid.reshape(frame.valid.shape + (1,) * len(self.shape))
+            valid = (
+                None
+                if frame.valid is None
+                else frame.valid.reshape(frame.valid.shape + (1,) * len(self.shape))
+            )
             self._whole = self._pool.tensor(Cells(*shaped), frame.rank, frame.scan, valid)  # type: ignore[arg-type]
         return self._whole
 
     def _rows(self) -> Cells:
         if self._table is None:
             is_shared = math.prod(self._whole.shape[: self.frame.rank]) == 1
-            shape, rows = (self._whole.shape, 1) if is_shared else (self.frame.shape + self.shape, self.frame.size)
+            shape, rows = (
+                (self._whole.shape, 1) if is_shared else (self.frame.shape + self.shape, self.frame.size)
+            )
             values, ids = self._pool.cells(self._whole, self.frame.scan)
             values = np.broadcast_to(values, shape).reshape(rows, self.size).astype(self.dtype, copy=False)
-            self._table = Cells(values, ids if ids is None else np.broadcast_to(ids, shape).reshape(values.shape))
+            self._table = Cells(
+                values, ids if ids is None else np.broadcast_to(ids, shape).reshape(values.shape)
+            )
         return self._table
 
     def _private_rows(self) -> Cells:

@@ -41,7 +41,9 @@ def _checked(source: Source) -> s.Program:
 class StanModel(SymbolicTarget):
     """Made by `mixwell.from_stan`. One that `with_data` made is translated when it is first used."""
 
-    def __init__(self, source: Source, data: Mapping[str, Any], seed: int, program: s.Program | None = None) -> None:
+    def __init__(
+        self, source: Source, data: Mapping[str, Any], seed: int, program: s.Program | None = None
+    ) -> None:
         self._source, self._data, self._seed = source, data, seed
         self._program = program or _checked(source)
 
@@ -49,9 +51,14 @@ class StanModel(SymbolicTarget):
     def load(cls, program: Any, data: Any, include_paths: Any, seed: Seed) -> "StanModel":
         """Without data, a program that needs some waits for `with_data`."""
         if not isinstance(program, str | os.PathLike):
-            raise InvalidArgumentError(f"program is a {type(program).__name__}; pass the path of a Stan file, or its text")
+            raise InvalidArgumentError(
+                f"program is a {type(program).__name__}; pass the path of a Stan file, or its text"
+            )
         try:
-            folders = [Path(x) for x in ([include_paths] if isinstance(include_paths, str | os.PathLike) else include_paths)]
+            folders = [
+                Path(x)
+                for x in ([include_paths] if isinstance(include_paths, str | os.PathLike) else include_paths)
+            ]
         except TypeError:
             raise InvalidArgumentError("include_paths must be a list of folders") from None
         with waiting("Translating"):
@@ -114,7 +121,9 @@ class StanModel(SymbolicTarget):
                 if node.name in given:
                     free[node.name] = constraint.unconstrain(given[node.name])
                     return given[node.name]
-                free[node.name] = np.full((chains, *constraint.free_shape), float(node.declared.kind == "unit_vector"))
+                free[node.name] = np.full(
+                    (chains, *constraint.free_shape), float(node.declared.kind == "unit_vector")
+                )
                 return constraint.constrain(runner.machine, free[node.name])[0]
 
             runner.declare(self._program["parameters"], value_of)
@@ -148,11 +157,14 @@ class StanModel(SymbolicTarget):
 
     @functools.cached_property
     def _shared_form(self) -> SymbolicTrace:
-        graph, message, arrays = self._translation.graph, graph_pb2.Graph(), {}
+        graph, message = self._translation.graph, graph_pb2.Graph()
+        arrays: dict[str, Array] = {}
         message.CopyFrom(graph._message)
         for node in message.nodes:
             if node.op == "data":
-                arrays[name := f"#array{len(arrays)}"], node.name = graph._data[node.name], name
+                name = f"#array{len(arrays)}"
+                arrays[name] = graph._data[node.name]
+                node.name = name
         return SymbolicTrace(message, arrays)
 
     def _origin(self) -> Hashable:

@@ -14,7 +14,14 @@ from mixwell.frontends.stan.source import Source
 
 LARGEST_INT = 2**31 - 1
 _NO_COMPLEX = "complex numbers are not supported; write the model with real ones"
-_EXPECTED = {"SEMICOLON": "';'", "RPAR": "')'", "RSQB": "']'", "RBRACE": "'}'", "LPAR": "'('", "LBRACE": "'{'"}
+_EXPECTED = {
+    "SEMICOLON": "';'",
+    "RPAR": "')'",
+    "RSQB": "']'",
+    "RBRACE": "'}'",
+    "LPAR": "'('",
+    "LBRACE": "'{'",
+}
 
 
 class _Mistake(Exception):
@@ -60,7 +67,9 @@ def _stray_token(error: lark.UnexpectedToken, text: str) -> tuple[int, str]:
         return len(text.rstrip()), "the program ends too soon; look for a missing '}'"
     accepted, at = error.accepts or error.expected, error.token.start_pos or 0
     wanted = [word for name, word in _EXPECTED.items() if name in accepted]
-    starts = "an expression" if "NUMBER" in accepted else "a name" if "NAME" in accepted and not wanted else None
+    starts = (
+        "an expression" if "NUMBER" in accepted else "a name" if "NAME" in accepted and not wanted else None
+    )
     hint = f"expected {starts or wanted[0]} before it" if starts or wanted else "correct the statement"
     return at, f"{error.token[:40]!r} cannot stand here; {hint}"
 
@@ -106,7 +115,9 @@ class _Builder(lark.Transformer[Token, Any]):
         return " ".join(words), s.Block(_at(words[0]), _flat(items[len(words) :]))
 
     def function(self, returns: s.Declared, name: Token, *rest: Any) -> s.Function:
-        return s.Function(_at(name), str(name), returns, list(rest[:-1]), _one(rest[-1]) if rest[-1] else None)
+        return s.Function(
+            _at(name), str(name), returns, list(rest[:-1]), _one(rest[-1]) if rest[-1] else None
+        )
 
     def argument(self, declared: s.Declared, name: Token) -> s.Declaration:
         return s.Declaration(_at(name), str(name), declared)
@@ -247,4 +258,6 @@ class _Builder(lark.Transformer[Token, Any]):
 
 
 def _written_size(size: s.Node) -> str:
-    return size.name if isinstance(size, s.Name) else str(size.value) if isinstance(size, s.Literal) else "..."
+    return (
+        size.name if isinstance(size, s.Name) else str(size.value) if isinstance(size, s.Literal) else "..."
+    )

@@ -55,7 +55,12 @@ def read(machine: Machine, variable: Variable, name: str, subscripts: Sequence[S
 
 
 def assign(
-    machine: Machine, variable: Variable, name: str, subscripts: Sequence[Subscript], value: Tensor | Ragged, add: bool
+    machine: Machine,
+    variable: Variable,
+    name: str,
+    subscripts: Sequence[Subscript],
+    value: Tensor | Ragged,
+    add: bool,
 ) -> None:
     frame, update = machine.frame, machine.increase if add else machine.write
     is_plain = isinstance(variable, Store) and variable.lengths is None and machine.guard is variable.guard
@@ -186,21 +191,34 @@ def _compared(machine: Machine, variable: Variable, name: str, given: Sequence[S
     at, (index,) = next((at, x) for at, x in enumerate(given) if isinstance(x, Single) and not known(x.index))
     frame, size = machine.frame, axis_size(machine, variable, at)
     _require_in_range(machine, name, index, size)
-    subscripts = [*given[:at], Range(frame.constant(1), frame.constant(frame.size_from(size))), *given[at + 1 :]]
+    subscripts = [
+        *given[:at],
+        Range(frame.constant(1), frame.constant(frame.size_from(size))),
+        *given[at + 1 :],
+    ]
     if isinstance(choices := read(machine, variable, name, subscripts), Ragged):
         raise choices.irregular
     axis = frame.rank + sum(not isinstance(x, Single) for x in given[:at])
     numbers = expanded(np.arange(choices.shape[axis]) + 1, choices.ndim - axis - 1)
-    return _Comparison(subscripts, choices, axis, special.equal(expanded(index, choices.ndim - frame.rank), numbers))
+    return _Comparison(
+        subscripts, choices, axis, special.equal(expanded(index, choices.ndim - frame.rank), numbers)
+    )
 
 
-def _read_by_comparison(machine: Machine, variable: Variable, name: str, given: Sequence[Subscript]) -> Tensor:
+def _read_by_comparison(
+    machine: Machine, variable: Variable, name: str, given: Sequence[Subscript]
+) -> Tensor:
     _, choices, axis, hits = _compared(machine, variable, name, given)
     return where(*machine.frame.mixed(hits, choices), 0).sum(axis)
 
 
 def _assign_by_comparison(
-    machine: Machine, variable: Variable, name: str, given: Sequence[Subscript], value: Tensor | Ragged, add: bool
+    machine: Machine,
+    variable: Variable,
+    name: str,
+    given: Sequence[Subscript],
+    value: Tensor | Ragged,
+    add: bool,
 ) -> None:
     if isinstance(value, Ragged):
         raise value.irregular
@@ -210,6 +228,12 @@ def _assign_by_comparison(
     own = value.shape[frame.rank :]
     if own or not add:
         same_sizes(choices.shape[frame.rank : axis] + choices.shape[axis + 1 :], own)
-    value = reshape(value, (*value.shape[:axis], 1, *value.shape[axis:])) if own else expanded(value, hits.ndim - frame.rank)
-    hits, value, otherwise = frame.mixed(hits, value, frame.constant(np.zeros(choices.shape[frame.rank :])) if add else choices)
+    value = (
+        reshape(value, (*value.shape[:axis], 1, *value.shape[axis:]))
+        if own
+        else expanded(value, hits.ndim - frame.rank)
+    )
+    hits, value, otherwise = frame.mixed(
+        hits, value, frame.constant(np.zeros(choices.shape[frame.rank :])) if add else choices
+    )
     assign(machine, variable, name, subscripts, where(hits, value, otherwise), add)

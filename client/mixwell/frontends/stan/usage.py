@@ -31,7 +31,9 @@ def usage_of(loop: s.For) -> Usage:
         elif isinstance(node, s.Declaration | s.For):
             local.add(node.name)
         is_random |= s.is_random(node)
-        adds_terms |= isinstance(node, s.Term) or (isinstance(node, s.Call) and node.name.endswith(("_lp", "_jacobian")))
+        adds_terms |= isinstance(node, s.Term) or (
+            isinstance(node, s.Call) and node.name.endswith(("_lp", "_jacobian"))
+        )
         pending += s.children(node)
     if (flag := s.jump_flag("break", loop)) in loop.body.exits:
         read.add(flag)

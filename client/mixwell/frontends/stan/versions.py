@@ -52,9 +52,19 @@ class Read:
 
 def latest(writes: list[Write], count: int, codes: Ints, floors: Ints, dtype: Any) -> Found:
     """Among writes with codes from `floors` on. At an element's own code, only the first `count` count."""
-    found = Found(floors - 1, np.full(len(codes), NONE), np.zeros(len(codes), dtype), np.full(len(codes), KNOWN), np.zeros(len(codes), dtype))
+    found = Found(
+        floors - 1,
+        np.full(len(codes), NONE),
+        np.zeros(len(codes), dtype),
+        np.full(len(codes), KNOWN),
+        np.zeros(len(codes), dtype),
+    )
     lowest, highest = floors.min(initial=np.iinfo(np.int64).max), codes.max(initial=-1)
-    near = [(n, x) for n, x in enumerate(writes) if len(x.codes) and x.codes[0] <= highest and x.codes[-1] >= lowest]
+    near = [
+        (n, x)
+        for n, x in enumerate(writes)
+        if len(x.codes) and x.codes[0] <= highest and x.codes[-1] >= lowest
+    ]
     for number, write in reversed([pair for pair in near if not pair[1].is_sum]):
         at = np.searchsorted(write.codes, codes, "right" if number < count else "left") - 1
         at = at[hit := np.flatnonzero((at >= 0) & (write.codes[at] > found.codes))]
@@ -64,7 +74,9 @@ def latest(writes: list[Write], count: int, codes: Ints, floors: Ints, dtype: An
             break
     for number, write in (pair for pair in near if pair[1].is_sum):
         stop = np.searchsorted(write.codes, codes, "right" if number < count else "left")
-        start = np.searchsorted(write.codes, found.codes + ((found.numbers == NONE) | (found.numbers > number)))
+        start = np.searchsorted(
+            write.codes, found.codes + ((found.numbers == NONE) | (found.numbers > number))
+        )
         found.added[:] += write.values[stop] - write.values[np.minimum(start, stop)]
     return found
 
@@ -113,7 +125,9 @@ class View(Variable):
 
     def _note(self, codes: Ints, found: Found) -> None:
         if (earlier := found.codes != codes).any():
-            self._reads.append(Read(self, codes[earlier], len(self.writes), Found(*(x[earlier] for x in found))))
+            self._reads.append(
+                Read(self, codes[earlier], len(self.writes), Found(*(x[earlier] for x in found)))
+            )
 
     def read_outside(self, codes: Ints) -> tuple[Any, Ints]:
         groups, places = self.decode(codes)
@@ -154,7 +168,9 @@ class Versioned(View):
     That settles a counter, such as the position of a ragged array's next segment, in the second run.
     """
 
-    def __init__(self, parent: Variable, frame: Frame, base: Frame, reads: list[Read], expected: list[Write]) -> None:
+    def __init__(
+        self, parent: Variable, frame: Frame, base: Frame, reads: list[Read], expected: list[Write]
+    ) -> None:
         super().__init__(parent, frame, base, reads)
         self._expected, self._is_known = expected, parent.is_known()
 

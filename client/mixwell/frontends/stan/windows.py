@@ -46,7 +46,13 @@ class Window(View):
     """With no `layout` yet, what a step has not written itself is a placeholder."""
 
     def __init__(
-        self, parent: Variable, frame: Frame, base: Frame, reads: list[Read], pool: Pool, layout: Layout | None
+        self,
+        parent: Variable,
+        frame: Frame,
+        base: Frame,
+        reads: list[Read],
+        pool: Pool,
+        layout: Layout | None,
     ) -> None:
         super().__init__(parent, frame, base, reads)
         assert frame.scan
@@ -83,10 +89,14 @@ class Window(View):
         found = latest(self.writes, len(self.writes), own, own, self.dtype)
         earlier = found.numbers == NONE
         needed = ~earlier | (self._slots_of(own) != NONE) | self._is_read_unwritten(own)
-        found.values[earlier & needed], found.ids[earlier & needed] = self._at_step_start(own[earlier & needed])
+        found.values[earlier & needed], found.ids[earlier & needed] = self._at_step_start(
+            own[earlier & needed]
+        )
         values[wanted], ids[wanted] = found.values, found.ids
         wanted[wanted.copy()] = needed
-        return reshape(self._scan.lifted(self._pool.tensor(Cells(values, ids), 1, self._scan, wanted)), [codes.shape[1]])
+        return reshape(
+            self._scan.lifted(self._pool.tensor(Cells(values, ids), 1, self._scan, wanted)), [codes.shape[1]]
+        )
 
     def _slot_codes(self, steps: Ints, ahead: int) -> tuple[Ints, Any]:
         """At these steps, of the elements that the slots hold `ahead` steps later; and which of them exist."""

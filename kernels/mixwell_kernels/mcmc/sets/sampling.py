@@ -92,7 +92,9 @@ def _sample(cohort: Cohort, sets: Sequence[DataSet], seeds: list[int]) -> list[F
         seeds=seeds,
         reparameterized=[standardization.names(tuned[at]) if standardization else [] for at in range(count)],
         warnings=[
-            [_ROUNDING] * (error > _WARNED_ERROR) + ([found.missed.chain_warning()] if found.missed else []) + advice.solver_warnings(failed)
+            [_ROUNDING] * (error > _WARNED_ERROR)
+            + ([found.missed.chain_warning()] if found.missed else [])
+            + advice.solver_warnings(failed)
             for error, found, failed in zip(errors, findings, cohort.failed_solves, strict=True)
         ],
         modes=[found.modes for found in findings],

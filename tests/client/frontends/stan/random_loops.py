@@ -57,12 +57,27 @@ class _Writer:
 
     def element(self):
         column = self.one_of("1", "3", f"{self.counter()} % 3 + 1")
-        return self.one_of(f"u[{self.index()}]", f"v[{self.index()}]", f"m[{self.index()}, {column}]", "a", "b", *self._locals)
+        return self.one_of(
+            f"u[{self.index()}]",
+            f"v[{self.index()}]",
+            f"m[{self.index()}, {column}]",
+            "a",
+            "b",
+            *self._locals,
+        )
 
     def leaf(self):
         n = self.counter()
         ragged = f"0.2 * sum({self.one_of('u', 'v', 'p')}[1:{n}] .* tail(x, {n}))", f"log_sum_exp(p[{n}:])"
-        return self.one_of(self.element, self.element, f"p[{self.index()}]", f"x[{n}]", "q", "0.1 * c", lambda: self.one_of(*ragged))
+        return self.one_of(
+            self.element,
+            self.element,
+            f"p[{self.index()}]",
+            f"x[{n}]",
+            "q",
+            "0.1 * c",
+            lambda: self.one_of(*ragged),
+        )
 
     def value(self):
         return self.one_of(
@@ -75,7 +90,13 @@ class _Writer:
 
     def condition(self):
         n = self.counter()
-        return self.one_of(f"x[{n}] > 0", f"few[{n}]", f"{n} > 2 && x[{n} - 1] < 0.5", f"{n} == 7", lambda: f"{self.leaf()} > 0.123")
+        return self.one_of(
+            f"x[{n}] > 0",
+            f"few[{n}]",
+            f"{n} > 2 && x[{n} - 1] < 0.5",
+            f"{n} == 7",
+            lambda: f"{self.leaf()} > 0.123",
+        )
 
     def statement(self, depth):
         simple = [

@@ -24,15 +24,29 @@ def build(cmdstan, names, folder):
     for name in names:
         subprocess.run([cmdstan / "bin/stanc", cases.path_of(name), f"--o={folder / name}.hpp"], check=True)
         # Without Stan's virtual base class, only the methods that are called are compiled.
-        code = re.sub(r"(public |: )model_base_crtp(<\w+>)?", r"\1stan::model::prob_grad", (folder / f"{name}.hpp").read_text())
+        code = re.sub(
+            r"(public |: )model_base_crtp(<\w+>)?",
+            r"\1stan::model::prob_grad",
+            (folder / f"{name}.hpp").read_text(),
+        )
         models.append(code.replace("const final", "const").partition("using stan_model")[0])
-    (folder / "models.hpp").write_text("".join(models) + "#define FOR_EACH_MODEL(F) " + " ".join(f"F({x})" for x in names))
+    (folder / "models.hpp").write_text(
+        "".join(models) + "#define FOR_EACH_MODEL(F) " + " ".join(f"F({x})" for x in names)
+    )
     math = cmdstan / "stan/lib/stan_math"
-    patterns = "lib/eigen_*", "lib/boost_*", "lib/sundials_*/include", "lib/sundials_*/src/sundials", "../rapidjson_*"
+    patterns = (
+        "lib/eigen_*",
+        "lib/boost_*",
+        "lib/sundials_*/include",
+        "lib/sundials_*/src/sundials",
+        "../rapidjson_*",
+    )
     includes = [folder, cmdstan / "stan/src", math, *(x for pattern in patterns for x in math.glob(pattern))]
     flags = ["-std=c++17", "-w", "-D_REENTRANT", "-DTBB_INTERFACE_NEW", *(f"-I{x}" for x in includes)]
     libraries = [*sorted(math.glob("lib/sundials_*/lib/*.a")), "-ltbb", "-pthread"]
-    subprocess.run(["g++", *flags, cases.FOLDER / "record.cpp", *libraries, "-o", folder / "recorder"], check=True)
+    subprocess.run(
+        ["g++", *flags, cases.FOLDER / "record.cpp", *libraries, "-o", folder / "recorder"], check=True
+    )
     return folder / "recorder"
 
 
@@ -44,7 +58,9 @@ def record(recorder, name):
     def run(numbers):
         draws = cases.DRAWS if "random_" in cases.path_of(name).read_text() else 1
         command, text = [recorder, cases.DATA, name, str(draws)], " ".join(map(str, numbers))
-        return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+        return subprocess.run(
+            command, input=text, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout.splitlines()
 
     points = cases.points_for(dim := int(run([])[0]))
     lines = [line.split() for line in run(points.ravel().tolist())[1:]]

@@ -19,7 +19,9 @@ def on_client(target, points):
     """The random programs' density, from their transformed parameters as NumPy computes them."""
     fitted = Fitted({"p": points[None, :, :-1], "q": points[None, :, -1]}, len(points), ())
     x = target._simulator().predict(fitted, 0).derived
-    return x["total"] + x["a"] + 2 * x["b"] + (x["u"] + 3 * x["v"] + x["m"] @ [1, 2, 3]) @ random_loops.DATA["x"]
+    return (
+        x["total"] + x["a"] + 2 * x["b"] + (x["u"] + 3 * x["v"] + x["m"] @ [1, 2, 3]) @ random_loops.DATA["x"]
+    )
 
 
 def check_random_program(seed, monkeypatch, evaluate=interpreted):
@@ -31,20 +33,28 @@ def check_random_program(seed, monkeypatch, evaluate=interpreted):
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "run_together", lambda *_, **__: False)
         wanted = np.concatenate([on_client(target, point[None]) for point in points])
-        ahead, behind = on_client(target, np.concatenate([points + STEP * directions, points - STEP * directions])).reshape(2, -1)
+        ahead, behind = on_client(
+            target, np.concatenate([points + STEP * directions, points - STEP * directions])
+        ).reshape(2, -1)
     np.testing.assert_allclose([values, together], [wanted, wanted], rtol=1e-9, atol=1e-9, err_msg=program)
     slope, size = (slopes * directions).sum(1), 1 + np.abs(wanted).max()
-    np.testing.assert_allclose(slope, (ahead - behind) / (2 * STEP), rtol=1e-4, atol=1e-6 * size, err_msg=program)
+    np.testing.assert_allclose(
+        slope, (ahead - behind) / (2 * STEP), rtol=1e-4, atol=1e-6 * size, err_msg=program
+    )
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(x, marks=pytest.mark.long) for x in range(12, 150))])
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(x, marks=pytest.mark.long) for x in range(12, 150))]
+)
 def test_a_random_program_gives_what_it_would_one_iteration_at_a_time(seed, monkeypatch):
     check_random_program(seed, monkeypatch)
 
 
 def more_rows(times):
     data = json.loads(cases.DATA.read_text())
-    rows = {name: np.concatenate([x] * times) for name, x in data.items() if np.shape(x)[:1] in ((24,), (30,))}
+    rows = {
+        name: np.concatenate([x] * times) for name, x in data.items() if np.shape(x)[:1] in ((24,), (30,))
+    }
     sizes = np.tile(data["sizes"], times) + np.arange(times).repeat(4) % 6 * np.tile([1, 1, -1, -1], times)
     return data | rows | {"N": 24 * times, "T": 30 * times, "J": 4 * times, "sizes": sizes}
 
@@ -52,8 +62,22 @@ def more_rows(times):
 @pytest.mark.parametrize(
     "name",
     [
-        *("loop_scratch", "loop_conditions", "loop_overwrites", "loop_triangles", "ragged_segments", "counters"),
-        *("series_arma", "series_seasonal", "series_kalman", "series_learning", "series_renewal", "series_switching"),
+        *(
+            "loop_scratch",
+            "loop_conditions",
+            "loop_overwrites",
+            "loop_triangles",
+            "ragged_segments",
+            "counters",
+        ),
+        *(
+            "series_arma",
+            "series_seasonal",
+            "series_kalman",
+            "series_learning",
+            "series_renewal",
+            "series_switching",
+        ),
         *("hidden_markov", "brms_ordinal", "brms_zero_inflated", "brms_autoregressive", "brms_censored"),
     ],
 )

@@ -14,7 +14,13 @@ from tests.densities import compiled, density_of, interpreted
 
 RECORDED = cases.recorded()
 # Stan's own slopes of these CDFs, and its solvers, have fewer digits.
-LOOSE = {"continuous_real": 1e-4, "continuous_positive": 1e-6, "truncation": 1e-4, "discrete": 1e-6, "scalar_functions": 1e-6}
+LOOSE = {
+    "continuous_real": 1e-4,
+    "continuous_positive": 1e-6,
+    "truncation": 1e-4,
+    "discrete": 1e-6,
+    "scalar_functions": 1e-6,
+}
 LOOSE |= {"ode_stiff": 1e-6, "ode_subjects": 1e-6}
 
 
@@ -46,7 +52,9 @@ def test_the_density_is_stans(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [x for x in cases.PROGRAMS if re.match("series|ragged|loop|brms|ode|hidden|rej", x)])
+@pytest.mark.parametrize(
+    "name", [x for x in cases.PROGRAMS if re.match("series|ragged|loop|brms|ode|hidden|rej", x)]
+)
 def test_the_compiled_density_is_stans(name, real_device):
     assert_density_is_stans(name, functools.partial(compiled, device=real_device))
 
@@ -55,21 +63,30 @@ def test_the_compiled_density_is_stans(name, real_device):
 def test_the_variables_are_stans_from_the_graph_and_from_the_client(name):
     (target, density), record = built(name), RECORDED[name]
     point, names = cases.points_for(density.dim)[:1], list(density.model.variables)
-    from_graph = {x: value.numpy() for x, value in zip(names, density.outputs(names, torch.from_numpy(point)), strict=True)}
+    from_graph = {
+        x: value.numpy()
+        for x, value in zip(names, density.outputs(names, torch.from_numpy(point)), strict=True)
+    }
     count, afterwards = cases.DRAWS if record["random"] else 2, target._afterwards()
     draws = {x: np.repeat(value, count, 0)[None] for x, value in from_graph.items()}
     added = {x: value[0] for x, value in afterwards.values(draws, (1, count), [point]).items()}
-    on_client = target._simulator().predict(Fitted({x: value[:, :2] for x, value in draws.items()}, 2, ()), 0).derived
+    on_client = (
+        target._simulator().predict(Fitted({x: value[:, :2] for x, value in draws.items()}, 2, ()), 0).derived
+    )
     assert set(from_graph) | set(added) == set(record["values"]) | set(record["random"])
     for values in from_graph | added, on_client:
         for variable in values.keys() & record["values"].keys():
-            wanted = pytest.approx(record["values"][variable], rel=LOOSE.get(name, 1e-9), abs=LOOSE.get(name, 1e-9))
+            wanted = pytest.approx(
+                record["values"][variable], rel=LOOSE.get(name, 1e-9), abs=LOOSE.get(name, 1e-9)
+            )
             assert cases.projected(values[variable][0].ravel()) == wanted, variable
     for variable, known in record["random"].items():
         cuts, shares = (np.reshape(known[key], (len(cases.LEVELS), -1)) for key in ("cuts", "shares"))
         found = (cases.statistics(added[variable])[:, None] <= cuts).mean(0)
         middle = (found + shares) / 2
-        assert not (wrong := np.abs(found - shares) > 4.5 * np.sqrt(2 * middle * (1 - middle) / count)).any(), (
+        assert not (
+            wrong := np.abs(found - shares) > 4.5 * np.sqrt(2 * middle * (1 - middle) / count)
+        ).any(), (
             variable,
             np.argwhere(wrong.any(0)),
         )

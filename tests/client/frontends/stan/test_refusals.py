@@ -22,7 +22,9 @@ def prepared(body):
 
 
 def test_an_error_has_the_file_the_line_the_column_and_the_line_itself(tmp_path):
-    (path := tmp_path / "slip.stan").write_text("parameters {\n  real sigma; // é\n}\nmodel {\n  /* x */ sigm ~ normal(0, 1);\n}\n")
+    (path := tmp_path / "slip.stan").write_text(
+        "parameters {\n  real sigma; // é\n}\nmodel {\n  /* x */ sigm ~ normal(0, 1);\n}\n"
+    )
     with pytest.raises(mx.ModelError) as caught:
         mx.from_stan(path)
     assert str(caught.value).splitlines() == [
@@ -67,7 +69,10 @@ def test_an_error_has_the_file_the_line_the_column_and_the_line_itself(tmp_path)
         (model("", "functions { real f(real x); }"), "declared and not defined"),
         (model("target += v[0];"), "index of v must be between 1 and 3, but it is 0"),
         (model("for (i in 1:3) target += v[i + 1];"), r"but it is 4 \(where i = 3\)"),
-        (model("vector[99] w; w[1] = a; for (t in 2:100) w[t] = sin(w[t - 1]);"), r"it is 100 \(where t = 100\)"),
+        (
+            model("vector[99] w; w[1] = a; for (t in 2:100) w[t] = sin(w[t - 1]);"),
+            r"it is 100 \(where t = 100\)",
+        ),
         (model("int k; target += v[k];"), "never assigned"),
         (model("v ~ normal([1, 2], 1);"), r"sizes \[3\] and \[2\] must match"),
         (model("v ~ normal([1], 1);"), r"sizes \[3\] and \[1\] must match"),
@@ -106,7 +111,9 @@ def test_past_a_limit_it_is_refused(program, message, monkeypatch):
     assert isinstance(caught.value, mx.ModelError)
 
 
-DECLARED = "data { int<lower=0> N; array[N] int<upper=3> k; matrix[N, 2] X; simplex[2] p; vector[0] none; } " + ONE
+DECLARED = (
+    "data { int<lower=0> N; array[N] int<upper=3> k; matrix[N, 2] X; simplex[2] p; vector[0] none; } " + ONE
+)
 GOOD = {"N": 2, "k": [1, 3], "X": [[1, 2], [3, 4]], "p": [0.4, 0.6]}
 
 
@@ -141,7 +148,9 @@ def test_stans_json_is_read_as_editors_save_it(tmp_path, encoding):
     np.testing.assert_equal(mx.from_stan(DECLARED, path)._prepared["X"], [[np.inf, -np.inf], [np.nan, 4]])
 
 
-@pytest.mark.parametrize(("text", "message"), [("N <- 2", "not JSON"), ('{"N": 1, "N": 2}', "'N' twice"), ("[1]", "object")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("N <- 2", "not JSON"), ('{"N": 1, "N": 2}', "'N' twice"), ("[1]", "object")]
+)
 def test_a_file_that_is_not_stans_json_is_refused(tmp_path, text, message):
     (path := tmp_path / "data.json").write_text(text)
     with pytest.raises(mx.InvalidArgumentError, match=message):
@@ -152,13 +161,17 @@ def test_includes_come_only_from_the_programs_folder_and_the_given_ones(tmp_path
     for folder in "own", "library":
         (tmp_path / folder).mkdir()
     (tmp_path / "library/far.stan").write_text("real far(real x) { return x; }")
-    (tmp_path / "own/near.stan").write_bytes(b"\xef\xbb\xbf// caf\xe9\r\n#include <far.stan>\r\nreal near(real x) {\r\n return far(x);\r\n}")
+    (tmp_path / "own/near.stan").write_bytes(
+        b"\xef\xbb\xbf// caf\xe9\r\n#include <far.stan>\r\nreal near(real x) {\r\n return far(x);\r\n}"
+    )
     (tmp_path / "own/link.stan").symlink_to(tmp_path / "library/far.stan")
     (tmp_path / "own/bad.stan").write_text("\n\nreal bad(real x) { return y; }")
     path = tmp_path / "own/main.stan"
 
     def load(include, **options):
-        path.write_text(f"functions {{\n// #include absent\n#include {include}\n}}\n{ONE} model {{ target += near(a); }}")
+        path.write_text(
+            f"functions {{\n// #include absent\n#include {include}\n}}\n{ONE} model {{ target += near(a); }}"
+        )
         return mx.from_stan(path, **options)
 
     assert load('"near.stan"', include_paths=[tmp_path / "library"]).layout == {"a": ()}
@@ -192,7 +205,9 @@ def mutated(seed):
     return " ".join(tokens) + "\n"
 
 
-@pytest.mark.parametrize("start", [0, *(pytest.param(x, marks=pytest.mark.long) for x in range(200, 4000, 200))])
+@pytest.mark.parametrize(
+    "start", [0, *(pytest.param(x, marks=pytest.mark.long) for x in range(200, 4000, 200))]
+)
 def test_a_mutated_program_ends_in_a_result_or_a_model_error(start, monkeypatch):
     monkeypatch.setattr(limits, "MAX_STATEMENTS", 5000)
     results, data = 0, json.loads(cases.DATA.read_text())

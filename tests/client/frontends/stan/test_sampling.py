@@ -57,7 +57,9 @@ def test_the_result_has_every_block_and_log_lik_feeds_loo(mw):
     assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-4
     assert post.summary().loc["y_new[0]", "mean"] == pytest.approx(post["y_new"][..., 0].mean(), rel=1e-4)
     left_out = [exact(np.delete(Y, n)) for n in range(5)]
-    wanted = [stats.norm.logpdf(y, x.mean(), np.hypot(x.std(), 1.5)) for y, x in zip(Y, left_out, strict=True)]
+    wanted = [
+        stats.norm.logpdf(y, x.mean(), np.hypot(x.std(), 1.5)) for y, x in zip(Y, left_out, strict=True)
+    ]
     np.testing.assert_allclose(post.loo().pointwise, wanted, atol=0.05)
     again = mw.sample(pickle.loads(pickle.dumps(target)), seed=1)
     np.testing.assert_array_equal(again["y_new"], post["y_new"])
@@ -74,13 +76,17 @@ def test_without_log_lik_only_a_model_of_plain_distributions_has_a_likelihood(ex
 
 
 def test_a_check_that_fails_in_generated_quantities_spoils_only_its_draws(mw):
-    post = mw.sample(mx.from_stan(PROGRAM.replace("normal_rng(mu, 1.5)", "normal_rng(0, mu - 1.5)"), DATA), seed=1)
+    post = mw.sample(
+        mx.from_stan(PROGRAM.replace("normal_rng(mu, 1.5)", "normal_rng(0, mu - 1.5)"), DATA), seed=1
+    )
     assert (np.isnan(post["y_new"][..., 0]) == (post["mu"] <= 1.5)).all()
     assert "program:16:16: in normal_rng, the scale must be positive" in post.warnings[0]
 
 
 def test_random_transformed_data_follow_the_seed():
-    program = "transformed data { vector[99] z; for (n in 1:99) z[n] = normal_rng(0, 1); } parameters { real a; }"
+    program = (
+        "transformed data { vector[99] z; for (n in 1:99) z[n] = normal_rng(0, 1); } parameters { real a; }"
+    )
     first, same, other = (mx.from_stan(program, seed=seed)._prepared["z"] for seed in (1, 1, 2))
     assert (first == same).all() and len({*first, *other}) == 198
 
@@ -119,11 +125,23 @@ def test_the_command_writes_cmdstans_csv_without_torch(servers, tmp_path):
     (tmp_path / "data.json").write_text(json.dumps({"N": 5, "y": Y.tolist(), "unused": "text"}))
     code = "import sys; sys.modules['torch'] = None; from mixwell.cli import main; main()"
     flags = ["--data", "data.json", "--output", "out.csv", "--seed", "1", "--address", servers("cpu").address]
-    done = subprocess.run([sys.executable, "-c", code, "sample", "mean.stan", *flags], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, "sample", "mean.stan", *flags],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0 and "y_new[4]" in done.stdout, done.stderr
     files = sorted(tmp_path.glob("out_*.csv"))
     table = pandas.read_csv(files[3], comment="#")
-    assert list(table.columns[[0, 6, 7, 8, 9, 10]]) == ["lp__", "energy__", "mu", "grid.1.1", "grid.2.1", "grid.1.2"]
+    assert list(table.columns[[0, 6, 7, 8, 9, 10]]) == [
+        "lp__",
+        "energy__",
+        "mu",
+        "grid.1.1",
+        "grid.2.1",
+        "grid.1.2",
+    ]
     np.testing.assert_allclose(table["grid.2.1"], table["mu"] + 4, rtol=1e-6)
     arviz = pytest.importorskip("arviz")
     if hasattr(arviz, "from_cmdstan"):

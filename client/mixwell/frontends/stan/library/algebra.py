@@ -49,7 +49,9 @@ define("columns_dot_self", "dense -> row_vector", lambda call, x: _as_matrix(cal
 define("tcrossprod", "matrix -> matrix", outer_square)
 define("crossprod", "matrix -> matrix", lambda x: outer_square(transposed(x)))
 define("multiply_lower_tri_self_transpose", "matrix -> matrix", lambda x: outer_square(arrays.lower_part(x)))
-define("quad_form quad_form_sym", "matrix, vector -> real", lambda a, x: dot(x, arrays.matrix_times_vector(a, x)))
+define(
+    "quad_form quad_form_sym", "matrix, vector -> real", lambda a, x: dot(x, arrays.matrix_times_vector(a, x))
+)
 
 
 @family("quad_form quad_form_sym", "matrix, matrix -> matrix")
@@ -136,7 +138,11 @@ def _matrix_power(call: Call, a: Tensor, exponent: int) -> Tensor:
 
 
 define("inverse_spd", "matrix -> matrix", lambda call, a: inverse_from_factor(arrays.cholesky(call, a)))
-define("log_determinant_spd", "matrix -> real", lambda call, a: 2 * half_log_determinant(arrays.cholesky(call, a)))
+define(
+    "log_determinant_spd",
+    "matrix -> real",
+    lambda call, a: 2 * half_log_determinant(arrays.cholesky(call, a)),
+)
 
 
 def _structure(x: Tensor, rank: int) -> Tensor:
@@ -235,7 +241,9 @@ def _periodic(x: Tensor, y: Tensor, sigma: Tensor, length: Tensor, period: Tenso
 
 
 _SCALES = "real, real|real[]"
-_define_covariance("gp_exp_quad_cov", _SCALES, lambda x, y, s, r: s * s * exp(-0.5 * _squared_distances(x, y, r)))
+_define_covariance(
+    "gp_exp_quad_cov", _SCALES, lambda x, y, s, r: s * s * exp(-0.5 * _squared_distances(x, y, r))
+)
 _define_covariance("gp_exponential_cov", _SCALES, _matern(1))
 _define_covariance("gp_matern32_cov", _SCALES, _matern(3))
 _define_covariance("gp_matern52_cov", _SCALES, _matern(5))

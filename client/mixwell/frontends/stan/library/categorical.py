@@ -81,7 +81,9 @@ def _is_ordered_parameter(x: Tensor) -> bool:
     return special.is_nonnegative(arrays.part(inputs_of(x)[0], 1, x.shape[-1])) is special.TRUE
 
 
-def ordinal(call: Call, y: Tensor, eta: Tensor, cuts: Tensor, probit: bool, cuts_vary: bool = False) -> Tensor:
+def ordinal(
+    call: Call, y: Tensor, eta: Tensor, cuts: Tensor, probit: bool, cuts_vary: bool = False
+) -> Tensor:
     """`y` and `eta` have a last axis of observations. With `cuts_vary`, the cutpoints have one too."""
     count = cuts.shape[-1]
     require_category(call, y, count + 1)
@@ -172,11 +174,15 @@ def _count_draws(call: Call, log_weights: Any, n: Any) -> Any:
     theta = np.exp(log_softmax(log_weights))
     require_domain(call, "number of trials", "count", n)
     call.require(~np.isnan(theta), "the probabilities must be numbers")
-    return call.random.multinomial(np.broadcast_to(n.clip(0), call.lanes).astype(np.int64), np.nan_to_num(theta))
+    return call.random.multinomial(
+        np.broadcast_to(n.clip(0), call.lanes).astype(np.int64), np.nan_to_num(theta)
+    )
 
 
 _COUNTS = "vector, int -> int[]"
 define("dirichlet_rng", "vector -> vector", lambda call, a: np.exp(log_softmax(_log_gamma_draws(call, a))))
 define("multinomial_rng", _COUNTS, lambda call, p, n: _count_draws(call, _log_probabilities(call, p), n))
 define("multinomial_logit_rng", _COUNTS, _count_draws)
-define("dirichlet_multinomial_rng", _COUNTS, lambda call, a, n: _count_draws(call, _log_gamma_draws(call, a), n))
+define(
+    "dirichlet_multinomial_rng", _COUNTS, lambda call, a, n: _count_draws(call, _log_gamma_draws(call, a), n)
+)

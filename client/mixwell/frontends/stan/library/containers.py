@@ -60,7 +60,9 @@ MEASURES = ("size", "num_elements", "rows", "cols", "dims")  # these read no ele
 define("size", "array -> int", lambda call, x: shared(call, _own_shape(call, x)[0]), Raggedness.COUNTS)
 define("size num_elements", "flat -> int", _count, Raggedness.COUNTS)
 define("size num_elements", "any -> int", _count)
-define("rows", "vector|matrix -> int", lambda call, x: shared(call, _own_shape(call, x)[0]), Raggedness.COUNTS)
+define(
+    "rows", "vector|matrix -> int", lambda call, x: shared(call, _own_shape(call, x)[0]), Raggedness.COUNTS
+)
 define("cols", "row_vector -> int", _count, Raggedness.COUNTS)
 define("rows", "row_vector -> int", lambda call, x: shared(call, 1))
 define("cols", "dense -> int", lambda call, x: shared(call, _matrix_shape(call, x)[1]))
@@ -154,7 +156,9 @@ def _repeated(call: Call, x: Tensor, *sizes: int) -> Tensor:
 
 
 def _repeated_type(count: int) -> Callable[[Sequence[Type]], Type | None]:
-    return lambda types: types[0].array(count) if list(types[1:]) == [INT] * count and types[0].is_numeric else None
+    return lambda types: (
+        types[0].array(count) if list(types[1:]) == [INT] * count and types[0].is_numeric else None
+    )
 
 
 define("rep_array", _repeated_type(1), _repeated, Raggedness.REPEATS, sizes=(1,))
@@ -163,7 +167,9 @@ define("rep_array", _repeated_type(3), _repeated, sizes=(1, 2, 3))
 define("rep_vector", "real, size -> vector", _repeated, Raggedness.REPEATS)
 define("rep_row_vector", "real, size -> row_vector", _repeated, Raggedness.REPEATS)
 define("rep_matrix", "real, size, size -> matrix; row_vector, size -> matrix", _repeated)
-define("rep_matrix", "vector, size -> matrix", lambda x, n: broadcast(expanded(x), checked_shape(*x.shape, n)))
+define(
+    "rep_matrix", "vector, size -> matrix", lambda x, n: broadcast(expanded(x), checked_shape(*x.shape, n))
+)
 
 
 def _filled(value: int) -> Callable[[Call, int], Tensor]:

@@ -91,7 +91,15 @@ _location_scale(
     lambda r, mu, beta: r.gumbel(mu, beta),
     lambda z: special.log1mexp(-exp(-z)),
 )
-_define("std_normal", "number", "", _normal, lambda r, shape: r.standard_normal(shape), log_ndtr, lambda z: log_ndtr(-z))
+_define(
+    "std_normal",
+    "number",
+    "",
+    _normal,
+    lambda r, shape: r.standard_normal(shape),
+    log_ndtr,
+    lambda z: log_ndtr(-z),
+)
 
 
 def _student_t(y: Tensor, nu: Tensor, mu: Tensor, sigma: Tensor) -> Tensor:
@@ -186,7 +194,9 @@ _define(
 )
 
 
-def _gamma_family(name: str, parameters: str, shape_and_rate: Callable[..., Any], inverse: bool = False) -> None:
+def _gamma_family(
+    name: str, parameters: str, shape_and_rate: Callable[..., Any], inverse: bool = False
+) -> None:
     def density(y: Tensor, *given: Tensor) -> Tensor:
         a, b = shape_and_rate(*given)
         rest = -(a + 1) * log(y) - b / y if inverse else xlogy(a - 1, y) - b * y
@@ -260,7 +270,9 @@ _define(
     "pareto_type_2",
     "number",
     f"{_LOCATION_SCALE} shape:positive",
-    lambda y, mu, scale, a: _within(is_nonnegative(y - mu), log(a / scale) - (a + 1) * log1p((y - mu) / scale)),
+    lambda y, mu, scale, a: _within(
+        is_nonnegative(y - mu), log(a / scale) - (a + 1) * log1p((y - mu) / scale)
+    ),
     lambda r, mu, scale, a: mu + scale * r.pareto(a),
     log_ccdf=lambda y, mu, scale, a: where(y > mu, -a * log1p((y - mu) / scale), 0.0),
 )

@@ -206,7 +206,11 @@ define("max", "int, int -> int; real, real -> real", special.maximum)
 define("lmgamma", lambda x: _elementwise_type(2)(x) if x[:1] == [INT] else None, special.lmgamma, sizes=(0,))
 define("inc_beta", "real, real, real -> real", special.betainc)
 define("inv_inc_beta", "real, real, real -> real", of_data("inv_inc_beta", scipy.special.betaincinv))
-define("hypergeometric_2F1", "real, real, real, real -> real", of_data("hypergeometric_2F1", scipy.special.hyp2f1))
+define(
+    "hypergeometric_2F1",
+    "real, real, real, real -> real",
+    of_data("hypergeometric_2F1", scipy.special.hyp2f1),
+)
 
 
 @family("to_int", "real -> int; real[] -> int[]; real[][] -> int[][]; real[][][] -> int[][][]", ragged=MAPS)

@@ -15,7 +15,9 @@ def _by_row(call: Call, arguments: tuple[Tensor, ...], design: int, coefficients
     x, ranks = arguments[design], [each.rank for each in call.types]
     product = arrays.matrix_times_vector(x if ranks[design] == 2 else as_row(x), arguments[coefficients])
     others = {at: each for at, each in enumerate(arguments) if at not in (design, coefficients)}
-    same_sizes(*[product.shape[-1]] * (ranks[design] == 2), *(x.shape[-1] for at, x in others.items() if ranks[at]))
+    same_sizes(
+        *[product.shape[-1]] * (ranks[design] == 2), *(x.shape[-1] for at, x in others.items() if ranks[at])
+    )
     columns = {at: expanded(each, 1 - ranks[at]) for at, each in others.items()} | {design: product}
     return [columns[at] for at in sorted(columns)]
 

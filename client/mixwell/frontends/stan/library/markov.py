@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 
 from mixwell.frontends.stan.library import arrays
-from mixwell.frontends.stan.library.arrays import as_row, entry, expanded, log_softmax, log_sum_exp, transposed
+from mixwell.frontends.stan.library.arrays import (
+    as_row,
+    entry,
+    expanded,
+    log_softmax,
+    log_sum_exp,
+    transposed,
+)
 from mixwell.frontends.stan.library.categorical import category_draws, require_simplex
 from mixwell.frontends.stan.library.signatures import Call, Family
 from mixwell.frontends.stan.library.special import exp, log

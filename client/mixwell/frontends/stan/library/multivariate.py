@@ -78,7 +78,9 @@ def _bartlett_factor(call: Call, nu: Any, size: int) -> Any:
     call.require(nu > size - 1, f"the degrees of freedom must be above {size - 1}", nu)
     freedoms = expanded(np.where(nu > size - 1, nu, size)) - np.arange(size)
     roots = np.sqrt(call.random.chisquare(freedoms, (*call.lanes, size)))
-    return np.tril(call.random.standard_normal((*call.lanes, size, size)), -1) + np.eye(size) * expanded(roots)
+    return np.tril(call.random.standard_normal((*call.lanes, size, size)), -1) + np.eye(size) * expanded(
+        roots
+    )
 
 
 def _wishart(call: Call, own: Tensor, nu: Tensor, scale: Tensor, inverse: bool) -> Tensor:
@@ -87,7 +89,11 @@ def _wishart(call: Call, own: Tensor, nu: Tensor, scale: Tensor, inverse: bool) 
     call.require(nu > size - 1, f"the degrees of freedom must be above {size - 1}", nu)
     top, bottom = (scale, own) if inverse else (own, scale)
     log_ratio = half_log_determinant(top) - half_log_determinant(bottom)
-    kernel = nu * log_ratio - (size + 1) * half_log_determinant(own) - 0.5 * _squares(triangular_solve(bottom, top), 2)
+    kernel = (
+        nu * log_ratio
+        - (size + 1) * half_log_determinant(own)
+        - 0.5 * _squares(triangular_solve(bottom, top), 2)
+    )
     return kernel - nu * (size * LOG_TWO / 2) - lmgamma(size, nu * 0.5)
 
 
@@ -132,7 +138,9 @@ def _define_forms(suffix: str, factoring: Factoring, of_factor: bool) -> None:
         def density(call: Call, x: Tensor, nu: Tensor, scale: Tensor) -> Tensor:
             own, size = factoring(call, x), x.shape[-1]
             log_jacobian = size * LOG_TWO + total(np.arange(size, 0, -1.0) * log(diagonal(own)))
-            return _wishart(call, own, nu, factoring(call, scale), inverse) + (log_jacobian if of_factor else 0.0)
+            return _wishart(call, own, nu, factoring(call, scale), inverse) + (
+                log_jacobian if of_factor else 0.0
+            )
 
         def draws(call: Call, nu: Any, scale: Any) -> Any:
             factor = factoring(call, scale)
@@ -145,7 +153,11 @@ def _define_forms(suffix: str, factoring: Factoring, of_factor: bool) -> None:
         define(f"{name}{suffix}_rng", "real, matrix -> matrix", draws)
 
     define(f"multi_normal{suffix}_lpdf", "vectors, vectors, matrix -> real", normal, pointwise=True)
-    define(f"multi_normal{suffix}_rng", _NORMAL_DRAWS, lambda call, mu, a: _normal_draws(call, mu, factoring(call, a)))
+    define(
+        f"multi_normal{suffix}_rng",
+        _NORMAL_DRAWS,
+        lambda call, mu, a: _normal_draws(call, mu, factoring(call, a)),
+    )
     define(
         f"multi_student_t{suffix}_lpdf",
         "vectors, real, vectors, matrix -> real",
@@ -163,7 +175,11 @@ def _define_forms(suffix: str, factoring: Factoring, of_factor: bool) -> None:
         "matrix, real -> real",
         lambda call, x, eta: _lkj(call, factoring(call, x), eta, of_factor),
     )
-    define(f"lkj_corr{suffix}_rng", "size, real -> matrix", lambda call, n, eta: as_drawn(_lkj_factor(call, n, eta)))
+    define(
+        f"lkj_corr{suffix}_rng",
+        "size, real -> matrix",
+        lambda call, n, eta: as_drawn(_lkj_factor(call, n, eta)),
+    )
     define_wishart("wishart", inverse=False)
     define_wishart("inv_wishart", inverse=True)
 

@@ -71,12 +71,16 @@ def define_divisions(left: str, right: str, solve: Callable[[Call, Tensor, Tenso
     """`solve(call, a, b)` is the inverse of `a` times the matrix `b`."""
 
     def from_right(call: Call, b: Tensor, a: Tensor) -> Tensor:
-        return matmul(b, solve(call, a, np.eye(a.shape[-1]).reshape((1,) * (a.ndim - 2) + (a.shape[-1],) * 2)))
+        return matmul(
+            b, solve(call, a, np.eye(a.shape[-1]).reshape((1,) * (a.ndim - 2) + (a.shape[-1],) * 2))
+        )
 
     define(left, "matrix, matrix -> matrix", solve)
     define(left, "matrix, vector -> vector", lambda call, a, x: entry(solve(call, a, expanded(x)), 0))
     define(right, "matrix, matrix -> matrix", from_right)
-    define(right, "row_vector, matrix -> same", lambda call, x, a: entry(from_right(call, as_row(x), a), 0, -2))
+    define(
+        right, "row_vector, matrix -> same", lambda call, x, a: entry(from_right(call, as_row(x), a), 0, -2)
+    )
 
 
 def _solve_positive_definite(call: Call, a: Tensor, b: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ def ode_solver(name: str, flow: Function, controls: range) -> Builtin:
         # Stan's tolerances also bind the slopes, so loose ones give it more digits than they would here.
         rtol, atol = (min(x, max(x / 10, _LOOSE_TOLERANCE)) for x in settings[:2])
         solver = ode.Solver(rtol, atol, form.stiff, ode.step_limit(settings[2], times.shape[-1]))
-        given = [x for each in (y0, t0, times, *extras) for x in (each if isinstance(each, tuple) else [each])]
+        given = [
+            x for each in (y0, t0, times, *extras) for x in (each if isinstance(each, tuple) else [each])
+        ]
         lanes = np.broadcast_shapes(*(x.shape[: len(call.lanes)] for x in given))
         y0, t0, times = (broadcast(x, (*lanes, *x.shape[len(lanes) :])) for x in (y0, t0, times))
 
@@ -105,7 +107,9 @@ def _solve_on_client(call: Call, rates: Any, y0: Any, t0: Any, times: Any, solve
         while system.status == "running" and system.nfev < _CLIENT_EVALUATIONS:
             system.step()
         if system.status != "finished":
-            raise Unsupported(f"the solver did not reach the time {times[..., at].max():g}; check the equation")
+            raise Unsupported(
+                f"the solver did not reach the time {times[..., at].max():g}; check the equation"
+            )
         states[..., at, :] = state = system.y.reshape(y0.shape)
     return states
 

@@ -93,14 +93,19 @@ class Univariate:
             below = y <= 0 if self.outcome in ("positive", "nonnegative", "probability") else y == -math.inf
         else:
             below = False
-        above = (y >= 1 if self.outcome in ("binary", "probability") else y == math.inf) if known(y) else False
+        above = (
+            (y >= 1 if self.outcome in ("binary", "probability") else y == math.inf) if known(y) else False
+        )
         return where(below, ends[0], where(above, ends[1], formula(y, *parameters)))
 
     def draws(self, call: Call, *parameters: Tensor) -> Tensor:
         assert self.draw
         parameters = tuple(arrays.aligned(call, parameters)) if parameters else ()
         self.require_parameters(call, parameters)
-        valid = [DOMAINS[domain].holds(x) & np.isfinite(x) for (_, domain), x in zip(self.roles, parameters, strict=True)]
+        valid = [
+            DOMAINS[domain].holds(x) & np.isfinite(x)
+            for (_, domain), x in zip(self.roles, parameters, strict=True)
+        ]
         valid += [self.relation[1](*parameters)] if self.relation else []
         own = np.broadcast_shapes(*(x.shape[len(call.lanes) :] for x in parameters))
         good = np.broadcast_to(special.all_of(*valid), (*call.lanes, *own))
@@ -108,7 +113,9 @@ class Univariate:
             return self.draw(call.random, good.shape)
         results = np.zeros(good.shape)
         results[good] = self.draw(call.random, *(np.broadcast_to(x, good.shape)[good] for x in parameters))
-        call.require(np.abs(results) < (2.0**31 if self.is_discrete else math.inf), "the draw must not overflow")
+        call.require(
+            np.abs(results) < (2.0**31 if self.is_discrete else math.inf), "the draw must not overflow"
+        )
         return results
 
 
@@ -133,7 +140,12 @@ def define_univariate(family: Family, law: Univariate) -> None:
 
     def log_tail(upper: bool) -> Formula:
         def formula(call: Call, y: Tensor, *parameters: Tensor) -> Tensor:
-            require_domain(call, "outcome", "integer" if law.is_discrete else law.outcome.replace("positive", "nonnegative"), y)
+            require_domain(
+                call,
+                "outcome",
+                "integer" if law.is_discrete else law.outcome.replace("positive", "nonnegative"),
+                y,
+            )
             law.require_parameters(call, parameters)
             return law.tail(y, parameters, upper)
 
@@ -143,7 +155,9 @@ def define_univariate(family: Family, law: Univariate) -> None:
         lower = log_tail(upper=False)
         family(f"{law.name}_lcdf", signature, **summed)(lower)
         family(f"{law.name}_lccdf", signature, **summed)(log_tail(upper=True))
-        family.define(f"{law.name}_cdf", signature, lambda call, *x: special.exp(arrays.total(lower(call, *x))))
+        family.define(
+            f"{law.name}_cdf", signature, lambda call, *x: special.exp(arrays.total(lower(call, *x)))
+        )
     if law.draw:
         result, scalars = "int" if law.is_discrete else "real", [kind[:-1] for kind in kinds[1:]]
         signatures = f"{', '.join(scalars)} -> {result}; {', '.join(kinds[1:])} -> {result}[]"
