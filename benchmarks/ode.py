@@ -4,8 +4,8 @@ Mixwell's time runs from the call of `sample` until the draws are in this proces
 Compiling is left out on all sides, and all solve with Dormand-Prince to 1e-6.
 
 A peer's whole run would take up to half an hour, so three shortcuts are taken, and each favours it. Its chain
-starts in the posterior with a tuned step size and diagonal metric, and has no warm-up. That one chain's rate is
-multiplied by the number of cores. If it makes too few draws to judge, all count as independent.
+starts in the posterior with a tuned step size and diagonal metric, and has no warm-up. That one chain's
+rate is multiplied by the number of cores. If it makes too few draws to judge, all count as independent.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def sample(
 
 
 def tuned(mw: mx.Connection, target, draws: np.ndarray) -> Tuned:
-    """The step size is that at which 80% of leapfrog paths are accepted, under the posterior's mean curvature."""
+    """At its step size, 80% of leapfrog paths are accepted under the posterior's mean curvature."""
     points = draws.reshape(-1, draws.shape[2]).astype(float)
     points = points[:: max(1, len(points) // 4000)]
     slopes = mw.log_density(target, points)[1] * points.std(0)
@@ -72,10 +72,8 @@ def report_peer(tool: str, chain: Chain, ours: np.ndarray, cores: int) -> float:
         print(line + "all counted as independent")
     else:
         errors = ours.std((0, 1)) * np.sqrt(1 / ess + 1 / least_ess(ours))
-        print(
-            line
-            + f"means up to {(np.abs(chain.draws.mean(0) - ours.mean((0, 1), float)) / errors).max():.1f} errors apart"
-        )
+        distances = np.abs(chain.draws.mean(0) - ours.mean((0, 1), float)) / errors
+        print(line + f"means up to {distances.max():.1f} errors apart")
     return rate
 
 

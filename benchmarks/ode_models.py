@@ -1,6 +1,6 @@
 """Three models with differential equations, in NumPyro, with simulated data. stan/ has the same in Stan.
 
-Every parameter is unbounded, and both languages declare them in one order, so a position means the same to all.
+Every parameter is unbounded, and both languages declare them in one order, so all share their positions.
 """
 
 import jax

@@ -41,7 +41,7 @@ class Equation:
         )
 
     def exact(self):
-        """The states, and their slopes in the logarithms of the values, which a complex step gives in full."""
+        """The states, and their slopes in the logarithms of the values, which a complex step gives."""
         count, batch = len(self.values), self.values.shape[1:]
         p = self.values[:, None] * np.exp(1e-30j * np.eye(count).reshape(count, count, *[1] * len(batch)))
         y0 = np.stack([np.broadcast_to(x, p.shape[1:]) for x in self.start(p)]).astype(complex)

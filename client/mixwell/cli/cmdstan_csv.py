@@ -20,7 +20,7 @@ _STATISTICS = {
 
 
 def column_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """With indices from 1, the first changing fastest. A dot in a name marks a part of a tuple, as ":" does here."""
+    """Indices start at 1, and the first changes fastest. CmdStan marks a part of a tuple with ":"."""
     name = re.sub(r"[^\w:]", "_", name.replace(".", ":"))
     return [".".join([name, *(str(at + 1) for at in index[::-1])]) for index in np.ndindex(shape[::-1])]
 

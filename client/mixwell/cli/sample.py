@@ -77,7 +77,7 @@ def sample(
     *,
     remote: Remote,
 ) -> None:
-    """Sample a Stan program or the model that a Python file defines, on its own data or on each file or group."""
+    """Sample a Stan program or a Python file's model, on its own data or on each file or group."""
     files, names = data or [], [name.strip() for name in variables.split(",")] if variables else None
     flags = DataFlags(group_by, columns or [], index or [], keep or [], encoding, separator, decimal, header)
     if is_stan := file.suffix.lower() == ".stan":

@@ -1,4 +1,4 @@
-"""A user's own model, written with torch, PyMC, NumPyro or Stan. A library is imported only when it is used."""
+"""A user's own model, in torch, PyMC, NumPyro or Stan. A library is imported only when it is used."""
 
 import importlib.util
 import math

@@ -35,12 +35,12 @@ class Solver:
                 raise Unsupported(f"the solver's {name} is {value!r}; give it a number that is not negative")
         if not (self.rtol < 1 and 0 < self.rtol + self.atol < math.inf and self.max_step > 0):
             raise Unsupported(
-                f"the solver has rtol={self.rtol}, atol={self.atol} and max_step={self.max_step}; rtol must be "
-                "below 1, one tolerance above 0, and max_step above 0"
+                f"the solver has rtol={self.rtol}, atol={self.atol} and max_step={self.max_step}; rtol "
+                "must be below 1, one tolerance above 0, and max_step above 0"
             )
         if not isinstance(self.max_steps, numbers.Integral) or not 1 <= self.max_steps <= MAX_STEPS:
             raise Unsupported(
-                f"the solver's max_steps is {self.max_steps!r}; give it a whole number from 1 to {MAX_STEPS:,}"
+                f"the solver's max_steps is {self.max_steps!r}; give a whole number from 1 to {MAX_STEPS:,}"
             )
         if not (self.stiff is None or isinstance(self.stiff, bool | np.bool_)):
             raise Unsupported(f"the solver's stiff is {self.stiff!r}; use True or False")
@@ -72,8 +72,8 @@ def check_times(times: Any, t0: Any) -> None:
     if (wrong := ~((steps >= 0) & np.isfinite(steps))).any():
         at = np.argwhere(wrong)[0].tolist()
         raise Unsupported(
-            f"the solver's times{at} is {times[tuple(at)]:g}. The times must be finite and in order, and none "
-            "may be before the first state's; sort them, or start earlier"
+            f"the solver's times{at} is {times[tuple(at)]:g}. The times must be finite and in order, and "
+            "none may be before the first state's; sort them, or start earlier"
         )
 
 
@@ -88,7 +88,8 @@ def solve(
     """The states at `times`, shaped (times, *y0.shape), where dy/dt = flow(t, y) and y(t0) = y0.
 
     `flow` is called once, and may use any earlier value. Parts of the state that do not meet, as those of
-    different subjects, are solved side by side. So are the solves in a scan's steps, if no carry reaches them.
+    different subjects, are solved side by side. So are the solves in a scan's steps, if no carry reaches
+    them.
 
     Times of shape (*batch, times) give each entry along the first axes of `y0` times of its own. Then `t` has
     the shape `batch`, and the result is (*batch, times, ...).

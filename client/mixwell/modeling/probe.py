@@ -107,8 +107,12 @@ def with_checked_slopes(evaluate: Evaluate, graph: graph_pb2.Graph) -> Evaluate:
 def encode_probe(probe: Probe | None, send: Sender) -> graph_pb2.Probe | None:
     if probe is None:
         return None
-    tensors = {name: send(name, getattr(probe, name)) for name in ("positions", "values", "gradients")}
-    message = graph_pb2.Probe(**tensors, tolerance=probe.tolerance)
+    message = graph_pb2.Probe(
+        positions=send("positions", probe.positions),
+        values=send("values", probe.values),
+        gradients=send("gradients", probe.gradients),
+        tolerance=probe.tolerance,
+    )
     for name, values in probe.variables.items():
         message.variables.add(name=name, tensor=send(name, values))
     return message

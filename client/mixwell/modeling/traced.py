@@ -244,7 +244,8 @@ def _unchecked(x: Value, conditions: list[Value], depth: int) -> Value:
         condition, chosen = condition.apply("logical_not"), otherwise
     elif literal(otherwise) != -math.inf:
         return x
-    chosen_by_latents = []  # such a check rules out values of discrete latents, and guards the density there
+    # Such a check rules out values of discrete latents, and guards the density there.
+    chosen_by_latents: list[Value] = []
     for part in and_parts(condition) if reads(condition, "latent") else [condition]:
         stays = reads(part, "latent") and (part.size > 1 or sum(each.size for each in conjuncts(part)) == 1)
         (chosen_by_latents if stays else conditions).append(part)

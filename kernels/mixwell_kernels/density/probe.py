@@ -20,10 +20,10 @@ _REMEDY = (
     "tensor operations; write it with tensor operations alone"
 )
 _SOLVER_REMEDY = (
-    ". Or the two solvers of its differential equation differ: tighten rtol and atol, and if the flow has short "
-    "pulses, bound the length of a step"
+    ". Or the two solvers of its differential equation differ: tighten rtol and atol, and if the flow has "
+    "short pulses, bound the length of a step"
 )
-# A solver's tolerances hold for one step. Its errors add up over the steps, and the likelihood magnifies them.
+# A solver's tolerances hold for one step. Errors add up over the steps, and the likelihood magnifies them.
 _SOLVER_ERROR_GROWTH = 1000
 _MAX_SOLVER_TOLERANCE = 0.05
 

@@ -56,10 +56,10 @@ def decode_probe_of(call: Call, message: graph_pb2.Graph | chains_pb2.VerifyChai
     if not message.HasField("probe"):
         return None
     probe, names = message.probe, ("positions", "values", "gradients")
-    tensors = {name: call.host_tensor(f"the probe's {name}", getattr(probe, name)) for name in names}
+    positions, values, gradients = (call.host_tensor(f"the probe's {x}", getattr(probe, x)) for x in names)
     check_graph_size(len(probe.variables))
     variables = {x.name: call.host_tensor(f"the probe's {x.name[:80]!r}", x.tensor) for x in probe.variables}
-    return Probe(**tensors, tolerance=probe.tolerance, variables=variables)
+    return Probe(positions, values, gradients, probe.tolerance, variables)
 
 
 def decode_mixture(call: Call, name: str, target: pb.Target) -> Mixture:

@@ -19,7 +19,7 @@ POINTS = torch.tensor([[0.7, 0.0], [-0.4, 1.0]], dtype=torch.float64)
 
 
 class Problem:
-    """Each term is `weight * slopes[row, *values] + offsets[row, *values]`, at the values of a row's scope."""
+    """Each term is `weight * slopes[row, *values] + offsets[row, *values]`, at its scope's values."""
 
     def __init__(self, seed, sizes, scopes, impossible=0.15):
         """`sizes` has each latent's (elements, values), and a scope's columns are (latent, elements)."""

@@ -1,8 +1,8 @@
 """diffrax's plain calls: one `ODETerm`, saved at given times.
 
-The jaxpr of `diffeqsolve` hides its flow and its settings among loops and callbacks. So while a model is traced,
-each call becomes a `cond` between diffrax's own solve and the same equation in `odeint`. JAX always takes the
-first branch, so the probe has diffrax's numbers. The translator takes the second.
+The jaxpr of `diffeqsolve` hides its flow and its settings among loops and callbacks. So while a model is
+traced, each call becomes a `cond` between diffrax's own solve and the same equation in `odeint`. JAX always
+takes the first branch, so the probe has diffrax's numbers. The translator takes the second.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _patch_lock = threading.RLock()
 
 @contextlib.contextmanager
 def restating_solves() -> Iterator[None]:
-    """On this thread. `diffeqsolve` is an object, so this reaches it under any name that it was imported by."""
+    """On this thread. `diffeqsolve` is an object, so this reaches it however it was imported."""
     if not (diffrax := sys.modules.get("diffrax")):
         yield
         return
@@ -68,8 +68,8 @@ def _restated(diffrax: Any, solve: Callable[[], Any], given: dict[str, Any]) -> 
         or saved.fn is not diffrax.SubSaveAt(t1=True).fn
     ):
         raise Unsupported(
-            "diffeqsolve may have one ODETerm, no event, and a SaveAt with only ts, t0 or t1; compute anything "
-            "else from the solution's ys"
+            "diffeqsolve may have one ODETerm, no event, and a SaveAt with only ts, t0 or t1; compute "
+            "anything else from the solution's ys"
         )
     if isinstance(controller, diffrax.PIDController):
         settings = {"rtol": controller.rtol, "atol": controller.atol, "hmax": controller.dtmax or math.inf}

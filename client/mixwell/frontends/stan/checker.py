@@ -1,4 +1,4 @@
-"""Checks a program's declarations and statements, and rewrites them into the few that the interpreter runs."""
+"""Checks declarations and statements, and rewrites them into the few kinds that the interpreter runs."""
 
 import contextlib
 import functools
@@ -92,7 +92,8 @@ class _Checker(ExpressionChecker):
         return result
 
     def _define_functions(self, definitions: list[Statement]) -> None:
-        self.block, bodies = "functions", []
+        self.block = "functions"
+        bodies: list[tuple[s.Function, s.Function]] = []
         for node in definitions:
             if not isinstance(node, s.Function):
                 raise self.error(node, "the functions block only defines functions; move this to another")
@@ -353,7 +354,8 @@ class _Checker(ExpressionChecker):
         if not names:
             raise self.error(
                 node,
-                f"the distribution {law} is neither defined nor among those that Mixwell has; define {law}_lpdf",
+                f"the distribution {law} is neither defined nor among those that Mixwell has; "
+                f"define {law}_lpdf",
             )
         density = self.apply(at, names[0], arguments)
         if not node.lower and not node.upper:

@@ -121,7 +121,7 @@ def _covariance(free: Tensor, sizes: Shape) -> tuple[Tensor, Tensor]:
 
 
 def _factor_coordinates(factor: Any) -> Any:
-    logged = np.where(np.eye(*factor.shape[-2:], dtype=bool), np.log(factor), factor)
+    logged = np.where(np.eye(factor.shape[-2], factor.shape[-1], dtype=bool), np.log(factor), factor)
     return logged[(..., *np.tril_indices(factor.shape[-2], 0, factor.shape[-1]))]
 
 

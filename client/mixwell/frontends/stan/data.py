@@ -73,7 +73,8 @@ def declared_array(data: Mapping[str, Any], name: str, shape: Shape, is_int: boo
     if is_int and (wrong := ~((array == np.trunc(array * 1.0)) & (np.abs(array * 1.0) <= LARGEST_INT))).any():
         index = np.argwhere(wrong)[0]
         raise Unsupported(
-            f"{name} must hold integers of 32 bits, but {name}{(index + 1).tolist() or ''} is {array[tuple(index)]}"
+            f"{name} must hold integers of 32 bits, but "
+            f"{name}{(index + 1).tolist() or ''} is {array[tuple(index)]}"
         )
     return array.astype(np.int64 if is_int else np.float64).reshape(shape)
 

@@ -91,7 +91,7 @@ def translate(source: Source, program: s.Program, data: Mapping[str, Any]) -> Tr
 
 
 def _observed(addends: list[Addend], data: Mapping[str, Any], values: Mapping[str, Tensor]) -> list[str]:
-    """Terms are pointwise log-likelihoods only if the density is nothing but the distributions of variables."""
+    """Terms are pointwise log-likelihoods only if every term is the distribution of a variable."""
     counts = Counter(x.name for x in addends if x.role == graph_pb2.TERM_ROLE_UNSPECIFIED)
     is_plain = all(name in values or (name in data and count == 1) for name, count in counts.items())
     return [name for name in counts if name in data] if is_plain else []

@@ -153,7 +153,8 @@ class ExpressionChecker:
         else:
             element = Type(base.type.base) if all(own) else REAL
         if isinstance(base, s.Index) and all(map(_is_single, base.subscripts)):
-            base, subscripts = base.base, [*base.subscripts, *subscripts]
+            subscripts = [*base.subscripts, *subscripts]
+            base = base.base
         return s.Index(base.at, base, subscripts, type=element.array(dims))
 
     def call(self, node: s.Call) -> Expression:

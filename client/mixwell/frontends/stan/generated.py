@@ -63,7 +63,8 @@ class Generator:
         for x in values.values():
             x[failed] = np.nan
         return values, [
-            f"A check failed at {failed.sum():,} of {count:,} draws, where {', '.join(values)} are NaN: {message}"
+            f"A check failed at {failed.sum():,} of {count:,} draws, "
+            f"where {', '.join(values)} are NaN: {message}"
         ]
 
 
@@ -95,6 +96,6 @@ class StanSimulator(Simulator):
 
 def _only_a_density() -> InvalidArgumentError:
     return InvalidArgumentError(
-        "target is a Stan program, whose model block is a density and does not say how to draw from it; sample "
-        "it with data that switch the likelihood off"
+        "target is a Stan program, whose model block is a density and does not say how to draw from it; "
+        "sample it with data that switch the likelihood off"
     )

@@ -96,7 +96,7 @@ class Interpreter:
 
     def _range(self, node: s.Span, size: Ints) -> Range:
         first, last, count = (
-            x and self.known_integer(x, "a range") for x in (node.first, node.last, node.count)
+            self.known_integer(x, "a range") if x else None for x in (node.first, node.last, node.count)
         )
         if count is not None:
             self.machine.require(count >= 0, "the number of elements must not be negative", count)
@@ -145,12 +145,13 @@ class Interpreter:
         if len(self._returns) >= MAX_CALL_DEPTH:
             raise machine.source.limit(
                 at,
-                f"calls are nested past the limit of {MAX_CALL_DEPTH}; end the recursion by a condition on data, "
-                "or write it as a loop",
+                f"calls are nested past the limit of {MAX_CALL_DEPTH}; end the recursion by a condition on "
+                "data, or write it as a loop",
             )
         assert function.body
         outer, machine.variables = machine.variables, {}
-        self._returns.append(choices := [])
+        choices: list[Choice] = []
+        self._returns.append(choices)
         try:
             for declaration, value in zip(function.arguments, arguments, strict=True):
                 self._bind(Declared(declaration.name, declaration.type, ""), value)
@@ -349,7 +350,7 @@ class Interpreter:
         return True
 
     def _branch(self, node: s.Branch) -> bool:
-        otherwise = node.otherwise and functools.partial(self.execute, node.otherwise)
+        otherwise = functools.partial(self.execute, node.otherwise) if node.otherwise else None
         condition = self._evaluated(node.condition, node.condition.type)
         return self.machine.branch(condition, lambda: self.execute(node.chosen), otherwise)
 
@@ -382,7 +383,8 @@ class Interpreter:
         if not known(staying):
             raise machine.source.error(
                 node.at,
-                "the end of this while loop depends on a parameter; write a for loop with a fixed end and a break",
+                "the end of this while loop depends on a parameter; "
+                "write a for loop with a fixed end and a break",
             )
         return False
 
@@ -425,7 +427,8 @@ class Interpreter:
                 raise
             raise loop.doubtful_error or machine.source.limit(
                 node.at,
-                f"this loop had to be unrolled, since {loop.obstacle}, and is then too long; rewrite it. {error}",
+                f"this loop had to be unrolled, since {loop.obstacle}, and is then too long; "
+                f"rewrite it. {error}",
             ) from None
         return False
 

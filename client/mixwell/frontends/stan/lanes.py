@@ -213,7 +213,7 @@ def _few(lanes: int) -> int:
 
 @dataclass(frozen=True)
 class Ragged:
-    """A container whose length differs between lanes. Each of its elements, or rows, has a lane of its own."""
+    """A container whose length differs between lanes. Each element, or row, has a lane of its own."""
 
     lengths: Ints  # in the parent of `frame`
     frame: Frame

@@ -8,7 +8,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class _RunAgain(Exception):
 
 
 class Loop:
-    """One run of a `for` statement. `iterate` runs its body in the machine's frame, with the counter given."""
+    """One run of a `for` statement. `iterate` runs its body in the machine's frame, given the counter."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Loop:
         return False
 
     def _commit(
-        self, mark: Mark, results: list[tuple[View, Ints, Found]], sums: dict[str, Accumulator]
+        self, mark: Mark, results: Sequence[tuple[View, Ints, Found]], sums: dict[str, Accumulator]
     ) -> None:
         machine, views = self._machine, [view for view, _, _ in results]
         machine.reads[mark.reads :] = [x for x in machine.reads[mark.reads :] if x.view not in views]

@@ -243,7 +243,7 @@ class Machine:
         variable.write(lanes, places, Cells(values, *rest))
 
     def _flat(self, variable: Variable, places: Ints, *tables: Any) -> list[Any]:
-        """The variable's lanes, the places and the tables, with an entry for each element in each valid lane."""
+        """The variable's lanes, the places and the tables, with an entry for each element of valid lanes."""
         frame, own = self.frame, places.shape[self.frame.rank :]
         shape = checked_shape(*frame.shape, *own)
         full = [
@@ -316,5 +316,6 @@ class Machine:
         if len(targets := np.unique(addition.places)) > _MOST_CHOICES:
             raise NotVectorizable("a loop in it sums into too many elements")
         hits = expanded(merged(addition.places, own)) == targets
-        sums = where(*frame.mixed(hits, expanded(merged(addition.amount, own))), 0).sum(-2)
+        hits, amounts = frame.mixed(hits, expanded(merged(addition.amount, own)))
+        sums = where(hits, amounts, 0).sum(-2)
         self.increase(variable, self.frame.constant(targets), frame.total(sums, self.frame))

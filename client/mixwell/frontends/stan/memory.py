@@ -67,7 +67,7 @@ class Pool:
         return [self._values[number] for number in numbers if self._scans[number] is scan]
 
     def restacked(self, ids: Ints, steps: Ints, stacked: dict[int, Value]) -> Ints:
-        """The ids of a step's values, as ids of the scan's outputs. `stacked` has those by the values' nodes."""
+        """The ids of a step's values, as ids of the scan's outputs, which `stacked` holds by node."""
         sources, ids = self._sources(ids), ids.copy()
         for node, output in stacked.items():
             own, value = sources == self._numbers[node], self._values[self._numbers[node]]
@@ -105,18 +105,18 @@ class Pool:
             return result
         lanes = (1, *ids.shape[1:]) if scan else ids.shape
         if len(axes := [axis for axis, n in enumerate(sources.shape) if n > 1]) > 1:
-            shape = (ids.shape[0], -1) if scan else (-1,)
-            flat = self._assemble(
-                *(x if x is None else x.reshape(shape) for x in (values, ids, wanted)), scan
-            )  # type: ignore[call-arg]
+            rows = (ids.shape[0], -1) if scan else (-1,)
+            flat_wanted = None if wanted is None else wanted.reshape(rows)
+            flat = self._assemble(values.reshape(rows), ids.reshape(rows), flat_wanted, scan)
             return reshape(flat, lanes)
         (axis,), labels = axes, sources.ravel()
         is_grouped = np.count_nonzero(np.diff(labels)) < max(_FEW_RUNS, 2 * len(np.unique(labels)))
         order = np.arange(len(labels)) if is_grouped else np.argsort(labels, kind="stable")
         pieces = []
         for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(labels[order])) + 1, len(labels)]):
-            parts = (x if x is None else x.take(order[start:stop], axis) for x in (values, ids, wanted))
-            piece = self._assemble(*parts, scan)  # type: ignore[call-arg]
+            own = order[start:stop]
+            own_wanted = None if wanted is None else wanted.take(own, axis)
+            piece = self._assemble(values.take(own, axis), ids.take(own, axis), own_wanted, scan)
             shape = (*lanes[:axis], stop - start, *lanes[axis + 1 :])
             pieces.append(broadcast(scan.entry(piece) if scan else piece, shape))
         return concat(pieces, axis) if is_grouped else concat(pieces, axis).take(np.argsort(order), axis)

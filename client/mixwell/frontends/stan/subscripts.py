@@ -18,7 +18,7 @@ from mixwell.modeling.tensors import Tensor, known, reshape, where
 
 
 class Single(NamedTuple):
-    index: Tensor  # type: ignore[assignment]
+    index: Tensor
 
 
 class Multiple(NamedTuple):
@@ -75,11 +75,16 @@ def assign(
         elif not add and not subscripts and frame is variable.frame:
             same_sizes(variable.shape, own)
             return variable.assign(value)
-        elif not add and known(value) and variable.is_known() and frame.valid is None:
-            if (key := _block(variable, subscripts)) is not None:
-                kept = (x.stop - x.start for x in key if isinstance(x, slice))
-                same_sizes((*kept, *variable.shape[len(key) :]), own)
-                return variable.write_block(frame, key, value)
+        elif (
+            not add
+            and known(value)
+            and variable.is_known()
+            and frame.valid is None
+            and (key := _block(variable, subscripts)) is not None
+        ):
+            kept = (x.stop - x.start for x in key if isinstance(x, slice))
+            same_sizes((*kept, *variable.shape[len(key) :]), own)
+            return variable.write_block(frame, key, value)
     if any(isinstance(x, Single) and not known(x.index) for x in subscripts):
         return _assign_by_comparison(machine, variable, name, subscripts, value, add)
     places = _locate(machine, variable, name, subscripts)
@@ -153,7 +158,7 @@ def _locate(machine: Machine, variable: Variable, name: str, given: Sequence[Sub
     else:
         return _places(frame, name, shape, subscripts)
     inherited = [
-        Single(ragged.elements) if axis == kept[0] else x._make(ragged.frame.inherit(y, frame) for y in x)
+        Single(ragged.elements) if axis == kept[0] else type(x)(*(ragged.frame.inherit(y, frame) for y in x))
         for axis, x in enumerate(subscripts)
     ]
     return replace(ragged, elements=_places(ragged.frame, name, shape, inherited))
@@ -209,7 +214,8 @@ def _read_by_comparison(
     machine: Machine, variable: Variable, name: str, given: Sequence[Subscript]
 ) -> Tensor:
     _, choices, axis, hits = _compared(machine, variable, name, given)
-    return where(*machine.frame.mixed(hits, choices), 0).sum(axis)
+    hits, choices = machine.frame.mixed(hits, choices)
+    return where(hits, choices, 0).sum(axis)
 
 
 def _assign_by_comparison(

@@ -90,7 +90,7 @@ class View(Variable):
         self.writes: list[Write] = []
         self._reads = reads  # of all views, so that those of a run that is given up can be dropped together
         self.is_scan = frame.scan is not None and base.scan is None
-        # A lane's *time* is its place in the order in which Stan runs them. Its *group* is its lane of `base`.
+        # A lane's *time* is its place in Stan's order of execution. Its *group* is its lane of `base`.
         lanes = np.arange(frame.size)
         self.times = lanes % base.size * frame.shape[0] + lanes // base.size if self.is_scan else lanes
         self.groups = np.sort(np.broadcast_to(frame.ids(base), frame.shape), None)  # by time
@@ -200,7 +200,7 @@ class Versioned(View):
 
     def expectations(self) -> list[Write]:
         """The writes of known numbers, for another run."""
-        return [x if x.is_sum else Write(*(each[x.ids == KNOWN] for each in x[:3])) for x in self.writes]  # type: ignore[arg-type]
+        return [x if x.is_sum else Write(*(each[x.ids == KNOWN] for each in x[:3])) for x in self.writes]
 
     def wrong_reads(self) -> tuple[int, int]:
         """How many should have given another known number, and how many another graph value."""

@@ -99,7 +99,7 @@ class Window(View):
         )
 
     def _slot_codes(self, steps: Ints, ahead: int) -> tuple[Ints, Any]:
-        """At these steps, of the elements that the slots hold `ahead` steps later; and which of them exist."""
+        """At these steps, of the elements that the slots hold `ahead` steps later; and which exist."""
         assert self.layout
         groups, offsets = np.divmod(self.layout.slots, _SPAN)
         places = offsets - _SPAN // 2 + self.layout.stride * (steps + ahead)

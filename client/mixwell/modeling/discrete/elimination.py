@@ -61,7 +61,8 @@ class Elimination:
             widest[elements] = np.maximum(widest[elements], elements.shape[1] - 1)
             one, other = np.nonzero(~np.eye(elements.shape[1], dtype=bool))
             pairs.append(np.stack([elements[:, one].ravel(), elements[:, other].ravel()]))
-        return _matrix(*np.concatenate(pairs, 1), (self._count, self._count)), widest
+        one, other = np.concatenate(pairs, 1)
+        return _matrix(one, other, (self._count, self._count)), widest
 
     def _cheapest_of_few(self, neighbours: sparse.csr_array, parts: Ints) -> Ints:
         """These tie their neighbours together, but less than the levels of a chain would."""

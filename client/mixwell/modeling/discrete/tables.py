@@ -62,7 +62,8 @@ class Tables(Walk):
     def _same_everywhere(self, number: int) -> Table:
         if number not in self._unchanged:
             node = self.nodes[number]
-            if (table := self.constant(number)) is None and node.op in ("broadcast", "reshape"):
+            table: Any = self.constant(number)
+            if table is None and node.op in ("broadcast", "reshape"):
                 table = self._view(node, self._same_everywhere(node.inputs[0]))
             elif table is None:
                 table = value_at(self.graph, number).reshape((1, *node.shape))

@@ -226,7 +226,7 @@ class Tables:
         return f"constants + {start}"
 
     def failure_count(self) -> str:
-        """A pointer to the one entry that code writes. Every kernel has the tables, and so needs no argument."""
+        """A pointer to the one entry that code writes. Every kernel has the tables, so it is no argument."""
         if self.failures_at is None:
             self.failures_at = self._indices.fixed.reserve(1, lambda _: np.zeros((1, 1), np.int32))
         return f"const_cast<int*>(indices) + {self.failures_at}"

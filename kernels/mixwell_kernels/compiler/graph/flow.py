@@ -1,9 +1,9 @@
-"""Turns a differential equation over tensors into systems of scalars, which a thread solves from its registers.
+"""Turns a differential equation over tensors into systems of scalars, which fit a thread's registers.
 
 The flow is unrolled element by element. States that never meet, as those of different subjects, and whose
 equations have one form, become separate systems: each takes its own steps, and all share one piece of code.
-Whatever the flow reads besides the time and the state is an input of a system. An input is *free* if a parameter
-reaches it, and the solver then carries the states' slopes in it. Any other is *fixed*.
+Whatever the flow reads besides the time and the state is an input of a system. An input is *free* if a
+parameter reaches it, and the solver then carries the states' slopes in it. Any other is *fixed*.
 """
 
 import bisect
@@ -103,8 +103,8 @@ def _gathered(node: Node, index: NDArray[np.int64], axis: int = 0) -> Node:
 class _Unrolled:
     """An equation, element by element.
 
-    Inputs are followed back through up to `depth` operations that only move or scale elements. That parts data
-    from parameters that were stacked with them, and gives `rate` and `-rate` one slope between them.
+    Inputs are followed back through up to `depth` operations that only move or scale elements. That parts
+    data from parameters that were stacked with them, and gives `rate` and `-rate` one slope between them.
     """
 
     def __init__(
@@ -151,7 +151,9 @@ class _Unrolled:
         forms = [self._form(states) for states in members]
         if len({form.program for form in forms}) > 1:
             raise InputError("its systems have different equations; solve each kind in a call of its own")
-        free, fixed, kinds = [], [], list[float | bool]()
+        free: list[NDArray[np.int64]] = []
+        fixed: list[NDArray[np.int64]] = []
+        kinds: list[float | bool] = []
         for column in ~np.array([form.inputs for form in forms], np.int64).T:
             sources = self._sources(column)
             if len(sources) == 1 and sources[0].literal is not None:

@@ -1,8 +1,8 @@
 """One system of differential equations as a graph of scalars, and how it is to be solved.
 
-A comparison of the time with something constant, as at the end of an infusion, makes a *break*. The solver stops
-at each, so that it neither steps over a short dose nor creeps up on a jump. Between two breaks lies a *piece*,
-and those comparisons read the middle of the piece, which rounding cannot put on the wrong side.
+A comparison of the time with something constant, as at the end of an infusion, makes a *break*. The solver
+stops at each, so that it neither steps over a short dose nor creeps up on a jump. Between two breaks lies a
+*piece*, and those comparisons read the middle of the piece, which rounding cannot put on the wrong side.
 """
 
 import math
@@ -84,7 +84,7 @@ class System:
         return not {self.elapsed, self.piece}.isdisjoint(ancestors(self.rates))
 
     def slopes(self, roots: Sequence[Node]) -> list[Node]:
-        """Forward mode. An elementwise gradient multiplies by a slope, so its rule serves in both directions."""
+        """Forward mode. An elementwise gradient multiplies by a slope, so its rule serves both modes."""
         slopes, zero = dict(self.seeds), self.elapsed.graph.constant(0.0)
         for node in ancestors(roots):
             for place, source in enumerate(node.inputs):
@@ -148,7 +148,8 @@ def _within_limits(solver: Solver, states: int, free: int, operations: int) -> S
         if found > limit:
             raise LimitError(
                 f"one system has {found:,} {what}, past the limit of {limit:,}; use a smaller one. Subjects "
-                "count as separate systems if their equations have one form and do not read each other's states"
+                "count as separate systems if their equations have one form and do not read each other's "
+                "states"
             )
     return solver
 

@@ -1,9 +1,10 @@
 """The solutions of differential equations, and their slopes.
 
 The inputs are the times since the start (..., times), and the free and fixed inputs (..., at least 1) of the
-`System` that is the attribute. Gradients come from forward sensitivities: one solve gives the states and their
-slopes in every free input, with the error of both controlled. An adjoint would need a second solve that waits for
-the first, and backwards in time a decaying system is unstable. Slopes in different inputs need no such wait.
+`System` that is the attribute. Gradients come from forward sensitivities: one solve gives the states and
+their slopes in every free input, with the error of both controlled. An adjoint would need a second solve that
+waits for the first, and backwards in time a decaying system is unstable. Slopes in different inputs need no
+such wait.
 """
 
 import functools
@@ -107,7 +108,7 @@ def _call(lowering: Lowering, solve: Node) -> Requests[Expr]:
     def definitions(team: int, gpu: bool, loaded: LoadedWriter) -> str:
         return ode_code.flow_code(system, name, ode_code.columns_per_member(system, count, team, gpu), loaded)
 
-    arguments = out, *(x.operand for x in inputs), count, length, FAILURE_COUNT
+    arguments: tuple[Any, ...] = (out, *(x.operand for x in inputs), count, length, FAILURE_COUNT)
     cost = functools.partial(ode_code.instructions, system, count, length)
     routine = Routine(f"ode::solve_in_team<{name}, Team>", (), arguments, cost, HEADER, definitions)
     return lowering.scalars.make(
@@ -116,7 +117,7 @@ def _call(lowering: Lowering, solve: Node) -> Requests[Expr]:
 
 
 def _rows(lowering: Lowering, node: Node) -> Requests[Located]:
-    """A row for each system. Data are read from their table, and a row that all systems share is kept once."""
+    """A row for each system. Data are read from their table, and a row that all share is kept once."""
     shared = node.core.size == node.shape[-1] and node.core.shape[-1:] in ((), node.shape[-1:])
     source, stride = (node.core, 0) if shared else (node, node.shape[-1])
     if not source.varies:

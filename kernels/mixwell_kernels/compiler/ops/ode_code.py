@@ -20,7 +20,7 @@ _SHARED_WARP_COST = 1.3  # chains in one warp wait for each other's solves
 
 
 def columns_per_member(system: System, count: int, team: int, gpu: bool) -> int:
-    """How many columns of slopes a member carries. It solves for the states as well, so members never meet."""
+    """How many columns of slopes a member carries. It also solves for the states, so members never meet."""
     if not (free := len(system.free)):
         return 0
     if not gpu:  # with the values, the columns fill whole vectors
@@ -60,7 +60,8 @@ def flow_code(system: System, name: str, columns: int, loaded: LoadedWriter) -> 
     lines = [
         f"using Number = {'double' if solver.needs_float64 else 'real'};",
         f"static constexpr ode::Method METHOD = ode::Method::{solver.method.name};",
-        f"static constexpr int {', '.join(f'{k} = {len(x)}' for k, x in sizes.items())}, COLUMNS = {columns};",
+        f"static constexpr int {', '.join(f'{k} = {len(x)}' for k, x in sizes.items())};",
+        f"static constexpr int COLUMNS = {columns};",
         f"static constexpr bool {', '.join(f'{k} = {str(x).lower()}' for k, x in flags.items())};",
         f"static MW_INLINE ode::Settings settings() {{ return {{{', '.join(settings)}}}; }}",
         *_function(system, "start", system.starts, loaded),

@@ -40,7 +40,7 @@ def wide_starts(
     parts = [
         known[:: -(-len(known) // _FROM_KNOWN)],
         2 * spread.centres - known_points(1),
-        [spread.centres, np.zeros(dim)],  # where a sparse prior has its spike
+        np.stack([spread.centres, np.zeros(dim)]),  # where a sparse prior has its spike
         marked,
         np.where(few, prior_wide(eighth), known_points(eighth)),
         np.where(few[:2], 0.0, known_points(len(few[:2]))),

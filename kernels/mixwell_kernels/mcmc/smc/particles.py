@@ -203,7 +203,7 @@ class Particles(Chains):
             if after_last_launch and done == iterations:
                 after_last_launch()
                 self.backend.synchronize()
-            parts = (
+            draws, kept_statistics = (
                 x[:, kept].contiguous() if len(range(size)[kept]) else None for x in (particles, statistics)
             )
-            yield Trace(length, 0, 0, 0, *parts)
+            yield Trace(length, draws=draws, statistics=kept_statistics)

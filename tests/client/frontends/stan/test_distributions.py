@@ -79,7 +79,10 @@ def test_it_is_scipys(call):
         data {{ array[7] {"int" if is_discrete else "real"} y; }}
         transformed data {{ matrix[{len(wanted)}, 7] of_data; for (n in 1:7) of_data[:, n] = {table("")}; }}
         parameters {{ real zero; }}
-        transformed parameters {{ matrix[{len(wanted)}, 7] of_graph; for (n in 1:7) of_graph[:, n] = {table(" + zero")}; }}
+        transformed parameters {{
+          matrix[{len(wanted)}, 7] of_graph;
+          for (n in 1:7) of_graph[:, n] = {table(" + zero")};
+        }}
         """,
         {"y": y},
     )

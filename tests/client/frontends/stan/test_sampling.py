@@ -1,4 +1,4 @@
-"""A Stan target through the whole client: draws, generated quantities, loo, VI, SMC, batches and the command."""
+"""A Stan target through the client: draws, generated quantities, loo, VI, SMC, batches and the command."""
 
 import json
 import pickle

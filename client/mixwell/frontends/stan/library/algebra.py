@@ -177,7 +177,8 @@ def _sparse_product(rows: int, columns: int, values: Tensor, v: Tensor, u: Tenso
 
 @family("csr_to_dense_matrix", "size, size, vector, int[], int[] -> matrix")
 def _dense(rows: int, columns: int, values: Tensor, v: Tensor, u: Tensor) -> Tensor:
-    row, column = _coordinates(*checked_shape(rows, columns), values, v, u)
+    checked_shape(rows, columns)
+    row, column = _coordinates(rows, columns, values, v, u)
     sums = group_sums(values, row * columns + column, rows * columns, -1)
     return reshape(sums, (*values.shape[:-1], rows, columns))
 

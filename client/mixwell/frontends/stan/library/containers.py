@@ -178,7 +178,7 @@ def _filled(value: int) -> Callable[[Call, int], Tensor]:
 
 def _linspaced(call: Call, n: int, low: Tensor, high: Tensor) -> Tensor:
     call.require(low <= high, "the lower end must not be above the upper", low)
-    shares = np.linspace(0, 1, *checked_shape(n)) if n != 1 else np.ones(1)
+    shares = np.linspace(0, 1, checked_shape(n)[0]) if n != 1 else np.ones(1)
     return expanded(low) + expanded(high - low) * shares
 
 
@@ -195,7 +195,7 @@ for _form, _result in _FORMS.items():
     if _form != "int_array":
         define(f"linspaced_{_form}", f"size, real, real -> {_result}", _linspaced)
 define("uniform_simplex", "size -> vector", lambda call, n: _filled(1)(call, n) / n)
-define("identity_matrix", "size -> matrix", lambda call, n: shared(call, np.eye(*checked_shape(n, n))))
+define("identity_matrix", "size -> matrix", lambda call, n: shared(call, np.eye(checked_shape(n, n)[0])))
 
 
 @family("linspaced_int_array", "size, size, size -> int[]")

@@ -11,7 +11,7 @@ family = Family("Distributions")
 
 
 def _by_row(call: Call, arguments: tuple[Tensor, ...], design: int, coefficients: int) -> list[Tensor]:
-    """The arguments with a last axis of rows. The product takes the design's place, and the last is left out."""
+    """The arguments with a last axis of rows. The product replaces the design and the coefficients."""
     x, ranks = arguments[design], [each.rank for each in call.types]
     product = arrays.matrix_times_vector(x if ranks[design] == 2 else as_row(x), arguments[coefficients])
     others = {at: each for at, each in enumerate(arguments) if at not in (design, coefficients)}
