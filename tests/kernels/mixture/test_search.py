@@ -24,9 +24,9 @@ def test_starts_stop_once_they_agree_unless_their_number_was_asked_for(real_devi
 
 def test_many_poor_optima_get_more_starts(real_device):
     x, centres = clusters(14, 3000, 3, 9)
-    for seed in range(3):
-        found = fitted(x, 14, real_device, seed=seed)
-        assert found.starts > 4 and torch.cdist(centres, found.mixture.means).amin(1).max() < 0.5
+    fits = [fitted(x, 14, real_device, seed=seed) for seed in range(8)]
+    assert [float(torch.cdist(centres, x.mixture.means).amin(1).max()) < 0.5 for x in fits] == [True] * 8
+    assert np.median([x.starts for x in fits]) > 8
 
 
 def test_momentum_reaches_the_same_optimum_sooner_and_never_falls(device):
