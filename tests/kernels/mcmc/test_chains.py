@@ -182,9 +182,10 @@ def test_warm_up_restarts_chains_in_a_negligible_mode_but_not_in_a_wide_one(real
         chains.state.positions[:], chains.state.positions[:8] = 0.5, -1 - 5 * width
         return warmed(chains, 300).state
 
-    negligible, wide = warm(-200.0, 0.011), warm(0.0, 1e15)
-    assert (negligible.positions > 0).all() and "restarted 8 of 32" in negligible.warnings[0]
-    assert (wide.positions[:8] < -1e10).all() and not wide.warnings
+    for negligible in warm(-200.0, 0.011), warm(-18.0, 0.011):
+        assert (negligible.positions > 0).all() and "restarted 8 of 32" in negligible.warnings[0]
+    small, wide = warm(-6.0, 0.011), warm(0.0, 1e15)
+    assert (small.positions[:8] < -1).all() and (wide.positions[:8] < -1e10).all() and not wide.warnings
 
 
 @pytest.mark.parametrize("iterations", [*range(70), 99, 150, 500, 1000, 12345])

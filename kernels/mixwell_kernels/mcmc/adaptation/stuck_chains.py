@@ -11,6 +11,8 @@ from mixwell_kernels.mcmc.chains import Chains
 
 _TIGHT_STEP = 0.25  # of the median step size; a chain that needs less would hold all the others up
 _FEW_CHAINS = 0.03
+_NEGLIGIBLE = 10  # the log of a ratio of masses
+_SCALE_ERROR = 3.5  # the factor within which a chain that has crossed its mode knows each scale
 
 
 def restart_stuck_chains(
@@ -26,6 +28,7 @@ def restart_stuck_chains(
     # Correlations hide the volume. It lies between the products of the conditional and of the
     # marginal standard deviations, and a chain is lost only if it is so by the more favourable of the two.
     widths = torch.stack([scatter.gradient_variances.rsqrt(), scatter.draw_variances.sqrt()])
+    crossed = (widths[0] < _SCALE_ERROR * widths[1]).all(1).numpy(force=True)
     widths = torch.stack([scales.minimum(widths[0]), scales, scales.maximum(widths[1])])
     log_volumes = torch.where(widths.isnan(), state.metric.scales, widths).log().sum(2)
     heights = log_densities[:, log_densities.shape[1] // 2 :].mean(1)
@@ -33,7 +36,11 @@ def restart_stuck_chains(
         heights = heights - chains.chain_errors()
     least, likely, most = (heights + log_volumes).numpy(force=True)
     noise = math.sqrt(chains.target.dim)
-    lost = most < np.quantile(least, 0.75, method="higher") - 25 - 5 * noise
+    cautious = 25 + 5 * noise
+    margin = np.where(
+        crossed, min(cautious, _NEGLIGIBLE + math.log(_SCALE_ERROR) * chains.target.dim), cautious
+    )
+    lost = most < np.quantile(least, 0.75, method="higher") - margin
     excess = likely - np.quantile(likely, 0.75, method="higher")
     tight = np.zeros_like(lost)
     if final_steps is not None:
