@@ -11,7 +11,7 @@ os.environ["SCIPY_ARRAY_API"] = "1"  # scikit-learn needs it before its import, 
 import numpy as np
 import sklearn
 import torch
-from sklearn.mixture import GaussianMixture
+from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 from threadpoolctl import threadpool_limits
 
 import mixwell as mx
@@ -149,7 +149,7 @@ def batch(device: torch.device, peer_fits: int = 48) -> Iterator[Row | str]:
     fits = 4096 if device.type == "cuda" else peer_fits
     sets = list(clusters(fits, 2048, 8, 5, device).cpu().numpy())
     with mx.connect(device=str(device)) as mw:
-        mw.submit_gmm_batch(sets[:2], 5).result()  # compiles
+        mw.submit_gmm_batch(sets[:16], 5).result()  # compiles
         for label, ours, theirs in (
             ("one start, tol 1e-6", {"n_init": 1, "tol": 1e-6}, {"tol": 1e-6, "max_iter": 1000}),
             ("each side's defaults", {}, {}),
@@ -162,7 +162,7 @@ def batch(device: torch.device, peer_fits: int = 48) -> Iterator[Row | str]:
                 begin = time.perf_counter()
                 models = [GaussianMixture(5, random_state=0, **theirs).fit(x) for x in sets[:peer_fits]]
                 peer_seconds = (time.perf_counter() - begin) * fits / peer_fits
-            bar = 50 if ours and device.type == "cuda" else None
+            bar = (50 if ours else 60) if device.type == "cuda" else 1
             yield Row(f"{fits:,} fits, {label}", seconds, "scikit-learn, one core", peer_seconds, bar)
             gains = [
                 f.log_likelihood / len(x) - m.score(x) for f, m, x in zip(found, models, sets, strict=False)
@@ -172,6 +172,35 @@ def batch(device: torch.device, peer_fits: int = 48) -> Iterator[Row | str]:
                 f"least {min(gains):+.2e}; {sum(f.converged for f in found):,} converged, "
                 f"{sum(f.precision == 'float64' for f in found):,} in float64"
             )
+
+
+def step_call(device: torch.device) -> Iterator[Row]:
+    """`gmm.step` through the client, on rows that were uploaded beforehand."""
+    on_gpu = device.type == "cuda"
+    x = clusters(1, 1_000_000 if on_gpu else 20_000, 16, 32, device)[0]
+    mixture = start(x, 32, "full")
+    with mx.connect(device=str(device)) as mw:
+        rows, gmm = mw.upload(x.cpu()), mw.create_gmm(mixture.weights, mixture.means, mixture.covariances)
+        seconds = wall_seconds(lambda: gmm.step(rows, reg_covar=REG_COVAR), torch.device("cpu"))
+    peer = f"scikit-learn on {device.type}", sklearn_iteration(x, mixture), 15 if on_gpu else None
+    yield Row(f"gmm.step, N {len(x):,} D 16 K 32", seconds, *peer)
+
+
+def bayesian(device: torch.device) -> Iterator[Row | str]:
+    """Whole fits through the estimators, each with one start of its own and the same number of iterations.
+
+    scikit-learn's Bayesian mixture runs only on the cores.
+    """
+    on_gpu = device.type == "cuda"
+    x = clusters(1, 1_000_000 if on_gpu else 50_000, 8, 10, device, spread=2)[0].cpu().numpy()
+    settings = {"n_components": 16, "max_iter": 10, "tol": 0, "n_init": 1, "random_state": 0}
+    peer = BayesianGaussianMixture(**settings, init_params="k-means++")
+    with mx.connect(device=str(device)) as mw:
+        ours = mx.BayesianGaussianMixture(**settings, server=mw).fit(x)  # compiles
+        seconds, peer_seconds = (once(lambda model=model: model.fit(x), device) for model in (ours, peer))
+        name = f"Bayesian fit, N {len(x):,} D 8 K 16, 10 iterations"
+        yield Row(name, seconds, "scikit-learn on the cores", peer_seconds, 30 if on_gpu else None)
+        yield f"  mean score {ours.score(x[:50_000]):.3f}; scikit-learn's {peer.score(x[:50_000]):.3f}"
 
 
 def cpu_fit(device: torch.device, rows: int = 100_000, steps: int = 5) -> Iterator[Row]:
@@ -216,7 +245,14 @@ def scale(device: torch.device) -> Iterator[str]:
         yield f"{line}; an iteration takes {seconds * 1e3:.2f} ms, {seconds / rows * 1e9:.3f} ns a row"
 
 
-PARTS = {"iterations": iterations, "batch": batch, "cpu": cpu_fit, "scale": scale}
+PARTS = {
+    "iterations": iterations,
+    "batch": batch,
+    "step": step_call,
+    "bayesian": bayesian,
+    "cpu": cpu_fit,
+    "scale": scale,
+}
 
 
 def main() -> None:

@@ -11,7 +11,14 @@ import torch
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.mixture.columns import GAP_ROWS, Columns, Table
 from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
-from mixwell_kernels.mixture.findings import Candidate, Fit, degeneracies, name_columns, with_candidates
+from mixwell_kernels.mixture.findings import (
+    EMPTY_WEIGHT,
+    Candidate,
+    Fit,
+    degeneracies,
+    name_columns,
+    with_candidates,
+)
 from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.prior import Prior
@@ -187,20 +194,29 @@ class _Group:
             records = _sorted(records)
         bonus = collapse_bonus(records, self._stack, columns, self._indices, options)
         floored, floors = records.floored.numpy() > 0, columns.floors(shape.covariance_type)
+        # With thousands of data sets, a NumPy call for each would take longer than its fit.
+        unseen = np.isnan(columns.means)
+        has_blank = np.any(unseen, axis=1)
+        has_collapsed = np.any(floored & ~columns.constant[:, None], axis=(1, 2))
+        has_empty = records.weights.numpy().min(1) * self._stack.lengths < 2 * EMPTY_WEIGHT
+        is_odd = has_collapsed | has_empty | columns.constant.any(1)
+        own_floors, progresses = torch.from_numpy(floors).unbind(), states.progress.tolist()
+        free = shape.free_parameters
         for index, (rows, mixture) in enumerate(zip(self._sets, records.mixtures(), strict=True)):
-            progress, unseen = states.progress[index], np.isnan(columns.means[index])
+            progress, warnings = progresses[index], []
             error = failure(progress[Control.STATUS], options.reg_covar or 0.0)
-            if unseen.any():
-                blank = name_columns(np.flatnonzero(unseen), options.column_names)
+            if has_blank[index]:
+                blank = name_columns(np.flatnonzero(unseen[index]), options.column_names)
                 error = InputError(f"X has no values in {blank}; drop it")
             if error:
                 yield _Outcome(error, Candidate(*model, math.nan, math.nan, converged=False, collapsed=False))
                 continue
-            floor = floors[index] if options.reg_covar is None else float(options.reg_covar)
-            counted = None if variational else len(rows)
-            warnings = degeneracies(
-                mixture, floored[index], columns.constant[index], floor, counted, options.column_names
-            )
+            if is_odd[index]:
+                floor = floors[index] if options.reg_covar is None else float(options.reg_covar)
+                counted = None if variational else len(rows)
+                warnings = degeneracies(
+                    mixture, floored[index], columns.constant[index], floor, counted, options.column_names
+                )
             if not progress[Control.CONVERGED]:
                 warnings.append(
                     f"EM did not converge to tol={options.tol:g} in max_iter={options.max_iter} iterations; "
@@ -210,18 +226,18 @@ class _Group:
             result = Fit(
                 mixture=mixture,
                 log_likelihood=log_likelihood,
-                bic=shape.free_parameters * math.log(rows.total_weight) - 2 * log_likelihood,
+                bic=free * math.log(rows.total_weight) - 2 * log_likelihood,
                 converged=bool(progress[Control.CONVERGED]),
                 iterations=int(progress[Control.ITERATION]),
                 starts=int(starts[index]),
                 total_weight=rows.total_weight,
-                floors=torch.from_numpy(floors[index]),
+                floors=own_floors[index],
                 warnings=tuple(warnings),
                 precision=torch.float64 if states.wide[index] else torch.float32,
                 path=states.path,
                 **(variational[index] if variational else {}),
             )
-            collapsed = bool((floored[index] & ~columns.constant[index]).any())
+            collapsed = bool(has_collapsed[index])
             candidate = Candidate(*model, log_likelihood, result.bic, result.converged, collapsed)
             yield _Outcome(result, candidate, result.bic + 2 * bonus[index] * rows.total_weight)
 

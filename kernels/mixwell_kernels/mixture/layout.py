@@ -6,6 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_range
@@ -126,11 +127,16 @@ class Records:
     @classmethod
     def of(cls, mixture: Mixture, fits: int, device: torch.device) -> "Records":
         shape = Shape.of(mixture)
-        one = cls.zeros(shape, 1, torch.device("cpu"))
-        one.weights[0], one.means[0] = mixture.weights, mixture.means
-        spherical = mixture.covariance_type == "spherical"
-        one.covariances[0] = mixture.covariances[:, None] if spherical else mixture.covariances
-        return cls(shape, one.values.to(device).repeat(fits, 1, 1))
+        one, places = np.zeros((1, shape.components, shape.record)), record_fields(shape.dim, shape.matrix)
+        for name, x in (
+            ("weight", mixture.weights),
+            ("mean", mixture.means),
+            ("covariance", mixture.covariances),
+        ):
+            rows = 1 if name == "covariance" and shape.covariance_type == "tied" else shape.components
+            one[0, :, places[name].start : places[name].stop] = x.numpy().reshape(rows, -1)
+        values = torch.from_numpy(one).to(device)
+        return cls(shape, values if fits == 1 else values.repeat(fits, 1, 1))
 
     def _field(self, name: str) -> torch.Tensor:
         places = record_fields(self.shape.dim, self.shape.matrix)[name]

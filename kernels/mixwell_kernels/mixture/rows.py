@@ -16,6 +16,7 @@ from mixwell_kernels.runtime import backend_for
 SEGMENT_BYTES = 1 << 28  # of rows that stay on the host, sent to the device at a time
 _SCAN_CELLS = 1 << 24
 _ALWAYS_FITS_BYTES = 1 << 24
+_MOST_COPIES = 64  # to the device; more tables than these are first joined on the host
 
 Indices = NDArray[np.int64]
 
@@ -42,8 +43,14 @@ class Rows:
     order: torch.Tensor | None = None  # where each row came from, if missing cells moved them
 
     @classmethod
-    def of(cls, x: torch.Tensor, sample_weight: torch.Tensor | None = None, missing: str = "error") -> "Rows":
-        """`missing` is "error" or "marginalize", and says what a NaN means."""
+    def of(
+        cls,
+        x: torch.Tensor,
+        sample_weight: torch.Tensor | None = None,
+        missing: str = "error",
+        finite: bool = False,
+    ) -> "Rows":
+        """`missing` is "error" or "marginalize", and says what a NaN means. `finite` skips the search."""
         check_missing(missing)
         if x.ndim == 1:
             raise InputError(
@@ -53,7 +60,7 @@ class Rows:
         check_shape("X", x, "rows", "columns")
         check_float("X", x)
         x = x.detach().contiguous()
-        absent = _count_missing(x, missing)
+        absent = None if finite else _count_missing(x, missing)
         weights, total = None, float(len(x))
         if sample_weight is not None:
             weights = _checked_weights(sample_weight, len(x))
@@ -150,6 +157,28 @@ def _count_missing(x: torch.Tensor, missing: str) -> torch.Tensor | None:
     return absent
 
 
+@dataclass
+class _Run:
+    first: torch.Tensor
+    rows: int = 0
+
+
+def _end_to_end(tables: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """On the device. A job's data sets mostly follow each other in one upload, and such a run is one copy."""
+    runs, end = [], None
+    for table in tables:
+        if (table.untyped_storage().data_ptr(), table.data_ptr()) != end:
+            runs.append(_Run(table))
+        runs[-1].rows += table.shape[0]
+        end = table.untyped_storage().data_ptr(), table.data_ptr() + table.nbytes
+    dim = tables[0].shape[1]
+    views = [run.first.as_strided((run.rows, dim), (dim, 1)) for run in runs]
+    if len(views) > _MOST_COPIES and all(view.is_cpu for view in views):
+        views = [torch.cat(views)]
+    moved = [view.to(device) for view in views]
+    return torch.cat(moved) if len(moved) > 1 else moved[0]
+
+
 @dataclass(frozen=True, eq=False)
 class Stack:
     """Data sets of one width and dtype, end to end. A lone one that is too large stays on the host."""
@@ -168,8 +197,7 @@ class Stack:
         """`streamed` decides whether a lone one stays where it is, whatever its size."""
         values, weights, lengths = sets[0].values, sets[0].weights, np.array([len(rows) for rows in sets])
         if len(sets) > 1:
-            together = all(rows.values.device == values.device for rows in sets)
-            values = torch.cat([rows.values if together else rows.values.to(device) for rows in sets])
+            values = _end_to_end([rows.values for rows in sets], device)
             if any(rows.weights is not None for rows in sets):
                 weights = torch.cat([rows.weights_or_ones() for rows in sets])
         if streamed is None:

@@ -1,6 +1,7 @@
 """The bytes that a resource counts for in its owner's quotas."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.density.target import Target
 
 _NODE_BYTES = 1000  # of a graph: as it was sent, and as it was checked
+_PLAIN = {str, int, float, bool, type(None)}
 
 
 class Footprint(NamedTuple):
@@ -37,6 +39,9 @@ class Footprint(NamedTuple):
 
 def tensor_bytes(value: Any) -> int:
     """Of the tensors and arrays in a value, through its dataclasses, dicts, lists and tuples."""
+    kind: Any = type(value)
+    if kind in _PLAIN:
+        return 0
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.nbytes
     if isinstance(value, TargetSpec):
@@ -46,8 +51,13 @@ def tensor_bytes(value: Any) -> int:
     if isinstance(value, list | tuple):
         return sum(map(tensor_bytes, value))
     if dataclasses.is_dataclass(value):
-        return sum(tensor_bytes(getattr(value, field.name)) for field in dataclasses.fields(value))
+        return sum(map(tensor_bytes, [getattr(value, name) for name in _field_names(kind)]))
     return 0
+
+
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def target_footprint(spec: TargetSpec, target: Target, compiled: bool) -> Footprint:

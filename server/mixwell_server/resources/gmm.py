@@ -118,6 +118,7 @@ class Gmm(Resource):
     kind = "gmm"
     form: ClassVar = {"state": GMM_STATE, "early": Nested(_EARLY_ROWS, "early_", as_list=("due", "seed"))}
     uses_device = False
+    brief_data_id: str | None = None  # the upload of the last step, if that took next to no time
 
     def __init__(self, state: GmmState, early: EarlyRows | None = None) -> None:
         self.state, self.early = state, early

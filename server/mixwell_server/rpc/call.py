@@ -25,6 +25,7 @@ from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.registry import Handle
 from mixwell_server.resources.resource import Data, Resource
 
+BRIEF_SECONDS = 0.002  # a repeat of a call that took less may run on the event loop
 _PROGRESS_SECONDS = 0.1
 
 

@@ -29,12 +29,11 @@ from mixwell_server.resources.chains import ChainSet
 from mixwell_server.resources.draws import Draws, planned_footprint, require_room
 from mixwell_server.resources.retention import Lifetime
 from mixwell_server.resources.vi_fit import ViFit
-from mixwell_server.rpc.call import Call, already_applied, describe, set_fields
+from mixwell_server.rpc.call import BRIEF_SECONDS, Call, already_applied, describe, set_fields
 from mixwell_server.rpc.draws import encode_layout
 from mixwell_server.rpc.targets import decode_probe, decode_probe_of, decode_target, model_warnings
 
 _DEFAULT_CHAINS = {True: 64, False: 4}  # on a GPU, where more cost no time, and on the CPU
-_BRIEF_SECONDS = 0.002
 _COORDINATE_BYTES = 48  # a float64 position and gradient, with working copies
 
 
@@ -141,7 +140,7 @@ def step_chains(call: Call, request: pb.StepChainsRequest) -> bytes:
                 call.save_if_due()
                 call.check_cancelled()
         # Every HMC transition costs the same, but a NUTS tree can be a hundred times its last.
-        if mirror and chains.state.sampler.fixed_steps and time.perf_counter() - began < _BRIEF_SECONDS:
+        if mirror and chains.state.sampler.fixed_steps and time.perf_counter() - began < BRIEF_SECONDS:
             held.brief_iterations = 0 if chains.state.group_devices else left
         transitions, depth = chains.count * request.iterations, chains.state.sampler.depth_limit
         response = pb.StepChainsResponse(

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import time
 from typing import Any
 
 import torch
 
+from mixwell.errors import NotFoundError
 from mixwell.v1 import gmm_pb2 as pb
 from mixwell.v1 import target_pb2
 from mixwell.v1.resources_pb2 import Resource
@@ -21,7 +23,7 @@ from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.cluster.mixtures import fit_split
 from mixwell_server.resources.gmm import Gmm, GmmState, Report, Settings, counting_rows, mixture_tensors
 from mixwell_server.resources.resource import Data
-from mixwell_server.rpc.call import Call, describe, set_fields
+from mixwell_server.rpc.call import BRIEF_SECONDS, Call, describe, set_fields
 from mixwell_server.rpc.targets import decode_mixture
 
 _DEFAULT_DECAY = 0.6
@@ -68,12 +70,29 @@ def get_gmm(call: Call, request: pb.GetGmmRequest) -> pb.GetGmmResponse:
     return pb.GetGmmResponse(gmm=_encode_gmm(call, call.get(Gmm, request.id)))
 
 
+def is_brief_step_gmm(call: Call, request: pb.StepGmmRequest) -> bool:
+    try:
+        handle = call.find(Gmm, request.id)
+    except NotFoundError:
+        return False
+    held = None if handle.lock.locked() else handle.resource
+    return isinstance(held, Gmm) and held.brief_data_id == _upload_of(request)
+
+
+def _upload_of(request: pb.StepGmmRequest) -> str:
+    """The id of the upload that is all of a step's input, if there is one."""
+    return "" if request.HasField("sample_weight") else request.x.data_id
+
+
 def step_gmm(call: Call, request: pb.StepGmmRequest) -> pb.StepGmmResponse:
     with call.hold(Gmm, request.id) as gmm:
+        began, gmm.brief_data_id = time.perf_counter(), None
         rows = _rows(call, request, request.missing or gmm.state.settings.missing)
         reg_covar = request.reg_covar if request.HasField("reg_covar") else None
         before = gmm.step(rows, reg_covar, call.device, counting_rows(call.check_cancelled))
         call.changed_state = True
+        if time.perf_counter() - began < BRIEF_SECONDS:
+            gmm.brief_data_id = _upload_of(request) or None
         return pb.StepGmmResponse(gmm=_encode_gmm(call, gmm), log_likelihood=before)
 
 
@@ -163,7 +182,7 @@ def _rows(call: Call, request: Any, missing: str, split_rows: float = math.inf) 
     if request.x.data_id:
         data = call.get(Data, request.x.data_id)
         if (resident := data.resident) is not None and resident.dtype == dtype:
-            return Rows.of(resident, weights, missing)
+            return Rows.of(resident, weights, missing, finite=True)
     if dtype != x.dtype:
         require_memory(HOST, 8 * x.numel(), "X as float64", "send it as float32")
     x = as_floats(x)
