@@ -180,9 +180,9 @@ class Posterior(Handle, Draws):
             self._fetch(afterwards.needs, progress=progress)
             with waiting("Drawing", progress):
                 given = {name: self._values[name][:, done:] for name in afterwards.needs}
-                added = afterwards.values(given, (self.num_chains, self.num_draws - done), [self._summary])
+                made = afterwards.values(given, (self.num_chains, self.num_draws - done), [self._summary])
                 added = {
-                    name: np.concatenate([earlier[name], x], 1) if done else x for name, x in added.items()
+                    name: np.concatenate([earlier[name], x], 1) if done else x for name, x in made.items()
                 }
                 rows = [summary_of(self._transport, x, len(self._columns)) for x in added.values()]
         except (MixwellError, MemoryError) as error:
@@ -191,7 +191,7 @@ class Posterior(Handle, Draws):
         self._added, self._summary = added, np.concatenate([self._summary, *rows])
         self._values |= added
         self.shapes |= {name: x.shape[2:] for name, x in added.items()}
-        return []
+        return made.warnings
 
     def _complete_summary(self) -> None:
         """Discrete latents are drawn, and summarised, only when they are asked for."""

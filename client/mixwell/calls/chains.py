@@ -205,7 +205,9 @@ class Chains(Handle):
                 values = afterwards.typed(self._transport.arrays(reply.variables))
                 stats = self._transport.arrays(reply.statistics)
                 chains, draws = stats["lp"].shape
-                yield Draws(values | afterwards.values(values, (chains, draws), [stats["lp"]]), stats)
+                added = afterwards.values(values, (chains, draws), [stats["lp"]])
+                emit(added.warnings)
+                yield Draws(values | added, stats)
 
 
 def _checked_until_ess(until_ess: Any) -> float:

@@ -14,6 +14,14 @@ from mixwell.modeling.simulation import Arrays
 Simulate = Callable[[Arrays, int, int], Arrays]
 
 
+class Warned(Arrays):
+    """New values that come with warnings."""
+
+    def __init__(self, values: Arrays, warnings: Sequence[str]) -> None:
+        super().__init__(values)
+        self.warnings = list(warnings)
+
+
 def drawn_afterwards(
     parents: Mapping[str, Collection[str]], discrete: Collection[str], anchors: Iterable[str]
 ) -> set[str]:
@@ -53,15 +61,16 @@ class Afterwards:
     def typed(self, values: Arrays) -> Arrays:
         return {name: x.astype(np.int32) if name in self.integers else x for name, x in values.items()}
 
-    def values(self, draws: Arrays, sizes: tuple[int, int], entropy: Iterable[NDArray[Any]]) -> Arrays:
+    def values(self, draws: Arrays, sizes: tuple[int, int], entropy: Iterable[NDArray[Any]]) -> Warned:
         """At `draws`, which hold its needs. All are (chain, draw, ...). `entropy` decides the seed."""
         if not self.names or self.simulate is None:
-            return {}
+            return Warned({}, [])
         digest = hashlib.blake2b(b"".join(x.tobytes() for x in entropy), digest_size=8).digest()
         count = sizes[0] * sizes[1]
         given = {name: draws[name].reshape(count, *draws[name].shape[2:]) for name in self.needs}
         made = self.simulate(given, count, int.from_bytes(digest))
-        return {name: made[name].reshape(*sizes, *made[name].shape[1:]) for name in self.names}
+        values = {name: made[name].reshape(*sizes, *made[name].shape[1:]) for name in self.names}
+        return Warned(values, made.warnings if isinstance(made, Warned) else [])
 
 
 NOTHING_AFTERWARDS = Afterwards()

@@ -3,6 +3,7 @@
 Each function takes nothing, and gives the values that each latent's elements can take.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,6 +12,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from jax.experimental.ode import odeint
 from numpyro import plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.ops.indexing import Vindex
@@ -265,3 +267,64 @@ def sites_and_counts():
             sample("y", dist.Binomial(animals, p), obs=jnp.asarray(SEEN))
             sample("calls", dist.Poisson(rate * suitable), obs=SEEN)
     return {"suitable": range(2), "animals": range(4)}
+
+
+TIMES, TIGHT = np.array([0.0, 0.4, 1.1, 2.5]), {"rtol": 1e-12, "atol": 1e-12}
+
+
+def absorbed(y, t, uptake, decay):
+    return jnp.stack([-uptake * y[0], uptake * y[0] - decay * y[1]])
+
+
+@in_numpyro
+def outliers_around_an_ode():
+    rates = sample("rates", dist.LogNormal().expand([2]))
+    level = odeint(absorbed, jnp.array([3.0, 0]), TIMES, *rates, **TIGHT)[:, 1]
+    with plate("rows", 4):
+        wild = sample("wild", dist.Bernoulli(0.2))
+        sample("y", dist.Normal(level, 0.5 + 2 * wild), obs=Y)
+    return {"wild": range(2)}
+
+
+@in_numpyro
+def a_class_for_each_subjects_ode():
+    uptake, decays = sample("uptake", dist.LogNormal()), sample("decays", dist.LogNormal().expand([3]))
+    with plate("subjects", 3):
+        kind, took = (
+            sample("kind", dist.Categorical(np.array([0.5, 0.3, 0.2]))),
+            sample("took", dist.Bernoulli(0.7)),
+        )
+
+    def subject(decay, dose, times):
+        return odeint(absorbed, jnp.stack([dose, 0.5]), times, uptake, decay, **TIGHT)[:, 1]
+
+    level = jax.vmap(subject)(decays[kind], 3.0 * took, TIMES * np.array([[1], [0.7], [1.5]]))
+    sample("y", dist.Normal(numpyro.deterministic("level", level), 0.7), obs=ANSWERS)
+    return {"kind": range(3), "took": range(2)}
+
+
+@in_numpyro
+def a_change_point_in_a_flow_and_a_lag():
+    rates = sample("rates", dist.LogNormal().expand([2]))
+    change, lag = sample("change", dist.DiscreteUniform(0, 2)), sample("lag", dist.Bernoulli(0.4))
+
+    def flow(y, t):
+        return jnp.tanh(t - change) * rates[0] - rates[1] * y
+
+    level = odeint(flow, 1.0, jnp.append(-0.5 * lag, TIMES + 0.1 + 0.3 * lag), **TIGHT)[1:]
+    sample("y", dist.Normal(level, 0.7), obs=Y)
+    return {"change": range(3), "lag": range(2)}
+
+
+@in_numpyro
+def missed_doses():
+    """Each solve starts from the last."""
+    decay = sample("decay", dist.LogNormal())
+    took = sample("took", dist.Bernoulli(0.7).expand([4]))
+
+    def day(level, dose):
+        level = odeint(lambda y, t: -decay * y, level + dose, jnp.arange(2.0), **TIGHT)[1]
+        return level, level
+
+    sample("y", dist.Normal(jax.lax.scan(day, 0.0, 2.0 * took)[1], 0.7), obs=Y)
+    return {"took": range(2)}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mixwell.frontends.stan import subscripts
-from mixwell.frontends.stan.lanes import Irregular, Ragged
+from mixwell.frontends.stan.lanes import Irregular, NotVectorizable, Ragged
 from mixwell.frontends.stan.library import arrays
 from mixwell.frontends.stan.library.containers import checked_shape
 from mixwell.frontends.stan.library.signatures import Builtin, Raggedness
@@ -17,6 +17,7 @@ from mixwell.frontends.stan.machine import Machine
 from mixwell.frontends.stan.syntax import Call, Function, Type
 from mixwell.modeling.refusals import Unsupported
 from mixwell.modeling.tensors import Tensor, broadcast, known, reshape
+from mixwell.v1 import graph_pb2
 
 Invoke = Callable[[Function, Sequence[Any]], Any]
 
@@ -42,6 +43,15 @@ class BuiltinCall:
 
     def where_active(self, x: Tensor, harmless: Tensor) -> Tensor:
         return self._machine.where_active(x, harmless)
+
+    def density_so_far(self) -> Tensor:
+        machine = self._machine
+        if not machine.graph:
+            raise Unsupported("target() has no value after sampling; call it from the model block")
+        if machine.frame.rank:
+            raise NotVectorizable("it calls target()")
+        terms = (x.value for x in machine.addends if x.role != graph_pb2.TERM_ROLE_REQUIREMENT)
+        return sum((arrays.total(x, x.ndim) for x in terms), np.zeros(()))
 
     def invoke(self, function: Function, arguments: Sequence[Tensor]) -> Tensor:
         mark = self._machine.mark()
@@ -81,6 +91,10 @@ class BuiltinCall:
             return arrays.total(result) if self._builtin.pointwise and summed else result
         if kind is Raggedness.COUNTS:
             return ragged.lengths
+        if kind is Raggedness.REVERSES:
+            places = replace(ragged, elements=ragged.frame.inherit(ragged.lengths, frame) - ragged.turns)
+            store = self._machine.store_of(ragged, self._node.type.base == "int")
+            return subscripts.read(self._machine, store, "", [subscripts.Multiple(places)])
         if kind is Raggedness.IGNORES_LOWEST:
             return self._run_padded(ragged, arguments, summed)
         result = self._run_by_element(ragged, arguments)

@@ -14,6 +14,8 @@ from mixwell.frontends.stan.library.univariate import UNIVARIATES, truncated
 from mixwell.frontends.stan.limits import MAX_AXES
 from mixwell.frontends.stan.source import Source
 from mixwell.frontends.stan.syntax import INT, REAL, VOID, Expression, Statement, Type
+from mixwell.frontends.stan.usage import changes_in
+from mixwell.frontends.stan.while_loops import as_for_loop
 
 INFERRED = "inferred"  # the kind of a variable that takes its sizes from its value
 _PLAIN = {"int": (0,), "real": (0,), "vector": (1,), "row_vector": (1,), "matrix": (2,)}  # by their sizes
@@ -217,7 +219,8 @@ class _Checker(ExpressionChecker):
                     self.expect(node.condition, REAL, "the condition"),
                     self._body(node, node.body),
                 )
-                return s.While(node.at, condition, body, exits=body.exits & {s.RETURNED})
+                loop = s.While(node.at, condition, body, exits=body.exits & {s.RETURNED})
+                return as_for_loop(loop) or loop
             case s.For():
                 return self._range_loop(node, node.last) if node.last else self._element_loop(node)
         assert node
@@ -233,17 +236,10 @@ class _Checker(ExpressionChecker):
         first, last = (self.expect(x, INT, "this end of the loop") for x in (node.first, end))
         with self._scope():
             name, body = self._declare(node, node.name, INT, "").name, self._body(node, node.body)
-        changed = {
-            x
-            for each in s.descendants(body)
-            if isinstance(each, s.Assignment)
-            for x in s.assigned_names(each.target)
-        }
-        for each in s.descendants(last):
-            if (isinstance(each, s.Name) and each.name in changed) or s.is_random(each):
-                raise self.error(
-                    last, "the loop's end changes while it runs; keep it in a variable, or use while"
-                )
+        if changes_in(body, last):
+            raise self.error(
+                last, "the loop's end changes while it runs; keep it in a variable, or use while"
+            )
         return s.For(node.at, name, first, last, body, exits=body.exits & {s.RETURNED})
 
     def _element_loop(self, node: s.For) -> Statement:

@@ -180,11 +180,11 @@ class ExpressionChecker:
             ):
                 raise self.error(node, f"{name} was removed from Stan; use {newer}")
             remedy = _suggestion(name, [*BUILTINS, *self.functions], "define it in the functions block")
-            if name == "target":
-                remedy = "keep the sum that you need in a variable"
             raise self.error(
                 node, f"{name} is neither defined nor among the Stan functions that Mixwell has; {remedy}"
             )
+        if name == "target" and not self.allows("_lp", ["model"]):
+            raise self.error(node, "target() can be called only in the model block, or in a _lp function")
         for suffix, blocks in _PLACES.items():
             if name.endswith(suffix) and not self.allows(suffix, blocks):
                 raise self.error(

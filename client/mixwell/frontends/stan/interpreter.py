@@ -384,7 +384,7 @@ class Interpreter:
             raise machine.source.error(
                 node.at,
                 "the end of this while loop depends on a parameter; "
-                "write a for loop with a fixed end and a break",
+                "give it a counter with a fixed end, as in while (k <= 100 && ...) { ...; k += 1; }",
             )
         return False
 
@@ -399,16 +399,17 @@ class Interpreter:
         if node.at not in self._usages:
             self._usages[node.at] = usage_of(node)
 
-        def iterate(counter: Ints) -> None:
+        def iterate(own: s.For, counter: Ints) -> None:
             machine.variables[node.name] = machine.store_of(counter, is_int=True)
             machine.counters.append((node.name, machine.frame, counter))
             try:
-                machine.branch(self._staying(flags) if flags else special.TRUE, lambda: self._body(node))
+                machine.branch(self._staying(flags) if flags else special.TRUE, lambda: self._body(own))
             finally:
                 machine.counters.pop()
 
         loop = Loop(machine, node, self._usages[node.at], first, counts, iterate)
-        if not (loop.is_known and node.at in self._serial) and loop.run_together(may_scan=not self._in_flow):
+        is_serial = loop.is_known and (node.was_while or node.at in self._serial)
+        if not is_serial and loop.run_together(may_scan=not self._in_flow):
             return False
         if loop.is_known and loop.obstacle and not machine.reads:
             self._serial.add(node.at)
@@ -421,7 +422,7 @@ class Interpreter:
                 if not (inner := frame.where((counts > turn) & (staying if known(staying) else True))):
                     break
                 with machine.entering(inner):
-                    iterate(inner.inherit(first, frame) + turn)
+                    iterate(node, inner.inherit(first, frame) + turn)
         except ProgramLimitError as error:
             if loop.is_known or not (loop.obstacle or loop.doubtful_error):
                 raise

@@ -14,6 +14,7 @@ import numpy as np
 
 from mixwell.errors import LimitError, ModelError
 from mixwell.frontends.stan import syntax as s
+from mixwell.frontends.stan.counters import CounterTables, tabulated
 from mixwell.frontends.stan.lanes import Frame, Ints, NotVectorizable, Scan
 from mixwell.frontends.stan.machine import Machine, Mark
 from mixwell.frontends.stan.memory import Variable
@@ -34,7 +35,7 @@ class _RunAgain(Exception):
 
 
 class Loop:
-    """One run of a `for` statement. `iterate` runs its body in the machine's frame, given the counter."""
+    """A run of a `for` statement. `iterate` runs a loop's body in the machine's frame, given the counter."""
 
     def __init__(
         self,
@@ -43,13 +44,15 @@ class Loop:
         usage: Usage,
         first: Ints,
         counts: Ints,
-        iterate: Callable[[Ints], None],
+        iterate: Callable[[s.For, Ints], None],
     ) -> None:
-        self._machine, self._node, self._usage, self._iterate = machine, node, usage, iterate
+        self._machine, self._node, self._usage, self._run_body = machine, node, usage, iterate
         self._base, self._first, self._counts = machine.frame, first, counts
         self.length = int(machine.frame.flat(counts).max()) if counts.size > 1 else int(counts.item())
         self.obstacle = ""  # to running it at once or as a scan
         self.doubtful_error: ModelError | None = None  # met in a run whose reads may have been wrong
+        self._unsettled: list[str] = []  # integers that may have kept it from running at once
+        self._tables: CounterTables | None = None
         reads = (machine.variables[name] for name in usage.read)
         self.is_known = not machine.graph or (
             not usage.adds_terms and not machine.guard and all(x.is_known() for x in reads)
@@ -69,11 +72,22 @@ class Loop:
             return False  # keeping a run only if its draws let it succeed would bias them
         if self._run_at_once():
             return True
+        if self._unsettled and not self.is_known:
+            self._tables = tabulated(
+                machine, self._node, self._unsettled, self._first, self._counts, self._run_body
+            )
+            if self._tables and self._run_at_once():
+                return True
         if self.is_known or self.length < _SHORTEST_SCAN or not may_scan:
             return False
         if self._base.scan and self.length > max(self._base.scan.steps, 4 * _SHORTEST_SCAN):
             raise NotVectorizable("a longer loop in it recurs too")  # which is then the scan
         return not self._base.scan and self._run_as_scan()
+
+    def _iterate(self, counter: Ints) -> None:
+        if self._tables:
+            self._tables.assign(self._machine, counter)
+        self._run_body(self._node, counter)
 
     @contextlib.contextmanager
     def _viewing(self, frame: Frame, views: Mapping[str, Variable]) -> Iterator[None]:
@@ -120,10 +134,12 @@ class Loop:
                 raise NotVectorizable("its iterations depend on each other")
         except (NotVectorizable, MemoryError) as error:
             self.obstacle = str(error) or "its iterations together have too many elements"
+            self._unsettled = [x for x, view in views.items() if view.is_int and view.wrong_reads()[0]]
         except ModelError as error:
             if isinstance(error, LimitError) or not any(view.own_reads() for view in views.values()):
                 raise
             self.doubtful_error = error
+            self._unsettled = [x for x, view in views.items() if view.is_int and view.own_reads()]
         else:
             self._commit(mark, results, sums)
             return True

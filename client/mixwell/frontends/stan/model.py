@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mixwell.errors import InvalidArgumentError, emit
+from mixwell.errors import InvalidArgumentError
 from mixwell.export import Labels
 from mixwell.frontends.stan import syntax as s
 from mixwell.frontends.stan.blocks import Runner, declarations, prepared_data
@@ -20,7 +20,7 @@ from mixwell.frontends.stan.generated import Generator, StanSimulator
 from mixwell.frontends.stan.parser import parse
 from mixwell.frontends.stan.slicing import CHECKS, Slicer
 from mixwell.frontends.stan.source import Source
-from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
+from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards, Warned
 from mixwell.modeling.new_data import checked_copies
 from mixwell.modeling.positions import Array, Shape, from_init
 from mixwell.modeling.simulation import Arrays, Simulator
@@ -144,9 +144,7 @@ class StanModel(SymbolicTarget):
         generator = Generator(self._source, self._prepared | empty, [block], names)
 
         def simulate(draws: Arrays, count: int, seed: int) -> Arrays:
-            values, warnings = generator.run(draws, count, seed)
-            emit(warnings)
-            return values
+            return Warned(*generator.run(draws, count, seed))
 
         return Afterwards(names=names, needs=[name for name in needs if name not in empty], simulate=simulate)
 

@@ -77,7 +77,8 @@ class Source:
         if self._includes > MAX_INCLUDES:
             raise self.limit(at, f"the program passes the limit of {MAX_INCLUDES} includes; join some files")
         for folder in self._folders if name.isprintable() else ():
-            path = Path(os.path.realpath(folder / name))
+            # As in stanc, a name that starts with a slash is within the folder too.
+            path = Path(os.path.realpath(folder / name.lstrip("/")))
             if not any(path.is_relative_to(allowed) for allowed in self._folders):
                 raise self.error(
                     at, f"{name} is outside the program's folder; name its own folder in include_paths"

@@ -215,6 +215,7 @@ class For(Statement):
     first: Expression
     last: Expression | None
     body: Statement
+    was_while: bool = False  # and so may well end long before `last`
 
 
 @dataclass

@@ -31,9 +31,7 @@ def usage_of(loop: s.For) -> Usage:
         elif isinstance(node, s.Declaration | s.For):
             local.add(node.name)
         is_random |= s.is_random(node)
-        adds_terms |= isinstance(node, s.Term) or (
-            isinstance(node, s.Call) and node.name.endswith(("_lp", "_jacobian"))
-        )
+        adds_terms |= uses_target(node)
         pending += s.children(node)
     if (flag := s.jump_flag("break", loop)) in loop.body.exits:
         read.add(flag)
@@ -41,6 +39,24 @@ def usage_of(loop: s.For) -> Usage:
     both = summed & (read | assigned)
     ordered = (tuple(sorted(names - local)) for names in (assigned | both, summed - both))
     return Usage(frozenset((read | both) - local), next(ordered), next(ordered), is_random, adds_terms)
+
+
+def uses_target(node: s.Node) -> bool:
+    is_call = isinstance(node, s.Call) and (node.name == "target" or node.name.endswith(("_lp", "_jacobian")))
+    return is_call or isinstance(node, s.Term)
+
+
+def assignments_in(body: s.Statement) -> list[str]:
+    """A variable's name, for each assignment to it."""
+    targets = (x.target for x in s.descendants(body) if isinstance(x, s.Assignment))
+    return [name for target in targets for name in s.assigned_names(target)]
+
+
+def changes_in(body: s.Statement, expression: s.Expression) -> bool:
+    changed = set(assignments_in(body))
+    return any(
+        (isinstance(x, s.Name) and x.name in changed) or s.is_random(x) for x in s.descendants(expression)
+    )
 
 
 def _subscripts(target: s.Expression) -> list[s.Node]:

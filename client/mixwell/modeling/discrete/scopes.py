@@ -207,6 +207,29 @@ class Scopes(Walk):
             for x, n in zip(state + stacked, ranks, strict=True)
         ]
 
+    def _solve(self, loop: Loop, results: Results) -> Scope:
+        """A state has the scopes of its start, of the first time, and of all that its rate ever reads."""
+        rates, times = loop.node.inputs[2:4]
+        rank, batch = (len(self.shape_of(x)) for x in loop.carries)
+        start, first_time = (results[self.nodes[x].inputs[0]] for x in loop.carries)
+        state = _union([start, _extended(first_time, rank)], rank)
+        while True:
+            inner = results | dict(zip(loop.carries, (state, first_time), strict=True))
+            self._walk([rates], inner, loop.entered)
+            if _same(state, grown := _union([state, inner[rates]], rank)):
+                break
+            state = grown
+        over_time = np.expand_dims(state, batch + 1) if isinstance(state, np.ndarray) else state
+        scopes = _union([over_time, _extended(results[times], rank + 1)], rank + 1)
+        return np.full([1] * (rank + 2), -1) if scopes is None else scopes
+
+
+def _extended(scopes: Scope, rank: int) -> Scope:
+    """With axes of length 1 at the end, as those of a node with `rank` axes."""
+    if not isinstance(scopes, np.ndarray):
+        return scopes
+    return scopes.reshape(*scopes.shape, *[1] * (rank + 1 - scopes.ndim))
+
 
 def _same(old: Scope, new: Scope) -> bool:
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):

@@ -18,6 +18,7 @@ from mixwell.modeling.discrete.lookups import (
 from mixwell.modeling.discrete.walk import (
     ELEMENTWISE,
     IN_NUMPY,
+    LOOPS,
     OF_MATRICES,
     REDUCTIONS,
     VIEWS,
@@ -180,10 +181,10 @@ class Tables(Walk):
         picked = self.graph.node("pick" if varies(places) else "gather", inputs, [axis - 1], shape)
         return move_axis(picked.reshape((*before, *places.shape, *after)), axis - 1, 0)
 
-    def _loop(self, loop: Loop, results: Results) -> list[Table]:
-        def whole(number: int, known_so_far: Results) -> Value:
-            return self._whole(self._operand(number, known_so_far), (self.count, *self.shape_of(number)))
+    def _at_each_setting(self, number: int, results: Results) -> Value:
+        return self._whole(self._operand(number, results), (self.count, *self.shape_of(number)))
 
+    def _loop(self, loop: Loop, results: Results) -> list[Table]:
         def sequence(number: int) -> Value:
             table = self._operand(number, results)
             return move_axis(self._whole(table, (table.shape[0], *self.shape_of(number))), 1, 0)
@@ -191,14 +192,31 @@ class Tables(Walk):
         def step(state: list[Value], entries: list[Value]) -> tuple[list[Value], list[Value]]:
             inner = results | dict(zip(loop.carries + loop.entries, state + entries, strict=True))
             self._walk(loop.node.inputs, inner, loop.entered)
-            values = [whole(x, inner) for x in loop.node.inputs[len(state) :]]
+            values = [self._at_each_setting(x, inner) for x in loop.node.inputs[len(state) :]]
             return values[: len(state)], values[len(state) :]
 
         _, steps, _, reverse = loop.node.attributes
-        starts = [whole(self.nodes[x].inputs[0], results) for x in loop.carries]
+        starts = [self._at_each_setting(self.nodes[x].inputs[0], results) for x in loop.carries]
         sequences = [sequence(self.nodes[x].inputs[0]) for x in loop.entries]
         last, stacked = self.graph.scan(step, starts, sequences, steps, bool(reverse))
         return last + [move_axis(x, 1, 0) for x in stacked]
+
+    def _solve(self, loop: Loop, results: Results) -> Table:
+        """Each setting has systems and times of its own, so all are solved side by side."""
+        graph, (rates, times, *settings) = self.graph, loop.node.inputs[2:]
+        starts = [self._at_each_setting(self.nodes[x].inputs[0], results) for x in loop.carries]
+        outputs, number = self._at_each_setting(times, results), graph.new_scan_number()
+        carries = [graph.node("carry", [x], (number, place), x.shape) for place, x in enumerate(starts)]
+        inner = results | dict(zip(loop.carries, carries, strict=True))
+        self._walk([rates], inner, loop.entered)
+        inputs = [*carries, self._at_each_setting(rates, inner), outputs]
+        inputs += [value_at(graph, x) for x in settings]
+        outer, graph.source = graph.source, loop.node.source
+        solution = graph.node(
+            "ode", inputs, (number, *loop.node.attributes[1:]), (self.count, *loop.node.shape)
+        )
+        graph.source = outer
+        return solution
 
 
 def _with_rank(table: Table, rank: int) -> Table:
@@ -234,7 +252,7 @@ def without_loop(result: Value) -> Value:
     nodes = {number: graph._message.nodes[number] for number in ancestors(graph, [output.node])}
     arguments = {at: x for at, x in nodes.items() if x.op in ("carry", "step") and x.attributes[0] == own}
     outer = {x.attributes[0] for x in nodes.values() if x.op in ("carry", "step")}
-    outer -= {x.attributes[0] for x in nodes.values() if x.op == "scan"}
+    outer -= {x.attributes[0] for x in nodes.values() if x.op in LOOPS}
     if (
         node.attributes[0] < carries
         or any(x.op == "carry" for x in arguments.values())

@@ -54,11 +54,12 @@ IN_NUMPY: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "stop_gradient": np.asarray,
 }
+LOOPS = ("scan", "ode")  # each ends a body, which reads its "carry" nodes
 Results = dict[int, Any]  # by a node's number; None where no latent reaches it
 
 
 class Loop(NamedTuple):
-    node: graph_pb2.Node  # the "scan"
+    node: graph_pb2.Node  # the "scan" or the "ode"
     carries: list[int]
     entries: list[int]  # the "step" nodes
     entered: frozenset[int]  # this scan's number, and those of the scans around it
@@ -81,6 +82,10 @@ class Walk(ABC):
     def _loop(self, loop: Loop, results: Results) -> list[Any]:
         """A result for each of the scan's. `results` has all that its step reads from outside."""
 
+    @abstractmethod
+    def _solve(self, loop: Loop, results: Results) -> Any:
+        """The result of a differential equation, whose carries are the state and the time."""
+
     def _result(self, x: Value) -> Any:
         self._walk([x.node], self._results, self._entered)
         return self._results[x.node]
@@ -90,8 +95,8 @@ class Walk(ABC):
             node = self.nodes[number]
             if not self._around(number) <= entered:
                 continue  # its scan walks it
-            if node.op == "scan":
-                results[number] = self._scan(node, results, entered)
+            if node.op in LOOPS:
+                results[number] = self._enter(node, results, entered)
             elif node.op == "result":
                 results[number] = (each := results[node.inputs[0]]) and each[node.attributes[0]]
             elif all(results[x] is None for x in node.inputs) or 0 in node.shape:
@@ -108,17 +113,19 @@ class Walk(ABC):
             scans = frozenset[int]().union(*(self._scans_around[x] for x in node.inputs))
             if node.op in ("carry", "step"):
                 scans |= {node.attributes[0]}
-            self._scans_around[each] = scans - {node.attributes[0]} if node.op == "scan" else scans
+            self._scans_around[each] = scans - {node.attributes[0]} if node.op in LOOPS else scans
         return self._scans_around[number]
 
-    def _scan(self, node: graph_pb2.Node, results: Results, entered: frozenset[int]) -> list[Any] | None:
-        own, _, count, _ = node.attributes
-        body = ancestors(self.graph, node.inputs, results)
+    def _enter(self, node: graph_pb2.Node, results: Results, entered: frozenset[int]) -> Any:
+        own, body = node.attributes[0], ancestors(self.graph, node.inputs, results)
         read = {*node.inputs, *(x for number in body for x in self.nodes[number].inputs)}
         if all(results.get(x) is None for x in read):
             return None
+        if node.op == "ode":
+            return self._solve(Loop(node, list(node.inputs[:2]), [], entered | {own}), results)
         entries = [x for x in body if self.nodes[x].op == "step" and self.nodes[x].attributes[0] == own]
-        return self._loop(Loop(node, list(node.inputs[:count]), entries, entered | {own}), results)
+        carries = list(node.inputs[: node.attributes[2]])
+        return self._loop(Loop(node, carries, entries, entered | {own}), results)
 
     def shape_of(self, number: int) -> Shape:
         return tuple(self.nodes[number].shape)

@@ -57,7 +57,8 @@ LEVELS = np.array([1e-7, 0.01, 0.3, 0.5, 0.501, 0.9, 1 - 1e-7])
 
 
 def test_every_distribution_has_a_case():
-    assert {call.partition("(")[0] for call in LAWS} == set(UNIVARIATES)
+    """SciPy has no Wiener distribution, so programs/diffusion.stan compares that one with Stan."""
+    assert {call.partition("(")[0] for call in LAWS} | {"wiener"} == set(UNIVARIATES)
 
 
 @pytest.mark.parametrize("call", LAWS)

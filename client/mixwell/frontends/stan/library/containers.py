@@ -109,7 +109,12 @@ define("dot_product", "flat, flat -> real", arrays.dot, SUMS)
 define("cumulative_sum", "real[]|line -> same", lambda x: x.cumsum(-1), Raggedness.IGNORES_LOWEST)
 define("softmax", "line -> same", lambda x: special.exp(arrays.log_softmax(x)), Raggedness.IGNORES_LOWEST)
 define("log_softmax", "line -> same", arrays.log_softmax, Raggedness.IGNORES_LOWEST)
-define("reverse", "array|line -> same", lambda call, x: arrays.flipped(x, -call.types[0].rank))
+define(
+    "reverse",
+    "array|line -> same",
+    lambda call, x: arrays.flipped(x, -call.types[0].rank),
+    Raggedness.REVERSES,
+)
 
 
 @family("squared_distance", "flat, flat -> real; real, real -> real", ragged=SUMS)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mixwell.frontends.stan.library import special
+from mixwell.frontends.stan.library.arrays import expanded, total
 from mixwell.frontends.stan.library.signatures import Family
 from mixwell.frontends.stan.library.special import (
     LOG_ROOT_TWO_PI,
@@ -302,6 +303,34 @@ _define(
     "location:finite concentration:nonnegative",
     lambda y, mu, k: k * (named("cos")(y - mu) - 1) - log(named("i0e")(k)) - 2 * LOG_ROOT_TWO_PI,
     lambda r, mu, kappa: np.mod(mu, 2 * math.pi) + r.vonmises(0, kappa),
+)
+
+
+def _first_passage(y: Tensor, boundary: Tensor, delay: Tensor, bias: Tensor, drift: Tensor) -> Tensor:
+    """Of the upper boundary, by the series of Navarro and Fuss (2009) for short and for long times."""
+    time, start = y - delay, 1 - bias
+    scaled = time / (boundary * boundary)
+    short, long = special.minimum(scaled, _SERIES_SWITCH), special.maximum(scaled, _SERIES_SWITCH)
+    images, waves = np.arange(-2.0, 3.0), np.arange(1.0, 5.0)
+    own = expanded(start)
+    near = total((own + 2 * images) * exp(-2 * images * (own + images) / expanded(short)))
+    far = total(waves * named("sin")(math.pi * waves * own) * exp(expanded(long) * (1 - waves**2) * _RATE))
+    series = where(
+        scaled < _SERIES_SWITCH,
+        log(near) - start * start / (2 * short) - 1.5 * log(short) - LOG_ROOT_TWO_PI,
+        log(far * math.pi) - long * _RATE,
+    )
+    return _within(time > 0, series + drift * (boundary * start - drift * time / 2) - 2 * log(boundary))
+
+
+_SERIES_SWITCH = 0.35  # on its own side, each series has 15 digits
+_RATE = math.pi**2 / 2
+_define(
+    "wiener",
+    "positive",
+    "boundary:positive delay:positive bias:probability drift:finite",
+    _first_passage,
+    None,
 )
 
 

@@ -64,6 +64,7 @@ for _name, _value in {
     "machine_precision": 2.0**-52,
 }.items():
     define(_name, "-> real", _constant(_value))
+define("target", "-> real", lambda call: call.density_so_far())
 
 
 def _normal_log_quantile(x: Tensor) -> Tensor:
@@ -95,8 +96,8 @@ def _rising_factorial(x: Tensor, n: Tensor) -> Tensor:
 
 def _ignoring_nan(name: str) -> Callable[[Tensor, Tensor], Tensor]:
     def run(x: Tensor, y: Tensor) -> Tensor:
-        x_missing, y_missing = (np.isnan(each) if known(each) else False for each in (x, y))
-        return where(x_missing, y, where(y_missing, x, named(name)(x, y)))
+        x_missing, y_missing = named("isnan")(x), named("isnan")(y)
+        return named(name)(where(x_missing, y, x), where(y_missing, x, y))
 
     return run
 
@@ -132,7 +133,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "lambert_wm1": of_data("lambert_wm1", lambda x: _real(scipy.special.lambertw(x, -1))),
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "pow .^": special.power,
+    "pow ^ .^": special.power,
     **{name: named(name) for name in ("atan2", "hypot", "fmod")},
     "fmin": _ignoring_nan("minimum"),
     "fmax": _ignoring_nan("maximum"),

@@ -42,7 +42,6 @@ for _names, _signatures, _function in [
     ("./ elt_divide", ["real, real -> real", _ALIKE, _BY_SCALAR, _SCALAR_BY], operator.truediv),
 ]:
     define(_names, ";".join(_signatures), broadcasting(_function), MAPS)
-define("^", "real, real -> real", special.power)
 define("- minus", "any -> same", operator.neg, MAPS)
 define("+ plus", "real|dense -> same", lambda x: x, MAPS)
 define("! logical_negation", "real -> int", special.negation)

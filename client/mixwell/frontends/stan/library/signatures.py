@@ -43,6 +43,9 @@ class Call(Protocol):
     def where_active(self, x: Tensor, harmless: Tensor) -> Tensor:
         """`x` in the lanes that run the call, and `harmless` in those of a branch that is not taken."""
 
+    def density_so_far(self) -> Tensor:
+        """The sum of all terms up to here."""
+
     def invoke(self, function: Function, arguments: Sequence[Tensor]) -> Tensor:
         """Call one of the program's functions. It may add nothing to the density."""
 
@@ -58,6 +61,7 @@ class Raggedness(Enum):
     SUMS = auto()  # the sum over the elements of its result for each one
     AVERAGES = auto()  # the mean of those results
     IGNORES_LOWEST = auto()  # elements of minus infinity at the end change nothing before them
+    REVERSES = auto()
     COUNTS = auto()  # the length
     REPEATS = auto()  # it makes such a container, of copies of its first argument
 
