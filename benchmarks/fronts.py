@@ -1,4 +1,4 @@
-"""Radon as PyMC and NumPyro users write it: its speed beside the torch model's, and its wait beside nutpie's.
+"""Radon in PyMC, NumPyro and Stan: its speed beside the torch model's, and its wait beside nutpie's.
 
 Speed is the smallest bulk ESS per second, as in benchmarks.nuts. The wait runs from a built PyMC model to a
 printed summary, at each sampler's defaults: first with every cache empty, then again for a new model object.
@@ -18,6 +18,8 @@ import pymc as pm
 
 import mixwell as mx
 from benchmarks.posteriors import load
+
+FRONTS = ["pymc", "numpyro", "stan"]
 
 
 def in_pymc(y, county, floor, counties):
@@ -39,6 +41,11 @@ def in_numpyro(y, county, floor, counties):
     beta, sigma = sample("beta", Normal(0, 10)), sample("sigma", HalfNormal(1))
     with plate("house", len(y)):
         sample("y", Normal(levels[county] + beta * floor, sigma), obs=y)
+
+
+def in_stan(y, county, floor, counties):
+    data = {"N": len(y), "J": counties, "county": np.asarray(county) + 1, "ground": floor, "y": y}
+    return mx.from_stan(Path(__file__).with_name("stan") / "radon.stan", data)
 
 
 def waits(data: dict, address: str) -> None:
@@ -85,6 +92,7 @@ def compare_speeds(data: dict, options: argparse.Namespace) -> None:
     fronts = {
         "pymc": lambda: mx.from_pymc(in_pymc(**data)),
         "numpyro": lambda: mx.from_numpyro(in_numpyro, **data),
+        "stan": lambda: in_stan(**data),
     }
     models = {"torch": torch_model("radon", data)} | {name: fronts[name]() for name in options.fronts}
     with mx.connect(options.address) if options.address else mx.connect(device=str(device)) as mw:
@@ -108,7 +116,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--address", default="", help="a running server, for speed and one-wait")
     parser.add_argument("--chains", type=int, nargs="+", default=[64, 1024])
-    parser.add_argument("--fronts", nargs="+", choices=["pymc", "numpyro"], default=["pymc", "numpyro"])
+    parser.add_argument("--fronts", nargs="+", choices=FRONTS, default=FRONTS)
     options = parser.parse_args()
     warnings.simplefilter("ignore", mx.MixwellWarning)
     if options.contest == "speed":

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from benchmarks import cmdstan
 from benchmarks.ode_models import MODELS, simulate
 
 PROGRAMS = Path(__file__).with_name("stan")
@@ -42,20 +42,9 @@ class Chain(NamedTuple):
     acceptance: float
 
 
-def build_stan(cmdstan: Path, folder: Path) -> None:
-    """Leaves in `folder` programs that run on a machine with no CmdStan."""
-    folder.mkdir(parents=True, exist_ok=True)
+def build_stan(cmdstan_folder: Path, folder: Path) -> None:
     for name in MODELS:
-        with tempfile.TemporaryDirectory() as work:
-            program = Path(shutil.copy(PROGRAMS / f"{name}.stan", work)).with_suffix("")
-            quickest = ["STANCFLAGS=--O1", "STAN_NO_RANGE_CHECKS=true", "PRECOMPILED_HEADERS=false"]
-            subprocess.run(["make", "-s", "-C", cmdstan, *quickest, program], check=True)
-            subprocess.run(["strip", "-o", folder / name, program], check=True)
-    libraries = subprocess.run(["ldd", folder / name], check=True, capture_output=True, text=True).stdout
-    for line in libraries.splitlines():
-        library, _, place = line.strip().partition(" => ")
-        if library.startswith(("libtbb", "libstdc++", "libgcc_s")):
-            subprocess.run(["strip", "-o", folder / library, place.partition(" (")[0]], check=True)
+        cmdstan.build(cmdstan_folder, PROGRAMS / f"{name}.stan", folder, cmdstan.QUICKEST)
 
 
 def run_cmdstan(name: str, tuned: Tuned, seconds: float, folder: Path) -> Chain:
@@ -72,15 +61,8 @@ def run_cmdstan(name: str, tuned: Tuned, seconds: float, folder: Path) -> Chain:
             "sample num_warmup=0 num_samples=100000000 adapt engaged=0 algorithm=hmc metric_file=metric.json "
             f"stepsize={tuned.step_size} data file=data.json init=init.json random seed=1 output refresh=0"
         )
-        # A copy, since the folder may have travelled without its permissions.
-        (program := Path(shutil.copy(folder / name, work))).chmod(0o700)
-        env = os.environ | {"LD_LIBRARY_PATH": str(folder.resolve())}
-        with contextlib.suppress(subprocess.TimeoutExpired):  # which ends it
-            command = [program, *arguments.split()]
-            ended = subprocess.run(
-                command, cwd=work, env=env, timeout=seconds, capture_output=True, text=True
-            )
-            raise RuntimeError(f"CmdStan stopped early: {ended.stderr or ended.stdout}")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            cmdstan.run(folder / name, arguments, Path(work), seconds)
         whole_lines = Path(work, "output.csv").read_text().rpartition("\n")[0]
     table = pd.read_csv(io.StringIO(whole_lines), comment="#")
     columns = [

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks import chart
 from mixwell_kernels.compiler import OPERATIONS
+from tests.client.frontends.stan import function_table
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,6 +27,10 @@ ROOT = Path(__file__).parents[1]
         pytest.param("docs/discrete.md", marks=pytest.mark.long),
         pytest.param("docs/hard-posteriors.md", marks=pytest.mark.long),
         pytest.param("docs/mixtures.md", marks=pytest.mark.long),
+        pytest.param("docs/odes.md", marks=pytest.mark.long),
+        pytest.param("docs/stan.md", marks=pytest.mark.long),
+        pytest.param("docs/start-models.md", marks=pytest.mark.long),
+        pytest.param("docs/start-tables.md", marks=pytest.mark.long),
         "docs/variational.md",
         "docs/importance.md",
         pytest.param("docs/pymc-numpyro.md", marks=pytest.mark.long),
@@ -33,14 +38,15 @@ ROOT = Path(__file__).parents[1]
         pytest.param("docs/workflow.md", marks=pytest.mark.long),
     ],
 )
-def test_the_examples_run(page, servers, monkeypatch):
+def test_the_examples_run(page, servers, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MIXWELL_ADDRESS", servers("cpu").address)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names: dict[str, Any] = {}  # so that a page runs as pasted
     for example in examples:
         exec(example, names)
     with names["mw"] as mw:
-        if page != "docs/mixtures.md":
+        if page not in ("docs/mixtures.md", "docs/start-tables.md"):
             post = names["post"] if "post" in names else mw.sample(names["model"], seed=0)
             assert post.summary()["r_hat"].max() < 1.2
 
@@ -79,6 +85,12 @@ def test_the_chart_shows_every_ratio_of_the_performance_page():
 def test_the_table_of_operations_is_complete():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/graph.md").read_text()))
     assert {name for name, operation in OPERATIONS.items() if not operation.internal} <= documented
+
+
+def test_the_table_of_stan_functions_is_current():
+    assert function_table.PAGE.read_text() == function_table.page(), (
+        f"run python -m {function_table.__name__}"
+    )
 
 
 def test_the_architecture_page_names_files_that_exist():

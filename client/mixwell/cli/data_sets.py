@@ -31,6 +31,7 @@ class DataFlags:
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def read_sets(target: Target, files: list[Path], flags: DataFlags) -> DataSets:
     mapping = _Mapping(target, flags)
     options = ReadOptions(
         mapping.required, flags.group_by, None, "drop", flags.encoding, separator, flags.decimal,
-        flags.header, mapping.optional, list(mapping.indices.values()),
+        flags.header, mapping.optional, list(mapping.indices.values()), flags.sheet,
     )  # fmt: skip
     tables: list[Table | MixwellError] = []
     for file in files:

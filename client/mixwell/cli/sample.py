@@ -74,12 +74,15 @@ def sample(
     separator: Annotated[str | None, _data_flag("One character, or tab; by default found.")] = None,
     decimal: Annotated[str | None, _data_flag("The decimal mark; by default found.")] = None,
     header: Annotated[bool | None, _data_flag("Whether there is a row of names.")] = None,
+    sheet: Annotated[str | None, _data_flag("Of a workbook; by default the one with numbers.")] = None,
     *,
     remote: Remote,
 ) -> None:
     """Sample a Stan program or a Python file's model, on its own data or on each file or group."""
     files, names = data or [], [name.strip() for name in variables.split(",")] if variables else None
-    flags = DataFlags(group_by, columns or [], index or [], keep or [], encoding, separator, decimal, header)
+    flags = DataFlags(
+        group_by, columns or [], index or [], keep or [], encoding, separator, decimal, header, sheet
+    )
     if is_stan := file.suffix.lower() == ".stan":
         files = [*files, *(stan_data or [])]
         if flags != DataFlags():

@@ -50,6 +50,15 @@ def run(servers, tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_one_sheet_of_a_workbook_is_chosen(run):
+    with pd.ExcelWriter("sales.xlsx") as book:
+        for name, store in ("May", STORES[0]), ("June", STORES[2]):
+            TABLE[TABLE["Store"] == store].to_excel(book, sheet_name=name, index=False)
+    assert "choose one with --sheet" in run("sales.xlsx")[2]
+    summary = json.loads(run("sales.xlsx", "--sheet", "June", "--json")[1])["summary"]
+    assert_exact([row["mean"] for row in summary.values()], TABLE[TABLE["Store"] == STORES[2]])
+
+
 def test_each_group_has_its_own_fit_and_its_name_stays_text(run):
     code, out, _ = run("sales.csv", "--group-by", "store", "--output", "fits.csv")
     assert not code and "3 fits" in out and "Zürich" in out

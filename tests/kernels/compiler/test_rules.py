@@ -71,6 +71,7 @@ CASES = {
 WITHOUT_A_CASE = {Op.STORED, Op.TRIANGULAR_INVERSE, Op.ARGUMENT, Op.RECURRENCE, Op.HISTORY}
 WITHOUT_A_CASE |= {Op.UNIFORM, Op.PICK}  # they have no C++ form; see test_drawing.py
 WITHOUT_A_CASE |= {Op.MATRIX_EXP_SLOPE}  # the gradient of MATRIX_EXP
+WITHOUT_A_CASE |= {Op.ODE, Op.ODE_SLOPES}  # their attribute is a whole system; see test_odes.py
 
 
 def signed(vectors):

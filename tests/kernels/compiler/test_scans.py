@@ -274,6 +274,6 @@ def test_a_python_loop_that_is_too_long_is_refused_with_a_remedy(monkeypatch):
     monkeypatch.setattr("mixwell_kernels.compiler.limits.MAX_STATEMENTS", 2000)
     with pytest.raises(LimitError, match=r"past the limit of 2,000 .* mixwell\.scan"):
         density_of(model).code(1, False)
-    monkeypatch.setattr("mixwell.modeling.graph.MAX_NODES", 500)
+    monkeypatch.setattr("mixwell.modeling.graph.Graph.max_nodes", 500)
     with pytest.raises(mx.LimitError, match=r"^test_scans\.py:\d+: .* mixwell\.scan"):
         density_of(model)

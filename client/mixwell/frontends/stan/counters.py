@@ -45,7 +45,8 @@ def tabulated(
     statements = Slicer(s.Block(loop.at, [loop])).block_for(names).statements
     if not statements or machine.guard or frame.scan or s.jump_flag("break", loop) in loop.body.exits:
         return None
-    assert isinstance(sliced := statements[0], s.For)
+    sliced = statements[0]
+    assert isinstance(sliced, s.For)
     usage = usage_of(sliced)
     before = {name: variables[name] for name in (*usage.assigned, *usage.summed)}
     is_known = all(variables[name].is_known() for name in (*usage.read, *before))

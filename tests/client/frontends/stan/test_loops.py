@@ -1,6 +1,7 @@
 """Loops give what they would one iteration at a time, with a graph that does not grow with the rows."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -97,8 +98,9 @@ def test_a_loop_over_rows_compiles_to_the_same_code_for_ten_times_as_many(mw):
     parameters { vector[J] a; real b; real<lower=0> sigma; }
     model { for (n in 1:N) y[n] ~ normal(a[g[n]] + b * x[n], sigma); }
     """
-    few, many = (mw.source(mx.from_stan(program, more_rows(times) | {"J": 4})) for times in (4, 40))
-    assert few == many
+    few, many = (mw.source(mx.from_stan(program, more_rows(times) | {"J": 4})) for times in (40, 400))
+    assert "[960.0]" in few  # the sizes are listed in comments
+    assert re.sub("//.*", "", few) == re.sub("//.*", "", many)
 
 
 def test_a_scan_with_masks_runs_on_every_back_end(device):
