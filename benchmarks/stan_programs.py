@@ -1,11 +1,11 @@
 """Stan programs against CmdStan and stanli, each side on its own defaults.
 
 FOLDER holds pairs of files, NAME.stan and NAME.json. The wait runs from the source to a summary, with empty
-caches, and leaves out imports and the server's start. The rate is the parameters' smallest bulk ESS per second
-of a run that needs no compiling: for Mixwell, a second whole call of `sample`.
+caches, and leaves out imports and the server's start. The rate is the parameters' smallest bulk ESS per
+second of a run that needs no compiling: for Mixwell, a second whole call of `sample`.
 
-CmdStan's four chains run side by side. Its compile is timed by --build-stan, which may run on another machine,
-after one compile that is not timed has made CmdStan's own precompiled header.
+CmdStan's four chains run side by side. Its compile is timed by --build-stan, which may run on another
+machine, after one compile that is not timed has made CmdStan's own precompiled header.
 """
 
 import argparse
@@ -112,9 +112,7 @@ def main() -> None:
         )
     print(f"On {device}, with {len(os.sched_getaffinity(0))} cores")
     print(f"The median wait is {statistics.median(waits):.1f}x as short as CmdStan's; bar {WAIT_BAR}x")
-    print(
-        f"The rates' geometric mean is {statistics.geometric_mean(rates):.1f}x CmdStan's; bar {RATE_BAR}x on a GPU"
-    )
+    print(f"The rate is {statistics.geometric_mean(rates):.1f}x CmdStan's; bar {RATE_BAR}x on a GPU")
     print(f"Where stanli takes over {SLOW_STANLI_SECONDS} s:", *(f"{x:.1f}x" for x in against_slow_stanli))
 
 

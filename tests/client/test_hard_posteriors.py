@@ -83,7 +83,7 @@ def test_chains_that_never_move_are_flagged(mw):
 
 def test_chains_in_two_far_modes_raise_r_hat(mw):
     post = mw.sample(mx.Mixture([0.5, 0.5], [[-50.0], [50.0]], [1.0, 1.0], "spherical"), seed=0)
-    assert warned(post, "R-hat", "several modes")
+    assert warned(post, "R-hat", "different modes") and warned(post, "at least 2 peaks")
 
 
 def test_a_function_that_its_graph_does_not_reproduce_is_refused(mw):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mixwell_kernels.compiler.ops import ode
 from mixwell_kernels.density.modes import climb
 from mixwell_kernels.importance import moments
 from mixwell_kernels.importance.layout import choose_layout as choose_importance_layout
@@ -14,6 +15,8 @@ from mixwell_kernels.vae import fused as fused_elbo
 from mixwell_kernels.vae import step as vae_step
 from mixwell_kernels.vae.rows import RowLayout
 from mixwell_kernels.vi import approach
+from tests.densities import density_of
+from tests.equations import EQUATIONS
 from tests.kernels.density.programs import BATCHED_PROGRAMS, CLUSTER_PROGRAM
 from tests.kernels.mcmc.programs import MCMC_PROGRAMS
 from tests.kernels.mixture.programs import MIXTURE_PROGRAMS
@@ -26,6 +29,7 @@ PROGRAMS = [
     choose_importance_layout(True, 37, True, True, torch.float64, None).program,
     moments.program(torch.float32),
     NOISE_PROGRAM,
+    ode.program(density_of(EQUATIONS["sir"].model()).systems[0], True, True),
     approach.program(True),
     climb.program(True),
     latent_draws.design("forward", True, torch.float32, 4, 64)[1],

@@ -36,7 +36,8 @@ READERS = {
     "vae": lambda mw, id: mw.vae(id).state_dict()["fc_mu.weight"],
     "vi": lambda mw, id: mw.vi_fit(id).elbo_trace,
 }
-LATER_KEYS = {"path", "device"}  # format 1 gained these, with defaults, after its folder was made
+# Format 1 gained these, with defaults, after its folder was made.
+LATER_KEYS = {"path", "device", "lower_bound", "counts", "prior"}
 UNFINISHED = [table(seed, 30) for seed in range(6)]
 
 

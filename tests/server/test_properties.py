@@ -128,6 +128,10 @@ def spoil(message, data, random, words):
     repeated = hasattr(held, "extend")
     if random.random() < 0.1:
         message.ClearField(field.name)
+    elif field.message_type and field.message_type.GetOptions().map_entry:
+        key, value = (value_for(part, random, words) for part in field.message_type.fields)
+        with contextlib.suppress(ValueError):  # out of the field's range
+            held[random.choice([key, *held])] = value
     elif field.message_type and repeated:
         spoil(random.choice(held) if held and random.random() < 0.9 else held.add(), data, random, words)
     elif field.message_type:

@@ -180,3 +180,40 @@ def test_a_fit_from_a_batch_keeps_its_report_under_its_id(steady):
     for name in "log_likelihood", "bic", "converged", "iterations", "seed", "warnings", "precision", "path":
         assert getattr(reopened, name) == getattr(fit, name) is not None
     assert reopened.selection.equals(fit.selection)
+
+
+@pytest.mark.long
+def test_models_of_every_kind_go_on_after_a_kill():
+    import pymc as pm
+
+    with pm.Model() as classes:
+        share = pm.Beta("share", 1, 1)
+        pm.Deterministic("odds", share / (1 - share))
+        pm.Normal("y", 3 * pm.Bernoulli("label", share, shape=4), 1, observed=[0.2, 2.5, 3.1, 1.4])
+    program = """
+    functions { vector flow(real t, vector y, real rate) { return -rate * y; } }
+    parameters { real<lower=0> rate; }
+    model { rate ~ exponential(1); 0.4 ~ normal(ode_rk45(flow, [1]', 0, {1.0}, rate)[1, 1], 0.1); }
+    """
+    targets = [mx.from_pymc(classes), mx.from_stan(program)]
+
+    def submit(mw):
+        return [
+            mw.submit_sample_batch(targets, draws=50, warmup=100, seed=1).id,
+            mw.submit_gmm_batch([table(0)], 4, prior=mx.MixturePrior(concentration=0.1), seed=1).id,
+            *(mw.create_chains(target, 2, seed=1).warmup(100).id for target in targets),
+        ]
+
+    def results(mw, batch, mixtures, *chains):
+        posts = [*mw.job(batch).result(), *(mw.chains(each).sample(20) for each in chains)]
+        (gmm,) = mw.job(mixtures).result()
+        return [dict(post) for post in posts], gmm.counts, gmm.lower_bound
+
+    with restartable() as server:
+        with server.start().connect() as mw:
+            ids = submit(mw)
+        server.stop()
+        with server.start().connect() as mw:
+            resumed = results(mw, *ids)
+            assert "label" in resumed[0][0] and "rate" in resumed[0][1]
+            np.testing.assert_equal(resumed, results(mw, *submit(mw)))

@@ -110,7 +110,7 @@ def test_subjects_in_jax_are_separate_systems(levels, times, method):
 
 
 def test_odeints_settings_are_read(monkeypatch):
-    monkeypatch.setattr("mixwell.modeling.probe.make_probe", lambda *_: None)
+    monkeypatch.setattr("mixwell.modeling.probe.make_probe", lambda *_, **__: None)
 
     def levels(uptake, decay):
         return odeint(

@@ -9,12 +9,12 @@ from torch.nn import functional
 import mixwell as mx
 from mixwell_kernels.compiler import OPERATIONS
 from mixwell_kernels.compiler.graph.op import LEAVES
-from mixwell_kernels.compiler.ops import matrices
 from tests.densities import assert_matches, by_autograd, compiled, density_of, random_points
 
 # These have their own test, against SciPy, in test_distribution_functions.py.
 ITERATED = {"erfinv", "ndtri", "i0e", "i1e", "gammainc", "gammaincc", "betainc"}
 ELEMENTWISE = sorted({n for n, op in OPERATIONS.items() if op.elementwise and not op.internal} - ITERATED)
+WITH_THEIR_OWN_TESTS = {"matrices", "matrix_functions", "drawing"}  # files of compiler/ops
 POSITIVE = {"log", "log1p", "sqrt", "pow", "xlogy"}
 SPELLED = {
     "softplus": lambda x: functional.softplus(x, threshold=700),
@@ -115,9 +115,8 @@ def test_the_structural_operations(device, team):
 
     used = {node.op for node in graph._message.nodes}
     listed = {name for name, op in OPERATIONS.items() if not op.elementwise and not op.internal}
-    assert used >= {
-        name for name in listed - LEAVES if type(OPERATIONS[name]).__module__ != matrices.__name__
-    }
+    modules = {name: type(OPERATIONS[name]).__module__.rpartition(".")[2] for name in listed - LEAVES}
+    assert used >= {name for name, module in modules.items() if module not in WITH_THEIR_OWN_TESTS}
     points = random_points(3, 93)
     assert_matches(compiled(density_of(graph), points, device, team), by_autograd(log_prob, points))
 

@@ -55,11 +55,14 @@ def _copied(prefix: str) -> forms.Form:
 
 
 _PLAN = fields_of(Plan, sampler=Via(JSON, lambda sampler: sampler.saved(), restore_sampler), variables=TUPLE)
+_PROBE = fields_of(
+    Probe, forms.HOST_TENSOR, tolerance=JSON, loose_tolerance=JSON, variables=TensorDict("variables/")
+)
 _GROUP = fields_of(
     Group,
     spec=Nested(fields_of(TargetSpec, tensors=TensorDict("")), "target/"),
     per_set=TUPLE,
-    probe=Nested(fields_of(Probe, forms.HOST_TENSOR, tolerance=JSON), "probe/"),
+    probe=Nested(_PROBE, "probe/"),
     warnings=LIST,
 )
 _FIT = fields_of(
