@@ -246,8 +246,8 @@ class _Checker(ExpressionChecker):
         at, container, statements = node.at, self.check(node.first), []
         if not container.type.rank:
             raise self.error(container, f"a loop cannot run over a value of the type {container.type}")
-        if container.type == s.MATRIX:
-            container = self.apply(at, "to_vector", [container])
+        if container.type == s.MATRIX:  # Stan's compiler goes by rows, though its manual says by columns
+            container = self.apply(at, "to_vector", [self.apply(at, "transpose", [container])])
         inferred = s.Declared(at, INFERRED, [], {})
         if not isinstance(container, s.Name):
             statements.append(s.Declaration(at, f"#container{at}", inferred, container, container.type))

@@ -56,6 +56,16 @@ def _zero_sum_coordinates(x: Any) -> Any:
     return (x.cumsum(-1)[..., :-1] - counts * x[..., 1:]) / np.sqrt(counts * (counts + 1))
 
 
+def _zero_sum_rows(free: Tensor) -> Tensor:
+    """For a matrix, Stan's basis has the vector's first element last."""
+    size = free.shape[-1] + 1
+    return arrays.take(_zero_sum(free), (np.arange(size) + 1) % size)
+
+
+def _zero_sum_row_coordinates(x: Any) -> Any:
+    return _zero_sum_coordinates(np.roll(x, 1, -1))
+
+
 def _simplex(free: Tensor, sizes: Shape = ()) -> tuple[Tensor, Tensor]:
     logs = arrays.log_softmax(_zero_sum(free))
     return exp(logs), logs + 0.5 * math.log(logs.shape[-1]) / logs.shape[-1]
@@ -192,8 +202,8 @@ TRANSFORMS = {
     ),
     "sum_to_zero_matrix": Transform(
         lambda m, n: (_less_one(n), _less_one(m)),
-        lambda free, _: (_zero_sum(transposed(_zero_sum(free))), None),
-        lambda x: _zero_sum_coordinates(transposed(_zero_sum_coordinates(x))),
+        lambda free, _: (_zero_sum_rows(transposed(_zero_sum_rows(free))), None),
+        lambda x: _zero_sum_row_coordinates(transposed(_zero_sum_row_coordinates(x))),
         lambda x: [_sums_to_zero(x), _sums_to_zero(transposed(x))],
     ),
     "column_stochastic_matrix": Transform(

@@ -19,6 +19,7 @@ LOOSE = {
     "continuous_positive": 1e-6,
     "truncation": 1e-4,
     "discrete": 1e-6,
+    "categories": 1e-5,
     "scalar_functions": 1e-6,
 }
 LOOSE |= {"ode_stiff": 1e-6, "ode_subjects": 1e-6}

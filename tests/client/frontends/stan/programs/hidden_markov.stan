@@ -26,7 +26,9 @@ generated quantities {
     for (t in 2:T) {
       vector[3] before = score;
       for (k in 1:3) {
-        came_from[t, k] = sort_indices_desc(before + log(Gamma[:, k]))[1];
+        /* Stan 2.39 sorts an expression wrongly, so this is a variable. */
+        vector[3] ways = before + log(Gamma[:, k]);
+        came_from[t, k] = sort_indices_desc(ways)[1];
         score[k] = before[came_from[t, k]] + log(Gamma[came_from[t, k], k]) + log_omega[k, t];
       }
     }
