@@ -90,3 +90,18 @@ def test_it_is_scipys(call):
     (of_graph,) = density_of(target).outputs(["of_graph"], torch.zeros(1, 1, dtype=torch.float64))
     for found in target._prepared["of_data"], of_graph[0].numpy():
         np.testing.assert_allclose(found, list(wanted.values()), rtol=1e-7, atol=1e-12)
+
+
+@pytest.mark.parametrize("call", LAWS)
+def test_its_draws_follow_scipys_cdf(call):
+    (name, _, parameters), law, count = call[:-1].partition("("), LAWS[call], 4000
+    if f"{name}_rng" not in BUILTINS:
+        pytest.skip("Stan has no such function")
+    program = f"""
+    transformed data {{ vector[{count}] y; for (n in 1:{count}) y[n] = {name}_rng({parameters}); }}
+    parameters {{ real a; }}
+    """
+    draws, cuts = mx.from_stan(program)._prepared["y"], law.ppf([0.2, 0.5, 0.8])
+    shares = law.cdf(cuts)
+    errors = np.abs((draws[:, None] <= cuts).mean(0) - shares)
+    assert (errors <= 4.5 * np.sqrt(shares * (1 - shares) / count)).all()
