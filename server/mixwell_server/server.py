@@ -57,6 +57,8 @@ async def serve(settings: Settings) -> int:
     cluster = join(settings)
     REGISTRY.register(RuntimeCollector(backend.device))
     if backend.device.type == "cuda":
+        # torch loads its linear algebra at the first use, and fails if two threads are both the first.
+        torch.linalg.cholesky_ex(torch.ones(1, 1, device=backend.device))
         threading.Thread(target=_preload, args=(backend.device,), name="mixwell-preload", daemon=True).start()
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in signal.SIGTERM, signal.SIGINT:

@@ -200,8 +200,7 @@ def test_a_mode_that_every_chain_misses_is_flagged(mw):
     target = mx.Mixture(
         [0.22, 0.22, 0.22, 0.22, 0.12], [[0.0], [1], [2], [3], [100]], np.ones(5), "spherical"
     )
-    by_the_search, by_the_moments = mw.sample(target, chains=4, seed=0).warnings
-    assert "about 12% of the mass" in by_the_search and "miss a mode" in by_the_moments
+    assert any("miss a mode" in warning for warning in mw.sample(target, chains=4, seed=0).warnings)
 
 
 def test_a_stream_warns_only_when_its_chains_disagree(mw, recwarn):

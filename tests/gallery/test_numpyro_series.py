@@ -27,7 +27,7 @@ def test_seasonal_exponential_smoothing_with_a_forecast(fit_numpyro, random):
 
     shocks, seasons = random.normal(0, 0.3, 101), np.array([1, 0.2, -0.4, -0.8])
     y = np.resize(seasons, 101) + shocks + 0.4 * (shocks.cumsum() - shocks)
-    post = fit_numpyro(model, y[:100])
+    post = fit_numpyro(model, jnp.asarray(y[:100]))
     assert_recovers(post["gain"], 0.4, max_sd=0.15)
     assert_recovers(post["next"], y[100], max_sd=0.4)
 

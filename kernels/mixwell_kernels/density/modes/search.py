@@ -106,7 +106,7 @@ def weigh_modes(
                 log_known = log_mass_of_draws(density, known.draws, known.log_densities, known.scales)
             if all(_is_apart(density, peak, other) for _, other in weighed):
                 region = laplace(density, peak.point, known.scales)
-                ratio = math.exp(min(log_mass_within(density, region, random) - log_known, 100))
+                ratio = math.exp(min(log_mass_within(density, region, random) - log_known, 600))
                 if peak.reached or ratio > 1:  # a point on a slope counts only if it outweighs the draws
                     weighed.append((ratio, region))
         yield
@@ -114,7 +114,9 @@ def weigh_modes(
     modes = max(1, sum(ratio > _WORTH_A_WARNING * most for ratio, _ in weighed))
     missed = [(ratio, x) for ratio, x in weighed if x.holds(known.draws).mean() < _VISITED * min(ratio, 1)]
     total = sum(ratio for ratio, _ in missed)
-    if (share := total / (1 + total)) < _WORTH_A_WARNING:
+    # Draws in a negligible mode make the known mass seem far too small. Their peaks' masses are not affected.
+    visited = max(1, sum(ratio for ratio, x in weighed if all(x is not other for _, other in missed)))
+    if (share := total / (visited + total)) < _WORTH_A_WARNING:
         return Findings(modes)
     heaviest = max(missed, key=lambda pair: pair[0])[1]
     gaps = np.abs(heaviest.mean - np.median(known.draws, 0)) / known.scales
