@@ -134,6 +134,15 @@ def test_bits_do_not_depend_on_the_place_in_a_cohort(mw):
     assert_same_bits(run_small(mw, [targets[at] for at in order]), [wanted[at] for at in order])
 
 
+def test_bits_do_not_depend_on_where_launches_end(mw):
+    """In this model a compiler can give the first gradient of a launch code of its own."""
+    target = INTERCEPTS.with_data(**grouped_rows(32, 0.3))
+    whole, parts = (mw.create_chains(target, 4, seed=1).warmup(100) for _ in range(2))
+    for _ in range(99):
+        parts.step()
+    np.testing.assert_array_equal(parts.step().positions, whole.step(100).positions)
+
+
 def test_a_set_whose_chains_miss_a_mode_is_told_so(mw):
     def log_prob(m, y):
         return {"m": d.Normal(0, 20).log_prob(m), "y": d.Normal((m - 10) ** 2 / 10, 0.2).log_prob(y)}

@@ -58,6 +58,17 @@ MW_INLINE void keep(const SampleArgs& a, i64 row, const Point& point, const Samp
   if (Team::lane() == 0) reinterpret_cast<Sampler::Statistics*>(a.statistics)[row] = sampler.statistics(point);
 }
 
+// Inlined, a C++ compiler may give the first pass of the loop a copy of this, which rounds differently.
+#if MW_GPU
+MW_INLINE
+#else
+MW_NOINLINE
+#endif
+void evaluate(Density& density, Metric& metric, Point& point, bool wants_value) {
+  point.log_density = density.evaluate(point.position, point.gradient, wants_value);
+  metric.whiten(point.gradient);
+}
+
 MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampler& sampler) {
   const i64 set = SETS ? chain / a.set_size : 0;
   Metric metric{{}, a.directions + set * a.rank * DIM, a.stretches + set * a.rank, int(SETS ? a.set_ranks[set] : a.rank)};
@@ -79,8 +90,7 @@ MW_INLINE void run_chain(const SampleArgs& a, i64 chain, Density& density, Sampl
       since_check = 0;
     }
     const bool wants_value = done < 0 || sampler.wants_value();
-    z.point.log_density = density.evaluate(z.point.position, z.point.gradient, wants_value);
-    metric.whiten(z.point.gradient);
+    evaluate(density, metric, z.point, wants_value);
     if (done < 0 || sampler.absorb(z, uniforms)) {
       if (done >= 0) {
         const Outcome& outcome = sampler.outcome;

@@ -194,7 +194,7 @@ def mutated(seed):
     """Most changes swap a token for one of its kind, so that many programs get past the parser."""
     random = np.random.default_rng(seed)
     tokens = _TOKEN.findall(cases.path_of(random.choice(cases.PROGRAMS)).read_text())
-    for _ in range(random.integers(1, 3)):
+    for _ in range(1 + (random.random() < 0.2)):
         at, change = random.integers(len(tokens)), random.random()
         kind = next((x for x in (r"\d", r"[a-zA-Z]", r"[-+*/<>=!|&.%]") if re.match(x, tokens[at])), ".")
         alike = [x for x in [*tokens, "0", "1000", "0.5", "-", "'", ":", "\0", "é"] if re.match(kind, x)]
