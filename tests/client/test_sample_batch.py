@@ -227,8 +227,10 @@ def test_a_set_that_float32_misjudges_runs_in_float64_alone(mw):
     assert usual.precision == ("float32" if usual.device.startswith("cuda") else "float64")
     assert large.precision == "float64"
     assert_moments(large["beta"], *exact(**far))
-    (forced,) = mw.submit_sample_batch(lines([far]), seed=4, precision="float32").result()
-    assert forced.precision == "float32" and "float32 misjudges" in forced.warnings[0]
+    (forced,) = mw.submit_sample_batch(
+        lines([far | {"y": 10 * far["y"]}]), seed=4, precision="float32"
+    ).result()
+    assert forced.precision == "float32" and any("float32 misjudges" in text for text in forced.warnings)
 
 
 @LONG

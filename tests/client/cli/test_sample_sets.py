@@ -54,7 +54,7 @@ def test_one_sheet_of_a_workbook_is_chosen(run):
     with pd.ExcelWriter("sales.xlsx") as book:
         for name, store in ("May", STORES[0]), ("June", STORES[2]):
             TABLE[TABLE["Store"] == store].to_excel(book, sheet_name=name, index=False)
-    assert "choose one with --sheet" in run("sales.xlsx")[2]
+    assert "choose one with --sheet" in run("sales.xlsx")[0]
     summary = json.loads(run("sales.xlsx", "--sheet", "June", "--json")[1])["summary"]
     assert_exact([row["mean"] for row in summary.values()], TABLE[TABLE["Store"] == STORES[2]])
 

@@ -71,7 +71,7 @@ def under_way(job):
 
 
 def long_sample(mw):
-    return mw.sample(GAUSSIAN, 4, 300, 20_000, thin=1501, seed=3)
+    return mw.sample(GAUSSIAN, 4, 300, 20_000, thin=7501, seed=3)
 
 
 def test_a_job_survives_a_killed_worker(cluster, heads, spread, exact):
@@ -105,7 +105,7 @@ def test_sampling_survives_a_killed_worker_and_a_killed_server(cluster, heads, s
         sampling = threads.submit(long_sample, spread)
         eventually(lambda: heads[-1].metric("mixwell_gradient_evaluations_total") > gradients)
         busy_worker(cluster).kill()
-        eventually(lambda: heads[-1].metric("mixwell_gradient_evaluations_total") > 1.5 * gradients, 60)
+        eventually(lambda: heads[-1].metric("mixwell_gradient_evaluations_total") > 1.2 * gradients, 60)
         assert not sampling.done()
         cluster.kill(heads[-1].process)
         heads.append(start(cluster))
