@@ -198,11 +198,11 @@ def run_pymc(case: Case, count: int) -> Runs:
             began = time.perf_counter()
             trace = pm.sample_smc(draws, **options, compute_convergence_checks=False, random_seed=1)
             seconds.append(time.perf_counter() - began)
-    stages = [
-        np.hstack(list(chain)).astype(float) for chain in trace.sample_stats["log_marginal_likelihood"].values
-    ]
-    estimates = [each[np.isfinite(each)][-1] for each in stages]
-    return Runs("pm.sample_smc", (seconds[2] - seconds[1]) / count, np.array(estimates))
+    # Only a chain's last stage has a value. The array's shape depends on the chains' numbers of stages.
+    stages = np.hstack(list(trace.sample_stats["log_marginal_likelihood"].values.ravel())).astype(float)
+    estimates = stages[np.isfinite(stages)]
+    assert len(estimates) == count
+    return Runs("pm.sample_smc", (seconds[2] - seconds[1]) / count, estimates)
 
 
 def main() -> None:
