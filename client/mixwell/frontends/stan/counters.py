@@ -26,7 +26,9 @@ class CounterTables:
     first: Store  # the value of the loop's variable in its first iteration
 
     def assign(self, machine: Machine, counter: Ints) -> None:
-        turn = subscripts.Single(counter - subscripts.read(machine, self.first, "", ()) + 1)
+        first = subscripts.read(machine, self.first, "", ())
+        assert isinstance(first, np.ndarray)
+        turn = subscripts.Single(counter - first + 1)
         for name, table in self.tables.items():
             value = subscripts.read(machine, table, "", [turn])
             subscripts.assign(machine, machine.variables[name], "", (), value, add=False)
