@@ -25,6 +25,7 @@ _POOLED_DRAWS = 16_384  # enough for any estimate; a window with more is thinned
 _POOLED_ELEMENTS = 1 << 26  # bounds their memory where there are very many parameters
 _COSTLY_INSTRUCTIONS = 2000  # of a gradient
 _WALL_SHARE = 0.02  # of a usual chain's transitions
+_HALVING_SHARES, _MOST_CAUTION = (0.11, 0.16), 0.25  # between these, steps shrink by up to this much
 EARLY_DEPTH = 6  # with a poor metric, long trajectories cost much and teach little
 
 
@@ -128,6 +129,8 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
         else:
             # The median is far less noisy than one chain's figure, but a chain in a tight spot needs its own.
             state.step_sizes, state.warmed_up = torch.minimum(tuned.median(), 2 * tuned), True
+            if halvings:
+                state.step_sizes = state.step_sizes * step_caution(kept.statistics[..., -1].flatten())
     if windows:
         chains.choose_precision(SAMPLING_TOLERANCE, every_chain=True)
     if len(windows) > 1 and state.sampler.searches_for_modes:
@@ -154,6 +157,17 @@ def _standardizing_windows(chains: Chains, windows: list[Window]) -> set[int]:
 def _meets_walls(step_halvings: torch.Tensor, limit: int) -> bool:
     """No halving smooths a jump in the density or an edge of its support, and a try is hundreds of steps."""
     return bool((step_halvings == limit).double().mean(1).median() > _WALL_SHARE)
+
+
+def step_caution(step_halvings: torch.Tensor) -> torch.Tensor:
+    """A factor for the tuned step size, from the transitions along the last axis.
+
+    Where some region needs halved steps, trajectories in it end early and chains stick there. Shorter steps
+    reduce that, at no cost in effective draws for each gradient. While the step size is being tuned, even a
+    normal target has halvings in up to a tenth of its transitions.
+    """
+    (low, high), share = _HALVING_SHARES, (step_halvings > 0).double().mean(-1, keepdim=True)
+    return 1 - _MOST_CAUTION * ((share - low) / (high - low)).clamp(0, 1)
 
 
 def _initial_step_size(chains: Chains) -> float:

@@ -7,7 +7,7 @@ import torch
 from mixwell_kernels.density.fused.density import FusedDensity
 from mixwell_kernels.mcmc.adaptation.funnels import fit_change
 from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metrics
-from mixwell_kernels.mcmc.adaptation.windowed import EARLY_DEPTH, schedule
+from mixwell_kernels.mcmc.adaptation.windowed import EARLY_DEPTH, schedule, step_caution
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.sets.cohort import Cohort
 from mixwell_kernels.mcmc.state import new_tuners, tuned_step_sizes
@@ -46,6 +46,9 @@ def warm_up(cohort: Cohort) -> None:
         medians = tuned.median(1, keepdim=True).values
         if window.learns == "step":
             cohort.step_sizes, cohort.warmed_up = torch.minimum(medians, 2 * tuned), True
+            if sampler.halving_limit:
+                assert trace.statistics is not None
+                cohort.step_sizes *= step_caution(cohort.padded(trace.statistics[..., -1]).flatten(1))
             continue
         draws = cohort.padded(trace.draws)
         gradients = cohort.metric.unwhiten(cohort.padded(trace.gradients).flatten(0, 1)).view_as(draws)
