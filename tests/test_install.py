@@ -45,7 +45,7 @@ def assert_the_examples_run(folder, commands, address):
 def test_the_whole_project_installs_and_runs_its_demo_and_examples(tmp_path, source):
     if source == "wheel":
         run(tmp_path, sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
-    project = next(tmp_path.glob("*.whl")).as_uri() if source == "wheel" else f"git+file://{ROOT}"
+    project = next(tmp_path.glob("*.whl")).as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     commands = installed(
         tmp_path, f"torch=={version('torch').partition('+')[0]}", f"mixwell[pymc] @ {project}"
     )
