@@ -12,11 +12,32 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import mixwell as mx
+from mixwell.wire.retries import Retries
 from tests.server.restarts import restartable
 from tests.server.workloads import SCRIPTS, Client, regressions, sample_results
 from tests.serving import eventually
 
 
+@pytest.fixture
+def no_call_is_given_up(monkeypatch):
+    """A call that was open at the last two kills looks like their cause, and its client would give it up.
+
+    Whether there is such a call is chance. Here it is held back as usual, and then sent again.
+    test_fatal_calls.py tests the giving up.
+    """
+
+    def watch(self, watch_and_judge=Retries._watch_without_the_call):
+        try:
+            return watch_and_judge(self)
+        except mx.MixwellError as error:
+            assert error.code == "ABORTED"
+            return True
+
+    monkeypatch.setattr(Retries, "_watch_without_the_call", watch)
+
+
+@pytest.mark.usefixtures("no_call_is_given_up")
 @pytest.mark.parametrize("kills", [3, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3600)])])
 def test_kills_lose_nothing_and_change_no_bit(real_device, kills):
     moments, stop = random.Random(kills), threading.Event()
@@ -39,7 +60,7 @@ def test_kills_lose_nothing_and_change_no_bit(real_device, kills):
             return any(run.done() for run in runs)
 
         def await_load():
-            """Briefly: clients hold back calls that were lost twice, and blame them if the kills stop."""
+            """Briefly: clients hold back calls that were lost twice."""
             end = time.monotonic() + 1
             while server.metric("mixwell_open_calls") < len(SCRIPTS) / 2 and time.monotonic() < end:
                 time.sleep(0.05)
