@@ -104,15 +104,23 @@ def _median_gaps(stack: Stack) -> tuple[Table, Table]:
     """The median gap, or NaN, and the number of gaps, over rows evenly spaced by weight. Nothing rounds."""
     rows = GAP_ROWS if stack.weights is not None else min(GAP_ROWS, max(2, int(stack.lengths.max())))
     # An irrational offset keeps places off the borders between rows, where rounding would decide.
-    places = (np.arange(rows) + math.sqrt(0.2)) / rows * stack.lengths[:, None]
-    picked = places.astype(np.int64)
-    if stack.weights is not None:
-        for index, weights in enumerate(np.split(stack.weights.cpu().numpy(), stack.firsts[1:])):
-            picked[index] = np.searchsorted(weights.cumsum(), places[index], side="right")
-    picked += stack.firsts[:, None]
-    ordered = stack.values[torch.from_numpy(picked).to(stack.device)].mT.contiguous().sort().values
+    fractions = (np.arange(rows) + math.sqrt(0.2)) / rows
+    if stack.weights is None:
+        lengths = torch.from_numpy(stack.lengths[:, None]).to(stack.device)
+        picked = (torch.from_numpy(fractions).to(stack.device) * lengths).long()
+    else:
+        own_weights = np.split(stack.weights.cpu().numpy(), stack.firsts[1:])
+        found = [np.searchsorted(each.cumsum(), fractions * len(each), side="right") for each in own_weights]
+        picked = torch.from_numpy(np.stack(found)).to(stack.device)
+    picked += torch.from_numpy(stack.firsts[:, None]).to(stack.device)
+    ordered = _sorted(stack.values[picked].mT.contiguous())
     gaps = ordered.double().diff()
     counts = (gaps > 0).sum(2)
     middle = (counts[..., None] - 1).clamp(min=0) // 2
-    middles = gaps.where(gaps > 0, math.nan).sort().values.gather(2, middle)
+    middles = _sorted(gaps.where(gaps > 0, math.nan)).gather(2, middle)
     return middles[..., 0].cpu().numpy(), counts.double().cpu().numpy()
+
+
+def _sorted(values: torch.Tensor) -> torch.Tensor:
+    """Along the last axis, with NaN last. On the CPU, NumPy's sort is many times as quick as torch's."""
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values

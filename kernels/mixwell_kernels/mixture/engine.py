@@ -15,14 +15,16 @@ from mixwell_kernels.mixture.layout import Control, Records, Status
 from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.sweeps import Sweep, plan_sweeps
 from mixwell_kernels.mixture.tiling import tiling_for
-from mixwell_kernels.runtime import Program, backend_for, ceil_div
+from mixwell_kernels.runtime import Launch, Program, backend_for, ceil_div
+from mixwell_kernels.runtime.cpu_loop import CpuLoop, Stage
 
 # Called between launches with the rows read since the last call. It raises if the caller has cancelled.
 Watch = Callable[[int], None]
 
 _LONGEST_BURST = 16  # iterations launched before the host reads their progress
-_BURST_WORK = 2e11  # instructions
+_BURST_WORK = {True: 2e11, False: 2e9}  # instructions, by whether the device is a GPU
 _CPU_BLOCK_WORK = 1 << 16  # numbers that make it worth waking another core
+_SMALL_FIT_WORK = 4e6  # instructions in an iteration that a second core would not speed up
 _OPTIONAL_TENSORS = dict.fromkeys(("row_weights", "partials", "log_densities", "labels", "probabilities"))
 _WORK_MATRIX_BYTES = 40 << 10
 _ONLY_SET = np.zeros(1, np.int64)
@@ -117,50 +119,82 @@ class Engine:
 
     def run(self) -> None:
         """Iterate until every fit ends."""
-        burst = 1
+        burst, active = 1, np.arange(len(self._sets))
         while True:
-            for _ in range(burst):
-                self.accumulate()
-                self.update(self.statistics)
+            if burst > 1 and not self._backend.gpu:
+                self._cpu_loop = self._cpu_loop or self._loop_over_fits()
+                self._cpu_loop(active, burst)
+            else:
+                for _ in range(burst):
+                    self.accumulate()
+                    self.update(self.statistics)
             self.read_progress()
-            active = self.progress[:, Control.STATUS] <= Status.CLOSING
-            if not active.any():
-                if not self.promote_to_float64():
-                    return
+            active = np.flatnonzero(self.progress[:, Control.STATUS] <= Status.CLOSING)
+            if len(active):
+                burst = min(2 * burst, self._longest_burst(active))
+            elif self.promote_to_float64():
                 burst = 1
-            elif self._backend.gpu and not self.stack.streamed:
-                work = float(self.stack.lengths[self._sets[active]].sum()) * self.shape.row_cost
-                left = self.rule.max_iter - self.progress[active, Control.ITERATION].min() + self.rule.closes
-                burst = max(1, int(min(_LONGEST_BURST, 2 * burst, left, _BURST_WORK // work)))
+            else:
+                return
+
+    def _longest_burst(self, active: Indices) -> int:
+        backend, lengths = self._backend, self.stack.lengths[self._sets[active]]
+        if self.stack.streamed:
+            return 1
+        if not backend.gpu:
+            # A burst gives each fit one core. The two sweeps of incomplete data share their partial sums.
+            is_small = lengths.max() * self.shape.row_cost <= _SMALL_FIT_WORK
+            fills_cores = lengths.max() * backend.processors <= lengths.sum()
+            if self.stack.most_missing or not (is_small or fills_cores):
+                return 1
+        work = float(lengths.sum()) * self.shape.row_cost
+        left = self.rule.max_iter - self.progress[active, Control.ITERATION].min() + self.rule.closes
+        return max(1, int(min(_LONGEST_BURST, left, _BURST_WORK[backend.gpu] // work)))
+
+    def _loop_over_fits(self) -> CpuLoop:
+        ((_, (sweep,)),), (fits, size) = self.sweeps, self.statistics.shape
+        rows = self._bind(sweep, self.stack.values, row_weights=self.stack.weights, partials=self._partials)
+        arguments = self._update_arguments | {"statistics": self.statistics, "stretch": self.shape.components}
+        updates = [kernel.bind(fits, *self._update_grid[1:], **arguments) for kernel in self._updates]
+        one_each = np.arange(fits + 1)
+        stages = [Stage(launch, one_each) for launch in (self._bind_merge(sweep, size, add=False), *updates)]
+        return CpuLoop(self._backend, [Stage(rows, sweep.chunks.firsts.numpy()), *stages])
 
     def accumulate(self) -> None:
         """Sum the statistics of all rows under the present parameters."""
-        fits, size = self.statistics.shape
         add = False
         for segment, sweeps in self.sweeps:
             x, row_weights = self.stack.on_device(segment)
             for sweep in sweeps:
                 self.launch(sweep, x, row_weights=row_weights, partials=self._partials)
-                width = 32 if self._backend.gpu else ceil_div(_CPU_BLOCK_WORK * fits, sweep.blocks)
-                self._merge(
-                    ceil_div(fits * size, width),
-                    128 if self._backend.gpu else 1,
-                    partials=self._partials,
-                    first_chunks=sweep.chunks.firsts,
-                    controls=self._controls,
-                    statistics=self.statistics,
-                    fits=fits,
-                    size=size,
-                    width=width,
-                    add=add,
-                )
+                width = 32 if self._backend.gpu else ceil_div(_CPU_BLOCK_WORK * len(self._sets), sweep.blocks)
+                self._bind_merge(sweep, width, add)()
                 add = True
             if self.stack.streamed:
                 self._on_progress(0)
 
+    def _bind_merge(self, sweep: Sweep, width: int, add: bool) -> Launch:
+        fits, size = self.statistics.shape
+        return self._merge.bind(
+            ceil_div(fits * size, width),
+            128 if self._backend.gpu else 1,
+            partials=self._partials,
+            first_chunks=sweep.chunks.firsts,
+            controls=self._controls,
+            statistics=self.statistics,
+            fits=fits,
+            size=size,
+            width=width,
+            add=add,
+        )
+
     def launch(self, sweep: Sweep, x: torch.Tensor, **tensors: torch.Tensor | None) -> None:
+        self._bind(sweep, x, **tensors)()
+
+    def _bind(self, sweep: Sweep, x: torch.Tensor, **tensors: torch.Tensor | None) -> Launch:
         arguments = self._model_arguments | _OPTIONAL_TENSORS | tensors
-        sweep.kernel(sweep.blocks, sweep.threads, sweep.shared, x=x, chunks=sweep.chunks.table, **arguments)
+        grid = sweep.blocks, sweep.threads, sweep.shared
+        return sweep.kernel.bind(*grid, x=x, chunks=sweep.chunks.table, **arguments)
 
     def update(self, statistics: torch.Tensor | None) -> None:
         """The M-step and the test of convergence. Without statistics, take the records as they stand."""
@@ -228,5 +262,7 @@ class Engine:
             "fits": fits,
             "type": COVARIANCE_TYPES.index(shape.covariance_type),
             "shared_work": shared_work,
+            "stretch": ceil_div(fits * shape.components, teams),
         }
+        self._cpu_loop: CpuLoop | None = None
         self.update(None)

@@ -46,7 +46,7 @@ def tiling_for(backend: Backend, shape: Shape, stored: torch.dtype, real: torch.
         return gpu_tiling(shape, stored, real, backend.shared_limit, backend.processors)
     block = 2 if shape.diagonal or shape.dim <= 2 else 4
     columns = round_up(shape.dim, block)
-    shared = (3 * columns + shape.components) * (_CPU_TILE * real.itemsize + 64)
+    shared = (2 * columns + shape.components) * (_CPU_TILE * real.itemsize + 64)
     program = Program.of(
         "mixture/vectors.cpp", stored=stored, real=real, DIAGONAL=shape.diagonal, TILE=_CPU_TILE, BLOCK=block
     )

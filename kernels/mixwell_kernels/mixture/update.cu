@@ -18,7 +18,8 @@ struct MergeArgs {
 // A block takes `width` neighbouring statistics, of one fit or several. On the GPU each of its warps
 // adds a fixed share of the chunks.
 MW_KERNEL(merge, MergeArgs, 128) {
-  constexpr int LANES = MW_GPU ? 32 : 1, SHARES = MW_GPU ? 4 : 1;
+#if MW_GPU
+  constexpr int LANES = 32, SHARES = 4;
   const int lane = mw::thread_index() % LANES, share = mw::thread_index() / LANES;
   for (i64 i = lane; i < a.width; i += LANES) {
     const i64 entry = mw::block_index() * a.width + i, fit = entry / a.size;
@@ -29,16 +30,28 @@ MW_KERNEL(merge, MergeArgs, 128) {
       for (i64 chunk = a.first_chunks[fit] + share; chunk < a.first_chunks[fit + 1]; chunk += SHARES)
         sum += a.partials[chunk * a.size + entry % a.size];
     }
-#if MW_GPU
     __shared__ double sums[SHARES][LANES];
     sums[share][lane] = sum;
     __syncthreads();
     if (share == 0)
       for (int other = 1; other < SHARES; ++other) sum += sums[other][lane];
     __syncthreads();
-#endif
     if (active && share == 0) a.statistics[entry] = a.add ? a.statistics[entry] + sum : sum;
   }
+#else
+  const i64 size = a.size, begin = mw::block_index() * a.width, end = mw::min(begin + a.width, a.fits * size);
+  for (i64 fit = begin / size; fit * size < end; ++fit) {
+    if (!a.controls[fit].active()) continue;
+    const i64 low = mw::max<i64>(begin - fit * size, 0), high = mw::min(end - fit * size, size);
+    double* sums = a.statistics + fit * size;
+    if (!a.add)
+      for (i64 i = low; i < high; ++i) sums[i] = 0;
+    for (i64 chunk = a.first_chunks[fit]; chunk < a.first_chunks[fit + 1]; ++chunk) {
+      const double* partial = a.partials + chunk * size;
+      for (i64 i = low; i < high; ++i) sums[i] += partial[i];
+    }
+  }
+#endif
 }
 
 struct UpdateArgs {
@@ -62,6 +75,7 @@ struct UpdateArgs {
   i64 panel_size;
   i64 panel_stride;
   i64 shared_work;              // whether shared memory has a matrix for each team
+  i64 stretch;                  // the components of one CPU block
   i64 closes;
   i64 accelerated;
   i64 max_iter;
@@ -311,7 +325,7 @@ MW_INLINE void advance_component(const UpdateArgs& a, i64 index) {
 
 // A GPU team has one component. A CPU block has a stretch of them, so small fits stay on one core.
 template <class Visit> MW_INLINE void own_components(const UpdateArgs& a, Visit visit) {
-  const i64 total = a.fits * a.components, each = MW_GPU ? 1 : (total + Team::count() - 1) / Team::count();
+  const i64 total = a.fits * a.components, each = MW_GPU ? 1 : a.stretch;
   for (i64 i = 0; i < each && Team::index() * each + i < total; ++i) visit(Team::index() * each + i);
 }
 

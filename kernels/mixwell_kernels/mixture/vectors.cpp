@@ -1,54 +1,44 @@
 // The CPU's sweep. It transposes a tile of rows, so that every vector instruction works across
 // rows whatever the model's shape. A component's parameters are one panel of tile_densities.cuh.
 // Loops take BLOCK columns by two vectors, which keeps their sums in registers.
+#include "mixture/lanes.cuh"
 #include "mixture/sweep.cuh"
 
 namespace mixture {
 
-#if defined(__AVX512F__)
-constexpr int VECTOR_BYTES = 64;
-#elif defined(__AVX__)
-constexpr int VECTOR_BYTES = 32;
-#else
-constexpr int VECTOR_BYTES = 16;
-#endif
-typedef real Vector __attribute__((vector_size(VECTOR_BYTES)));
-constexpr int LANES = VECTOR_BYTES / sizeof(real);
 constexpr int PITCH = TILE + 64 / sizeof(real), VECTOR_PITCH = PITCH / LANES;
+// Columns whose products with a block fit in the registers: AVX-512 has 32, and narrower vectors have 16.
+constexpr int STRIP = VECTOR_BYTES == 64 ? BLOCK : 2;
 // Smaller responsibilities count as zero: subnormal numbers are slow.
 constexpr real LEAST_LOG_SHARE = sizeof(real) == 4 ? -50 : -300;
 
-template <int BYTES> MW_INLINE real lane_sum(const real* lanes) {
-  if constexpr (BYTES == 2 * sizeof(real)) {
-    return lanes[0] + lanes[1];
-  } else {
-    typedef real Half __attribute__((vector_size(BYTES / 2)));
-    Half folded = reinterpret_cast<const Half*>(lanes)[0] + reinterpret_cast<const Half*>(lanes)[1];
-    return lane_sum<BYTES / 2>(reinterpret_cast<const real*>(&folded));
-  }
-}
-MW_INLINE double total(Vector sums) { return lane_sum<VECTOR_BYTES>(reinterpret_cast<const real*>(&sums)); }
-
+// Methods copy the members that their loops use, which the compiler would else read again after each store.
 struct Tile {
   int dim, columns, components;  // columns is dim, rounded up to whole blocks
   int vectors;                   // in use, always even
-  Vector *x, *offsets, *weighted, *terms;
+  Vector *x, *offsets, *terms;
 
   MW_INLINE Tile(int dim, int components)
       : dim(dim), columns((dim + BLOCK - 1) / BLOCK * BLOCK), components(components) {
     x = mw::shared_memory<Vector>();
     offsets = x + columns * VECTOR_PITCH;
-    weighted = offsets + columns * VECTOR_PITCH;
-    terms = weighted + columns * VECTOR_PITCH;
-    for (int i = dim * VECTOR_PITCH; i < columns * VECTOR_PITCH; ++i)
-      x[i] = offsets[i] = weighted[i] = Vector{};
+    terms = offsets + columns * VECTOR_PITCH;
+    for (int i = dim * VECTOR_PITCH; i < columns * VECTOR_PITCH; ++i) x[i] = Vector{};
   }
 
   // Rows past the end repeat the first, and get no weight.
-  MW_INLINE void load(const stored* from, int rows) {
+  MW_NOINLINE void load(const stored* from, int rows) {
     vectors = (rows + 2 * LANES - 1) / (2 * LANES) * 2;
+    Vector* const x = this->x;
+    const int dim = this->dim, whole = rows / LANES, together = dim / SIDE * SIDE;
+    for (int v = 0; v < whole; ++v) {
+      const stored* first = from + v * LANES * dim;
+      for (int j = 0; j < together; j += SIDE) load_columns(first + j, dim, x + j * VECTOR_PITCH + v, VECTOR_PITCH);
+      for (int j = together; j < dim; ++j)
+        x[j * VECTOR_PITCH + v] = vector_of([&](int lane) { return real(first[lane * dim + j]); });
+    }
     real* cells = reinterpret_cast<real*>(x);
-    for (int row = 0; row < vectors * LANES; ++row)
+    for (int row = whole * LANES; row < vectors * LANES; ++row)
       for (int j = 0; j < dim; ++j) cells[j * PITCH + row] = real(from[(row < rows ? row * dim : 0) + j]);
   }
 
@@ -69,7 +59,7 @@ struct Tile {
     }
   }
 
-  MW_INLINE void dense_terms(const real* panel, Vector* out) const {
+  MW_NOINLINE void dense_terms(const real* panel, Vector* out) const {
     const real *centre = panel + columns * columns, *bias = centre + columns, peak = bias[columns];
     for (int v = 0; v < vectors; v += 2) {
       Vector squares[2] = {};
@@ -92,7 +82,7 @@ struct Tile {
   }
 
   // Turns the log terms into weighted responsibilities, and returns the tile's log-likelihood.
-  MW_INLINE double normalise(const double* row_weights, int rows) {
+  MW_NOINLINE double normalise(const double* row_weights, int rows) {
     alignas(64) real largest[TILE], sums[TILE], scales[TILE];
     real* cells = reinterpret_cast<real*>(terms);
     const int padded = vectors * LANES;
@@ -112,13 +102,16 @@ struct Tile {
         sums[row] += shares[row] = share * real(shares[row] != LEAST_LOG_SHARE);
       }
     }
-    double log_likelihood = 0;
+    alignas(64) double weights[TILE];
+    for (int row = 0; row < rows; ++row) weights[row] = row_weights ? row_weights[row] : 1.0;
+    for (int row = rows; row < padded; ++row) weights[row] = 0;
     MW_SIMD()
     for (int row = 0; row < padded; ++row) largest[row] += mw::log(sums[row]);
+    double log_likelihood = 0;
+    MW_SIMD(reduction(+ : log_likelihood))
     for (int row = 0; row < padded; ++row) {
-      double weight = row >= rows ? 0.0 : row_weights ? row_weights[row] : 1.0;
-      log_likelihood += weight * double(largest[row]);
-      scales[row] = real(weight) / sums[row];
+      log_likelihood += weights[row] * double(largest[row]);
+      scales[row] = real(weights[row]) / sums[row];
     }
     for (int k = 0; k < components; ++k)
       for (int v = 0; v < vectors; ++v)
@@ -127,44 +120,58 @@ struct Tile {
   }
 
   // `partial` starts at this component's count.
-  MW_INLINE void add_moments(const Vector* shares, const double* centre, double* partial) {
+  MW_NOINLINE void add_moments(const Vector* shares, const double* centre, double* partial, bool covariance) {
     const Moments moments{dim, DIAGONAL};
-    Vector count = {};
-    for (int v = 0; v < vectors; ++v) count += shares[v];
-    double added = total(count);
+    const Vector* const x = this->x;
+    Vector* const offsets = this->offsets;
+    const int vectors = this->vectors;
+    Vector counts[2] = {};
+    for (int v = 0; v < vectors; v += 2) counts[0] += shares[v], counts[1] += shares[v + 1];
+    const double added = totals<1>({counts[0] + counts[1]})[0];
     if (added == 0) return;
     partial[0] += added;
-    for (int i = 0; i < dim; ++i) {
-      Vector first[2] = {}, second[2] = {};
-      const real middle = real(centre[i]);
-      for (int v = 0; v < vectors; v += 2) {
-        for (int r = 0; r < 2; ++r) {
-          int at = i * VECTOR_PITCH + v + r;
-          Vector offset = x[at] - middle, product = shares[v + r] * offset;
-          first[r] += product;
-          if (DIAGONAL) second[r] += product * offset;
-          else offsets[at] = offset, weighted[at] = product;
-        }
-      }
-      partial[moments.first(i) * components] += total(first[0] + first[1]);
-      if (DIAGONAL) partial[moments.second(i, i) * components] += total(second[0] + second[1]);
-    }
-    if (DIAGONAL) return;
     for (int down = 0; down < dim; down += BLOCK) {
-      for (int across = 0; across < mw::min(down + BLOCK, dim); across += 2) {
-        Vector sums[BLOCK][2] = {};
-        for (int v = 0; v < vectors; ++v)
-          for (int i = 0; i < BLOCK; ++i)
-            for (int j = 0; j < 2; ++j)
-              sums[i][j] +=
-                  weighted[(down + i) * VECTOR_PITCH + v] * offsets[(across + j) * VECTOR_PITCH + v];
-        MW_PRAGMA(GCC unroll 8)
-        for (int entry = 0; entry < 2 * BLOCK; ++entry) {
-          int i = down + entry / 2, j = across + entry % 2;
-          if (j <= i && i < dim)
-            partial[moments.second(i, j) * components] += total(sums[entry / 2][entry % 2]);
+      Vector sums[(1 + DIAGONAL) * BLOCK] = {};  // the block's first moments, then its second ones
+      real middle[BLOCK];
+      for (int i = 0; i < BLOCK; ++i) middle[i] = down + i < dim ? real(centre[down + i]) : 0;
+      for (int v = 0; v < vectors; ++v) {
+        const Vector share = shares[v];
+        for (int i = 0; i < BLOCK; ++i) {
+          const int at = (down + i) * VECTOR_PITCH + v;
+          const Vector offset = x[at] - middle[i], product = share * offset;
+          sums[i] += product;
+          if constexpr (DIAGONAL) sums[BLOCK + i] += product * offset;
+          else offsets[at] = offset;
         }
       }
+      const auto found = totals(sums);
+      for (int i = 0; i < BLOCK && down + i < dim; ++i) {
+        partial[moments.first(down + i) * components] += found[i];
+        if (DIAGONAL) partial[moments.second(down + i, down + i) * components] += found[BLOCK + i];
+      }
+      if (DIAGONAL || !covariance) continue;
+      for (int across = 0; across < down; across += BLOCK)
+        for (int i = 0; i < BLOCK && down + i < dim; i += STRIP) add_products<STRIP, false>(shares, down + i, across, partial);
+      add_products<BLOCK, true>(shares, down, down, partial);
+    }
+  }
+
+  // The second moments of HEIGHT columns with a block of columns, which may be themselves.
+  template <int HEIGHT, bool ITSELF>
+  MW_INLINE void add_products(const Vector* shares, int down, int across, double* partial) {
+    const Vector *left = offsets + down * VECTOR_PITCH, *right = offsets + across * VECTOR_PITCH;
+    Vector sums[HEIGHT * BLOCK] = {};
+    for (int v = 0; v < vectors; ++v) {
+      for (int i = 0; i < HEIGHT; ++i) {
+        const Vector weighted = shares[v] * left[i * VECTOR_PITCH + v];
+        for (int j = 0; j < (ITSELF ? i + 1 : BLOCK); ++j)
+          sums[i * BLOCK + j] += weighted * right[j * VECTOR_PITCH + v];
+      }
+    }
+    const auto found = totals(sums);
+    for (int i = 0; i < HEIGHT && down + i < dim; ++i) {
+      double* row = partial + Moments{dim, DIAGONAL}.second(down + i, across) * components;
+      for (int j = 0; j < (ITSELF ? i + 1 : BLOCK); ++j) row[j * components] += found[i * BLOCK + j];
     }
   }
 };
@@ -182,6 +189,8 @@ MW_KERNEL(sweep, SweepArgs, 1) {
   if (partial)
     for (int i = 0; i <= statistics; ++i) partial[i] = 0;
 
+  // Nothing reads the second moments of a step of k-means, or of a closing sweep.
+  const bool covariance = control.iteration >= -1 && control.status != CLOSING;
   Tile tile(dim, components);
   for (i64 done = 0; done < chunk.rows; done += TILE) {
     const i64 first_row = chunk.first_row + done;
@@ -201,7 +210,7 @@ MW_KERNEL(sweep, SweepArgs, 1) {
     partial[statistics] += tile.normalise(a.row_weights ? a.row_weights + first_row : nullptr, rows);
     for (int k = 0; k < components; ++k) {
       Component<const double> component(a.records, chunk.fit * components + k, dim, DIAGONAL);
-      tile.add_moments(tile.terms + k * VECTOR_PITCH, component.centre(), partial + k);
+      tile.add_moments(tile.terms + k * VECTOR_PITCH, component.centre(), partial + k, covariance);
     }
   }
 }

@@ -64,6 +64,7 @@ class CpuKernel(Kernel):
             _fill(library, blas.SYMBOL, blas.addresses())
         self._function = library[name]
         self._function.argtypes, self._function.restype = [ctypes.c_char_p, ctypes.c_void_p], None
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value
 
     def _launch(self, blocks: int, threads: int, shared: int, packed: bytes) -> None:
         with blas.ONE_THREAD if self._uses_blas else _NO_LIMIT:

@@ -8,10 +8,12 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 from mixwell_kernels import InputError
+from mixwell_kernels.mixture import engine
 from mixwell_kernels.mixture import rows as rows_module
 from mixwell_kernels.mixture.fitting import fit, fit_batch
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rows import Rows
+from mixwell_kernels.runtime.cpu_loop import CpuLoop
 from tests.mixtures import TYPES, assert_same_mixture, log_terms, random_mixture, rows_from
 
 
@@ -214,6 +216,22 @@ def test_a_fit_has_the_same_bits_in_any_batch(real_device):
     assert not same_bits(
         together[0], fit(sets[0], FitOptions((4,), n_init=4, max_iter=60, seed=4), real_device)
     )
+
+
+@pytest.mark.parametrize("kind", ["full", "diag"])
+def test_bursts_on_the_cpu_have_the_bits_of_single_launches(monkeypatch, kind):
+    generator = torch.Generator().manual_seed(0)
+    sets = [Rows.of(torch.rand(rows, 3, generator=generator)) for rows in (301, 25_000, 57, 24_000)]
+    sets[2].values[:, 2] = sets[2].values[:, 0]  # a full covariance goes on in float64
+    sets[0] = Rows.of(sets[0].values, torch.rand(301, generator=generator))
+    options, bursts, call = FitOptions((4,), (kind,), n_init=4, max_iter=40), [], CpuLoop.__call__
+    monkeypatch.setattr(CpuLoop, "__call__", lambda *given: (bursts.append(given[2]), call(*given)))
+    looped = fit_batch(sets, options, torch.device("cpu"))
+    assert max(bursts) > 4
+    bursts.clear()
+    monkeypatch.setattr(engine, "_LONGEST_BURST", 1)
+    assert all(map(same_bits, looped, fit_batch(sets, options, torch.device("cpu"))))
+    assert not bursts
 
 
 @pytest.mark.parametrize(

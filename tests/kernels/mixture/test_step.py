@@ -8,6 +8,8 @@ from mixwell_kernels.mixture import rows as rows_module
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_kernels.mixture.scoring import score
 from mixwell_kernels.mixture.step import update
+from mixwell_kernels.runtime import cxx, devices
+from mixwell_kernels.runtime.cpu import CpuBackend
 from tests.mixtures import (
     TYPES,
     assert_same_mixture,
@@ -63,6 +65,16 @@ def test_each_covariance_type_matches_the_reference(device, dtype, kind):
 )
 def test_awkward_shapes_match_the_reference(device, rows, dim, components, kind, dtype):
     check_update(device, rows, dim, components, kind, dtype)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize(("dim", "kind"), [(2, "full"), (11, "full"), (7, "diag")])
+def test_every_width_of_cpu_vectors_matches_the_reference(monkeypatch, vector_bytes, dim, kind, dtype):
+    backend, flags = CpuBackend(), [*cxx.FLAGS, f"-DMW_VECTOR_BYTES={vector_bytes}"]
+    backend.compile = lambda program: cxx.compile_library(program, flags)
+    monkeypatch.setitem(devices.backends, backend.device, backend)
+    check_update(backend.device, 1031, dim, 3, kind, dtype)
 
 
 @pytest.mark.long
