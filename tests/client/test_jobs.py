@@ -79,6 +79,15 @@ def test_a_fit_from_a_batch_can_go_on_like_any_other(mw):
     np.testing.assert_array_equal(mw.gmm(entry.id).means, entry.means)
 
 
+def test_data_sets_that_share_an_upload_keep_their_own_rows(mw):
+    """They end anywhere in its chunks, and some are not contiguous."""
+    random = np.random.default_rng(0)
+    sets = [random.normal(at, 1, (rows, 3)) for at, rows in enumerate((50_001, 7, 90_000, 1000, 30_011))]
+    sets[2], sets[3] = np.asfortranarray(sets[2]), sets[3][::2]
+    for fit, x in zip(mw.submit_gmm_batch(sets, 1).result(), sets, strict=True):
+        np.testing.assert_allclose(fit.means[0], x.mean(0), atol=1e-10)
+
+
 def test_results_span_pages_in_order(mw):
     sets = np.random.default_rng(0).normal(size=(3000, 12, 8)) + np.arange(3000)[:, None, None]
     results = mw.submit_gmm_batch(sets, 1).result()

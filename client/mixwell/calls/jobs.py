@@ -300,4 +300,4 @@ class _Packer:
 
     def _close(self, key: tuple[Any, ...]) -> None:
         table = self._open.pop(key)
-        self._tables[table.index] = self._send("datasets", np.concatenate(table.parts))
+        self._tables[table.index] = self._send.concatenated("datasets", table.parts)

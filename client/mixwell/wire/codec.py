@@ -77,12 +77,22 @@ def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def frame_chunks(array: NDArray[Any]) -> Iterator[bytes]:
-    """Serialised chunk messages. Framing them by hand copies each byte once, where protobuf copies thrice."""
-    content = bytes_of(array)
-    for start in range(0, len(content), CHUNK_BYTES):
-        chunk = content[start : start + CHUNK_BYTES]
-        yield b"".join((_prefix(_CHUNK_FIELD, len(chunk)), chunk.data))
+def frame_chunks(*arrays: NDArray[Any]) -> Iterator[bytes]:
+    """Serialised chunk messages of the arrays' bytes, end to end.
+
+    Framing them by hand copies each byte once, where protobuf copies thrice.
+    """
+    pieces, size = list[memoryview](), 0
+    for array in arrays:
+        rest = bytes_of(array).data
+        while rest:
+            pieces.append(rest[: CHUNK_BYTES - size])
+            rest, size = rest[len(pieces[-1]) :], size + len(pieces[-1])
+            if size == CHUNK_BYTES:
+                yield b"".join((_prefix(_CHUNK_FIELD, size), *pieces))
+                pieces, size = [], 0
+    if size:
+        yield b"".join((_prefix(_CHUNK_FIELD, size), *pieces))
 
 
 def unframe_chunk(serialised: bytes) -> NDArray[np.uint8] | None:

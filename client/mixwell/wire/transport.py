@@ -7,7 +7,7 @@ import os
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -211,13 +211,16 @@ class Transport:
     def arrays(self, tensors: Iterable[tensor_pb2.NamedTensor]) -> dict[str, NDArray[Any]]:
         return {entry.name: self.array(entry.tensor) for entry in tensors}
 
-    def upload(self, array: NDArray[Any], temporary: bool) -> data_pb2.Data:
-        header = data_pb2.UploadHeader(dtype=codec.WIRE_TYPES[array.dtype], shape=array.shape)
+    def upload(self, array: NDArray[Any], *more_rows: NDArray[Any], temporary: bool) -> data_pb2.Data:
+        """`more_rows` have the dtype and the other axes of `array`, and follow it."""
+        shape = (len(array) + sum(map(len, more_rows)), *array.shape[1:]) if more_rows else array.shape
+        header = data_pb2.UploadHeader(dtype=codec.WIRE_TYPES[array.dtype], shape=shape)
         header.request_id, header.temporary = secrets.token_hex(16), temporary
         first = data_pb2.UploadDataRequest(header=header).SerializeToString()
 
         def attempt(first: bytes, **options: Any) -> data_pb2.Data:
-            upload = self._upload.future(itertools.chain([first], codec.frame_chunks(array)), **options)
+            messages = itertools.chain([first], codec.frame_chunks(array, *more_rows))
+            upload = self._upload.future(messages, **options)
             try:
                 return upload.result().data
             finally:
@@ -304,6 +307,14 @@ class Sender:
             return codec.encode(array)
         self.staged.append(self.transport.upload(array, temporary=True).resource.id)
         return codec.encode(array, self.staged[-1])
+
+    def concatenated(self, name: str, parts: Sequence[NDArray[Any]]) -> tensor_pb2.Tensor:
+        """Arrays from `as_array`, of one dtype and width, as one. Large ones are not first copied."""
+        if codec.fits_inline(sum(part.nbytes for part in parts), self._room):
+            return self(name, np.concatenate(parts))
+        data = self.transport.upload(*parts, temporary=True)
+        self.staged.append(data.resource.id)
+        return tensor_pb2.Tensor(dtype=data.dtype, shape=data.shape, data_id=data.resource.id)
 
     def optional(self, name: str, value: Any) -> tensor_pb2.Tensor | None:
         return None if value is None else self(name, value)

@@ -133,7 +133,7 @@ class Job(Resource):
         job = cls(work, entries, saved.pop("tables"))
         vars(job).update({name: value for name, value in saved.items() if name != "kind"})
         job.results = list(itertools.chain(*job.segments.values()))
-        job.failed, job.result_bytes = _count_refusals(job.results), _bytes_of(job.results)
+        job.failed, job.result_bytes = _count_refusals(job.results), _bytes_of(work, job.results)
         return job
 
     @property
@@ -201,7 +201,7 @@ class Job(Resource):
                 results=results,
                 segments=self.segments | {span: results[slice(*span)] for span in spans},
                 failed=self.failed + _count_refusals(self._unsaved_results),
-                result_bytes=self.result_bytes + _bytes_of(self._unsaved_results),
+                result_bytes=self.result_bytes + _bytes_of(self.work, self._unsaved_results),
                 state=State.DONE if len(results) == len(self.entries) else State.RUNNING,
                 device_faults=0,
                 crash_count=0,
@@ -253,8 +253,9 @@ class Job(Resource):
         return inputs
 
 
-def _bytes_of(results: list[Any]) -> int:
-    return tensor_bytes(results) + RESULT_BYTES * len(results)
+def _bytes_of(work: Work[Any, Any], results: list[Any]) -> int:
+    tensors = sum(work.result_bytes(result) for result in results if not isinstance(result, Refusal))
+    return tensors + RESULT_BYTES * len(results)
 
 
 def _count_refusals(results: list[Any]) -> int:

@@ -13,6 +13,7 @@ from mixwell_kernels.runtime import Backend
 from mixwell_server.base.memory import is_out_of_memory
 from mixwell_server.cluster.context import UnitContext
 from mixwell_server.cluster.pool import Hardware, Pool, Unit
+from mixwell_server.resources.footprint import tensor_bytes
 from mixwell_server.store.forms import Form
 
 Input = TypeVar("Input")
@@ -57,6 +58,10 @@ class Work(ABC, Generic[Input, Result]):
         self, inputs: Sequence[Input], backend: Backend, check_cancelled: CheckCancelled
     ) -> Sequence[Result | InputError]:
         """On the server or on a worker. No result may depend on the inputs beside its own."""
+
+    def result_bytes(self, result: Result) -> int:
+        """Of its tensors."""
+        return tensor_bytes(result)
 
     def from_worker(self, result: Result, path_suffix: str, device: str) -> Result:
         """The result, marked with where it was computed."""

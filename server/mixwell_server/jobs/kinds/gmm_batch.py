@@ -75,5 +75,9 @@ class GmmBatch(Work[Rows, GmmState], kind=""):  # in format 1, a job that names 
             for fit in fit_batch(inputs, self.options, backend.device, counting_rows(check_cancelled))
         ]
 
+    def result_bytes(self, result: GmmState) -> int:
+        """Quicker than a search of all its fields, which matters for thousands of small fits."""
+        return result.floors.nbytes + sum(each.nbytes for each in mixture_tensors(result.mixture).values())
+
     def from_worker(self, result: GmmState, path_suffix: str, device: str) -> GmmState:
         return dataclasses.replace(result, path=result.path + path_suffix, device=device)
