@@ -1,17 +1,23 @@
 """The manual's examples run, its links lead somewhere, and its table of operations is complete."""
 
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
+import pandas as pd
 import pytest
 
+import mixwell as mx
 from benchmarks import chart
 from mixwell_kernels.compiler import OPERATIONS
 from tests.client.frontends.stan import function_table
+from tests.server.restarts import restartable
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,6 +29,7 @@ ROOT = Path(__file__).parents[1]
         "docs/models.md",
         "docs/graph.md",
         "docs/sampling.md",
+        "docs/server.md",
         pytest.param("docs/batches.md", marks=pytest.mark.long),
         pytest.param("docs/discrete.md", marks=pytest.mark.long),
         pytest.param("docs/hard-posteriors.md", marks=pytest.mark.long),
@@ -46,7 +53,7 @@ def test_the_examples_run(page, servers, monkeypatch, tmp_path):
     for example in examples:
         exec(example, names)
     with names["mw"] as mw:
-        if page not in ("docs/mixtures.md", "docs/start-tables.md"):
+        if page not in ("docs/mixtures.md", "docs/server.md", "docs/start-tables.md"):
             post = names["post"] if "post" in names else mw.sample(names["model"], seed=0)
             assert post.summary()["r_hat"].max() < 1.2
 
@@ -59,6 +66,39 @@ def test_the_workflow_example_runs(servers, monkeypatch, tmp_path):
     names = runpy.run_path(str(ROOT / "examples/workflow.py"))
     assert names["comparison"].index[0] == "price" and names["calibration"].passed
     assert names["covered"] > 0.7 and len(list(tmp_path.glob("workflow_*.png"))) == 3
+
+
+def run_commands(page: str, heading: str) -> str:
+    """Runs the first block of shell commands under a heading, and returns what it prints."""
+    section = (ROOT / page).read_text().partition(f"## {heading}\n")[2]
+    commands = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)[0]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.check_output(["sh", "-ec", commands], env=os.environ | {"PATH": path}, text=True)
+
+
+@pytest.mark.long
+def test_the_commands_for_tables_find_the_three_species(servers, monkeypatch, tmp_path):
+    monkeypatch.setenv("MIXWELL_ADDRESS", servers("cpu").address)
+    monkeypatch.chdir(tmp_path)
+    printed = run_commands("docs/start-tables.md", "From the shell")
+    assert printed.partition("\n\n")[0] in (ROOT / "docs/start-tables.md").read_text()
+    counts = pd.crosstab(pd.read_csv("penguins.csv")["species"], pd.read_csv("labels.csv")["label"])
+    assert counts.shape == (3, 3) and counts.max().sum() > 0.9 * 342 and Path("fit.png").exists()
+
+
+@pytest.mark.long
+def test_the_sharing_example_runs(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tokens = {"ada": "a" * 32, "bob": "b" * 32}
+    Path("tokens").write_text("".join(f"{owner}:{token}\n" for owner, token in tokens.items()))
+    monkeypatch.setattr(sys, "argv", ["sharing.py", "tokens", "10"])
+    with restartable("--token-file", str(tmp_path / "tokens")) as server:
+        monkeypatch.setenv("MIXWELL_ADDRESS", server.start().address)
+        with mx.connect(token=tokens["ada"]) as mw:
+            mw.fit_gmm(np.random.default_rng(0).normal(size=(1000, 4)), 3).delete()  # compiles beforehand
+            names = runpy.run_path(str(ROOT / "examples/sharing.py"))
+            assert mw.resources() == []
+    assert names["alone"]["bob"] == 0 and names["together"].min() > 0 and Path("sharing.png").exists()
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
