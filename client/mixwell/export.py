@@ -59,7 +59,7 @@ class Labels:
         axes = []
         for dim, length in zip(dims, shape, strict=False):
             labels = self.coords.get(dim, ()) if dim else ()
-            axes.append([_as_text(x) for x in (labels if len(labels) == length else range(length))])
+            axes.append([label_text(x) for x in (labels if len(labels) == length else range(length))])
         return [f"{name}[{', '.join(index)}]" if shape else name for index in itertools.product(*axes)]
 
     def saved(self) -> dict[str, Any]:
@@ -96,10 +96,10 @@ def _as_axes(name: str, axes: Any) -> list[str | None]:
     return list(axes)
 
 
-def _as_text(label: Any) -> str:
+def label_text(label: Any) -> str:
     """The parts of a tuple are joined with no quotes, and a time at midnight is its date."""
     if isinstance(label, tuple):
-        return f"({', '.join(map(_as_text, label))})"
+        return f"({', '.join(map(label_text, label))})"
     if isinstance(label, np.datetime64):
         return str(np.datetime_as_string(label, "auto"))
     return str(label).removesuffix(" 00:00:00") if isinstance(label, datetime.datetime) else str(label)

@@ -1,10 +1,8 @@
 """Turns table files into targets: columns become the model's data, for each file or group."""
 
 import csv
-import re
 import sys
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mixwell.cli.levels import Levels, find_levels, look_alike_notes, numbering_notes
 from mixwell.cli.table_text import CONTROL_CHARACTERS, check_choices
 from mixwell.errors import InvalidArgumentError, MixwellError
 from mixwell.modeling.targets import Target
-from mixwell.tables.numerals import read_number
 from mixwell.tables.reader import ReadOptions, Table, read_table
 
 _ONES = "1"  # among the columns of a matrix, an intercept
+_UNKNOWN = -1  # the number of a label that the model's coords lack
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class DataSets:
     sets: list[DataSet]
     levels: dict[str, list[str]]  # of each index, the label that each number stands for
     notes: list[str]  # what was left out or assumed
+    stale_dims: frozenset[str] = frozenset()  # the model's dims whose coords may not describe these data
 
     def only_target(self) -> Target:
         (only,) = self.sets
@@ -85,34 +85,25 @@ def read_sets(target: Target, files: list[Path], flags: DataFlags) -> DataSets:
     if len(files) == 1 and isinstance(tables[0], MixwellError):
         raise tables[0]
     good = [table for table in tables if isinstance(table, Table)]
-    levels = {name: _levels(good, column) for name, column in mapping.indices.items()}
+    levels = mapping.levels(good)
+    numbers = {name: {label: at for at, label in enumerate(x.labels)} for name, x in levels.items()}
     sets, notes = [], []
     for file, table in zip(files, tables, strict=True):
         if isinstance(table, MixwellError):
             sets.append(DataSet(file, None, 0, table))
             continue
         notes += [f"{file}: {note}" for note in table.notes]
-        arrays = mapping.arrays(table, levels)
+        arrays = mapping.arrays(table, numbers)
         for group, rows in _groups(table):
-            own = target.with_data(**{name: x[rows] for name, x in arrays.items()})
-            empty = InvalidArgumentError("every row has a missing cell; fill some in")
-            sets.append(DataSet(file, group, len(rows), own if len(rows) else empty))
-    for labels in [*levels.values(), *(table.groups or () for table in good)]:
-        notes += _look_alikes(labels)
-    return DataSets(sets, levels, list(dict.fromkeys(notes)))
-
-
-def _look_alikes(labels: Iterable[str]) -> list[str]:
-    """Labels that differ only in case, width, or marks at their end may be typing slips."""
-    spellings: dict[str, list[str]] = {}
-    for label in dict.fromkeys(labels):
-        plain = re.sub(r"[.,\s\0]+$", "", unicodedata.normalize("NFKC", label).casefold())
-        spellings.setdefault(plain, []).append(label)
-    return [
-        f"{' and '.join(map(repr, alike))} are taken as different labels; if they are one, spell them alike"
-        for alike in spellings.values()
-        if len(alike) > 1
-    ]
+            own = {name: x[rows] for name, x in arrays.items()}
+            problem = mapping.problem(table, rows, own, levels)
+            sets.append(DataSet(file, group, len(rows), problem or target.with_data(**own)))
+    notes += numbering_notes(levels)
+    groups = [group for table in good for group in table.groups or ()]
+    for labels in [*(x.labels for x in levels.values()), groups]:
+        notes += look_alike_notes(labels)
+    labelled = {name: x.labels for name, x in levels.items()}
+    return DataSets(sets, labelled, list(dict.fromkeys(notes)), mapping.stale_dims(good, levels))
 
 
 def _groups(table: Table) -> Iterator[tuple[str | None, NDArray[np.int64]]]:
@@ -125,19 +116,11 @@ def _groups(table: Table) -> Iterator[tuple[str | None, NDArray[np.int64]]]:
     yield from ((group, np.array(rows, np.int64)) for group, rows in members.items())
 
 
-def _levels(tables: list[Table], column: str) -> list[str]:
-    """Of all files together, so that a number means one label in every fit. Numbers sort as numbers."""
-    labels = {table.labels[column][row] for table in tables for row in np.flatnonzero(table.used)}
-    numbers = {label: read_number(label, ".") for label in labels}
-    numeric = all(x is not None and np.isfinite(x) for x in numbers.values())
-    return sorted(labels, key=lambda label: (numbers[label] if numeric else 0, label))
-
-
 class _Mapping:
     """Which columns give which of the model's data."""
 
     def __init__(self, target: Target, flags: DataFlags) -> None:
-        self._data = target._named_data()
+        self._data, self._labels = target._named_data(), target._labels()
         if not self._data:
             raise InvalidArgumentError(
                 "the model has no named data for a table to replace; give it some, with data= or pm.Data"
@@ -202,16 +185,50 @@ class _Mapping:
                 )
         return table
 
-    def arrays(self, table: Table, levels: dict[str, list[str]]) -> dict[str, NDArray[Any]]:
-        """With all rows of the table."""
+    def _row_dims(self, tables: list[Table]) -> set[str | None]:
+        """The first dim of each array that the tables replace."""
+        replaced = [*self.indices, *(name for table in tables for name in self._sources(table))]
+        return {dim for name in replaced for dim in (self._labels.dims.get(name) or ())[:1]}
+
+    def levels(self, tables: list[Table]) -> dict[str, Levels]:
+        """Of all files together, so that a number means one label in every fit."""
+        rows = self._row_dims(tables)
+        coords = {dim: x for dim, x in self._labels.coords.items() if dim not in rows}
+        levels = {}
+        for name, column in self.indices.items():
+            labels = {table.labels[column][row] for table in tables for row in np.flatnonzero(table.used)}
+            levels[name] = find_levels(name, column, labels, coords)
+        return levels
+
+    def stale_dims(self, tables: list[Table], levels: dict[str, Levels]) -> frozenset[str]:
+        """Those of the rows and, if an index was numbered without the coords, any that it may run along."""
+        dims, followed = set(self._labels.coords), {x.dim for x in levels.values()}
+        return frozenset(dims - followed if None in followed else dims & self._row_dims(tables))
+
+    def problem(
+        self, table: Table, rows: NDArray[np.int64], data: dict[str, NDArray[Any]], levels: dict[str, Levels]
+    ) -> MixwellError | None:
+        """Why these rows, whose arrays are `data`, cannot be fitted."""
+        if not len(rows):
+            return InvalidArgumentError("every row has a missing cell; fill some in")
+        for name, column in self.indices.items():
+            if len(unknown := rows[data[name] == _UNKNOWN]):
+                return InvalidArgumentError(
+                    f"{table.unit} {table.positions[unknown[0]]} has {table.labels[column][unknown[0]]!r} in "
+                    f"column {column!r}, which is not among the model's coords of {levels[name].dim!r}; "
+                    "correct it, or add it to those coords"
+                )
+        return None
+
+    def arrays(self, table: Table, numbers: dict[str, dict[str, int]]) -> dict[str, NDArray[Any]]:
+        """With all rows of the table. `numbers` has the number of each label of each index."""
         arrays, ones = {}, np.ones(len(table.used))
         for name, columns in self._sources(table).items():
             matrix = np.stack([ones if x == _ONES else table.values[:, table.places[x]] for x in columns], 1)
             is_matrix = len(columns) > 1 or len(_shape(self._data[name])) > 1
             arrays[name] = _typed_like(self._data[name], matrix if is_matrix else matrix[:, 0], table.used)
         for name, column in self.indices.items():
-            numbers = {label: number for number, label in enumerate(levels[name])}
-            arrays[name] = np.array([numbers.get(label, 0) for label in table.labels[column]])
+            arrays[name] = np.array([numbers[name].get(label, _UNKNOWN) for label in table.labels[column]])
         return arrays
 
 

@@ -6,6 +6,7 @@ import runpy
 import sys
 import traceback
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -106,6 +107,7 @@ def sample(
     sampler = SMC(target_accept=target_accept) if smc else AdaptiveNUTS(target_accept)
     if is_stan and not files:
         _require_stan_data(target)
+    stale_dims = frozenset[str]()
     if files:
         sets = _stan_sets(target, files) if is_stan else read_sets(target, files, flags)
         if batch:
@@ -117,12 +119,14 @@ def sample(
             }
             settings |= {"variables": names or [], "seed": seed, "precision": precision}
             return sample_sets(sets, settings, remote, job, output, as_json)
-        target = sets.only_target()
+        target, stale_dims = sets.only_target(), sets.stale_dims
     with remote.connect() as mw:
         posterior = mw.sample(
             target, chains, draws, warmup, sampler, seed=seed, precision=precision, thin=thin,
             variables=names, until_ess=until_ess,
         )  # fmt: skip
+        coords = {dim: x for dim, x in posterior._labels.coords.items() if dim not in stale_dims}
+        posterior._labels = replace(posterior._labels, coords=coords)
         if as_json:
             print(json.dumps(_as_json(posterior), indent=2))
         else:

@@ -13,6 +13,7 @@ from mixwell.cli.remote import Remote
 from mixwell.cli.table_text import as_cell_text, say
 from mixwell.connection import Connection
 from mixwell.errors import InvalidArgumentError, MixwellError
+from mixwell.modeling.targets import Target
 from mixwell.posterior import Posterior
 
 TABLE_SUFFIXES = (".csv", ".parquet")
@@ -66,10 +67,13 @@ def sample_sets(
             print(f"if this command is cut off, repeat it with --job {job.id}", file=sys.stderr, flush=True)
         results = iter(job.result())
         outcomes = [(x, x.target if isinstance(x.target, MixwellError) else next(results)) for x in data.sets]
-        summary = _summary(job, data.sets)
+        summary = _summary(job, outcomes, from_draws=bool(settings["variables"]))
+        notes = _lacking(outcomes, settings["variables"])
+        for note in notes:
+            print(note, file=sys.stderr)
         if as_json:
             report = {"fits": list(map(_report, outcomes)), "seed": job.seed}
-            print(json.dumps(report | {"levels": data.levels, "warnings": data.notes}, indent=2))
+            print(json.dumps(report | {"levels": data.levels, "warnings": data.notes + notes}, indent=2))
         else:
             _print(summary, outcomes, job.seed)
         if output:
@@ -89,11 +93,34 @@ def _earlier_job(mw: Connection, job_id: str, count: int) -> Job:
     return job
 
 
-def _summary(job: Job, sets: list[DataSet]) -> Any:
+def _lacking(outcomes: list[Outcome], variables: list[str]) -> list[str]:
+    """The client computes some values from the draws, such as a Stan program's random quantities."""
+    names = dict.fromkeys(
+        name
+        for data, result in outcomes
+        if isinstance(result, Posterior) and isinstance(data.target, Target)
+        for name in data.target._afterwards().only(variables).names
+        if name not in result.shapes
+    )
+    note = (
+        f"the summary lacks {', '.join(names)}, which need the draws; name them in --variables of a new job"
+    )
+    return [note] if names else []
+
+
+def _summary(job: Job, outcomes: list[Outcome], from_draws: bool) -> Any:
     """A row for each set and coordinate. Only columns that tell the sets apart name them."""
-    frame = job.summary().reset_index()
-    sent = [each for each in sets if not isinstance(each.target, MixwellError)]
-    owners = [sent[entry] for entry in frame.pop("entry")]
+    import pandas
+
+    sets = [data for data, _ in outcomes]
+    sent = [outcome for outcome in outcomes if not isinstance(outcome[0].target, MixwellError)]
+    fits = {entry: result for entry, (_, result) in enumerate(sent) if isinstance(result, Posterior)}
+    if from_draws and fits:  # only their own summaries have what the client computed
+        tables = {entry: fit.summary(labels=False) for entry, fit in fits.items()}
+        frame = pandas.concat(tables, names=["entry", "variable"]).reset_index()
+    else:
+        frame = job.summary().reset_index()
+    owners = [sent[entry][0] for entry in frame.pop("entry")]
     grouped = any(each.group is not None for each in sets)
     if grouped:
         frame.insert(0, "group", [each.group for each in owners])

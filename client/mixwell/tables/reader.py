@@ -169,7 +169,9 @@ class _TableBuilder:
             used &= ~rows
         if not used.any():
             remedy = ", or pass --missing marginalize" if self._options.optional is None else ""
-            raise InvalidArgumentError(f"every row has a missing cell; choose other --columns{remedy}")
+            empty = [self._names[j] for j, gaps in zip(chosen, missing.T, strict=True) if gaps.all()]
+            cause = f", since column {empty[0]!r} is empty" if empty else ""
+            raise InvalidArgumentError(f"every row has a missing cell{cause}; choose other --columns{remedy}")
         doubtful = used & (self._labelled(_TOTAL) | self._labelled(_AVERAGE))
         if positions := self._positions[doubtful].tolist():
             self._notes.append(
@@ -185,10 +187,10 @@ class _TableBuilder:
         return np.array([cell in labels for cell in column] or [False] * len(self._positions))
 
     def _matches(self, name: str) -> bool:
-        return any(_loose_name(each) == _loose_name(name) for each in self._names)
+        return any(loose_name(each) == loose_name(name) for each in self._names)
 
     def _column_index(self, flag: str, name: str) -> int:
-        for key in normalize_name, _loose_name:
+        for key in normalize_name, loose_name:
             found = [j for j, each in enumerate(self._names) if key(each) == key(name)]
             if len(found) == 1:
                 return found[0]
@@ -254,7 +256,8 @@ class _TableBuilder:
     def _text(self, j: int) -> list[str]:
         column = self._columns[j]
         if isinstance(column, np.ndarray):
-            return ["" if value != value else str(value) for value in column.tolist()]
+            # A column of whole numbers is stored as floats if it has gaps, and must give the same labels.
+            return ["" if value != value else str(value).removesuffix(".0") for value in column.tolist()]
         return list(map(normalize_name, column))
 
     def _cell_name(self, row: Any, j: int) -> str:
@@ -294,5 +297,5 @@ def _subtotals(values: NDArray[Any], labelled: NDArray[np.bool_]) -> NDArray[np.
     return found
 
 
-def _loose_name(name: str) -> str:
+def loose_name(name: str) -> str:
     return re.sub(r"[\s_.-]+", " ", normalize_name(name).casefold())

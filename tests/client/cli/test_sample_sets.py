@@ -11,6 +11,7 @@ import pytest
 import mixwell as mx
 from mixwell import cli
 from mixwell.cli.data_sets import DataFlags, read_sets
+from mixwell.cli.levels import find_levels
 
 MODEL = """
 import mixwell as mx
@@ -137,3 +138,94 @@ def test_labels_are_numbered_across_files_and_other_data_must_be_kept_on_purpose
     first, second = (each.target.data for each in read.sets)
     assert (first["g"].tolist(), first["y"].tolist(), second["g"].tolist()) == ([2, 1], [1, 3], [2, 0])
     assert first["y"].dtype == np.int64 and first["knots"] == data["knots"]
+
+
+REGIONS = """
+import mixwell as mx
+import pymc as pm
+
+with pm.Model(coords={"region": ["west", "east", "north"], "row": list("abcd")}) as regions:
+    g, y = pm.Data("g", [0] * 4, dims="row"), pm.Data("y", [0.0] * 4, dims="row")
+    mean = pm.Deterministic("mean", pm.Normal("level", 0, 100, dims="region")[g], dims="row")
+    pm.Normal("obs", mean, 0.1, observed=y, dims="row")
+model = mx.from_pymc(regions)
+"""
+
+
+@pytest.fixture
+def run_plainly(servers, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(files, *arguments):
+        for name, text in files.items():
+            (tmp_path / name).write_text(text)
+        flags = "--address", servers("cpu").address, "--seed", "0"
+        monkeypatch.setattr(sys, "argv", ["mixwell", "sample", *files, *arguments, *flags])
+        with pytest.raises(SystemExit):
+            cli.main()
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (["north", "west", "east"], {"level[north]": 10, "level[west]": 20, "level[east]": 30}),
+        (["z", "x", "y"], {"level[2]": 10, "level[0]": 20, "level[1]": 30}),
+    ],
+)
+def test_a_printed_label_is_that_of_the_rows_that_were_fitted(run_plainly, labels, expected):
+    table = "area,y\n{0},10\n{1},20\n{2},30\n{0},10\n".format(*labels)
+    out, _ = run_plainly({"regions.py": REGIONS, "a.csv": table}, "--index", "g=area")
+    means = {name: round(float(mean)) for name, mean in re.findall(r"^(\w+\[\w+\]) +(\S+)", out, re.M)}
+    assert means == expected | {"mean[0]": 10, "mean[1]": 20, "mean[2]": 30, "mean[3]": 10}
+
+
+@pytest.mark.long
+def test_a_label_that_the_coords_lack_fails_its_own_group(run_plainly):
+    table = "store,area,y\nBern,north,10\nBasel,west,20\nBasel,nord,30\nBern,north,10\n"
+    files = {"regions.py": REGIONS, "a.csv": table}
+    report = json.loads(run_plainly(files, "--index", "g=area", "--group-by", "store", "--json").out)
+    bern, basel = report["fits"]
+    assert report["levels"] == {"g": ["west", "east", "north"]} and "line 4 has 'nord'" in basel["error"]
+    assert bern["summary"]["level[2]"]["mean"] == pytest.approx(10, abs=0.02)
+
+
+@pytest.mark.long
+def test_values_that_the_client_computes_are_summarised_or_said_to_be_missing(run_plainly):
+    program = """data { real y; } parameters { real mu; } model { y ~ normal(mu, 1); }
+        generated quantities { real again = normal_rng(mu, 2); }"""
+    files = {"m.stan": program, "a.json": '{"y": 10}', "b.json": '{"y": 20}'}
+    assert "the summary lacks again" in run_plainly(files).err
+    assert "lacks" not in run_plainly(files, "--variables", "again", "--output", "fits.csv").err
+    saved = pd.read_csv("fits.csv").query("variable == 'again'")
+    assert saved["file"].tolist() == ["a.json", "b.json"]
+    np.testing.assert_allclose(saved[["mean", "sd"]], [[10, 5**0.5], [20, 5**0.5]], atol=0.2)
+
+
+def test_numbers_follow_only_the_coords_of_a_dim_with_their_name():
+    coords = {"feature": np.arange(10), "Store": np.array([30, 1, 2])}
+    assert find_levels("store_idx", "shop", {"2", "1"}, coords) == (["30", "1", "2"], "Store")
+    assert find_levels("g", "shop", {"2", "10", "1"}, coords) == (["1", "2", "10"], None)
+
+
+def test_labels_agree_across_formats_and_two_numberings_of_one_kind_are_noted(tmp_path):
+    files = [tmp_path / "a.csv", tmp_path / "b.parquet"]
+    files[0].write_text("site,home,away,y\n1,Bern,Chur,0\n2,Chur,Basel,1\n")
+    pd.DataFrame({"site": [2, np.nan], "home": "Bern", "away": "Chur", "y": 3}).to_parquet(files[1])
+    data = dict.fromkeys(["site", "home", "away", "y"], (0,))
+    target = mx.Model(lambda mu: -(mu**2), {"mu": mx.real()}, data)
+    read = read_sets(target, files, DataFlags(index=["site", "home", "away"]))
+    assert read.levels["site"] == ["1", "2"] and not any("share labels" in note for note in read.notes)
+    files[0].write_text("site,home,away,y\n1,Bern,Chur,0\n1.0,Chur,Zug,1\n")
+    notes = read_sets(target, files[:1], DataFlags(index=["site", "home", "away"])).notes
+    assert [note[:26] for note in notes] == ["home and away share labels", "'1' and '1.0' are taken as"]
+
+
+def test_an_empty_column_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text("X,y\n1,\n2,\n")
+    with pytest.raises(mx.InvalidArgumentError, match="column 'y' is empty"):
+        read_sets(mx.Regression([[0.0]], [0]), [tmp_path / "a.csv"], DataFlags())
