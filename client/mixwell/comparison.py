@@ -1,5 +1,7 @@
 """Ranks models by their leave-one-out estimates."""
 
+import contextlib
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +11,15 @@ from numpy.typing import NDArray
 from mixwell.errors import InvalidArgumentError, MixwellError, emit
 from mixwell.loo import Loo
 from mixwell.posterior import Posterior
+from mixwell.wire.arguments import as_array
 
 if TYPE_CHECKING:
     import pandas
 
 _BARRIERS = np.logspace(0, -9, 10)
 _NEWTON_STEPS = 50  # for each barrier, at most
+_NEARLY_CERTAIN = 1e-6  # an elpd nearer to 0 than this could round to 0 in a like model
+_ROUNDING = 1e-6  # of observations that were held in float32, relative to the largest
 
 
 def compare(models: Mapping[Any, Posterior | Loo]) -> "pandas.DataFrame":
@@ -33,6 +38,7 @@ def compare(models: Mapping[Any, Posterior | Loo]) -> "pandas.DataFrame":
     loos = {name: _loo_of(name, model) for name, model in models.items()}
     pointwise = _aligned(loos)
     _require_same_observed(models)
+    _warn_of_masked_rows(list(loos), pointwise)
     emit(f"Model {name!r}: {warning}" for name, loo in loos.items() for warning in loo.warnings)
     order = np.argsort([-loo.elpd for loo in loos.values()], kind="stable")
     observed = pointwise[:, pointwise.any(0) | ~pointwise.any()]  # a row that every model masks is 0 in all
@@ -88,17 +94,51 @@ def _alike(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
     return one == other or (np.prod(one) == np.prod(other) and 1 in (len(one), len(other)))
 
 
+def _warn_of_masked_rows(names: list[Any], pointwise: NDArray[np.float64]) -> None:
+    """A masked row has an elpd of exactly 0, which is no estimate, and is usually the highest."""
+    masked = (pointwise == 0) & (np.abs(pointwise) > _NEARLY_CERTAIN).any(0)
+    emit(
+        f"Model {name!r} masks {count:,} observations that another model predicts, so their elpds cannot be "
+        "compared. Fit every model with the same mask."
+        for name, count in zip(names, masked.sum(1).tolist(), strict=True)
+        if count
+    )
+
+
+def _observed(post: Posterior) -> dict[str, NDArray[Any]]:
+    """By term: what the model's library has told us, or else the data that have the term's name."""
+    if post._labels.observed or post._target is None:
+        return post._labels.observed
+    data, observed = post._target._named_data(), {}
+    for term in data.keys() & post._likelihood_shapes.keys():
+        with contextlib.suppress(MixwellError):  # they may be on the server
+            observed[term] = as_array(term, data[term])
+    return observed
+
+
 def _require_same_observed(models: Mapping[Any, Posterior | Loo]) -> None:
-    """Where the models' libraries have told us the observed values."""
-    seen: dict[str, tuple[Any, NDArray[Any]]] = {}
-    for name, model in models.items():
-        for term, values in model._labels.observed.items() if isinstance(model, Posterior) else ():
-            first_name, first = seen.setdefault(term, (name, values))
-            if first.size == values.size and not np.allclose(first.ravel(), values.ravel(), equal_nan=True):
+    """Terms of different names may code one outcome in two ways, so those get only a warning."""
+    known = {name: _observed(model) for name, model in models.items() if isinstance(model, Posterior)}
+    for (first_name, first), (name, observed) in itertools.combinations(known.items(), 2):
+        for term in observed:
+            if term in first and _differ(first[term], observed[term]):
                 raise InvalidArgumentError(
                     f"models[{name!r}] and models[{first_name!r}] observed different values of {term!r}; fit "
                     "both to the same rows in the same order, or pass their loo() to compare them anyway"
                 )
+        if len(first) == len(observed) == 1 and _differ(*first.values(), *observed.values()):
+            emit([
+                f"Models {first_name!r} and {name!r} observed different values. Their elpds can be compared "
+                "only if those are the same rows, in the same order and on the same scale."
+            ])  # fmt: skip
+
+
+def _differ(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    if one.size != other.size:
+        return False
+    one, other = (x.ravel().astype(np.float64) for x in (one, other))
+    rounding = _ROUNDING * np.abs(one[np.isfinite(one)]).max(initial=0)
+    return not np.allclose(one, other, rtol=0, atol=rounding, equal_nan=True)
 
 
 def stacking_weights(pointwise: NDArray[np.float64]) -> NDArray[np.float64]:

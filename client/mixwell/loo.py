@@ -1,7 +1,7 @@
 """Leave-one-out estimates, as the server computes them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,3 +48,18 @@ def compute_loo(transport: Transport, draws_id: str, terms: Sequence[str], progr
     shape = next(iter(shapes.values())) if len(shapes) == 1 else (-1,)
     pointwise, pareto_k = (transport.array(x).reshape(shape) for x in (reply.pointwise, reply.pareto_k))
     return Loo(reply.elpd, reply.se, reply.p_eff, pointwise, pareto_k, list(reply.warnings), shapes)
+
+
+def prior_warnings(
+    terms: Mapping[str, tuple[int, ...]], parameter_shapes: Collection[tuple[int, ...] | None]
+) -> list[str]:
+    """For a `Model`, whose priors pass for likelihoods if they read data, such as a scale."""
+    doubtful = [name for name, shape in terms.items() if shape in parameter_shapes or "prior" in name.lower()]
+    if not doubtful or len(doubtful) == len(terms):
+        return []
+    others = [name for name in terms if name not in doubtful]
+    return [
+        f"loo counted {', '.join(map(repr, doubtful))} among the observations, as it does every term that "
+        f"reads data. If that is a prior, call loo({others}), or name the term after its parameter; if not, "
+        f"call loo({list(terms)})."
+    ]

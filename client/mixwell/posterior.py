@@ -14,18 +14,19 @@ from mixwell import archive, export
 from mixwell.draws import Draws, UnknownVariableError
 from mixwell.errors import InvalidArgumentError, MixwellError, PreconditionError, UnavailableError, emit
 from mixwell.given_draws import MissingParametersError, given_draws, summary_of
-from mixwell.loo import Loo, compute_loo
+from mixwell.loo import Loo, compute_loo, prior_warnings
 from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
 from mixwell.modeling.fingerprint import Fingerprint
 from mixwell.modeling.simulation import Fitted, Simulated
 from mixwell.modeling.simulators import simulator_of
 from mixwell.modeling.targets import Target
-from mixwell.prediction import Simulation, require_same_coords
+from mixwell.prediction import Simulation, new_data_warnings, require_same_coords
 from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import draws_pb2
 from mixwell.wire.arguments import Seed, as_names, as_seed
 from mixwell.wire.delivery import Arrays, Delivery, arrives_whole
 from mixwell.wire.handles import Handle, no_server
+from mixwell.wire.keywords import hinting
 from mixwell.wire.transport import Transport
 
 if TYPE_CHECKING:
@@ -267,17 +268,30 @@ class Posterior(Handle, Draws):
             reply = self._transport.call(draws_pb2.ReadDrawsRequest(id=draws.id, variables=draws.derived))
             return self._transport.arrays(reply.variables)
 
+    def _fitted_data(self) -> dict[str, Any]:
+        """By name, as far as they are known. The labels hold copies, and a target may have changed since."""
+        named = self._target._named_data() if self._target and not self._labels.constant else {}
+        return named | self._labels.constant
+
+    @hinting
     def predict(self, target: Target | None = None, seed: Seed = None) -> Simulation:
         """New observations, one set at each draw, with the model's deterministics. It runs on the client.
 
         `target` is the fitted one by default; `with_data` gives one with new rows. A `Model` or a `Graph`
         cannot simulate, and gives its derived values, which the server computes.
         """
-        seed, target = as_seed(seed), self._target if target is None else target
+        seed = as_seed(seed)
         if target is None:
-            raise PreconditionError(
-                "predict needs the target, which a result lacks if it was pickled, loaded or fetched by its "
-                "id; pass it as target="
+            if (target := self._target) is None:
+                raise PreconditionError(
+                    "predict needs the target, which a result lacks if it was pickled, loaded or fetched by "
+                    "its id; pass it as target="
+                )
+            self._require_fitted_data(target, "predict with no target")
+        elif isinstance(target, Mapping) or hasattr(target, "shape"):
+            raise InvalidArgumentError(
+                f"target is a {type(target).__name__}; give new data as a target, as in "
+                "predict(target.with_data(x=new_x))"
             )
         simulator, notes = simulator_of("target", target), []
         if self._target is not None and target._functions() == self._target._functions():
@@ -286,9 +300,15 @@ class Posterior(Handle, Draws):
             if coords := simulator.parameter_coords():
                 require_same_coords(self._labels.coords, coords)
             fitted = Fitted(self, self.num_chains * self.num_draws, self._likelihood_shapes)
-            simulated = simulator.predict(fitted, seed)
+            simulated, parameters = simulator.predict(fitted, seed), fitted.read
         else:
-            simulated = Simulated({}, Draws(self._values_under(target), {}).pooled(), {})
+            derived = Draws(self._values_under(target), {}).pooled()
+            simulated = Simulated({}, derived, {})
+            parameters = {name: shape for name, shape in self.shapes.items() if name not in derived}
+        predictors = {
+            x: value for x, value in self._fitted_data().items() if x not in self._likelihood_shapes
+        }
+        notes += emit(new_data_warnings(predictors, target._named_data(), parameters))
         if not simulated.observed and not simulated.derived:
             remedy = (
                 "pass a model that observes something"
@@ -345,6 +365,7 @@ class Posterior(Handle, Draws):
         request = draws_pb2.ReadDrawsRequest(id=draws_id, likelihoods=self._likelihood_shapes)
         self._likelihoods = self._transport.arrays(self._transport.call(request).likelihoods)
 
+    @hinting
     def loo(self, terms: str | Sequence[str] | None = None, *, progress: bool | None = None) -> Loo:
         """Leave-one-out cross-validation by Pareto-smoothed importance sampling, computed on the server.
 
@@ -355,11 +376,19 @@ class Posterior(Handle, Draws):
         return result
 
     def _loo(self, terms: tuple[str, ...], progress: bool | None = None) -> Loo:
-        terms = () if terms == tuple(self._likelihood_shapes) else terms
+        names_all = terms == tuple(self._likelihood_shapes) and terms not in self._loos
+        if names_all and (len(terms) == 1 or self._transport.closed):
+            terms = ()  # otherwise they are kept apart, since the default choice may come with a warning
         if terms not in self._loos:
             with self._draws_id("loo()") as draws_id:
-                self._loos = {**self._loos, terms: compute_loo(self._transport, draws_id, terms, progress)}
+                self._compute_loo(draws_id, terms, progress)
         return self._loos[terms]
+
+    def _compute_loo(self, draws_id: str, terms: tuple[str, ...], progress: bool | None) -> None:
+        loo = compute_loo(self._transport, draws_id, terms, progress)
+        if not terms and (parameters := getattr(self._target, "params", None)):  # a Model has them
+            loo.warnings.extend(prior_warnings(loo.terms, [self.shapes.get(name) for name in parameters]))
+        self._loos = {**self._loos, terms: loo}
 
     def _load_likelihood_and_loo(self, most_bytes: int, loo_of_any_size: bool) -> None:
         """Before the result is parted from its server."""
@@ -372,8 +401,9 @@ class Posterior(Handle, Draws):
                 if needs_likelihood:
                     self._read_likelihoods(draws_id)
                 if needs_loo:
-                    self._loos = {**self._loos, (): compute_loo(self._transport, draws_id, (), None)}
+                    self._compute_loo(draws_id, (), None)
 
+    @hinting
     def summary(
         self, variables: str | Sequence[str] | None = None, *, labels: bool | None = None
     ) -> "pandas.DataFrame":
@@ -447,6 +477,7 @@ class Posterior(Handle, Draws):
             groups["sample_stats"] = self._stats | {"log_marginal_likelihood": each}  # as PyMC names it
         return export.to_arviz({name: group for name, group in groups.items() if group}, attributes, labels)
 
+    @hinting
     def plot(self, variables: Sequence[str] | None = None, rows: int = 12) -> Any:
         """A matplotlib figure with the density and the trace of the first `rows` elements."""
         names = [variables] if isinstance(variables, str) else variables or list(self)

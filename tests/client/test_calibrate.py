@@ -141,3 +141,17 @@ def test_the_default_sampler_passes_on_funnels(mw, build):
             "theta",
             "effect",
         ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("as_one_event", [False, True])
+def test_masked_observations_do_not_fail_a_right_model(mw, as_one_event):
+    def model(x, y, seen):
+        likelihood = dist.Normal(numpyro.sample("slope", dist.Normal(0, 10)) * x, 1).mask(seen)
+        numpyro.sample("y", likelihood.to_event(int(as_one_event)), obs=y)
+
+    target = mx.from_numpyro(model, np.linspace(2, 0.5, 40), np.zeros(40), np.arange(40) > 36)
+    assert mw.calibrate(target, 200, seed=1, **SHORT).passed
+    assert not mw.calibrate(
+        target, 200, seed=1, simulate_from=target.with_data(x=np.zeros(40)), **SHORT
+    ).passed

@@ -202,3 +202,34 @@ def test_draws_are_made_from_positions_of_the_right_shape(mw):
     for wrong in positions[0], positions[..., :2], positions[:, :0], positions * np.nan:
         with pytest.raises(mx.InvalidArgumentError, match="positions"):
             create(wrong)
+
+
+def test_compare_warns_of_rows_that_only_some_models_mask():
+    def loo(*pointwise):
+        return mx.Loo(sum(pointwise), 0.0, 0.0, np.array(pointwise), np.zeros(3), [], {"y": (3,)})
+
+    with pytest.warns(mx.MixwellWarning, match="'fewer' masks 1 observations"):
+        mx.compare({"all": loo(-1.0, -2.0, 0.0), "fewer": loo(-1.5, 0.0, 0.0)})
+    with warnings.catch_warnings(action="error"):
+        mx.compare({"one": loo(-1.0, -1e-20, 0.0), "other": loo(-1.5, 0.0, 0.0)})
+
+
+def test_compare_knows_the_observations_of_a_regression(mw):
+    first, scaled = sampled(mw), sampled(mw, REGRESSION.with_data(y=Y / 10))
+    with pytest.raises(mx.InvalidArgumentError, match="observed different values of 'y'"):
+        mx.compare({"first": first, "scaled": scaled})
+    scaled._labels = Labels(observed={"tenths": Y / 10})
+    with pytest.warns(mx.MixwellWarning, match="'first' and 'scaled' observed different values"):
+        mx.compare({"first": first, "scaled": scaled})
+
+
+@pytest.mark.long
+def test_loo_warns_of_a_prior_that_reads_data(mw):
+    def log_prob(beta, X, y, scale):
+        return {"shrinkage": -0.5 * (beta / scale) ** 2, "y": -0.5 * (y - X @ beta) ** 2}
+
+    post = sampled(mw, mx.Model(log_prob, {"beta": mx.real(2)}, {"X": X, "y": Y, "scale": 2.0}))
+    with pytest.warns(mx.MixwellWarning, match=r"counted 'shrinkage' among.*loo\(\['y'\]\)"):
+        assert post.loo().pointwise.shape == (32,)
+    for terms in "y", ["shrinkage", "y"]:
+        assert not any("counted" in warning for warning in post.loo(terms).warnings)

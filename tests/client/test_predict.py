@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pymc as pm
 import pytensor
 import pytest
@@ -293,3 +294,33 @@ def test_a_torch_model_gives_its_derived_values_or_says_what_is_missing(mw):
         post.predict(mx.Model(*arguments))
     with pytest.raises(mx.InvalidArgumentError, match="only a log density"):
         mw.sample_prior(target)
+
+
+@pytest.mark.long
+def test_draws_that_belong_to_the_fitted_rows_are_not_silently_given_to_new_ones(mw):
+    with pm.Model() as model:
+        pm.Normal("obs", pm.Normal("effect", 10 * pm.Data("x", X), 0.1), 1, observed=10 * X)
+    post = mw.sample(target := mx.from_pymc(model), 2, 100, 100, seed=1)
+    assert not post.predict(target.with_data(x=X.copy())).warnings
+    with pytest.warns(mx.MixwellWarning, match="'x' has other values.*kept the draws of 'effect'"):
+        post.predict(target.with_data(x=-X))
+    pm.set_data({"x": -X}, model)
+    assert "kept the draws of 'effect'" in post.predict().warnings[0]
+
+
+def test_as_many_new_rows_get_no_warning_if_no_parameter_goes_by_row(fit):
+    target, post = fit
+    assert not post.predict(target.with_data(x=-X)).warnings
+
+
+def test_columns_in_another_order_and_data_in_place_of_a_target_are_pointed_out(mw):
+    frame = pd.DataFrame({"x": X, "group": GROUP})
+    post = mw.sample(target := mx.Regression(frame, Y, "normal"), 2, 20, 20, seed=1)
+    assert not post.predict(target.with_data(X=frame[:3])).warnings
+    with pytest.warns(mx.MixwellWarning, match=r"'X' has the columns \['group', 'x'\]"):
+        post.predict(target.with_data(X=frame[["group", "x"]][:3]))
+    for data in frame, {"X": frame}:
+        with pytest.raises(mx.InvalidArgumentError, match=r"predict\(target.with_data"):
+            post.predict(data)
+    with pytest.raises(mx.MixwellError, match="no argument 'var_names'; use variables="):
+        post.summary(var_names="beta")

@@ -77,10 +77,10 @@ class SimulationCalls(SampleBatchCalls):
         if not fits:
             raise type(failures[0])(f"none of the {n:,} simulated data sets could be fitted: {failures[0]}")
         kept = _draws_to_keep(list(fits.values()))
-        each = [
-            _ranks(simulator, fit, {name: x[at] for name, x in truth.latent.items()}, sets[at], kept, random)
-            for at, fit in fits.items()
-        ]
+        masks, each = simulator.masks(), []
+        for at, fit in fits.items():
+            latent = {name: x[at] for name, x in truth.latent.items()}
+            each.append(_ranks(simulator, fit, latent, sets[at], masks, kept, random))
         ranks = {name: np.stack([own[name] for own in each]) for name in each[0]}
         return Calibration(ranks, kept, failures, truth.warnings + _notes(fits, kept), seed)
 
@@ -134,12 +134,14 @@ def _ranks(
     fit: Posterior,
     truth: Arrays,
     observed: Arrays,
+    masks: Arrays,
     kept: int,
     random: np.random.Generator,
 ) -> Arrays:
     """Of each latent, and of each observed variable's distance from a prediction.
 
     A sampler that ignored the data would rank the latents uniformly. It would not rank that distance so.
+    Masked observations are left out of it: the fit never saw them, so they lie nearer to the truth.
     """
     total, pooled = fit.num_chains * fit.num_draws, fit.pooled()
     chosen = np.arange(1, kept + 1) * total // kept - 1
@@ -147,6 +149,7 @@ def _ranks(
     fitted = Fitted({name: x[None] for name, x in values.items()}, 1 + kept, observed)
     for name, x in simulator.predict(fitted, as_seed(random)).observed.items():
         distances = np.abs(np.subtract(x, observed[name], dtype=np.float64))
+        distances = np.where(masks.get(name, True), distances, 0)
         values[f"misfit({name})"] = distances.reshape(1 + kept, -1).sum(1)
     return {name: _rank(x[0], x[1:], random) for name, x in values.items()}
 

@@ -35,6 +35,7 @@ class Fitted:
     draws: Mapping[str, NDArray[Any]]  # each (chain, draw, ...)
     count: int  # chains times draws
     observed: Collection[str]  # the names of the fit's likelihood terms
+    read: dict[str, Shape] = field(default_factory=dict)  # the parameters that were asked for
 
     def parameters(self, shapes: Mapping[str, Shape]) -> Arrays:
         """Each (count, *shape)."""
@@ -48,6 +49,7 @@ class Fitted:
                 raise InvalidArgumentError(
                     f"target gives {name!r} the shape {shape}, but it was fitted with {found}. {NEW_GROUPS}"
                 )
+        self.read.update(shapes)
         return {name: self.draws[name].reshape(self.count, *shape) for name, shape in shapes.items()}
 
 
@@ -64,6 +66,10 @@ class Simulator(ABC):
     @abstractmethod
     def with_observations(self, sets: list[Arrays]) -> list[Any]:
         """A target for each set of values of the observed variables. All other uses of the data stay."""
+
+    def masks(self) -> Arrays:
+        """By observed variable, whether each element counts in the density. Without an entry, all do."""
+        return {}
 
     def parameter_coords(self) -> Mapping[str, Any]:
         """The labels along each dim that a parameter has."""

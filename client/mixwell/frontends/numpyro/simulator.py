@@ -9,18 +9,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro import handlers
+from numpy.typing import NDArray
+from numpyro import distributions, handlers
 
 from mixwell.errors import MixwellError
 from mixwell.frontends.numpyro import equations
 from mixwell.frontends.numpyro.arguments import Arguments, widened
 from mixwell.frontends.numpyro.contexts import on_cpu
 from mixwell.frontends.numpyro.forward import Forward
+from mixwell.frontends.numpyro.sites import Site, is_likelihood
 from mixwell.modeling.refusals import refusing
 from mixwell.modeling.simulation import Arrays, Fitted, Simulated, Simulator
 
 _KEPT = 64  # compiled functions for each model
 _OBSERVATIONS = "mixwell_observations"
+_WRAPPERS = distributions.ExpandedDistribution, distributions.Independent, distributions.MaskedDistribution
 
 
 class Forwards:
@@ -94,6 +97,12 @@ class NumPyroSimulator(Simulator):
                 return forward, arrays
         return self._source.forwards.get((observed, self._target._current_digest()), for_these_values), {}
 
+    def masks(self) -> Arrays:
+        with on_cpu(self._target._double), refusing(equations.locate, equations.explain):
+            args, kwargs = widened((self._arguments.args, self._arguments.kwargs))
+            sites = handlers.trace(handlers.seed(self._source.fn, 0)).get_trace(*args, **kwargs)
+            return {name: _mask_of(site) for name, site in sites.items() if is_likelihood(site)}
+
     def with_observations(self, sets: list[Arrays]) -> list[Any]:
         arguments = self._arguments
         conditioned = self._target._untraced_copy()
@@ -101,6 +110,17 @@ class NumPyroSimulator(Simulator):
         names = (*arguments.names, _OBSERVATIONS)
         conditioned._arguments = Arguments(arguments.args, arguments.kwargs, arguments.positional, names)
         return [conditioned.with_data(**{_OBSERVATIONS: each}) for each in sets]
+
+
+def _mask_of(site: Site) -> NDArray[np.bool_]:
+    """It broadcasts against the site's value. A mask may lie within other wrappers, and has no event axes."""
+    fn, mask = site["fn"], np.array(True)
+    while isinstance(fn, _WRAPPERS):
+        if isinstance(fn, distributions.MaskedDistribution):
+            own = np.asarray(fn._mask, bool)
+            mask = mask & own.reshape(own.shape + (1,) * fn.event_dim)
+        fn = fn.base_dist
+    return mask
 
 
 def _conditioned(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
