@@ -166,8 +166,9 @@ def test_a_result_knows_when_its_target_has_changed(mw):
 
     (post,) = run_small(mw, [mx.Model(log_prob, {"beta": mx.real(2)}, data)])
     data["y"] += 1
-    with pytest.raises(mx.PreconditionError, match="'y' changed"):
-        post.loo()
+    for call in post.loo, post.predict:
+        with pytest.raises(mx.PreconditionError, match="'y' changed"):
+            call()
     data["y"][:], noise[0] = rows_of(40)["y"], 3.0
     with pytest.warns(mx.MixwellWarning, match="'noise', which changed after the fit"):
         post.log_likelihood()
@@ -274,3 +275,22 @@ def test_cancelling_keeps_the_fits_that_are_done(mw):
 def test_bad_arguments_are_refused_at_once(mw, arguments, message):
     with pytest.raises(mx.MixwellError, match=message):
         mw.submit_sample_batch(**{"targets": lines(SETS)} | arguments)
+
+
+@LONG
+def test_a_column_that_meets_a_vector_is_pointed_out(mw):
+    data = rows_of(12)
+    flat, column = run_small(mw, lines([data, data | {"y": data["y"][:, None]}]))
+    assert [any("'y' have shape (12, 1)" in x for x in post.warnings) for post in (flat, column)] == [
+        False,
+        True,
+    ]
+
+
+@LONG
+def test_the_jobs_summary_says_what_it_lacks(mw):
+    program = "parameters { real a; } model { a ~ normal(0, 1); } generated quantities { int high = a > 0; }"
+    job = mw.submit_sample_batch([mx.from_stan(program)], seed=1)
+    with pytest.warns(mx.MixwellWarning, match="summary lacks 'high'"):
+        job.summary()
+    assert job.result()[0].summary().loc["high", "mean"] == pytest.approx(0.5, abs=0.05)

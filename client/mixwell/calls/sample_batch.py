@@ -1,12 +1,12 @@
 """The call that samples many targets as one job."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mixwell.calls.chains import Names
 from mixwell.calls.jobs import Job
 from mixwell.calls.samplers import Sampler, encode_sampler
-from mixwell.errors import InvalidArgumentError, MixwellError
+from mixwell.errors import InvalidArgumentError, MixwellError, emit
 from mixwell.modeling.batches import TargetGroup, group_targets
 from mixwell.modeling.fingerprint import fingerprints
 from mixwell.modeling.targets import Target, encode_target
@@ -16,6 +16,22 @@ from mixwell.wire.arguments import UINT32, as_count, as_names, as_seed, as_text
 from mixwell.wire.handles import Calls
 from mixwell.wire.keywords import hinting
 from mixwell.wire.transport import Sender
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class SampleJob(Job):
+    """A sampling job on the connection that submitted it, which knows the targets."""
+
+    def summary(self, timeout: float | None = None, *, progress: bool | None = None) -> "pandas.DataFrame":
+        frame = super().summary(timeout, progress=progress)
+        if names := dict.fromkeys(name for each in self._afterwards.values() for name in each.names):
+            emit([
+                f"The job's summary lacks {', '.join(map(repr, names))}, which the client computes from the "
+                "draws. Each entry of result() has them in its own summary, unless variables=[] kept none."
+            ])  # fmt: skip
+        return frame
 
 
 class SampleBatchCalls(Calls):
@@ -65,7 +81,7 @@ class SampleBatchCalls(Calls):
             request.variables.extend(dict.fromkeys(kept))
             job = self._transport.call(request).job
         marks = dict(zip(sent, fingerprints(targets[place] for place in sent), strict=True))
-        return Job(self._transport, job, targets=inputs, fingerprints=marks, afterwards=afterwards)
+        return SampleJob(self._transport, job, targets=inputs, fingerprints=marks, afterwards=afterwards)
 
 
 def _encode_groups(

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixwell.errors import InvalidArgumentError, MixwellError
+from mixwell.errors import InvalidArgumentError, MixwellError, emit
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.padding import PaddedGraph, stack_padded
 from mixwell.modeling.positions import Array
 from mixwell.modeling.probe import Probe, encode_probe, with_probe
 from mixwell.modeling.regression import RegressionGraph
+from mixwell.modeling.row_laws import Length
 from mixwell.modeling.sharing import Form, Match, TemplateFinder, capacity_for, form_of
 from mixwell.modeling.symbolic import Inputs, SymbolicTarget
 from mixwell.modeling.targets import PendingProbe, Regression, Target
+from mixwell.modeling.templates import Template
 from mixwell.v1 import target_pb2
 from mixwell.wire.transport import Sender, Uploaded
 
@@ -99,6 +101,7 @@ def group_targets(targets: Sequence[Target]) -> tuple[list[TargetGroup], dict[in
             errors[place] = error
     for entries in by_origin.values():
         _refuse_overwritten_data(entries)
+        _warn_of_shared_arrays({entry.place: targets[entry.place] for entry in entries})
         shared, alone = _sorted_by_template(entries, errors)
         groups += [TargetGroup([entry.place], targets[entry.place]) for entry in alone]
         for family in shared:
@@ -134,6 +137,20 @@ def _refuse_overwritten_data(entries: list[_Entry]) -> None:
                 )
 
 
+def _warn_of_shared_arrays(targets: Mapping[int, Target]) -> None:
+    """As after a loop that refills one dict or buffer, and makes a `Model` or a `Regression` of it."""
+    first_with: dict[tuple[int, ...], tuple[int, dict[str, Any]]] = {}  # the data keep their ids in use
+    for place, target in targets.items():
+        data = target._named_data()
+        first, _ = first_with.setdefault(tuple(map(id, data.values())), (place, data))
+        if data and targets[first] is not target:
+            emit([
+                f"targets[{first}] and targets[{place}] hold the very same data objects, so their fits are "
+                "equal. If a loop refilled those, make each target with with_data, which copies them."
+            ])  # fmt: skip
+            return
+
+
 def _sorted_by_template(
     entries: list[_Entry], errors: dict[int, MixwellError]
 ) -> tuple[list[list[_Members]], list[_Entry]]:
@@ -158,9 +175,16 @@ def _sorted_by_template(
     families: dict[Hashable, list[_Members]] = defaultdict(list)
     for members in groups.values():
         operations = tuple(node.op for node in members.match.template.nodes)
+        arrays = [x for x in members.entries[0].inputs.values() if isinstance(x, np.ndarray)]
         # A narrow type can overflow in the library, and then only its own probe may fail.
-        dtypes = tuple(x.dtype for x in members.entries[0].inputs.values() if isinstance(x, np.ndarray))
-        families[bool(members.capacity), operations, dtypes].append(members)
+        dtypes = tuple(x.dtype for x in arrays)
+        # A graph broadcasts any axis of length 1, where the library may refuse to.
+        unit_axes = tuple(
+            tuple(length == Length(0, 1) for length in node.shape)
+            for node in members.match.template.nodes
+            if node.op == "input"
+        )
+        families[bool(members.capacity), operations, dtypes, unit_axes].append(members)
     return list(families.values()), alone
 
 
@@ -187,6 +211,8 @@ def _choose_probe(family: list[_Members], errors: dict[int, MixwellError]) -> No
 def _try_probe(members: _Members, entry: _Entry, errors: dict[int, MixwellError], need_valid: bool) -> bool:
     try:
         check = entry.target._own_check()
+        if check.get_probe and (check.data_are_valid or not need_valid):
+            check.get_probe()  # it is kept. Were it to raise later, the whole family would fail.
     except MixwellError as error:
         errors[entry.place] = error
         members.entries.remove(entry)
@@ -199,9 +225,32 @@ def _try_probe(members: _Members, entry: _Entry, errors: dict[int, MixwellError]
     return True
 
 
+def _warn_of_crossed_rows(template: Template, graph: Graph) -> None:
+    """A column of shape (n, 1) that meets a vector gives a term for every pair of rows."""
+    nodes = template.nodes
+    columns = {
+        node.shape[0]: node.original.name
+        for node in nodes
+        if node.op == "input" and node.shape[1:] == (Length(0, 1),) and node.shape[0].offset > 2
+    }
+    for term in template.terms:
+        node = nodes[term.node]
+        while node.op in ("sum", "reshape"):
+            node = nodes[node.inputs[0]]
+        if len(node.shape) == 2 and node.shape[0] == node.shape[1] and node.shape[0] in columns:
+            n = node.shape[0].offset
+            graph.warn(
+                f"The data {columns[node.shape[0]]!r} have shape ({n}, 1), and the density has {n} x {n} "
+                f"terms, as happens when that shape meets ({n},). Unless you want all pairs, flatten the "
+                "column."
+            )
+            return
+
+
 def _build_group(members: _Members, probed_in: int | None) -> TargetGroup:
     entries, capacity = members.entries, members.capacity
     padded = PaddedGraph(members.match.template, capacity)
+    _warn_of_crossed_rows(members.match.template, padded.graph)
     rows = np.array([entry.rows for entry in entries])
     data = {name: np.ascontiguousarray(compute(rows)) for name, compute in padded.computed.items()}
     for name, axis in padded.inputs.items():

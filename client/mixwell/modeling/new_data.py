@@ -1,8 +1,11 @@
 """What `with_data` does for every kind of target: it checks names, and copies values."""
 
+import argparse
 import copy
+import dataclasses
 import sys
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,12 @@ def _copied(value: Any) -> Any:
         return {key: _copied(entry) for key, entry in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_copied, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(map(_copied, value))
+    if isinstance(value, SimpleNamespace | argparse.Namespace):
+        return _with_copied_fields(value, vars(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _with_copied_fields(value, [field.name for field in dataclasses.fields(value)])
     torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
     if torch and isinstance(value, torch.Tensor):
         return value.detach().clone()
@@ -36,3 +45,11 @@ def _copied(value: Any) -> Any:
         immutable = isinstance(value, np.generic) or type(value).__module__.startswith("jax")
         return value if immutable else copy.deepcopy(value)
     return value
+
+
+def _with_copied_fields(record: Any, names: Collection[str]) -> Any:
+    other = copy.copy(record)
+    for name in names:
+        if hasattr(record, name):
+            object.__setattr__(other, name, _copied(getattr(record, name)))  # it may be frozen
+    return other

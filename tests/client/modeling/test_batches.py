@@ -1,5 +1,7 @@
 """How a batch is grouped, whatever the front end."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -187,3 +189,12 @@ def checks_its_input(x, family):
 )
 def test_code_that_may_single_out_a_row_count_is_noticed(function, expected):
     assert UserCode(function).may_branch_on_lengths(given_as_number=False) == expected
+
+
+def test_targets_that_hold_one_refilled_buffer_are_pointed_out():
+    X, y = np.ones((3, 1)), np.zeros(3)
+    first = mx.Regression(X, y)
+    with pytest.warns(mx.MixwellWarning, match=r"targets\[0\] and targets\[1\] hold the very same"):
+        group_targets([first, mx.Regression(X, y)])
+    with warnings.catch_warnings(action="error"):
+        group_targets([first, first, first.with_data(y=y), mx.Regression(X, y, prior_scale=1.0)])

@@ -127,3 +127,12 @@ def test_each_entry_has_its_own_density(body, kind):
             return mx.from_pymc()
 
     check_batch(build, inspect.signature(body).parameters, kind, (5, 70))
+
+
+@pytest.mark.long
+def test_one_observation_is_not_broadcast_over_a_sets_rows():
+    with pm.Model():
+        pm.Normal("obs", pm.Normal("a") * pm.Data("x", np.ones(5)), observed=pm.Data("y", np.ones(5)))
+        first = mx.from_pymc()
+    _, errors = group_targets([first, first.with_data(y=[2.0]), first.with_data(x=[1.0], y=[2.0])])
+    assert list(errors) == [1] and "same length" in str(errors[1])

@@ -1,6 +1,8 @@
 """`with_data`, partial `init` and pickling, for every kind of target."""
 
+import collections
 import copy
+import dataclasses
 import pickle
 import threading
 import types
@@ -10,6 +12,7 @@ import pytest
 
 import mixwell as mx
 from mixwell.modeling.batches import group_targets
+from mixwell.modeling.new_data import checked_copies
 from tests.densities import message_of
 
 X, Y = np.array([1.0, 2.0, 4.0]), np.array([0.5, 1.5, 2.0])
@@ -209,3 +212,18 @@ def test_numpyro_sees_a_changed_global_or_closure_and_says_so(monkeypatch):
     monkeypatch.setattr(SETTINGS, "scale", 7.5)
     graph, data = current(target)
     assert "'SETTINGS'" in graph.warnings[0] and any(np.array_equal(x, 7.5) for x in data.values())
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        dataclasses.make_dataclass("Record", ["y"], frozen=True),
+        collections.namedtuple("Record", "y"),
+        types.SimpleNamespace,
+    ],
+)
+def test_the_arrays_within_a_record_are_copied(record):
+    given = record(y=np.ones(2))
+    (copied,) = checked_copies({"data": given}, ["data"], "the arguments").values()
+    given.y[:] = 2
+    assert type(copied) is record and copied.y.tolist() == [1, 1]
