@@ -2,13 +2,21 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from mixwell.modeling.graph import Value
 from mixwell.modeling.refusals import Unsupported
-from mixwell.modeling.tensors import Tensor, apply, known, lift_all, literal, where
+from mixwell.modeling.tensors import Tensor, apply, inputs_of, known, lift_all, literal, where
+
+_TRUTH_VALUES = ("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not")
+# The result of each is 0 or 1 if these of its inputs are.
+_KEEPING_BITS = {
+    **dict.fromkeys(["broadcast", "reshape", "transpose", "slice", "gather"], slice(1)),
+    **dict.fromkeys(["concat", "mul", "minimum", "maximum"], slice(None)),
+    "where": slice(1, None),
+}
 
 
 def elementwise(name: str, *operands: Tensor) -> Tensor:
@@ -34,6 +42,24 @@ def whole_quotient(x: Tensor, y: Tensor, floored: bool) -> Value:
     x, y = lift_all(x, y)
     quotient = (x + (y if floored else x).apply("sign") * 0.5) / y
     return quotient.apply("floor") if floored else _truncate(quotient)
+
+
+def holds_bits(x: Tensor, binary: Collection[str]) -> bool:
+    """Whether these integers are plainly all 0 or 1, so that `&`, `|` and `^` treat them as truth values.
+
+    `binary` has the names of the discrete latents that are.
+    """
+    if known(x):
+        return bool(np.isin(x, (0, 1)).all())
+    node, inputs = x.graph.definition(x), inputs_of(x)
+    if node.op in ("latent", "data", "constant"):
+        array = x.graph._data[node.name] if node.op == "data" else node.value
+        return node.name in binary if node.op == "latent" else holds_bits(array, binary)
+    if node.op == "sub":
+        return literal(inputs[0]) == 1 and holds_bits(inputs[1], binary)
+    if node.op in _KEEPING_BITS:
+        return all(holds_bits(each, binary) for each in inputs[_KEEPING_BITS[node.op]])
+    return node.op in _TRUTH_VALUES
 
 
 def clamp(x: Value, low: Tensor = None, high: Tensor = None) -> Value:

@@ -36,7 +36,7 @@ def read(x: Tensor, coordinates: Sequence[Tensor], shape: Shape) -> Tensor:
     sizes = [[x.shape[axis] for axis in group.axes] for group in groups]
     x = tensors.transpose(x, [axis for group in groups for axis in group.axes]).reshape(map(math.prod, sizes))
     for number, group in enumerate(groups):
-        x = _along(x, flatten(_places([coordinates[axis] for axis in group.axes], sizes[number])), number)
+        x = read_along(x, flatten(_places([coordinates[axis] for axis in group.axes], sizes[number])), number)
     spanned = [axis for group in groups for axis in group.result_axes]
     x = tensors.transpose(x.reshape(shape[axis] for axis in spanned), np.argsort(spanned).tolist())
     return x.reshape(n if axis in spanned else 1 for axis, n in enumerate(shape)).broadcast(shape)
@@ -227,7 +227,8 @@ def _block(places: Any, shape: Shape) -> tuple[int, int, int] | None:
     return None
 
 
-def _along(x: Value, index: Tensor, axis: int) -> Value:
+def read_along(x: Value, index: Tensor, axis: int) -> Value:
+    """`index` is a vector, and may depend on a parameter."""
     if known(index):
         start = int(index[0])
         if not np.array_equal(index, np.arange(start, start + len(index))):

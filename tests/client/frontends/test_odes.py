@@ -169,3 +169,37 @@ def test_pymc_turns_to_the_implicit_method_where_it_must(mw):
     points = torch.tensor([[0.3, 0, 0, -0.5], [14, 0, 0, -0.2]], dtype=torch.float64)
     wanted = by_autograd(lambda x: exact_level(x, TIMES[1:])[0].sin().sum(), points)
     assert_matches(map(torch.tensor, mw.log_density(mx.from_pymc(model), points)), wanted, 1e-6)
+
+
+KNOTS, HEIGHTS = np.array([0, 3.0, 3.05, 3.1, 4]), np.array([0, 0, 20.0, 0, 0])  # a pulse of area 1
+
+
+def interpolated(uptake, decay):
+    def flow(y, t):
+        return decay * jnp.interp(t, KNOTS, HEIGHTS)
+
+    return odeint(flow, uptake[0], TIMES, hmax=0.02, **TIGHT)  # JAX's own steps would pass over the pulse
+
+
+def bell_in_diffrax(**settings):
+    def levels(uptake, decay):
+        diffrax = pytest.importorskip("diffrax")
+        term = diffrax.ODETerm(lambda t, y, _: decay * jax.scipy.stats.norm.pdf(t, 3.05, 0.01))
+        controller = diffrax.PIDController(**TIGHT, **settings) if settings else diffrax.ConstantStepSize()
+        solution = diffrax.diffeqsolve(
+            *(term, diffrax.Dopri5(), 0, 4, 0.002, uptake[0]),
+            saveat=diffrax.SaveAt(ts=TIMES),
+            stepsize_controller=controller,
+            throw=False,
+        )
+        return jnp.where(solution.result == diffrax.RESULTS.successful, solution.ys, 0)
+
+    return levels
+
+
+@LONG
+@pytest.mark.parametrize("levels", [interpolated, bell_in_diffrax(), bell_in_diffrax(step_ts=KNOTS[1:3])])
+def test_a_narrow_pulse_in_jax(levels):
+    points = 0.5 * random_points(3, 4)
+    wanted = by_autograd(lambda x: (x[0].exp() + x[3].exp() * torch.tensor(TIMES > 3)).sin().sum(), points)
+    assert_matches(compiled(density_of(numpyro_target(levels)), points, CPU), wanted, 1e-6)

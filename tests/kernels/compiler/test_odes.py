@@ -79,6 +79,48 @@ def short_infusion(x):
     return lambda: mx.ode(flow, 0.0, TIMES, **TIGHT), torch.where(TIMES > 4, level, 0)
 
 
+def after_pulses(starts, ends, rate):
+    """The level at TIMES, with decay at `rate` and an inflow of 1 from each start to its end."""
+    first, last = (TIMES[:, None] - x.minimum(TIMES[:, None]) for x in (starts, ends))
+    return ((-rate * last).exp() - (-rate * first).exp()).sum(1) / rate
+
+
+def periodic_infusion(x):
+    """Both the period and the length of the pulses are parameters."""
+    period, length, rate = 0.6 + 0.5 * x[0].sigmoid(), 0.01 * x[1].exp(), x[2].exp()
+    starts = torch.arange(9) * period - 0.05
+    level = 100 * after_pulses(starts.clamp(min=0), (starts + length).clamp(min=0), rate)
+    return lambda: mx.ode(
+        lambda t, y: 100.0 * ((t + 0.05) % period < length) - rate * y, 0.0, TIMES, **TIGHT
+    ), level
+
+
+def pulse_around_a_time(x):
+    middle, rate = 3 + x[:1].sigmoid(), x[1].exp()
+
+    def flow(t, y):
+        return 50.0 * ((middle[0] - t).abs() < 0.01) - rate * y
+
+    return lambda: mx.ode(flow, 0.0, TIMES, **TIGHT), 50 * after_pulses(middle - 0.01, middle + 0.01, rate)
+
+
+def narrow_triangle(x):
+    """With no decay, the level is the area that has passed."""
+    peak, height = 3 + x[0].sigmoid(), x[1].exp()
+    found = lambda: mx.ode(lambda t, y: height * (50 - 2500 * (t - peak).abs()).relu(), x[2], TIMES, **TIGHT)  # noqa: E731
+    return found, x[2] + height * (TIMES > 4)
+
+
+def table_of_inflows(x):
+    """Read from its end, by a falling index."""
+    inflows, start = torch.zeros(21, dtype=x.dtype).index_fill(0, torch.tensor(6), 1.0), torch.tensor([3.25])
+
+    def flow(t, y):
+        return inflows[(20 - 4 * t).long()] * x[1] - x[0].exp() * y
+
+    return lambda: mx.ode(flow, 0.0, TIMES, **TIGHT), x[1] * after_pulses(start, start + 0.25, x[0].exp())
+
+
 def coupled_by_a_matrix(x):
     """Two copies of a system, interleaved, with a flow of products, running sums and indices."""
     a = torch.stack([x[:3], x[1:], -x[:3]]).sin() - 2 * torch.eye(3)
@@ -129,7 +171,8 @@ def of_data_alone(x):
 
 
 CASES = [moving_times, short_infusion, coupled_by_a_matrix, own_times, subjects_in_a_scan]
-CASES += [repeated_doses, of_data_alone]
+CASES += [repeated_doses, of_data_alone, periodic_infusion, pulse_around_a_time, narrow_triangle]
+CASES += [table_of_inflows]
 
 
 def exact_of(case):
@@ -149,6 +192,18 @@ def test_against_a_closed_form(case, device):
 
 
 @LONG
+@pytest.mark.parametrize("t0", [0.0, pytest.param(2020.0, marks=LONG)])
+def test_float32_meets_every_dose_of_a_long_course(t0, device):
+    """Each of 200 doses adds x[0], in 1% of its period."""
+
+    def solution(x):
+        return mx.ode(lambda t, y: x[0] * 100 / 0.7 * ((t - t0) % 0.7 < 0.007), 0.0, [t0 + 139.9], t0=t0)
+
+    target = density_of(mx.Model(lambda x: solution(x).sum(), {"x": mx.real(1)}))
+    value, slope = compiled(target, torch.tensor([[0.5]], dtype=torch.float64), device, dtype=torch.float32)
+    assert [value.item(), slope.item()] == pytest.approx([100, 200], rel=2e-3)  # one dose is 5e-3
+
+
 def test_the_slopes_keep_steps_short_where_the_state_is_at_rest(device):
     target = in_a_model(lambda x: mx.ode(lambda t, y: 3 * (x[0] - y), x[1], TIMES), 2)
     points = torch.ones(1, 2, dtype=torch.float64)

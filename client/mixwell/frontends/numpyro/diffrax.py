@@ -83,16 +83,39 @@ def _restated(diffrax: Any, solve: Callable[[], Any], given: dict[str, Any]) -> 
     times = jnp.concatenate([jnp.asarray(x, float).ravel() for x in (given["t0"], *parts)])
     # odeint's limit is for each interval.
     steps = math.ceil(max(given["max_steps"] or 0, ode.DEFAULT_MAX_STEPS) / (len(times) - 1))
-    solution = solve()
+    solution, stops = solve(), []
+    if _reads_time(term, given):  # only then could a step pass over something that diffrax's steps meet
+        stops = _stops(given["stepsize_controller"])
+        if isinstance(controller, diffrax.ConstantStepSize) and isinstance(given["dt0"], int | float):
+            settings["hmax"] = abs(given["dt0"])
 
     def explicit() -> Any:
         y0 = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), given["y0"], solution.ys)
-        ys = odeint(lambda y, t: term.vf(t, y, given["args"]), y0, times, mxstep=steps, **settings)
-        return jax.tree.map(lambda x: x[1:], ys)
+        wanted, places = times, slice(1, None)
+        if stops:  # the solver stops at each time that it is asked for
+            wanted = jnp.concatenate([times, jnp.clip(jnp.concatenate(stops), times[0], times[-1])])
+            order = jnp.argsort(wanted, stable=True)
+            wanted, places = wanted[order], jnp.argsort(order)[1 : len(times)]
+        ys = odeint(lambda y, t: term.vf(t, y, given["args"]), y0, wanted, mxstep=steps, **settings)
+        return jax.tree.map(lambda x: x[places], ys)
 
     def implicit() -> Any:
         return explicit()
 
     restated = implicit if isinstance(method, diffrax.AbstractImplicitSolver) else explicit
     ys = jax.lax.cond(False, restated, lambda: solve().ys)
-    return equinox.tree_at(lambda x: (x.ts, x.ys), solution, (times[1:], ys))
+    # A failed solve is a density of zero, so a model that checks the result may take it for a success.
+    results = times[1:], ys, diffrax.RESULTS.successful
+    return equinox.tree_at(lambda x: (x.ts, x.ys, x.result), solution, results)
+
+
+def _reads_time(term: Any, given: dict[str, Any]) -> bool:
+    y0 = jax.tree.map(lambda x: jnp.asarray(x, float), given["y0"])
+    jaxpr = jax.make_jaxpr(lambda t: term.vf(t, y0, given["args"]))(0.0).jaxpr
+    return jaxpr.invars[0] in eq.needed(jaxpr.eqns, jaxpr.outvars)[1]
+
+
+def _stops(controller: Any) -> list[Any]:
+    """The times at which diffrax is told to end a step."""
+    each = (getattr(controller, name, None) for name in ("step_ts", "jump_ts"))
+    return [jnp.asarray(x, float).ravel() for x in each if x is not None]

@@ -16,13 +16,17 @@ from mixwell.frontends.numpyro import equations as eq
 from mixwell.frontends.numpyro.evaluate import evaluate_jaxpr
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.indexing import flip, narrow, select
-from mixwell.modeling.tensors import Tensor, broadcast, concat, known, reshape, scan
+from mixwell.modeling.tensors import Tensor, broadcast, concat, known, reshape, scan, stack
+
+# Steps of a loop in a flow, which the server takes only as plain operations. `searchsorted` has a few.
+_MOST_UNROLLED = 64
 
 
 class BodyTranslator(Protocol):
     """What a scan needs of `translate.Translator`."""
 
     graph: Graph
+    in_flow: bool  # of a differential equation
 
     def call(self, jaxpr: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]: ...
     def apply(self, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]: ...
@@ -122,6 +126,12 @@ class Scan:
             steps = evaluate_jaxpr(
                 jax.make_jaxpr(lambda: jax.lax.scan(step, first, series, self._length)[1])(), []
             )
+        elif self._translator.in_flow and self._length <= _MOST_UNROLLED:
+            rows = [first]
+            for at in range(self._length):
+                rows.append(step(rows[-1], [select(x, 0, at) for x in series])[0])
+            steps = [stack(column) for column in zip(*rows[1:], strict=True)]
+            self._last.update(zip(carries, rows[-1], strict=True))
         else:
             last, steps = scan(self._translator.graph, step, first, series, self._length)
             self._last.update(zip(carries, last, strict=True))

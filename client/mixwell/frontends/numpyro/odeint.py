@@ -77,7 +77,11 @@ def translate_odeint(
 
     def flow(t: Value, y: Value) -> Tensor:
         stage.values |= {time: t, state: y}
-        return reshape(stage(rates), y.shape)
+        outer, translator.in_flow = translator.in_flow, True
+        try:
+            return reshape(stage(rates), y.shape)
+        finally:
+            translator.in_flow = outer
 
     first_state, _, first_time = over_times.invars[eq.scan_counts(over_times)[0] :][:3]
     times, batch = whole(over_times.invars[-1]), tuple(time.aval.shape)

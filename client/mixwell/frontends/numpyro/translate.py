@@ -1,6 +1,6 @@
 """Runs a jaxpr on tensors: what depends on data alone is computed at once, and the rest becomes nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from mixwell.frontends.numpyro.loops import Scan
 from mixwell.frontends.numpyro.odeint import is_odeint, translate_odeint
 from mixwell.frontends.numpyro.primitives import RULES
 from mixwell.frontends.numpyro.whole_functions import whole_function
+from mixwell.modeling.elementwise import elementwise, holds_bits
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.refusals import Place, Unsupported
 from mixwell.modeling.tensors import Tensor, broadcast, known, lift, where
@@ -32,6 +33,8 @@ class Translator:
         self.graph = graph
         self.single_precision = False
         self.site = ""  # the one being translated, for messages
+        self.binary: Collection[str] = ()  # the discrete latents that are 0 or 1
+        self.in_flow = False  # of a differential equation
         self._line = Place()
         self._in_library = False
         self._stiff = False  # whether an odeint stands for one of diffrax's implicit solvers
@@ -74,6 +77,8 @@ class Translator:
 
     def _translate(self, name: str, equation: Any, inputs: list[Tensor], wanted: list[bool]) -> list[Tensor]:
         params = equation.params
+        if name in ("and", "or", "xor") and self.binary and all(holds_bits(x, self.binary) for x in inputs):
+            return [elementwise(name, *inputs)]
         if name in RULES:
             results = RULES[name](equation, *inputs)
             return results if equation.primitive.multiple_results else [results]

@@ -10,17 +10,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import integrate
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
+from mixwell.frontends.torch.breaks import MARGIN, Breaks
 from mixwell.frontends.torch.recorder import Recorder, here
 from mixwell.modeling import ode
 from mixwell.modeling.graph import Value
 from mixwell.modeling.refusals import Unsupported
 
 Flow = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-_COMPARISONS = {f"{edge}{name}{edge}" for name in ("lt", "le", "gt", "ge") for edge in ("", "__")}
 _LEAST_RTOL = 1e-13  # that SciPy takes
 
 
@@ -78,28 +77,13 @@ def _record(
     first_state, outputs, first_time = map(recorder.value, (y0, times, t0))
     recorder.graph.source, recorder.detached = here().name, True
     recorder.requirements = {}  # a trial step may leave any range, and only rates of NaN reject it
+    recorder.open_flows += 1
     try:
         solution = ode.solve(recorder.graph, traced, first_state, outputs, first_time, solver)
     finally:
         recorder.requirements = outer_requirements
+        recorder.open_flows -= 1
     return recorder.stand_in(example, solution)
-
-
-class _TimeWatcher(TorchFunctionMode):
-    """Notes whether a flow reads this time, and with what it compares it."""
-
-    def __init__(self, time: torch.Tensor) -> None:
-        super().__init__()
-        self._time, self.is_read = time, False
-        self.breaks: list[float] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        others = [x for x in tree_leaves(args) if x is not self._time]
-        if len(others) < len(tree_leaves(args)):
-            self.is_read = True
-            for other in others if getattr(func, "__name__", "") in _COMPARISONS else ():
-                self.breaks += torch.as_tensor(other, dtype=torch.float64).flatten().tolist()
-        return func(*args, **(kwargs or {}))
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -121,19 +105,20 @@ def _run(
     starts, wanted = t0.numpy(force=True), times.numpy(force=True)
     if not (times.requires_grad or t0.requires_grad):
         ode.check_times(wanted, starts)
-    with _TimeWatcher(time := t0.clone()) as watcher:
-        first_rates = flow(time, y0.clone())
+    first_rates = flow(t0.clone(), y0.clone())
     elapsed = wanted - starts[..., None]
     grid, places = np.unique(elapsed, return_inverse=True)
-    stops = np.subtract.outer(watcher.breaks, starts).ravel().tolist() + (
-        list(grid) if watcher.is_read else []
-    )
+    breaks = Breaks(lambda t: flow(t, y0.clone()), t0)
+    margin = MARGIN * float(np.abs([*starts.flat, *wanted.flat]).max(initial=0))
 
     def rates(t: float, y: NDArray[Any]) -> NDArray[Any]:
         return flow(torch.tensor(starts + t), torch.tensor(y).view(y0.shape)).numpy(force=True).ravel()
 
     with torch.no_grad(), np.errstate(all="ignore"):
-        states = _integrate(rates, y0.numpy(force=True).ravel(), grid, stops, solver)
+        stops = []
+        if breaks.reads_time and grid.size and np.isfinite(margin):
+            stops = [*breaks.before(grid[-1], margin, solver.max_steps), *grid]
+        states = _integrate(rates, y0.numpy(force=True).ravel(), grid, stops, margin, solver)
     series = states.reshape(len(grid), starts.size, y0.numel() // max(starts.size, 1))
     own = series[places.reshape(starts.size, times.shape[-1]), np.arange(starts.size)[:, None]]
     solution = torch.from_numpy(own).reshape(*times.shape, *y0.shape[t0.ndim :])
@@ -141,7 +126,12 @@ def _run(
 
 
 def _integrate(
-    rates: Callable[..., Any], y: NDArray[Any], times: NDArray[Any], stops: list[float], solver: ode.Solver
+    rates: Callable[..., Any],
+    y: NDArray[Any],
+    times: NDArray[Any],
+    stops: list[float],
+    margin: float,
+    solver: ode.Solver,
 ) -> NDArray[Any]:
     states, t, steps = np.full((len(times), len(y)), np.nan), 0.0, 0
     states[times == 0] = y
@@ -151,7 +141,10 @@ def _integrate(
     # Among many systems, the mean error would hide one's own.
     rtol, atol = max(solver.rtol / 10, _LEAST_RTOL), solver.atol / 10
     for stop in sorted({x for x in (*stops, times[-1]) if 0 < x <= times[-1]}):
-        inside = np.nextafter(t, stop), np.nextafter(stop, t)  # a comparison at either end must not flip
+        if stop - t <= 2 * margin:  # a break and a time that differ only by rounding
+            states[(times > t) & (times <= stop)], t = y, stop
+            continue
+        inside = t + margin, stop - margin  # a switch at either end must not flip
         if not np.isfinite(rates(inside[0], y)).all():
             break
         stepper = method(

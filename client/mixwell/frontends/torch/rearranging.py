@@ -34,7 +34,8 @@ class Call:
     memory: Memory
     value: Callable[[Any], Value]
     result: Any  # what torch returns for it
-    indices_vary: bool  # in a scan's step, or if the data are symbolic
+    indices_vary: bool  # in a scan's step or a flow, or if the data are symbolic
+    in_flow: bool  # where the time or the state may choose an entry of a table
 
     def in_graph(self, index: Any) -> bool:
         """Whether an index is a value of the graph. The server checks that only data decide it."""
@@ -121,7 +122,12 @@ def _cat(call: Call, pieces: Sequence[torch.Tensor], dim: int = 0) -> Value:
 
 def _take(call: Call, x: torch.Tensor, dim: int, index: torch.Tensor) -> Value:
     value = call.value(x)
-    return value.take(indexing.nonnegative(call.index(index), x.shape[dim]), dim) if x.ndim else value
+    if not x.ndim:
+        return value
+    places = indexing.nonnegative(call.index(index), x.shape[dim])
+    if call.in_flow and call.in_graph(index):
+        return indexing.read_along(value, flatten(places), dim % x.ndim)
+    return value.take(places, dim)
 
 
 def _index(call: Call, x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Value:

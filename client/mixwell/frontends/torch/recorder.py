@@ -41,6 +41,7 @@ _READS = {
 }
 _UNKNOWN = "it is not among the supported operations; write it with those in docs/models.md"
 _IN_SCAN = " (in a scan's step, so are the carry and the entries of xs)"
+_IN_FLOW = " (in a flow, the time and the state count as parameters)"
 _BUILDERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -69,6 +70,7 @@ class Recorder(TorchDispatchMode):
         self.rounded = False  # some value passed through less than float64
         self.factored = False  # a matrix was factored, which magnifies rounding by its condition number
         self.open_scans = 0
+        self.open_flows = 0  # of differential equations
         self.detached = False  # autograd will not see every dependence
 
     @classmethod
@@ -78,10 +80,11 @@ class Recorder(TorchDispatchMode):
     @property
     def indices_vary(self) -> bool:
         """Whether an index may be a value of the graph."""
-        return bool(self.open_scans) or self.graph.symbolic
+        return bool(self.open_scans or self.open_flows) or self.graph.symbolic
 
     def refuse(self, problem: str) -> NoReturn:
-        self.refusal = self.refusal or here().error(problem + _IN_SCAN * bool(self.open_scans))
+        note = _IN_FLOW if self.open_flows else _IN_SCAN if self.open_scans else ""
+        self.refusal = self.refusal or here().error(problem + note)
         raise self.refusal
 
     def value(self, operand: Any) -> Value:
@@ -180,7 +183,9 @@ class Recorder(TorchDispatchMode):
 
     def _values(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if name in rearranging.RULES:
-            call = rearranging.Call(self.graph, self.memory, self.value, result, self.indices_vary)
+            call = rearranging.Call(
+                self.graph, self.memory, self.value, result, self.indices_vary, bool(self.open_flows)
+            )
             return rearranging.RULES[name](call, *args, **kwargs)
         logical = isinstance(result, torch.Tensor) and result.dtype == torch.bool
         rule = arithmetic.RULES.get("logical_or" if logical and name == "add" else name)

@@ -1,17 +1,15 @@
 """One system of differential equations as a graph of scalars, and how it is to be solved.
 
-A comparison of the time with something constant, as at the end of an infusion, makes a *break*. The solver
-stops at each, so that it neither steps over a short dose nor creeps up on a jump. Between two breaks lies a
-*piece*, and those comparisons read the middle of the piece, which rounding cannot put on the wrong side.
+breaks.py says what a break and a piece are.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from mixwell_kernels.compiler import limits
+from mixwell_kernels.compiler.graph.breaks import Breaks
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Graph, Node, ancestors
 from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.errors import LimitError
@@ -114,7 +112,7 @@ def build_system(
     count, graph, kinds = len(program.rates), Graph(), iter(inputs)
     solver = _within_limits(solver, count, sum(x is True for x in inputs), len(program.steps))
     states, elapsed, piece = [graph.parameter() for _ in range(count)], graph.parameter(), graph.parameter()
-    nodes, breaks = [*states, elapsed], _Breaks(states, elapsed, piece)
+    nodes, breaks = [*states, elapsed], Breaks(states, elapsed, piece)
     free: list[Node] = []
     fixed: list[Node] = []
     for step in program.steps:
@@ -152,39 +150,3 @@ def _within_limits(solver: Solver, states: int, free: int, operations: int) -> S
                 "states"
             )
     return solver
-
-
-class _Breaks:
-    """Finds them while a flow is built."""
-
-    def __init__(self, states: list[Node], elapsed: Node, piece: Node) -> None:
-        graph = self._graph = elapsed.graph
-        self._elapsed, self._piece, self._zero = elapsed, piece, graph.constant(0.0)
-        self._changing = {*states, elapsed}
-        self._lines = {
-            elapsed: (graph.constant(1.0), self._zero)
-        }  # slope and offset, of what is linear in time
-        self._found: set[Node] = set()
-        self.next = graph.constant(math.inf)
-
-    def apply(self, op: Op, arguments: list[Node]) -> Node:
-        node = self._graph.apply(op, arguments)
-        if self._changing.isdisjoint(arguments) or not node.varies:
-            return node
-        if len(arguments) == 2 and all(x in self._lines or x not in self._changing for x in arguments):
-            (a, b), (c, d) = (self._lines.get(x, (self._zero, x)) for x in arguments)
-            if op is Op.ADD:
-                self._lines[node] = a + c, b + d
-            elif op is Op.MUL and self._zero in (a, c):
-                self._lines[node] = c * b if a is self._zero else a * d, b * d
-            elif op in (Op.LESS, Op.LESS_EQUAL):
-                self._add((d - b) / (a - c))
-                node = ((a - c) * self._piece).apply(op, d - b)
-        self._changing.add(node)
-        return node
-
-    def _add(self, time: Node) -> None:
-        if time not in self._found:
-            self._found.add(time)
-            sooner = self._elapsed.apply(Op.LESS, time).apply(Op.LOGICAL_AND, time.apply(Op.LESS, self.next))
-            self.next = sooner.where(time, self.next)
