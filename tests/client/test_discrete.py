@@ -207,6 +207,40 @@ def test_a_masked_site_and_a_forecast_in_numpyro(mw):
     assert loo.se == pytest.approx(np.sqrt(3 * loo.pointwise[[0, 2, 3]].var())) and "of 3 obs" in repr(loo)
 
 
+@long
+def test_missing_values_of_a_zero_inflated_count(mw):
+    with pm.Model() as model:
+        counts = np.ma.masked_equal([3, -1, 5, 4], -1)
+        pm.ZeroInflatedPoisson("y", 0.6, pm.Gamma("rate", 2, 1), observed=counts)
+    post = mw.sample(mx.from_pymc(model), chains=4, draws=2000, seed=0)
+    # No count is zero, so the rate's posterior is Gamma(14, 4).
+    assert [post["rate"].mean(), post["y"][..., 1].mean()] == pytest.approx([3.5, 0.6 * 3.5], abs=0.12)
+
+
+@long
+def test_the_sites_of_a_reversed_scan_keep_the_order_of_the_data(mw):
+    from numpyro.contrib.control_flow import scan
+
+    wanted = np.array([1, 1, 0, 0, 0])
+
+    def step(level, y):
+        level, state = (
+            sample("level", dist.LogNormal(jnp.log(level), 3)),
+            sample("state", dist.Bernoulli(0.5)),
+        )
+        sample("y", dist.Normal(jnp.stack([level, state]), 0.05), obs=y)
+        sample("visits", dist.Poisson(50.0 * state + 1))
+        return level, None
+
+    target = mx.from_numpyro(lambda: scan(step, 1.0, np.c_[1.0 + wanted, wanted], reverse=True))
+    post = mw.sample(target, chains=2, draws=200, seed=0)
+    assert (post["state"] == wanted).all()
+    np.testing.assert_allclose(post["visits"].mean((0, 1)), 50 * wanted + 1, atol=2)
+    np.testing.assert_allclose(post.predict()["y"].mean((0, 1)), np.c_[1 + wanted, wanted], atol=0.05)
+    at_the_data, reversed_ = (target._unconstrain({"level": 1.0 + x}) for x in (wanted, wanted[::-1]))
+    assert mw.log_density(target, at_the_data)[0] > mw.log_density(target, reversed_)[0] + 100
+
+
 def mean_of_labels():
     pm.Normal("y", pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=150).mean(), observed=0.3)
 

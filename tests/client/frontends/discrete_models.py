@@ -173,6 +173,60 @@ def change_point_in_a_recurrence():
     return {"at": range(4)}
 
 
+@in_pymc
+def censored_count():
+    """PyMC gives it the dtype of its missing lower bound, a float."""
+    n = pm.Censored("n", pm.Poisson.dist(pm.Gamma("rate", 2, 1)), lower=None, upper=3, shape=2)
+    pm.Normal("y", n, observed=Y[2:])
+    return {"n": range(5)}
+
+
+@in_pymc
+def shifted_count():
+    def at_least_one(p, size):
+        return 1 + pm.Binomial.dist(3, p, size=size)
+
+    pm.Poisson("y", pm.CustomDist("n", pm.Beta("p", 2, 2), dist=at_least_one, shape=2), observed=COUNTS[:2])
+    return {"n": range(1, 5)}
+
+
+@in_pymc
+def missing_cells_of_vectors():
+    means = pm.Normal("means", shape=(2, 2))[pm.Bernoulli("z", 0.4, shape=2)]
+    pm.MvNormal("y", means, np.array([[1, 0.9], [0.9, 1]]), observed=np.array([[1, np.nan], [0.3, 0.2]]))
+    votes = np.ma.masked_equal([[1, -1, -1], [2, 0, 1]], -1)
+    pm.Multinomial("votes", 3, pm.Dirichlet("shares", np.ones(3)), observed=votes)
+    return {"z": range(2), "votes_unobserved": range(4)}
+
+
+@in_pymc
+def rain_or_sprinkler():
+    rain, sprinkler = pm.Bernoulli("rain", pm.Beta("p", 2, 2), shape=2), pm.Bernoulli("sprinkler", 0.4)
+    pm.Normal("y", (rain | sprinkler) + 2 * (rain & (1 - sprinkler)) - (rain[::-1] ^ 1), observed=Y[:2])
+    return {"rain": range(2), "sprinkler": range(2)}
+
+
+@in_numpyro
+def skills():
+    has = sample("has", dist.Bernoulli(sample("p", dist.Beta(2, 2))).expand([2, 3]))
+    sample("y", dist.Normal((has[0] & has[1]) + 2 * (has[0] | ANSWERS[:, 1]) - (has[1] ^ 1)), obs=Y[:3])
+    return {"has": range(2)}
+
+
+@in_numpyro
+def survivors():
+    """Each step's range is set by the step before."""
+    survive = sample("survive", dist.Beta(2, 2))
+
+    def step(alive, count):
+        alive = sample("alive", dist.Binomial(alive, survive))
+        sample("y", dist.Poisson(alive + 0.1), obs=count)
+        return alive, None
+
+    scan(step, 3, COUNTS[:4])
+    return {"alive": range(4)}
+
+
 @in_numpyro
 def switching_regression():
     slopes, weights = sample("slopes", dist.Normal().expand([3])), sample("w", dist.Dirichlet(jnp.ones(3)))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import special
+from scipy import special, stats
 
 import mixwell as mx
 from mixwell.modeling.positions import split
@@ -15,8 +15,10 @@ from tests.densities import assert_matches, compiled, density_of, interpreted, r
 pm, numpyro, jax = map(pytest.importorskip, ["pymc", "numpyro", "jax"])
 from tests.client.frontends.discrete_models import IN_NUMPYRO, IN_PYMC  # noqa: E402
 
+dist, sample = numpyro.distributions, numpyro.sample
+
 pytestmark = pytest.mark.filterwarnings("ignore")
-SHORT = {"mixture", "two_change_points", "occupancy_by_visit", "hidden_markov"}
+SHORT = {"mixture", "two_change_points", "occupancy_by_visit", "hidden_markov", "censored_count"}
 
 
 def cases(models):
@@ -92,3 +94,36 @@ def test_numpyro(name, compiling_on):
             return -np.asarray(energies(free, latents))
 
     assert_sums(mx.from_numpyro(run), ranges, log_joint, compiling_on)
+
+
+def density_at(target, x):
+    return float(interpreted(density_of(target), torch.tensor([[x]], dtype=torch.float64))[0])
+
+
+def test_latents_keep_to_their_support_without_numpyro_s_validation():
+    def model():
+        x = sample("x", dist.Normal())
+        split = sample("split", dist.Multinomial(2, np.array([0.3, 0.7]), validate_args=False))
+        size = sample("size", dist.DiscreteUniform(0, np.array([1, 3]), validate_args=False).expand([1, 2]))
+        sample("y", dist.Normal(x * split[0] + size[0, 0] - size[0, 1]), obs=0.5)
+
+    first, small, large = np.ix_(range(3), range(2), range(4))
+    joint = stats.binom.pmf(first, 2, 0.3) / 8 * stats.norm.pdf(0.5, 0.4 * first + small - large)
+    assert density_at(mx.from_numpyro(model), 0.4) == pytest.approx(np.log(joint.sum() * stats.norm.pdf(0.4)))
+
+
+@pytest.mark.long
+def test_a_truncated_count_that_pymc_takes_for_continuous():
+    with pm.Model() as model:
+        tries = pm.Truncated("tries", pm.Geometric.dist(0.3), upper=4)
+        pm.Normal("y", pm.Flat("x") * tries, observed=1.0)
+    values = np.arange(1, 5)
+    wanted = stats.geom.pmf(values, 0.3) / stats.geom.cdf(4, 0.3) @ stats.norm.pdf(1, 0.4 * values)
+    assert density_at(mx.from_pymc(model), 0.4) == pytest.approx(np.log(wanted))
+
+
+def test_bitwise_logic_of_larger_integers_is_refused():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Binomial("n", 2, pm.Beta("p", 1, 1)) | pm.Bernoulli("z", 0.5), observed=1)
+    with pytest.raises(mx.ModelError, match="Compare the integers first"):
+        mx.from_pymc(model)

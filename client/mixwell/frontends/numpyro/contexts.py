@@ -1,13 +1,15 @@
 """Context managers within which a NumPyro model is traced."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax._src.dtypes
 import jax.numpy as jnp
 import numpy as np
+from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
@@ -78,3 +80,30 @@ class NoKeys(Messenger):
                 "numpyro.prng_key() makes the model random at fixed parameters. Make that draw a sample "
                 "site, or leave it to Predictive"
             )
+
+
+class WithDraws(handlers.substitute):
+    """Gives latent sites the values that a trace of the model reports for them.
+
+    A scan with `reverse=True` reports its sites in the order of its sequences, but NumPyro's own `substitute`
+    hands values out in the order of its steps.
+    """
+
+    def __init__(self, fn: Callable[[], Any], draws: Mapping[str, Any]) -> None:
+        super().__init__(fn, substitute_fn=self._draw_of)
+        self._draws = draws
+        self.reversed_sites: set[str] = set()  # those of such scans, once the model has run
+
+    def _draw_of(self, site: dict[str, Any]) -> Any:
+        is_latent = site["type"] == "sample" and not site["is_observed"]
+        return self._draws.get(site["name"]) if is_latent else None
+
+    def _reversed_draw_of(self, site: dict[str, Any]) -> Any:
+        self.reversed_sites.add(site["name"])
+        return None if (draw := self._draw_of(site)) is None else draw[::-1]
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow" and msg["fn"] is scan_wrapper and msg["args"][-1]:
+            msg["kwargs"]["substitute_stack"].append(("substitute", self._reversed_draw_of))
+        else:
+            super().process_message(msg)

@@ -11,19 +11,35 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 
 from mixwell.frontends.numpyro import equations as eq
-from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks, on_cpu
+from mixwell.frontends.numpyro.contexts import NoKeys, WithDraws, deferred_checks, on_cpu
 from mixwell.modeling.afterwards import as_reported
 from mixwell.modeling.refusals import refusing
 from mixwell.modeling.simulation import Arrays
 
 
-def range_of(distribution: Any) -> tuple[Any, Any]:
-    """The least and the greatest value of a discrete distribution. They are infinite if none is known."""
+def _element_support(distribution: Any) -> Any:
     support = distribution.support
     while isinstance(support, constraints.independent):
         support = support.base_constraint
-    if isinstance(support, type(constraints.boolean)):
+    return support
+
+
+def is_binary(distribution: Any) -> bool:
+    return isinstance(_element_support(distribution), type(constraints.boolean))
+
+
+def checks_its_support(distribution: Any) -> bool:
+    """Without NumPyro's validation, `log_prob` may give a finite number for an impossible value."""
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    return distribution._validate_args and type(distribution).__module__.startswith("numpyro.")
+
+
+def range_of(distribution: Any) -> tuple[Any, Any]:
+    """The least and the greatest value of a discrete distribution. They are infinite if none is known."""
+    if is_binary(distribution):
         return 0, 1
+    support = _element_support(distribution)
     if isinstance(support, constraints.multinomial):
         return 0, jnp.max(support.upper_bound)
     return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
@@ -37,7 +53,7 @@ class LaterSites:
         self._double, self._names, self._derived = double, names, set[str]()
 
         def run(bits: Any, *values: Any) -> list[Any]:
-            known = handlers.substitute(NoKeys(model), data=dict(zip(given, values, strict=True)))
+            known = WithDraws(NoKeys(model), dict(zip(given, values, strict=True)))
             key = jax.random.wrap_key_data(bits, impl="threefry2x32")
             trace = handlers.trace(handlers.seed(known, key)).get_trace()
             self._derived.update(name for name in names if trace[name]["type"] == "deterministic")

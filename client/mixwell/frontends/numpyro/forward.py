@@ -14,6 +14,7 @@ from numpyro import distributions, handlers
 from numpyro.primitives import Messenger
 
 from mixwell.errors import InvalidArgumentError, ModelError
+from mixwell.frontends.numpyro.contexts import WithDraws
 from mixwell.frontends.numpyro.sites import Site, base_distribution, is_latent, is_likelihood
 from mixwell.modeling.positions import Shape
 from mixwell.modeling.refusals import FROM_ZERO
@@ -63,11 +64,8 @@ class Forward:
         return []
 
     def _one(self, key: Any, given: Arrays, arrays: Arrays) -> tuple[Arrays, dict[str, Any]]:
-        def parameter(site: Site) -> Any:
-            return given.get(site["name"]) if is_latent(site) else None
-
         latent_key, observed_key = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"))
-        model = handlers.substitute(_Unobserved(self._bind(arrays), observed_key), substitute_fn=parameter)
+        model = WithDraws(_Unobserved(self._bind(arrays), observed_key), given)
         trace = handlers.trace(handlers.seed(model, latent_key)).get_trace()
         outline = self._outline
         names = [

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions, handlers
-from numpyro.infer.util import unconstrain_fn
 
 from mixwell.errors import InvalidArgumentError, ModelError
 from mixwell.export import Labels
 from mixwell.frontends.numpyro import equations
 from mixwell.frontends.numpyro.arguments import Arguments, widened
-from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks, on_cpu
+from mixwell.frontends.numpyro.contexts import NoKeys, WithDraws, deferred_checks, on_cpu
 from mixwell.frontends.numpyro.discrete import LaterSites
 from mixwell.frontends.numpyro.outputs import OutputKey, site_outputs, translate_outputs
 from mixwell.frontends.numpyro.reference import Reference
@@ -70,7 +69,7 @@ class _Source:
 class NumPyroModel(TracedModel):
     """Made by `mixwell.from_numpyro`."""
 
-    _OF_ONE_TRACE = (*TracedModel._OF_ONE_TRACE, "_model", "_labels_of")
+    _OF_ONE_TRACE = (*TracedModel._OF_ONE_TRACE, "_model", "_unsampled", "_labels_of")
     _labels_of: Callable[[Inputs], Labels] | None = None  # from a batch, which spares it a trace of its own
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -174,9 +173,7 @@ class NumPyroModel(TracedModel):
             examples = {
                 name: np.ones(x, int if name in sites.discrete else float) for name, x in sites.shapes.items()
             }
-            self._model = NoKeys(
-                handlers.condition(model, {x: examples[x] for x in examples if x not in layout})
-            )
+            self._model, self._unsampled = model, {x: examples[x] for x in examples if x not in layout}
             afterwards = Afterwards(frozenset(summed))
             if later:
                 run = LaterSites(model, {name: examples[name] for name in (*layout, *summed)}, later, double)
@@ -227,15 +224,17 @@ class NumPyroModel(TracedModel):
         layout = self._trace.layout
 
         def with_check(given: dict[str, Any]) -> dict[str, Any]:
-            def choose(site: dict[str, Any]) -> Any:
-                if site["type"] != "sample" or (name := site["name"]) not in layout:
+            def centre(site: dict[str, Any]) -> Any:
+                if site["type"] != "sample" or (name := site["name"]) not in layout or name in given:
                     return None
-                if name in given:
-                    return given[name]
                 return distributions.biject_to(site["fn"].support)(jnp.zeros(layout[name]))
 
-            sites = handlers.trace(handlers.substitute(self._model, substitute_fn=choose)).get_trace()
-            free = unconstrain_fn(self._model, (), {}, {name: sites[name]["value"] for name in layout})
+            model = WithDraws(NoKeys(self._model), given | jax.tree.map(jnp.asarray, self._unsampled))
+            sites = handlers.trace(handlers.substitute(model, substitute_fn=centre)).get_trace()
+            free = {
+                name: distributions.biject_to(sites[name]["fn"].support).inv(x) for name, x in given.items()
+            }
+            free |= {name: free[name][::-1] for name in model.reversed_sites & free.keys()}
             inside = {name: jnp.all(sites[name]["fn"].support(x)) for name, x in given.items()}
             centres = {name: jnp.zeros(shape) for name, shape in layout.items()}
             return centres | {name: jnp.where(inside[name], free[name], jnp.nan) for name in given}

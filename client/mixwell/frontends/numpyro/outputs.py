@@ -10,8 +10,9 @@ from numpyro.infer.util import potential_energy
 
 from mixwell.errors import ModelError
 from mixwell.frontends.numpyro import equations
+from mixwell.frontends.numpyro.contexts import WithDraws
 from mixwell.frontends.numpyro.diffrax import restating_solves
-from mixwell.frontends.numpyro.discrete import range_of
+from mixwell.frontends.numpyro.discrete import checks_its_support, range_of
 from mixwell.frontends.numpyro.sites import Sites
 from mixwell.frontends.numpyro.translate import Translator
 from mixwell.modeling.afterwards import drawn_afterwards
@@ -45,7 +46,7 @@ def site_outputs(
     """At these unconstrained latents, which the discrete ones follow. Also the whole log density."""
     given = dict(zip([*sites.layout, *sites.discrete], free, strict=True))
     if sites.discrete:
-        model = handlers.substitute(model, data={name: given.pop(name) for name in sites.discrete})
+        model = WithDraws(model, {name: given.pop(name) for name in sites.discrete})
     with handlers.trace() as seen, restating_solves():
         energy = potential_energy(model, (), {}, given)
     found = {OutputKey(name, "density"): _log_density(x) for name, x in seen.items() if x["type"] == "sample"}
@@ -53,7 +54,10 @@ def site_outputs(
         if name in sites.shapes or name in sites.observed or site["type"] == "deterministic":
             found[OutputKey(name, "value")] = jnp.asarray(site["value"])
     for name in sites.discrete:
-        low, high = range_of(seen[name]["fn"])
+        fn, density = seen[name]["fn"], OutputKey(name, "density")
+        if not checks_its_support(fn):  # the sum runs over a box, which may be larger than the support
+            found[density] = jnp.where(fn.support(seen[name]["value"]), found[density], -jnp.inf)
+        low, high = range_of(fn)
         found[OutputKey(name, "low")] = _fitted(low, sites.shapes[name], jnp.min)
         found[OutputKey(name, "high")] = _fitted(high, sites.shapes[name], jnp.max)
     return found, -energy
@@ -72,6 +76,7 @@ def translate_outputs(
     """The first inputs of `jaxpr` are the latents, and its first outputs are those of `keys`."""
     graph, atoms = translator.graph, dict(zip(keys, jaxpr.outvars, strict=False))
     inputs = dict(zip([*sites.layout, *sites.discrete], jaxpr.invars, strict=False))
+    translator.binary = sites.binary
     for name, variable in inputs.items():
         op = "parameter" if name in sites.layout else "latent"
         values[variable] = graph.node(op, [], (), tuple(variable.aval.shape), name=name)

@@ -56,7 +56,10 @@ def _elementwise(name: str) -> Rule:
 
 def _logic(equation: Any, *operands: Tensor) -> Tensor:
     if _kind(equation.invars[0]) != "b":
-        raise Unsupported(f"{equation.primitive.name} of integers is not supported; compare them first")
+        raise Unsupported(
+            f"the bitwise {equation.primitive.name!r} of integers is not supported; compare them first, "
+            "as in (a > 0) | (b > 0)"
+        )
     return elementwise(equation.primitive.name, *operands)
 
 

@@ -13,7 +13,7 @@ from numpyro import distributions, handlers
 
 from mixwell.errors import MixwellError, ModelError
 from mixwell.frontends.numpyro.contexts import NoKeys, deferred_checks
-from mixwell.frontends.numpyro.discrete import range_of
+from mixwell.frontends.numpyro.discrete import is_binary, range_of
 from mixwell.frontends.numpyro.evaluate import evaluate_jaxpr
 from mixwell.modeling.positions import Shape
 
@@ -26,7 +26,8 @@ class Sites:
     names: frozenset[str]
     layout: dict[str, Shape]  # each continuous latent's unconstrained shape
     discrete: tuple[str, ...]  # the other latents
-    shapes: dict[str, Shape]  # the constrained shape of each
+    binary: frozenset[str]  # those among them that are 0 or 1
+    shapes: dict[str, Shape]  # the constrained shape of each latent
     without_draws: frozenset[str]  # the latents whose random draws do not follow their density
     dims: dict[str, tuple[str | None, ...]]
     observed: dict[str, Any]  # the value of each likelihood
@@ -111,9 +112,8 @@ def _run(model: Callable[[], Any], scale: float, random: np.random.Generator) ->
         if not is_latent(site):
             return None
         shape = site["kwargs"].get("sample_shape", ()) + site["fn"].shape()
-        if site[
-            "fn"
-        ].support.is_discrete:  # the top of its range, if it has one, and at the last try the bottom
+        if site["fn"].support.is_discrete:
+            # The top of its range, if it has one, and at the last try the bottom.
             low, high = range_of(site["fn"])
             inside = (
                 jnp.where(jnp.isfinite(high), high, jnp.maximum(low, 1)) if scale else jnp.maximum(low, 0)
@@ -135,6 +135,7 @@ def _described(trace: dict[str, Site]) -> Sites:
         names=frozenset(trace),
         layout={name: _free_shape(site) for name, site in latents.items() if name not in discrete},
         discrete=discrete,
+        binary=frozenset(name for name in discrete if is_binary(latents[name]["fn"])),
         without_draws=frozenset(name for name, site in latents.items() if not _has_draws(site)),
         shapes={name: jnp.shape(site["value"]) for name, site in latents.items()},
         dims=_dims(trace),

@@ -32,6 +32,8 @@ _RANGES: dict[str, Callable[..., Range]] = {
     "GeometricRV": lambda _: (1, math.inf),
     "DiracDeltaRV": lambda value: (value, value),
 }
+_BOUNDING = "TruncatedRV", "CensoredRV"
+_MIXTURES = "MixtureRV", "MarginalMixtureRV", "_HurdleRV"
 # These only copy elements of their first inputs: of so many, or of all.
 _COPIES = {
     **dict.fromkeys(["Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1", "DimShuffle", "Reshape"], 1),
@@ -51,7 +53,7 @@ class Latents:
     @classmethod
     def of(cls, model: Any) -> "Latents":
         free = model.free_RVs
-        discrete = {rv.name for rv in free if np.dtype(rv.dtype).kind != "f"}
+        discrete = {rv.name for rv in free if _is_discrete(rv)}
         later = set[str]()
         if discrete:
             parents = {
@@ -76,14 +78,73 @@ class Latents:
         return latents
 
 
+def _is_discrete(x: Any) -> bool:
+    """PyMC gives some censored and truncated counts the dtype of their bounds, which is a float."""
+    if np.dtype(x.dtype).kind != "f" or x.owner is None:
+        return np.dtype(x.dtype).kind != "f"
+    op, name = x.owner.op, type(x.owner.op).__name__
+    if name in _BOUNDING:
+        return _is_discrete(_before_bounds(x))
+    if name in _MIXTURES:
+        return all(map(_is_discrete, op.dist_params(x.owner)[1:]))
+    if isinstance(op, OpFromGraph):
+        return _is_discrete(_inlined(x))
+    return name in _COPIES and all(map(_is_discrete, x.owner.inputs[: _COPIES[name]]))
+
+
+def _before_bounds(x: Any) -> Any:
+    """The variable that a censored or truncated one bounds."""
+    op, inputs = x.owner.op, x.owner.inputs
+    return op.base_rv_op.make_node(*inputs[:-2]).default_output() if hasattr(op, "base_rv_op") else inputs[0]
+
+
+def _inlined(x: Any) -> Any:
+    """An output of an OpFromGraph, as a graph of that node's own inputs."""
+    op = x.owner.op
+    return clone_replace(op.inner_outputs[x.index], dict(zip(op.inner_inputs, x.owner.inputs, strict=True)))
+
+
+def _is_separable(rv: Any) -> bool:
+    """Whether it is the missing part of a variable whose elements are independent, given its parameters.
+
+    PyMC keeps both parts in one node if the distribution is made of others, as a zero-inflated one is.
+    """
+    op = rv.owner.op
+    return type(op).__name__ == "PartialObservedRV" and op.ndim_supp == 0
+
+
+def without_missing(model: Any, later: Sequence[Any], densities: list[Any]) -> list[Any]:
+    """The density of the observed part of such a variable reads the missing part, and then drops it."""
+    fillers = {}
+    for rv in filter(_is_separable, later):
+        observed, value = model.rvs_to_values[rv.owner.outputs[0]], model.rvs_to_values[rv]
+        fillers[value] = pt.full([rv.owner.inputs[1].sum()], pt.concatenate([observed, [0]])[0]).astype(
+            value.dtype
+        )
+    return clone_replace(densities, fillers, rebuild_strict=False) if fillers else densities
+
+
+def without_transforms(model: Any, discrete: Sequence[Any]) -> Any:
+    """A view of the model. PyMC takes a count whose dtype is a float for continuous, and transforms it."""
+    view = object.__new__(type(model))
+    vars(view).update(vars(model))
+    view.rvs_to_transforms = {**model.rvs_to_transforms, **dict.fromkeys(discrete)}
+    return view
+
+
 def reads(model: Any, variable: Any) -> list[Any]:
-    """The free variables that it reads directly, or through its bounds or its observed value."""
+    """The free variables that it reads directly, or through its bounds or its observed value.
+
+    The observed part of a vector reads the missing part, since the two have one density.
+    """
     own = (
         [*variable.owner.inputs, model.rvs_to_values[variable]]
         if variable in model.rvs_to_values
         else [variable]
     )
     found = set(ancestors(own, blockers=model.basic_RVs))
+    if variable in model.observed_RVs:
+        found.update(rv for rv in variable.owner.outputs if rv in model.free_RVs and not _is_separable(rv))
     return [rv for rv in model.free_RVs if rv in found]
 
 
@@ -111,26 +172,28 @@ def range_of(x: Any) -> Range:
     op, inputs, name = x.owner.op, x.owner.inputs, type(x.owner.op).__name__
     if name in _RANGES:
         return _RANGES[name](*op.dist_params(x.owner))
-    if name in ("TruncatedRV", "CensoredRV"):
-        base = inputs[0] if name == "CensoredRV" else op.base_rv_op.make_node(*inputs[:-2]).default_output()
-        low, high = (pt.clip(pt.cast(end, "float64"), *inputs[-2:]) for end in range_of(base))
-        return low, high
-    if name in ("MixtureRV", "MarginalMixtureRV"):
+    if name in _BOUNDING:
+        ends = [pt.clip(pt.cast(end, "float64"), *inputs[-2:]) for end in range_of(_before_bounds(x))]
+        if name == "CensoredRV":  # a bound is one of its values, so it must be whole
+            ends = [pt.switch(pt.eq(pt.floor(end), end), end, math.nan) for end in ends]
+        return ends[0], ends[1]
+    if name in _MIXTURES:
         return _hull(op.dist_params(x.owner)[1:])
     if name == "DiscreteMarkovChainRV":  # of pymc-extras
         return 0, inputs[0].shape[-1] - 1
     if isinstance(op, OpFromGraph):
-        return range_of(
-            clone_replace(op.inner_outputs[x.index], dict(zip(op.inner_inputs, inputs, strict=True)))
-        )
+        return range_of(_inlined(x))
     if isinstance(op, Scan):
         return _range_of_scan(x)
     if name == "Join":
         return _hull(inputs if hasattr(op, "axis") else inputs[1:])
     if name.endswith("IncSubtensor") and op.set_instead_of_inc:
         return _hull(inputs[:2])
-    if type(getattr(op, "scalar_op", None)).__name__ in ("Cast", "Identity"):
+    if (scalar := type(getattr(op, "scalar_op", None)).__name__) in ("Cast", "Identity"):
         return range_of(inputs[0])
+    if scalar == "Add":
+        lows, highs = zip(*(_hull([each]) for each in inputs), strict=True)
+        return sum(lows), sum(highs)
     if name == "AllocEmpty":  # a scan's buffer, before it is filled
         return _UNBOUNDED[::-1]
     return _hull(inputs[: _COPIES[name]]) if name in _COPIES else _UNBOUNDED

@@ -11,12 +11,13 @@ from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.basic import BernoulliRV
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape as ShapeOp
 from pytensor.tensor.shape import Shape_i
 
 from mixwell.frontends.pymc.contexts import explaining, in_python, watching_reads
-from mixwell.frontends.pymc.discrete import Latents, range_of, reads
+from mixwell.frontends.pymc.discrete import Latents, range_of, reads, without_missing, without_transforms
 from mixwell.frontends.pymc.reference import Reference, compile_function
 from mixwell.frontends.pymc.translate import Translator
 from mixwell.modeling.discrete.summation import DiscreteLatent
@@ -58,7 +59,9 @@ class Program:
         self._bodies: dict[Any, Any] = {}
         # A custom density may read a pm.Data in Python. The program then holds for those values alone.
         with watching_reads() as self.values_read:
-            outputs = [*model.logp(self._terms, sum=False), *model.replace_rvs_by_values(self._reported)]
+            model = without_transforms(model, latents.summed + latents.afterwards)
+            outputs = without_missing(model, latents.afterwards, model.logp(self._terms, sum=False))
+            outputs += model.replace_rvs_by_values(self._reported)
             ranges = [pt.as_tensor(end) for rv in latents.summed for end in range_of(plain(rv))]
             outputs += model.replace_rvs_by_values(ranges) if ranges else []
         self._shared = shared_variables(outputs)
@@ -93,6 +96,7 @@ class Program:
         """Adds the joint density to `graph`. `discrete` has the shapes of the latents to sum out."""
         translator, result = self._translator(graph), Translated({}, [], {})
         translator.has_latents = bool(discrete)
+        translator.binary = {rv.name for rv in self.latents.summed if isinstance(rv.owner.op, BernoulliRV)}
         parameters = [graph.node("parameter", [], (), shape, name=name) for name, shape in layout.items()]
         latents = [graph.node("latent", [], (), shape, name=name) for name, shape in discrete.items()]
         values = dict(zip(self._density.inputs, parameters + latents + data, strict=True))

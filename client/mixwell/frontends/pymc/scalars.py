@@ -36,7 +36,7 @@ ELEMENTWISE = {
     "RoundHalfAwayFromZero": "round_half_away",
     "XlogY0": "xlogy",
 }
-_LOGIC = {"AND": "and", "OR": "or", "XOR": "xor", "Invert": "not"}
+LOGIC = {"AND": "and", "OR": "or", "XOR": "xor", "Invert": "not"}
 
 
 def chained(name: str, *operands: Tensor) -> Tensor:
@@ -75,8 +75,10 @@ def scalar_operation(op: Any, node: Any, operands: list[Tensor]) -> Tensor:
         x, y = operands
         quotient = whole_quotient(x, y, floored=True)
         return quotient if name == "IntDiv" else x - quotient * y
-    if name in _LOGIC and all(x.dtype in ("bool", "int8") for x in node.inputs):
-        return (elementwise if len(operands) < 3 else chained)(_LOGIC[name], *operands)
+    if name in LOGIC and all(x.dtype in ("bool", "int8") for x in node.inputs):
+        return (elementwise if len(operands) < 3 else chained)(LOGIC[name], *operands)
+    if name in LOGIC:
+        raise unsupported(name, "Compare the integers first, as in (a > 0) | (b > 0)")
     if name not in _RULES:
         raise unsupported(name)
     return broadcast(_RULES[name](*operands), shape)

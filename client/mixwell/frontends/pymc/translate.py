@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,9 @@ from pytensor.tensor.random.type import RandomType
 from mixwell.frontends.pymc import ode
 from mixwell.frontends.pymc.loops import run_scan
 from mixwell.frontends.pymc.operations import BLOCKWISE, RULES, Rule, core_op, perform
-from mixwell.frontends.pymc.scalars import unsupported
+from mixwell.frontends.pymc.scalars import LOGIC, chained, unsupported
 from mixwell.modeling.conditions import checked_by_element
+from mixwell.modeling.elementwise import holds_bits
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.indexing import read
 from mixwell.modeling.refusals import Unsupported
@@ -43,6 +44,7 @@ class Translator:
     def __init__(self, graph: Graph, check_bounds: bool, bodies: dict[Any, FunctionGraph]) -> None:
         """`bodies` keeps the rewritten graphs inside operations, for later translations of the same model."""
         self.graph, self.has_latents = graph, False
+        self.binary: Collection[str] = ()  # the discrete latents that are 0 or 1
         checks = "local_check_parameter_to_ninf_switch" if check_bounds else "local_remove_check_parameter"
         # Asking for a rewrite before its module is loaded would make that module's import fail.
         named_axes = ["lower_xtensor"] if "pytensor.xtensor" in sys.modules else []
@@ -85,6 +87,10 @@ class Translator:
             return [np.zeros(tuple(map(int, inputs)))]
         if known(*inputs) and not isinstance(core_op(node), OpFromGraph | Scan):
             return perform(node, inputs)
+        logic = LOGIC.get(type(getattr(op, "scalar_op", op)).__name__)
+        of_integers = logic not in (None, "not") and node.outputs[0].dtype not in ("bool", "int8")
+        if logic and of_integers and all(holds_bits(x, self.binary) for x in inputs):
+            return [chained(logic, *inputs)]
         if not known(*inputs) and (rule := _rule(node)):
             results = rule(node, *inputs)
             if self.has_latents and isinstance(results, Value):

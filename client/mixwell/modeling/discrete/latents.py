@@ -33,6 +33,11 @@ class Latents:
         self.all: list[Latent] = []
         self.sizes: Ints = np.zeros(0, np.int64)  # of each element
 
+    def copy(self) -> "Latents":
+        other = Latents()
+        other.all, other.sizes = list(self.all), self.sizes
+        return other
+
     def add(self, name: str, value: Value, low: Ints, high: Ints) -> Latent:
         ids = len(self.sizes) + np.arange(value.size).reshape(value.shape)
         self.all.append(latent := Latent(name, value, ids, low, high))

@@ -23,7 +23,7 @@ from mixwell.modeling.discrete.tables import Tables
 from mixwell.modeling.graph import Graph, Value
 from mixwell.modeling.indexing import read
 from mixwell.modeling.positions import Shape
-from mixwell.modeling.pruning import value_at
+from mixwell.modeling.pruning import names_read, value_at
 from mixwell.modeling.refusals import Place, Unsupported
 from mixwell.modeling.tensors import Tensor, concat, known, lift, reads, shrunk
 from mixwell.v1 import graph_pb2
@@ -67,6 +67,21 @@ def _naming(name: str) -> Iterator[None]:
         raise Place(f"the density of {name!r}").error(str(problem)) from None
 
 
+def _extremes(declared: DiscreteLatent, latents: Latents, scopes: Scopes) -> tuple[Tensor, Tensor]:
+    """Of its bounds, over all values of `latents`. NaN for one that depends on anything else."""
+
+    def extreme(bound: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
+        if known(bound):
+            return np.asarray(bound, np.float64)
+        if isinstance(found := scopes.of(bound), np.ndarray):
+            table = Enumeration(bound.graph, latents, found, bound.size, "a bound ties").tables.of(bound)
+            if isinstance(table, np.ndarray):
+                return reduce(table, 0)
+        return np.array(math.nan)
+
+    return np.ceil(extreme(declared.low, np.min)), np.floor(extreme(declared.high, np.max))
+
+
 class _Summation:
     def __init__(self, graph: Graph, parameters: Collection[str]) -> None:
         self._graph, self._latents = graph, Latents()
@@ -84,10 +99,7 @@ class _Summation:
     def declare(self, declared: DiscreteLatent) -> None:
         name, value = declared.name, declared.value
         with _naming(name):
-            low, high = (
-                np.ceil(self._extreme(declared.low, np.min)),
-                np.floor(self._extreme(declared.high, np.max)),
-            )
+            low, high = self._range(declared)
         if not np.isfinite(low).all() or not np.isfinite(high).all():
             raise ModelError(
                 f"the discrete latent {name!r} has no fixed, finite range, and the observations depend on "
@@ -110,17 +122,27 @@ class _Summation:
             if not known(below) and not known(above):
                 self._graph.require(f"the range of {name}", below <= above)
 
-    def _extreme(self, bound: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
-        """Over all values of the earlier latents. NaN if it depends on anything else."""
-        if known(bound):
-            return np.asarray(bound, np.float64)
-        if isinstance(scopes := self._scopes.of(bound), np.ndarray):
-            table = Enumeration(self._graph, self._latents, scopes, bound.size, "a bound ties").tables.of(
-                bound
-            )
-            if isinstance(table, np.ndarray):
-                return reduce(table, 0)
-        return np.array(math.nan)
+    def _range(self, declared: DiscreteLatent) -> tuple[Tensor, Tensor]:
+        """In a scan, a step's range may follow from the value before it, as a count of survivors does.
+
+        Then each round settles at least one more step, whatever it assumes of the later ones.
+        """
+        bounds, shape = (declared.low, declared.high), declared.value.shape
+        if not any(not known(x) and declared.name in names_read(x) for x in bounds):
+            return _extremes(declared, self._latents, self._scopes)
+        assumed = np.zeros((2, *shape))
+        for _ in range(declared.value.size + 1):
+            latents = self._latents.copy()
+            latents.add(declared.name, declared.value, *assumed.astype(np.int64))
+            scopes = Scopes(self._graph, latents)
+            for latent in latents.all:
+                scopes.add(latent)
+            low, high = (np.broadcast_to(x, shape) for x in _extremes(declared, latents, scopes))
+            found = np.array([low, np.maximum(low, high)])
+            if np.array_equal(found, assumed) or not (np.abs(found) <= _LARGEST_VALUE).all():
+                break
+            assumed = found
+        return low, high
 
     def take_terms(self) -> None:
         """Those that read a latent become factors."""
