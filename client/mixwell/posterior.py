@@ -309,6 +309,7 @@ class Posterior(Handle, Draws):
             x: value for x, value in self._fitted_data().items() if x not in self._likelihood_shapes
         }
         notes += emit(new_data_warnings(predictors, target._named_data(), parameters))
+        notes += emit(target._range_warnings())
         if not simulated.observed and not simulated.derived:
             remedy = (
                 "pass a model that observes something"

@@ -50,7 +50,8 @@ def new_data_warnings(
     fitted: Mapping[str, Any], new: Mapping[str, Any], parameters: Mapping[str, Shape]
 ) -> list[str]:
     """For new data that have the fitted shapes, and so pass every check, but may not go with the draws."""
-    warnings, changed = [], {}
+    warnings = []
+    changed: dict[int, str] = {}  # by length, an array that has other values
     for name in (name for name in new if name in fitted and new[name] is not fitted[name]):
         before, now = (list(getattr(x[name], "columns", ())) for x in (fitted, new))
         if len(before) == len(now) and before != now and any(isinstance(x, str) for x in before):

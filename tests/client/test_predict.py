@@ -324,3 +324,26 @@ def test_columns_in_another_order_and_data_in_place_of_a_target_are_pointed_out(
             post.predict(data)
     with pytest.raises(mx.MixwellError, match="no argument 'var_names'; use variables="):
         post.summary(var_names="beta")
+
+
+@pytest.mark.long
+def test_data_beyond_the_box_of_an_hsgp_get_a_warning(mw):
+    def build(process, x):
+        with pm.Model():
+            f = process.prior("f", X=pm.Data("x", x)[:, None])
+            pm.Normal("obs", f, 0.1, observed=pm.Data("y", np.sin(x / 2)), shape=f.shape)
+            return mx.from_pymc()
+
+    def is_warned(result):
+        return any("'x' reaches beyond" in warning for warning in result.warnings)
+
+    x = np.linspace(0, 10, 30)
+    target = build(pm.gp.HSGP(m=[12], c=1.5, cov_func=pm.gp.cov.ExpQuad(1, 2.0)), x)
+    within, beyond = (target.with_data(x=new, y=np.sin(new / 2)) for new in (x / 2, x * 3))
+    with pytest.warns(mx.MixwellWarning, match="as in entry 1, 'x' reaches beyond"):
+        good, bad = mw.submit_sample_batch([within, beyond], 2, 200, 200, seed=1).result()
+    assert np.abs(good["f"].mean((0, 1)) - np.sin(x / 4)).max() < 0.1 and not is_warned(good)
+    assert np.abs(bad["f"].mean((0, 1)) - np.sin(x * 1.5)).max() > 0.5 and is_warned(bad)
+    assert is_warned(good.predict(beyond)) and is_warned(mw.sample(beyond, 2, 20, 20, seed=1))
+    periodic = build(pm.gp.HSGPPeriodic(m=3, cov_func=pm.gp.cov.Periodic(1, period=4, ls=1.0)), x)
+    assert not periodic.with_data(x=x * 3)._range_warnings()

@@ -58,6 +58,7 @@ class Chains(Handle):
         self._target, self._labels = target, Labels() if target is None else target._labels()
         self._fingerprint = None if target is None else code_fingerprint(target)
         self._afterwards = NOTHING_AFTERWARDS if target is None else target._afterwards()
+        self._range_warnings = [] if target is None else target._range_warnings()
         self._warm_up_phase = "Tempering" if message.sampler == "smc" else "Warm-up"
         self.count, self.dim, self.seed = message.count, message.dim, message.seed
         self.device, self.path = message.execution.device, message.execution.path
@@ -141,7 +142,7 @@ class Chains(Handle):
     ) -> Posterior:
         wanted, limit = _checked_until_ess(until_ess), as_count("max_draws", max_draws)
         more = optional(as_count, "draws", draws) or (min(DEFAULT_DRAWS, limit) if wanted else DEFAULT_DRAWS)
-        notes, early = [], EarlyDelivery(self._transport)
+        notes, early = list(self._range_warnings), EarlyDelivery(self._transport)
         try:
             while more:
                 kept_names = self._afterwards.for_server(variables)

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mixwell.calls.chains import Names
-from mixwell.calls.jobs import Job
+from mixwell.calls.jobs import Job, Result
 from mixwell.calls.samplers import Sampler, encode_sampler
 from mixwell.errors import InvalidArgumentError, MixwellError, emit
 from mixwell.modeling.batches import TargetGroup, group_targets
 from mixwell.modeling.fingerprint import fingerprints
 from mixwell.modeling.targets import Target, encode_target
+from mixwell.posterior import Posterior
 from mixwell.progress import waiting
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell.wire.arguments import UINT32, as_count, as_names, as_seed, as_text
@@ -23,6 +24,13 @@ if TYPE_CHECKING:
 
 class SampleJob(Job):
     """A sampling job on the connection that submitted it, which knows the targets."""
+
+    _range_warnings: Mapping[int, list[str]] = {}  # by entry
+
+    def _read(self, entry: pb.JobResult, place: int) -> Result:
+        if isinstance(result := super()._read(entry, place), Posterior):
+            result.warnings += self._range_warnings.get(place, [])
+        return result
 
     def summary(self, timeout: float | None = None, *, progress: bool | None = None) -> "pandas.DataFrame":
         frame = super().summary(timeout, progress=progress)
@@ -81,7 +89,11 @@ class SampleBatchCalls(Calls):
             request.variables.extend(dict.fromkeys(kept))
             job = self._transport.call(request).job
         marks = dict(zip(sent, fingerprints(targets[place] for place in sent), strict=True))
-        return SampleJob(self._transport, job, targets=inputs, fingerprints=marks, afterwards=afterwards)
+        submitted = SampleJob(self._transport, job, targets=inputs, fingerprints=marks, afterwards=afterwards)
+        submitted._range_warnings = {at: x for at in sent if (x := targets[at]._range_warnings())}
+        if warned := submitted._range_warnings:
+            emit([f"In {len(warned):,} of the targets, as in entry {min(warned)}, {warned[min(warned)][0]}"])
+        return submitted
 
 
 def _encode_groups(

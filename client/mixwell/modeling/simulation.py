@@ -71,6 +71,10 @@ class Simulator(ABC):
         """By observed variable, whether each element counts in the density. Without an entry, all do."""
         return {}
 
+    def range_warnings(self) -> list[str]:
+        """For data beyond the range that the library fixed when the model was built."""
+        return []
+
     def parameter_coords(self) -> Mapping[str, Any]:
         """The labels along each dim that a parameter has."""
         return {}

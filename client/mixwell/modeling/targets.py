@@ -50,6 +50,11 @@ class Target(ABC):
         """A front end's, if its library can run the model forward. Ask `simulator_of`, which knows all."""
         return None
 
+    def _range_warnings(self) -> list[str]:
+        """See `Simulator.range_warnings`. They hold for a fit as for a prediction."""
+        simulator = self._simulator()
+        return simulator.range_warnings() if simulator else []
+
     def _functions(self) -> tuple[Any, ...]:
         """The user's own, which may read globals."""
         return ()

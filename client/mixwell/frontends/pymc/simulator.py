@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 import pytensor
+from pytensor.graph.traversal import ancestors
 
 from mixwell.frontends.pymc.contexts import explaining
 from mixwell.frontends.pymc.forward import Forward
 from mixwell.frontends.pymc.program import Data, plain, shared_variables
 from mixwell.modeling.simulation import Arrays, Fitted, Simulated, Simulator
+
+_HSGP_MARGIN = 0.1  # of the range, on each side: the room that c=1.2, the least that PyMC advises, leaves
 
 
 class PyMCSimulator(Simulator):
@@ -39,6 +42,21 @@ class PyMCSimulator(Simulator):
         self._target._program_for(data)  # refuses data that the model reads in Python
         return data
 
+    def range_warnings(self) -> list[str]:
+        """HSGP evaluates its inputs once, to place a box around them, and is wrong outside that box."""
+        model, warnings = self._model, []
+        for process in (x for x in model.deterministics if f"{x.name}_hsgp_coeffs" in model.named_vars):
+            sources = set(ancestors([process], blockers=model.free_RVs))
+            given = self._target._named_data()
+            warnings += [
+                f"{name!r} reaches beyond the data that the HSGP {process.name!r} was built with. PyMC fixed "
+                "its centre and its boundary then, and it is wrong near and past that boundary. Build the "
+                "model with inputs that span all the data sets."
+                for name, x in self._target._source.variables().items()
+                if x in sources and _reaches_beyond(given[name], x.get_value(borrow=True))
+            ]
+        return warnings
+
     def parameter_coords(self) -> Mapping[str, Any]:
         return self._target._coords_of([rv.name for rv in self._model.free_RVs])
 
@@ -54,6 +72,15 @@ class PyMCSimulator(Simulator):
         observing = self._target._untraced_copy()
         observing._source = type(self._target._source)(model)
         return [observing.with_data(**{x.name: each[rv.name] for rv, x in holders.items()}) for each in sets]
+
+
+def _reaches_beyond(given: Any, own: Any) -> bool:
+    """In any column."""
+    if not np.ndim(own) or not np.size(own) or np.shape(given)[1:] != np.shape(own)[1:]:
+        return False
+    low, high = own.min(0), own.max(0)
+    margin = _HSGP_MARGIN * (high - low)
+    return bool(((given < low - margin) | (given > high + margin)).any())
 
 
 def _holder(rv: Any, values: Any) -> Any:
