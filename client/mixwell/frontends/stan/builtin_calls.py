@@ -13,13 +13,14 @@ from mixwell.frontends.stan.lanes import Irregular, NotVectorizable, Ragged
 from mixwell.frontends.stan.library import arrays
 from mixwell.frontends.stan.library.containers import checked_shape
 from mixwell.frontends.stan.library.signatures import Builtin, Raggedness
-from mixwell.frontends.stan.machine import Machine
-from mixwell.frontends.stan.syntax import Call, Function, Type
+from mixwell.frontends.stan.machine import Machine, nan_where_failed
+from mixwell.frontends.stan.syntax import Call, Declaration, Function, Name, Type, descendants
 from mixwell.modeling.refusals import Unsupported
-from mixwell.modeling.tensors import Tensor, broadcast, known, reshape
+from mixwell.modeling.tensors import Tensor, broadcast, known, lift, reshape, shrunk
 from mixwell.v1 import graph_pb2
 
 Invoke = Callable[[Function, Sequence[Any]], Any]
+_MOST_KINDS_OF_FLOW = 16  # each is solved by code of its own
 
 
 def dense(x: Any) -> Any:
@@ -41,8 +42,23 @@ class BuiltinCall:
         name = self._node.name
         self._machine.require(condition, f"in {name}, {rule}" if name[0].isalpha() else rule, value)
 
+    def require_form(self, x: Tensor, holds: Callable[[Any], Any], rule: str) -> None:
+        machine, before = self._machine, len(self._machine.failures)
+        if known(x):
+            self.require(holds(x), rule, x)
+            machine.failures[before:] = [each._replace(is_form=True) for each in machine.failures[before:]]
+        else:
+            machine.has_unchecked_forms = True
+
     def where_active(self, x: Tensor, harmless: Tensor) -> Tensor:
         return self._machine.where_active(x, harmless)
+
+    def active(self, as_known: bool) -> Tensor:
+        frame = self._machine.frame
+        if as_known:
+            return frame.constant(True) if frame.valid is None else frame.valid
+        lanes = self._machine.where_active(frame.constant(1.0), 0.0)
+        return frame.scan.entry(lanes) if frame.scan else lanes
 
     def density_so_far(self) -> Tensor:
         machine = self._machine
@@ -53,14 +69,36 @@ class BuiltinCall:
         terms = (x.value for x in machine.addends if x.role != graph_pb2.TERM_ROLE_REQUIREMENT)
         return sum((arrays.total(x, x.ndim) for x in terms), np.zeros(()))
 
+    def flow_arguments(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+        machine, frame = self._machine, self._machine.frame
+        assert function.body
+        read = {x.name for x in descendants(function.body) if isinstance(x, Name)}
+
+        def prepared(x: Any, declaration: Declaration) -> Any:
+            is_data = isinstance(x, np.ndarray) and x.size
+            if not is_data or math.prod(shrunk(x).shape[: frame.rank]) == 1:
+                return x
+            if declaration.type.base != "int" or frame.scan:
+                assert machine.graph
+                return lift(machine.graph, x)
+            # Integers may serve as sizes, so they stay known. Many different ones are likely to be indices.
+            kinds = np.unique(frame.filled(x).reshape(frame.size, -1), axis=0, return_inverse=True)[1]
+            if declaration.name in read and kinds.max() < _MOST_KINDS_OF_FLOW:
+                raise Irregular(frame, kinds.reshape(frame.shape))
+            return x
+
+        return list(map(prepared, arguments, function.arguments[2:]))
+
     def invoke(self, function: Function, arguments: Sequence[Tensor]) -> Tensor:
-        mark = self._machine.mark()
-        result = dense(self._invoke(function, arguments))
-        if self._machine.mark().addends > mark.addends:
-            raise Unsupported(
-                f"{function.name} can reject its arguments, which a solver cannot follow; remove the check"
-            )
-        return self._machine.frame.scan.entry(result) if self._machine.frame.scan else result
+        machine, frame, mark = self._machine, self._machine.frame, self._machine.mark()
+        # Under a mask, a flow in the graph would read the step of the scan around it, and other lanes.
+        with machine.entering(frame if known(*arguments[:2]) else frame.unmasked()):
+            result = dense(self._invoke(function, arguments))
+        result = frame.scan.entry(result) if frame.scan else result
+        if (checks := machine.addends[mark.addends :]) and math.prod(frame.shape[bool(frame.scan) :]) > 1:
+            raise NotVectorizable(f"{function.name} checks its arguments")
+        del machine.addends[mark.addends :]
+        return nan_where_failed(result, checks)
 
     def invoke_each(self, function: Function, count: int, arguments: Sequence[Tensor]) -> Tensor:
         machine, outer = self._machine, self._machine.frame

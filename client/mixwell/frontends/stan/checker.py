@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from mixwell.frontends.stan import syntax as s
-from mixwell.frontends.stan.expression_checker import ExpressionChecker, Variable, integer
+from mixwell.frontends.stan.expression_checker import ExpressionChecker, Variable, integer, suggestion
 from mixwell.frontends.stan.library import BUILTINS
 from mixwell.frontends.stan.library.signatures import Builtin
 from mixwell.frontends.stan.library.univariate import UNIVARIATES, truncated
@@ -17,7 +18,6 @@ from mixwell.frontends.stan.syntax import INT, REAL, VOID, Expression, Statement
 from mixwell.frontends.stan.usage import changes_in
 from mixwell.frontends.stan.while_loops import as_for_loop
 
-INFERRED = "inferred"  # the kind of a variable that takes its sizes from its value
 _PLAIN = {"int": (0,), "real": (0,), "vector": (1,), "row_vector": (1,), "matrix": (2,)}  # by their sizes
 _CONSTRAINED = {
     **dict.fromkeys(("ordered", "positive_ordered", "simplex", "unit_vector", "sum_to_zero_vector"), (1,)),
@@ -79,7 +79,10 @@ class _Checker(ExpressionChecker):
             return Type(kind, 0, tuple(self._type(part, sized) for part in declared.parts))
         counts = (_PLAIN | _CONSTRAINED).get(kind, ()) if sized else (0,) * (kind in _PLAIN)
         if len(declared.sizes) not in counts or any(isinstance(x, s.Span) == sized for x in written):
-            example = "array[N] vector[K]" if sized else "array[] vector, with no sizes or constraints"
+            example = "array[] vector, with no sizes or constraints"
+            if sized:
+                own = kind + ("", "[N]", "[N, K]")[counts[0]] if counts else "real"
+                example = f"{own} or array[J] {own}"
             raise self.error(
                 declared, f"this {kind} is not a type that can stand here; write one like {example}"
             )
@@ -170,9 +173,12 @@ class _Checker(ExpressionChecker):
         for part, own in zip(variable.parts, declared.parts, strict=True):
             yield from self._declarations(at, part, own)
         if variable.type.base == "int" and "parameters" in self.block and len(self.scopes) == 1:
-            raise self.source.error(
-                at, "a parameter cannot be an integer; sum over its values with log_sum_exp"
+            remedy = (
+                "sum over its values with log_sum_exp"
+                if self.block == "parameters"
+                else "declare it in transformed data, or inside braces"
             )
+            raise self.source.error(at, f"a {self.block[:-1]} cannot be an integer; {remedy}")
         if not declared.parts:
             yield s.Declaration(at, variable.name, declared, type=variable.type)
 
@@ -248,7 +254,7 @@ class _Checker(ExpressionChecker):
             raise self.error(container, f"a loop cannot run over a value of the type {container.type}")
         if container.type == s.MATRIX:  # Stan's compiler goes by rows, though its manual says by columns
             container = self.apply(at, "to_vector", [self.apply(at, "transpose", [container])])
-        inferred = s.Declared(at, INFERRED, [], {})
+        inferred = s.Declared(at, s.INFERRED, [], {})
         if not isinstance(container, s.Name):
             statements.append(s.Declaration(at, f"#container{at}", inferred, container, container.type))
             container = s.Name(at, f"#container{at}", type=container.type)
@@ -287,6 +293,8 @@ class _Checker(ExpressionChecker):
 
     def _assignment(self, node: s.Assignment) -> Statement:
         word = node.target.name if isinstance(node.target, s.Name) and node.operator == "+=" else ""
+        if node.target == s.Name(node.at, "target") and not word:
+            raise self.error(node, "target can only be added to; write target +=")
         if word in ("target", "jacobian") and not self.find(word):
             if word == "target":
                 self._require_density(node, "target +=")
@@ -348,10 +356,10 @@ class _Checker(ExpressionChecker):
         suffixes = reversed(_DENSITIES) if arguments[0].type.base == "int" else _DENSITIES
         names = [law + suffix for suffix in suffixes if self.is_defined(law + suffix)]
         if not names:
+            laws = [x[: -len("_lpdf")] for x in (*BUILTINS, *self.functions) if x.endswith(_DENSITIES)]
+            remedy = suggestion(re.sub("_lu?p[dm]f$", "", law), laws, f"define {law}_lpdf")
             raise self.error(
-                node,
-                f"the distribution {law} is neither defined nor among those that Mixwell has; "
-                f"define {law}_lpdf",
+                node, f"the distribution {law} is neither defined nor among those that Mixwell has; {remedy}"
             )
         density = self.apply(at, names[0], arguments)
         if not node.lower and not node.upper:
@@ -373,10 +381,12 @@ class _Checker(ExpressionChecker):
         at, (outcome, *parameters) = density.at, density.arguments
 
         def tail(suffix: str, bound: Expression) -> Expression:
-            if not self.is_defined(law + suffix) or not outcome.type.is_scalar:
+            if not self.is_defined(law + suffix):
                 raise self.error(
-                    density, f"this truncation needs {law}{suffix} and a single outcome; define it, and loop"
+                    density, f"this truncation needs {law}{suffix}; define it in the functions block"
                 )
+            if not outcome.type.is_scalar:
+                raise self.error(density, f"a truncated {law} takes a single outcome; use a loop")
             return self.apply(at, law + suffix, [bound, *parameters])
 
         below = (

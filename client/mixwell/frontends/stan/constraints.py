@@ -263,7 +263,7 @@ class Constraint:
     def _ends(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The bounds, with harmless numbers for infinite ones, and where each is finite."""
         low, high = self._bounds.get("lower", -math.inf), self._bounds.get("upper", math.inf)
-        has_low, has_high = (np.isfinite(x) if known(x) else special.TRUE for x in (low, high))
+        has_low, has_high = special.is_finite(low), special.is_finite(high)
         return where(has_low, low, 0.0), where(has_high, high, 1.0), has_low, has_high
 
     def constrain(self, machine: Machine, free: Tensor) -> tuple[Tensor, Tensor]:
@@ -288,8 +288,9 @@ class Constraint:
         between = special.sigmoid(x) if literal(width) == 1 else special.sigmoid(x) * width
         above, between = (each if literal(low) == 0 else each + low for each in (exp(x), between))
         value = where(has_low, where(has_high, between, above), where(has_high, high - exp(x), x))
-        one_sided = where(has_low | has_high, x, 0.0)
-        return value, where(has_low & has_high, log(width) - softplus(x) - softplus(-x), one_sided)
+        one_sided = where(special.either(has_low, has_high), x, 0.0)
+        two_sided = log(width) - softplus(x) - softplus(-x)
+        return value, where(special.all_of(has_low, has_high), two_sided, one_sided)
 
     def unconstrain(self, x: Any) -> Any:
         """Not finite for a value outside the constraint."""
@@ -314,7 +315,7 @@ class Constraint:
         for key, words in ("lower", "at least"), ("upper", "at most"):
             if (bound := self._bounds.get(key)) is not None:
                 value, is_lower = literal(bound), key == "lower"
-                if value == (0 if is_lower else 1):
+                if value == (0 if is_lower else 1) and not special.has_doubtful_root(x):
                     condition = special.is_nonnegative(x) if is_lower else special.is_at_most_one(x)
                 else:
                     condition = x >= bound if is_lower else x <= bound

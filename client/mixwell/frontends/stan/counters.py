@@ -57,12 +57,13 @@ def tabulated(
     if any(x.shape or not x.is_int or x.guard for x in before.values()):
         return None
     copies = {x: machine.store_of(subscripts.read(machine, before[x], "", ()), is_int=True) for x in before}
-    rows: dict[str, list[Ints]] = {name: [] for name in copies}
+    # Any other is one that only the loop's range reads, and that the body adds to.
+    rows: dict[str, list[Ints]] = {name: [] for name in copies if name in (*names, *usage.assigned)}
     variables.update(copies)
     try:
         for turn in range(int(frame.flat(counts).max())):
-            for name, copy in copies.items():
-                rows[name].append(np.array(np.broadcast_to(copy.whole(), frame.shape)))
+            for name, own in rows.items():
+                own.append(np.array(np.broadcast_to(copies[name].whole(), frame.shape)))
             inner = frame.where(counts > turn)
             assert inner
             with machine.entering(inner):

@@ -69,7 +69,8 @@ def declared_array(data: Mapping[str, Any], name: str, shape: Shape, is_int: boo
         found, wanted = (
             f"the sizes {list(x)}" if x else "no sizes, as one number" for x in (array.shape, shape)
         )
-        raise Unsupported(f"{name} is declared with {wanted}, but the data have it with {found}; correct one")
+        remedy = "write it as a list of one" if shape == (1,) and not array.shape else "correct one"
+        raise Unsupported(f"{name} is declared with {wanted}, but the data have it with {found}; {remedy}")
     if is_int and (wrong := ~((array == np.trunc(array * 1.0)) & (np.abs(array * 1.0) <= LARGEST_INT))).any():
         index = np.argwhere(wrong)[0]
         raise Unsupported(

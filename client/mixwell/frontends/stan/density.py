@@ -12,7 +12,8 @@ from mixwell.errors import ModelError
 from mixwell.frontends.stan import syntax as s
 from mixwell.frontends.stan.blocks import Runner, declarations
 from mixwell.frontends.stan.constraints import Constraint
-from mixwell.frontends.stan.machine import Addend
+from mixwell.frontends.stan.forms import check_forms
+from mixwell.frontends.stan.machine import Addend, nan_where_failed
 from mixwell.frontends.stan.slicing import CHECKS, RANDOM, Slicer
 from mixwell.frontends.stan.source import Source
 from mixwell.modeling.graph import MAX_NODES, Graph, Value
@@ -65,6 +66,9 @@ def translate(source: Source, program: s.Program, data: Mapping[str, Any]) -> Tr
         raise source.error(program["parameters"].at, "the program has no parameters to sample; declare one")
     runner.run(program["transformed parameters"])
     runner.run(program["model"], checked=False)
+    if runner.machine.has_unchecked_forms:
+        for warning in check_forms(source, program, data):
+            graph.warn(warning)
     names = [x.name for name in ("parameters", "transformed parameters") for x in declarations(program[name])]
     values = {name: runner.get(name) for name in names}
     generated, left = _generated_quantities(
@@ -129,7 +133,8 @@ def _generated_quantities(
         runner = Runner(source, earlier, graph)
         try:
             runner.run(slicer.block_for([name]), checked=False)
-            values[name] = runner.get(name)
+            checks = [] if name == LOG_LIK else runner.machine.addends  # loo reads log_lik as a plain term
+            values[name] = nan_where_failed(runner.get(name), checks)
         except ModelError as error:
             left.append(name)
             if name == LOG_LIK:

@@ -31,6 +31,8 @@ _SLICES = {
 }
 SLICES = {name: typing_of(signature) for names, signature in _SLICES.items() for name in names.split()}
 REDUCTIONS = ("reduce_sum", "reduce_sum_static")
+_MOST_FORMS_SHOWN = 3
+_CONSTANTS = {"pi": "write pi()", "inf": "write positive_infinity()", "true": "write 1", "false": "write 0"}
 _REMOVED = {
     "increment_log_prob": "target += ...",
     "get_lp": "target()",
@@ -39,6 +41,11 @@ _REMOVED = {
     "binomial_coefficient_log": "lchoose",
     "cov_exp_quad": "gp_exp_quad_cov",
 }
+# Functions of Stan's that are no slip of the pen, so that a similar name would be the wrong advice.
+_UNSUPPORTED = re.compile(
+    r"(integrate_1d|algebra_solver|solve_newton|solve_powell|dae|ode_adjoint|laplace_marginal|laplace_latent)"
+    r"(_\w+)?|von_mises_(cdf|lcdf|lccdf)|wiener_lc?cdf_unnorm|hypergeometric_(1F0|3F2|pFq)|(inv_)?fft2?"
+)
 
 
 @dataclass(frozen=True)
@@ -104,10 +111,8 @@ class ExpressionChecker:
                 if variable := self.find(node.name):
                     return variable.read(node.at)
                 names = [name for scope in self.scopes for name in scope]
-                raise self.error(
-                    node,
-                    f"{node.name} is not declared here; {_suggestion(node.name, names, 'declare it first')}",
-                )
+                remedy = suggestion(node.name, names, _CONSTANTS.get(node.name.lower(), "declare it first"))
+                raise self.error(node, f"{node.name} is not declared here; {remedy}")
             case s.Call():
                 return self.call(node)
             case s.Conditional():
@@ -175,11 +180,12 @@ class ExpressionChecker:
     def _require_function(self, node: s.Call, name: str) -> None:
         if not self.is_defined(name):
             old = re.sub("_(c?cdf)_log$", r"_l\1", name) if "cdf" in name else re.sub("_log$", "_lpdf", name)
-            if newer := _REMOVED.get(name) or next(
-                (x for x in (old, old[:-2] + "mf") if x in BUILTINS), None
-            ):
+            forms = (x for x in (old, old[:-2] + "mf") if x in BUILTINS and old != name)
+            if newer := _REMOVED.get(name) or next(forms, None):
                 raise self.error(node, f"{name} was removed from Stan; use {newer}")
-            remedy = _suggestion(name, [*BUILTINS, *self.functions], "define it in the functions block")
+            if _UNSUPPORTED.fullmatch(name):
+                raise self.error(node, f"Mixwell does not have Stan's {name}; write the model without it")
+            remedy = suggestion(name, [*BUILTINS, *self.functions], "define it in the functions block")
             raise self.error(
                 node, f"{name} is neither defined nor among the Stan functions that Mixwell has; {remedy}"
             )
@@ -211,14 +217,18 @@ class ExpressionChecker:
         what = {"{}": "an array", "[]": "a row or a matrix"}.get(
             name, name if name[0].isalpha() else f"the operator {name}"
         )
-        hint = {
-            "*": "; for a product element by element, use .*",
-            "/": "; to divide element by element, use ./",
-        }
         raise self.source.error(
-            at,
-            f"{what} cannot take ({', '.join(map(str, types[:12]))}){hint.get(name, '; correct the types')}",
+            at, f"{what} cannot take ({', '.join(map(str, types[:12]))}); {self._type_advice(name)}"
         )
+
+    def _type_advice(self, name: str) -> str:
+        if name in ("*", "/"):
+            return f"to {'multiply' if name == '*' else 'divide'} element by element, use .{name}"
+        forms = [", ".join(str(x.type) for x in each.arguments) for each in self.functions.get(name, ())]
+        forms += [each.arguments for each in BUILTINS.get(name, ())]
+        if not all(forms) or not 0 < len(forms) <= _MOST_FORMS_SHOWN:
+            return "correct the types"
+        return "it takes " + " or ".join(f"({x})" for x in forms)
 
     def builtin_call(self, at: int, builtin: Builtin, arguments: list[Expression]) -> Expression:
         if not (result := builtin.typing(types := [x.type for x in arguments])):
@@ -296,6 +306,6 @@ def _slice_subscripts(at: int, name: str, *given: Expression) -> list[Expression
     return [s.Span(at, given[0], count=given[2]), s.Span(at, given[1], count=given[3])]
 
 
-def _suggestion(name: str, names: Sequence[str], otherwise: str) -> str:
+def suggestion(name: str, names: Sequence[str], otherwise: str) -> str:
     close = difflib.get_close_matches(name[:80], names, 1, 0.8)
     return f"did you mean {close[0]}?" if close else otherwise

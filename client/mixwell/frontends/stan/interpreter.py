@@ -10,7 +10,6 @@ from mixwell.errors import LimitError
 from mixwell.frontends.stan import subscripts
 from mixwell.frontends.stan import syntax as s
 from mixwell.frontends.stan.builtin_calls import BuiltinCall, dense
-from mixwell.frontends.stan.checker import INFERRED
 from mixwell.frontends.stan.choices import Choice, joined
 from mixwell.frontends.stan.expression_checker import Variable as Declared
 from mixwell.frontends.stan.lanes import Ints, Irregular, NotVectorizable, Ragged
@@ -268,7 +267,7 @@ class Interpreter:
 
     def _declaration(self, node: s.Declaration) -> bool:
         machine, frame, is_int = self.machine, self.machine.frame, node.type.base == "int"
-        if node.declared.kind == INFERRED and node.value:
+        if node.declared.kind == s.INFERRED and node.value:
             machine.variables[node.name] = machine.store_of(self.evaluate(node.value), is_int)
             return False
         sizes = self.sizes(node.declared)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.frontends.stan.library.algebra import group_sums
-from mixwell.frontends.stan.library.arrays import expanded
+from mixwell.frontends.stan.library.arrays import expanded, leaves
 from mixwell.modeling.graph import Graph
 from mixwell.modeling.positions import Shape
 from mixwell.modeling.tensors import Tensor, broadcast, known, lift, reshape, shrunk, where
@@ -173,10 +173,18 @@ class Frame:
         valid = None if self.uniform(counts) is not None else turns < counts
         return Frame((scan.steps, *self.shape), self, valid=valid, scan=scan), turns
 
+    def unmasked(self) -> "Frame":
+        return self if self.valid is None else Frame(self.shape, self)
+
     def mixed(self, *tensors: Tensor) -> list[Tensor]:
-        """Ready to meet in one operation."""
-        scan = self.scan
-        return list(map(scan.entry, tensors) if scan and not known(*tensors) else tensors)
+        """Ready to meet in one operation. Some may be tuples of tensors."""
+        if not (scan := self.scan) or known(*leaves(tensors)):
+            return list(tensors)
+
+        def entry(x: Any) -> Any:
+            return tuple(map(entry, x)) if isinstance(x, tuple) else scan.entry(x)
+
+        return list(map(entry, tensors))
 
     def select(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
         """By a condition for each lane."""

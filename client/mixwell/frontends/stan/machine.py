@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from mixwell.frontends.stan import limits
 from mixwell.frontends.stan.lanes import Frame, Ints, Mask, NotVectorizable, Ragged
 from mixwell.frontends.stan.library import special
 from mixwell.frontends.stan.library.algebra import group_sums
-from mixwell.frontends.stan.library.arrays import expanded, merged, same_sizes
+from mixwell.frontends.stan.library.arrays import expanded, merged, same_sizes, total
 from mixwell.frontends.stan.library.containers import checked_shape
 from mixwell.frontends.stan.memory import Cells, Guard, Pool, Store, Variable
 from mixwell.frontends.stan.source import Source
@@ -39,11 +39,19 @@ class Addend:
     source: str
 
 
+def nan_where_failed(x: Tensor, checks: Iterable[Addend]) -> Tensor:
+    """NaN throughout, unless all these requirements hold."""
+    for check in checks:
+        x = where(total(where(check.value, 0.0, 1.0), check.value.ndim) > 0, math.nan, x)
+    return x
+
+
 class Failure(NamedTuple):
     """Draws for which Stan would have thrown."""
 
     draws: Ints
     message: str
+    is_form: bool = False  # from `Call.require_form`
 
 
 class Mark(NamedTuple):
@@ -68,6 +76,9 @@ class Machine:
         self.reads: list[Read] = []
         self.failures: list[Failure] = []
         self.tolerates_failures = False
+        self.has_unchecked_forms = False  # whether `Call.require_form` was given a graph value
+        self.most_statements = limits.MAX_STATEMENTS * (10 if draws else 1)
+        self.most_work = limits.MAX_WORK  # elements, in each draw
         self.at = 0  # in the source
         self._statements = self._work = 0
 
@@ -79,10 +90,6 @@ class Machine:
         if self._statements > self.most_statements:
             raise self.too_many_statements()
 
-    @property
-    def most_statements(self) -> int:
-        return limits.MAX_STATEMENTS * (10 if self.root.rank else 1)
-
     def too_many_statements(self) -> ModelError:
         return self.source.limit(
             self.at,
@@ -92,10 +99,10 @@ class Machine:
 
     def count_work(self, elements: int) -> None:
         self._work += elements
-        if self._work > limits.MAX_WORK * self.root.size:
+        if self._work > self.most_work * self.root.size:
             raise self.source.limit(
                 self.at,
-                f"the block computes more than the limit of {limits.MAX_WORK:,} elements; compute this "
+                f"the block computes more than the limit of {self.most_work:,} elements; compute this "
                 "beforehand and pass it as data",
             )
 

@@ -21,7 +21,19 @@ _EXPECTED = {
     "RBRACE": "'}'",
     "LPAR": "'('",
     "LBRACE": "'{'",
+    "COMMA": "','",
 }
+# Slips that the parser's own state does not explain: the text before a token, the text from it on, the cause.
+_SLIPS = [
+    (r"\w\s*", r"<-", "assignment with <- was removed from Stan; use ="),
+    (
+        r"\]\s*",
+        r"<\s*(lower|upper|offset|multiplier)\b",
+        "a constraint follows the type's name, as in array[N] vector<lower=0>[K]",
+    ),
+    (r"\*", r"\*", "Stan has no **; write a power with ^"),
+    (r"\w(\+\+|--)", r";", "Stan has no ++ or --; write += 1 or -= 1"),
+]
 
 
 class _Mistake(Exception):
@@ -66,6 +78,9 @@ def _stray_token(error: lark.UnexpectedToken, text: str) -> tuple[int, str]:
     if error.token.type == "$END":
         return len(text.rstrip()), "the program ends too soon; look for a missing '}'"
     accepted, at = error.accepts or error.expected, error.token.start_pos or 0
+    for before, after, problem in _SLIPS:
+        if re.search(before + "$", text[max(at - 80, 0) : at]) and re.match(after, text[at:]):
+            return at, problem
     wanted = [word for name, word in _EXPECTED.items() if name in accepted]
     starts = (
         "an expression" if "NUMBER" in accepted else "a name" if "NAME" in accepted and not wanted else None
@@ -151,9 +166,11 @@ class _Builder(lark.Transformer[Token, Any]):
     def declaration(self, declared: s.Declared, *declarators: Any) -> list[s.Declaration]:
         for name, sizes, _ in declarators:
             if sizes:
-                written = ", ".join(_written_size(size) for size in sizes)
-                own = f"[{', '.join(map(_written_size, declared.sizes))}]" * bool(declared.sizes)
-                raise _old_array(_at(name), f"array[{written}] {declared.kind}{own} {name};")
+                written = ", ".join(_written(size) for size in sizes)
+                own = f"[{', '.join(map(_written, declared.sizes))}]" * bool(declared.sizes)
+                bounds = ", ".join(f"{key}={_written(x)}" for key, x in declared.bounds.items())
+                kind = f"{declared.kind}<{bounds}>" if bounds else declared.kind
+                raise _old_array(_at(name), f"array[{written}] {kind}{own} {name};")
         return [s.Declaration(_at(name), str(name), declared, value) for name, _, value in declarators]
 
     def declarator(self, *parts: Any) -> tuple[Any, ...]:
@@ -166,9 +183,7 @@ class _Builder(lark.Transformer[Token, Any]):
         call = s.Call(_at(name), str(name), [outcome, *(arguments or [])])
         return s.Distribution(_at(name), call, *(truncation or ()))
 
-    def truncation(self, word: Token, lower: Any, upper: Any) -> tuple[Any, Any]:
-        if word != "T":
-            raise _Mistake(_at(word), f"{str(word)!r} cannot stand here; expected ';' before it")
+    def truncation(self, lower: Any, upper: Any) -> tuple[Any, Any]:
         return lower, upper
 
     def call_statement(self, call: s.Expression) -> s.Evaluation:
@@ -233,7 +248,10 @@ class _Builder(lark.Transformer[Token, Any]):
 
     def conditional_call(self, name: Token, outcome: Any, arguments: Any) -> s.Call:
         if not re.search("_(lu?p[dm]f|cdf|lc?cdf)$", name):
-            raise _Mistake(_at(name), "only a density or a CDF takes '|'; separate the arguments with commas")
+            raise _Mistake(
+                _at(name),
+                f"only a density or a CDF takes '|'; write {name}_lpdf, or use commas",
+            )
         return s.Call(_at(name), str(name), [outcome, *(arguments or [])])
 
     def parentheses(self, parts: Any) -> Any:
@@ -257,7 +275,8 @@ class _Builder(lark.Transformer[Token, Any]):
         return s.Span((first or last or s.Span(-1)).at, first, last)
 
 
-def _written_size(size: s.Node) -> str:
+def _written(size: s.Node) -> str:
+    """A size or a bound as the program has it, if it is a single word."""
     return (
         size.name if isinstance(size, s.Name) else str(size.value) if isinstance(size, s.Literal) else "..."
     )

@@ -237,6 +237,7 @@ BLOCKS = (
     "model",
     "generated quantities",
 )
+INFERRED = "inferred"  # the kind of a variable that takes its sizes from its value
 RETURNED = "#returned"  # the flag of `return`
 
 

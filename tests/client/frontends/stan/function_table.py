@@ -16,9 +16,10 @@ from mixwell.frontends.stan.library.solvers import ODE_FORMS
 PAGE = Path(__file__).parents[4] / "docs/stan-functions.md"
 INTRODUCTION = """# Stan functions
 
-These are the built-in functions that a [Stan program](stan.md) may call. Any other is refused by name.
-A function with a star has no gradient here, so the density may apply it only to data. Transformed data and
-generated quantities may apply it to anything.
+These are the built-in functions that a [Stan program](stan.md) may call. If it calls another, the error
+names it. Mixwell has no gradient for the functions marked with a star, so in `transformed parameters` and
+`model` their arguments must be data. In the other blocks they take any arguments. Of `wiener`, Mixwell has
+only the form with four parameters.
 
 `python -m tests.client.frontends.stan.function_table` writes this page.
 """

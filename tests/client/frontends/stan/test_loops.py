@@ -108,3 +108,20 @@ def test_a_scan_with_masks_runs_on_every_back_end(device):
     points = torch.from_numpy(cases.points_for(density.dim))
     for found, wanted in zip(compiled(density, points, device), interpreted(density, points), strict=True):
         torch.testing.assert_close(found, wanted)
+
+
+def test_a_flow_in_a_recurrence_takes_a_tuple():
+    program = """
+    functions { vector f(real t, vector u, tuple(real, real) p) { return p.2 - p.1 * u; } }
+    parameters { real k; }
+    model {
+      vector[1] u = [1]';
+      for (n in 1:10) u = ode_rk45_tol(f, u, 0, {1}, 1e-10, 1e-10, 1000, (k, sin(n)))[1];
+      target += u;
+    }
+    """
+    wanted = 1.0
+    for rest in np.sin(np.arange(1, 11)) / 0.5:
+        wanted = rest + (wanted - rest) * np.exp(-0.5)
+    values, _ = interpreted(density_of(mx.from_stan(program)), torch.tensor([[0.5]]).double())
+    assert values.item() == pytest.approx(wanted)

@@ -13,6 +13,7 @@ from tests.client.frontends.stan import cases
 from tests.densities import compiled, density_of, interpreted
 
 RECORDED = cases.recorded()
+PROGRAMS = [pytest.param(x, marks=[pytest.mark.long] * (x == "ode_dosing")) for x in cases.PROGRAMS]
 # Stan's own slopes of these CDFs, and its solvers, have fewer digits.
 LOOSE = {
     "continuous_real": 1e-4,
@@ -22,7 +23,7 @@ LOOSE = {
     "categories": 1e-5,
     "scalar_functions": 1e-6,
 }
-LOOSE |= {"ode_stiff": 1e-6, "ode_subjects": 1e-6}
+LOOSE |= {"ode_stiff": 1e-6, "ode_subjects": 1e-6, "ode_dosing": 1e-6}
 
 
 @functools.cache
@@ -47,20 +48,20 @@ def test_there_are_forty_and_all_are_recorded():
     assert len(cases.PROGRAMS) >= 40 and list(RECORDED) == cases.PROGRAMS
 
 
-@pytest.mark.parametrize("name", cases.PROGRAMS)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_the_density_is_stans(name):
     assert_density_is_stans(name, interpreted)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [x for x in cases.PROGRAMS if re.match("series|ragged|loop|brms|ode|hidden|rej", x)]
+    "name", [x for x in cases.PROGRAMS if re.match("series|ragged|loop|brms|ode|hidden|rej|while", x)]
 )
 def test_the_compiled_density_is_stans(name, real_device):
     assert_density_is_stans(name, functools.partial(compiled, device=real_device))
 
 
-@pytest.mark.parametrize("name", cases.PROGRAMS)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_the_variables_are_stans_from_the_graph_and_from_the_client(name):
     (target, density), record = built(name), RECORDED[name]
     point, names = cases.points_for(density.dim)[:1], list(density.model.variables)

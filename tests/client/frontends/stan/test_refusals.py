@@ -51,7 +51,28 @@ def test_an_error_has_the_file_the_line_the_column_and_the_line_itself(tmp_path)
         ("parameters { int k; }", "cannot be an integer"),
         ("data { int N; } model { }".replace("int N;", ""), "no parameters"),
         (model("a ~ gaussian_dlm_obs(1, 0.1, 0.5, 1);"), "distribution gaussian_dlm_obs"),
-        (model("target += integrate_1d(f, 0, 1);"), "integrate_1d is neither"),
+        (model("target += integrate_1d(f, 0, 1);"), "does not have Stan's integrate_1d"),
+        (model("target += von_mises_lcdf(1 | a, 1);"), "does not have Stan's von_mises_lcdf"),
+        (model("target += poisson_lpdf(1 | a);"), "is neither defined.*did you mean poisson_lpmf"),
+        (model("a ~ normal_lpdf(0, 1);"), r"did you mean normal\?"),
+        (model("1.5 ~ poisson(a);"), r"cannot take \(real, real\); it takes \(ints, reals\)"),
+        (model("a ~ normal(0, 1)\n v[1] ~ normal(0, 1);"), "'v' cannot stand here; expected ';'"),
+        (model("target = a;"), r"write target \+="),
+        (model("target += a ** 2;"), r"write a power with \^"),
+        (model("real b <- a;"), "<- was removed"),
+        ("parameters { vector[3]<lower=0> s; }", "a constraint follows the type's name"),
+        ("parameters { matrix[3] s; }", r"write one like matrix\[N, K\]"),
+        ("data { real<lower=0> y[3]; }", r"`array\[3\] real<lower=0> y;`"),
+        (ONE + "transformed parameters { int k = 1; }", "declare it in transformed data"),
+        (
+            model("2 ~ categorical(inv_logit(v));"),
+            "the sum of the probabilities must be 1, but it is 1.[0-9]",
+        ),
+        (model("exp(v) ~ dirichlet([1, 1, 1]);"), "the sum of the probabilities must be 1"),
+        (model("v[:2] ~ multi_normal([0, 0], [[9, a], [0, 9]]);"), "must be symmetric"),
+        (model("target += eigenvalues_sym([[9, a], [0, 9]]);"), "must be symmetric"),
+        (model("v[:2] ~ multi_normal_cholesky([0, 0], [[9, a], [a, 9]]);"), "must be lower triangular"),
+        (model("[[9, a], [a, 9]] ~ lkj_corr(2);"), "diagonal must be 1"),
         (prepared("real x = target();"), "only in the model block"),
         (model("target += bessel_first_kind(1, a);"), "bessel_first_kind of a parameter"),
         (model("int k = 1.5;"), "must be int"),
@@ -111,6 +132,15 @@ def test_past_a_limit_it_is_refused(program, message, monkeypatch):
     assert isinstance(caught.value, mx.ModelError)
 
 
+def test_a_rule_that_is_broken_at_only_some_values_is_a_warning():
+    def warnings(probabilities):
+        return mx.from_stan(model(f"2 ~ categorical({probabilities});"))._translation.graph._message.warnings
+
+    assert not warnings("softmax(v)")
+    (warning,) = warnings("a > 0 ? softmax(v) : 2 * softmax(v)")
+    assert "Stan would reject some values" in warning and "must be 1, but it is 2" in warning
+
+
 DECLARED = (
     "data { int<lower=0> N; array[N] int<upper=3> k; matrix[N, 2] X; simplex[2] p; vector[0] none; } " + ONE
 )
@@ -123,6 +153,7 @@ GOOD = {"N": 2, "k": [1, 3], "X": [[1, 2], [3, 4]], "p": [0.4, 0.6]}
         ({"k": [1, 4]}, r"k must be at most 3, but k\[2\] is 4"),
         ({"k": [1.5, 2]}, r"integers.*k\[1\] is 1.5"),
         ({"k": [1, np.nan]}, r"k\[2\] is nan"),
+        ({"N": 1, "k": 1}, "write it as a list of one"),
         ({"k": 1}, r"k is declared with the sizes \[2\], but the data have it with no sizes"),
         ({"X": [1, 2, 3, 4]}, r"sizes \[2, 2\].*sizes \[4\]"),
         ({"X": [[1, 2], [3]]}, "X is not a rectangular"),

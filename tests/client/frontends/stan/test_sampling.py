@@ -83,6 +83,16 @@ def test_a_check_that_fails_in_generated_quantities_spoils_only_its_draws(mw):
     assert "program:16:16: in normal_rng, the scale must be positive" in post.warnings[0]
 
 
+def test_a_quantity_that_the_server_computes_is_nan_where_its_index_is_out_of_range():
+    import torch
+
+    from tests.densities import density_of
+
+    program = "parameters { real a; } generated quantities { real picked = {4.0, 5.0}[to_int(a)]; }"
+    (picked,) = density_of(mx.from_stan(program)).outputs(["picked"], torch.tensor([[2.5], [3.5]]).double())
+    np.testing.assert_array_equal(picked, [5, np.nan])
+
+
 def test_random_transformed_data_follow_the_seed():
     program = (
         "transformed data { vector[99] z; for (n in 1:99) z[n] = normal_rng(0, 1); } parameters { real a; }"

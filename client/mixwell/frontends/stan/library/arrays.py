@@ -17,6 +17,11 @@ from mixwell.modeling.tensors import Tensor, broadcast, known, lift_all, reshape
 _FEW_CHOICES = 32  # comparing an index with each of these many is quicker than a lookup in every row
 
 
+def leaves(x: Any) -> list[Tensor]:
+    """The tensors in a tuple, at any depth."""
+    return [leaf for each in x for leaf in leaves(each)] if isinstance(x, tuple) else [x]
+
+
 def expanded(x: Tensor, count: int = 1) -> Tensor:
     """With further axes of length 1 at the end."""
     return reshape(x, (*np.shape(x), *[1] * count)) if count else x
@@ -191,13 +196,22 @@ def each_matrix(function: Callable[[Any], Any], x: Any) -> Any:
         return results
 
 
+def is_negligible(errors: Any, x: Any) -> Any:
+    """Beside the largest element of each known matrix. A NaN is left to other checks."""
+    scale = np.fmax.reduce(np.abs(x), (-1, -2), keepdims=True, initial=0)
+    return ~(np.abs(errors) > 1e-8 + 1e-5 * scale)
+
+
+def require_symmetric(call: Call, x: Tensor) -> None:
+    order_of(x)
+    call.require_form(x, lambda x: is_negligible(x - transposed(x), x), "the matrix must be symmetric")
+
+
 def cholesky(call: Call, x: Tensor) -> Tensor:
     """The server makes the density zero where a graph value has no factor, in whatever branch."""
-    identity = np.eye(order_of(x))
+    require_symmetric(call, x)
     if not known(x):
-        return call.where_active(x, identity).cholesky()
-    scale = np.abs(x).max((-1, -2), keepdims=True, initial=0)
-    call.require(~(np.abs(x - transposed(x)) > 1e-8 + 1e-5 * scale), "the matrix must be symmetric")
+        return call.where_active(x, np.eye(x.shape[-1])).cholesky()
     factor = each_matrix(np.linalg.cholesky, x)
     call.require(diagonal(factor) > 0, "the matrix must be positive definite")
     return factor

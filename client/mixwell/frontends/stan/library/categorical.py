@@ -18,10 +18,13 @@ define = family.define
 ROUNDING = 1e-4  # allowed in a sum that should be exact; draws in float32 need more than Stan's 1e-8
 
 
+def is_near_one(x: Any) -> Any:
+    return np.abs(x - 1) <= ROUNDING
+
+
 def require_simplex(call: Call, x: Tensor) -> None:
     call.require(special.is_nonnegative(x), "a probability must be at least 0", x)
-    if known(x):
-        call.require(np.abs(total(x) - 1) <= ROUNDING, "the probabilities must sum to 1", total(x))
+    call.require_form(total(x), is_near_one, "the sum of the probabilities must be 1")
 
 
 def require_category(call: Call, y: Tensor, count: int) -> None:

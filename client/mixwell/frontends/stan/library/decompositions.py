@@ -22,7 +22,7 @@ def _finite(call: Call, a: Any) -> Any:
 
 @family("eigendecompose_sym", "matrix -> matrix & vector")
 def _eigendecomposition(call: Call, a: Tensor) -> tuple[Tensor, Tensor]:
-    order_of(a)
+    arrays.require_symmetric(call, a)
     values, vectors = np.linalg.eigh(_finite(call, a)) if known(a) else matrices.eigh(a)
     return vectors, values
 

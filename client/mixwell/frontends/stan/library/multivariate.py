@@ -20,7 +20,7 @@ from mixwell.frontends.stan.library.arrays import (
     transposed,
     triangular_solve,
 )
-from mixwell.frontends.stan.library.categorical import vector_rows
+from mixwell.frontends.stan.library.categorical import is_near_one, vector_rows
 from mixwell.frontends.stan.library.containers import checked_shape
 from mixwell.frontends.stan.library.signatures import Call, Family
 from mixwell.frontends.stan.library.special import LOG_ROOT_TWO_PI, LOG_TWO, lgamma, lmgamma, log
@@ -35,6 +35,9 @@ Factoring = Callable[[Call, Tensor], Tensor]
 
 def _given_factor(call: Call, factor: Tensor) -> Tensor:
     order_of(factor)
+    call.require_form(
+        factor, lambda x: arrays.is_negligible(np.triu(x, 1), x), "a Cholesky factor must be lower triangular"
+    )
     return arrays.lower_part(factor)
 
 
@@ -100,6 +103,8 @@ def _wishart(call: Call, own: Tensor, nu: Tensor, scale: Tensor, inverse: bool) 
 def _lkj(call: Call, factor: Tensor, eta: Tensor, of_factor: bool) -> Tensor:
     """Lewandowski, Kurowicka and Joe (2009), equation 16."""
     require_domain(call, "shape", "positive", eta)
+    if not of_factor:
+        call.require_form(_squares(factor), is_near_one, "the matrix's diagonal must be 1")
     size = factor.shape[-1]
     later = np.arange(size - 1, 0, -1.0)
     shapes = expanded(eta) + (later - 1) / 2

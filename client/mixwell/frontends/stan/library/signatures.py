@@ -40,14 +40,29 @@ class Call(Protocol):
     def require(self, condition: Tensor, rule: str, value: Tensor = None) -> None:
         """Where Stan would throw: the density is zero, or the data are refused with `value` named."""
 
+    def require_form(self, x: Tensor, holds: Callable[[Any], Any], rule: str) -> None:
+        """As `require`, for a rule such as symmetry, which a program meets everywhere or almost nowhere.
+
+        The sampler does not check it. For a graph value, `forms.py` does, at a few points.
+        """
+
     def where_active(self, x: Tensor, harmless: Tensor) -> Tensor:
         """`x` in the lanes that run the call, and `harmless` in those of a branch that is not taken."""
+
+    def active(self, as_known: bool) -> Tensor:
+        """Which lanes run the call. With `as_known`, which may, as far as the data decide."""
 
     def density_so_far(self) -> Tensor:
         """The sum of all terms up to here."""
 
+    def flow_arguments(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+        """Those after the time and the state, such that the flow has the same equations in every lane.
+
+        Data that differ between lanes become graph values, or else lanes with equal data run together.
+        """
+
     def invoke(self, function: Function, arguments: Sequence[Tensor]) -> Tensor:
-        """Call one of the program's functions. It may add nothing to the density."""
+        """Call the flow of a differential equation. Its result is NaN if one of its checks fails."""
 
     def invoke_each(self, function: Function, count: int, arguments: Sequence[Tensor]) -> Tensor:
         """`count` calls, with their vectors joined. Each argument has an axis of calls after its lanes."""
@@ -75,6 +90,7 @@ class Builtin:
     ragged: Raggedness | None = None
     pointwise: bool = False  # `run` gives a last axis of terms, of which the function's value is the sum
     family: str = ""  # for the manual's table
+    arguments: str = ""  # their types in the words of Stan's manual, for messages; empty if a rule gives them
 
     @functools.cached_property
     def takes_call(self) -> bool:
@@ -110,7 +126,8 @@ class Family:
                 words = each.partition("->")[0].split(",") if isinstance(each, str) else []
                 own = sizes or tuple(at for at, word in enumerate(words) if word.strip() == "size")
                 typing = typing_of(each) if isinstance(each, str) else each
-                BUILTINS[name].append(Builtin(name, typing, run, own, ragged, pointwise, self._title))
+                shown = ", ".join(map(_in_stans_words, words))
+                BUILTINS[name].append(Builtin(name, typing, run, own, ragged, pointwise, self._title, shown))
 
     def __call__(self, names: str, signatures: str | Typing, **options: Any) -> Callable[[Any], Any]:
         def decorate(run: Any) -> Any:
@@ -118,6 +135,12 @@ class Family:
             return run
 
         return decorate
+
+
+def _in_stans_words(parameter: str) -> str:
+    """Its manual has `reals`, `ints` and `vectors` too."""
+    own = (x if x.endswith("s") else _GROUPS.get(x, x) for x in parameter.strip().split("|"))
+    return " or ".join(str(_type(x)) for x in "|".join(own).split("|"))
 
 
 def typing_of(signature: str) -> Typing:

@@ -12,7 +12,7 @@ from mixwell.frontends.stan.library.signatures import Builtin, Call, typing_of
 from mixwell.frontends.stan.syntax import INT, REAL, VECTOR, Function, Type
 from mixwell.modeling import ode
 from mixwell.modeling.refusals import Unsupported
-from mixwell.modeling.tensors import Tensor, broadcast, graph_of, known
+from mixwell.modeling.tensors import Tensor, broadcast, graph_of, known, where
 
 _REALS, _INTS = REAL.array(), INT.array()
 _LOOSE_TOLERANCE = 1e-6
@@ -60,16 +60,23 @@ def ode_solver(name: str, flow: Function, controls: range) -> Builtin:
         # Stan's tolerances also bind the slopes, so loose ones give it more digits than they would here.
         rtol, atol = (min(x, max(x / 10, _LOOSE_TOLERANCE)) for x in settings[:2])
         solver = ode.Solver(rtol, atol, form.stiff, ode.step_limit(settings[2], times.shape[-1]))
-        given = [
-            x for each in (y0, t0, times, *extras) for x in (each if isinstance(each, tuple) else [each])
-        ]
-        lanes = np.broadcast_shapes(*(x.shape[: len(call.lanes)] for x in given))
-        y0, t0, times = (broadcast(x, (*lanes, *x.shape[len(lanes) :])) for x in (y0, t0, times))
+        given = arrays.leaves((y0, t0, times, *extras))
+        if not known(*given):
+            extras = call.flow_arguments(flow, extras)
+        # A solve that fails makes the density zero in whatever branch. So lanes that do not run stand still.
+        active = call.active(as_known=known(*given))
+        lanes = np.broadcast_shapes(*(x.shape[: len(call.lanes)] for x in (*given, active)))
+
+        def masked(x: Tensor) -> Tensor:
+            shape = (*lanes, *x.shape[len(lanes) :])
+            return broadcast(where(arrays.expanded(active, x.ndim - len(lanes)), x, 0.0), shape)
+
+        y0, t0, times = map(masked, (y0, t0, times))
 
         def rates(t: Tensor, y: Tensor) -> Tensor:
             result = call.invoke(flow, [t, y, *extras])
             arrays.same_sizes(y.shape[-1], result.shape[-1])
-            return broadcast(result, y.shape)
+            return masked(result)
 
         if known(*given):
             return _solve_on_client(call, rates, y0, t0, times, solver)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
     "not": np.logical_not,
 }
 _KEEP_SIGN = ("reshape", "broadcast", "transpose", "slice", "gather")
+_CONSTANTS = ("constant", "data")
 _MAX_DEPTH = 12
 
 
@@ -70,8 +71,8 @@ def root(x: Tensor) -> Tensor:
 def _is_rarely_zero(x: Value, depth: int) -> bool:
     """Whether it is plainly a parameter, or moves with one."""
     node, inputs = x.graph.definition(x), inputs_of(x)
-    if node.op in ("constant", "data"):
-        return bool(np.all(x.graph._data[node.name] if node.name else node.value))
+    if node.op in _CONSTANTS:
+        return bool(np.all(_numbers(x)))
     if node.op in ("exp", "sigmoid"):
         return x.graph.definition(inputs[0]).op == "parameter"
     if node.op in (*_KEEP_SIGN, "add", "mul", "div") and depth:
@@ -126,6 +127,39 @@ def is_nonnegative(x: Tensor) -> Tensor:
     return TRUE if not known(x) and _never_negative(x, _MAX_DEPTH, {}) else x >= 0
 
 
+def is_finite(x: Tensor) -> Tensor:
+    """Of a bound. A graph value is taken to be finite, unless it is computed from an infinite number."""
+    if known(x):
+        return np.isfinite(x)
+    is_doubtful = any(_op(each) in _CONSTANTS and np.isinf(_numbers(each)).any() for each in _sources(x))
+    return negation(named("isinf")(x)) if is_doubtful else TRUE
+
+
+def has_doubtful_root(x: Tensor) -> bool:
+    """Whether it may be NaN from the root of a negative number, which `is_nonnegative` lets pass."""
+    squares = () if known(x) else (inputs_of(each)[0] for each in _sources(x) if _op(each) == "sqrt")
+    return any(not _never_negative(each, _MAX_DEPTH, {}) for each in squares)
+
+
+def _sources(x: Value) -> Iterator[Value]:
+    """The value itself, and all from which it is computed."""
+    seen, pending = {x.node}, [x]
+    while pending:
+        yield (latest := pending.pop())
+        fresh = {each.node: each for each in inputs_of(latest) if each.node not in seen}
+        seen.update(fresh)
+        pending += fresh.values()
+
+
+def _op(x: Value) -> str:
+    return str(x.graph.definition(x).op)
+
+
+def _numbers(x: Value) -> Any:
+    node = x.graph.definition(x)
+    return x.graph._data[node.name] if node.name else node.value
+
+
 def is_at_most_one(x: Tensor) -> Tensor:
     core = x
     while not known(core) and (op := core.graph.definition(core).op) in (*_KEEP_SIGN, "sigmoid"):
@@ -147,8 +181,8 @@ def _never_negative(x: Value, depth: int, seen: dict[int, bool]) -> bool:
     node, inputs = x.graph.definition(x), inputs_of(x)
     if node.op in ("exp", "sigmoid", "softplus", "sqrt", "abs", "erfc"):
         return True
-    if node.op in ("constant", "data"):
-        return bool(np.all((x.graph._data[node.name] if node.name else node.value) >= 0))
+    if node.op in _CONSTANTS:
+        return bool(np.all(_numbers(x) >= 0))
     if node.op in (*_KEEP_SIGN, "pow", "step"):
         inputs = inputs[:1]
     elif node.op == "where":
