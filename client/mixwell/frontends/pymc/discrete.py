@@ -16,6 +16,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
 from mixwell.errors import ModelError
+from mixwell.frontends.pymc.operations import inner_graph
 from mixwell.modeling.afterwards import drawn_afterwards
 
 Range = tuple[Any, Any]  # the least and the greatest value, as numbers or PyTensor variables
@@ -87,7 +88,7 @@ def _is_discrete(x: Any) -> bool:
         return _is_discrete(_before_bounds(x))
     if name in _MIXTURES:
         return all(map(_is_discrete, op.dist_params(x.owner)[1:]))
-    if isinstance(op, OpFromGraph):
+    if any(kind.__name__ in ("CustomSymbolicDistRV", "PartialObservedRV") for kind in type(op).__mro__):
         return _is_discrete(_inlined(x))
     return name in _COPIES and all(map(_is_discrete, x.owner.inputs[: _COPIES[name]]))
 
@@ -100,8 +101,8 @@ def _before_bounds(x: Any) -> Any:
 
 def _inlined(x: Any) -> Any:
     """An output of an OpFromGraph, as a graph of that node's own inputs."""
-    op = x.owner.op
-    return clone_replace(op.inner_outputs[x.index], dict(zip(op.inner_inputs, x.owner.inputs, strict=True)))
+    inner = inner_graph(x.owner.op)
+    return clone_replace(inner.outputs[x.index], dict(zip(inner.inputs, x.owner.inputs, strict=True)))
 
 
 def _is_separable(rv: Any) -> bool:
@@ -201,14 +202,14 @@ def range_of(x: Any) -> Range:
 
 def _range_of_scan(x: Any) -> Range:
     """Of a chain of categorical or Bernoulli draws, whose ranges are the same at every step."""
-    op, inputs = x.owner.op, x.owner.inputs
+    op, inputs, body = x.owner.op, x.owner.inputs, inner_graph(x.owner.op)
     mappings = op.get_oinp_iinp_iout_oout_mappings()
     (place,) = mappings["inner_out_from_outer_out"][x.index]
-    draw = op.inner_outputs[place]
+    draw = body.outputs[place]
     if not draw.owner or type(draw.owner.op).__name__ not in ("BernoulliRV", "CategoricalRV"):
         return _UNBOUNDED
     first_step = {}
-    for number, inner in enumerate(op.inner_inputs):
+    for number, inner in enumerate(body.inputs):
         outer = inputs[mappings["outer_inp_from_inner_inp"][number]]
         first_step[inner] = outer[0] if getattr(outer, "ndim", 0) > getattr(inner, "ndim", 0) else outer
     start = inputs[mappings["outer_inp_from_outer_out"][x.index]]  # or only the length, if there is no state

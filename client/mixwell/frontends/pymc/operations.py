@@ -32,6 +32,11 @@ def core_op(node: Any) -> Any:
     return getattr(node.op, "core_op", node.op)
 
 
+def inner_graph(op: Any) -> Any:
+    """Of a scan or an OpFromGraph. Newer releases freeze it, and a frozen graph cannot be cloned."""
+    return op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+
+
 def _require_known(x: Tensor, what: str) -> Any:
     if not known(x):
         raise Unsupported(f"{what} depends on a parameter or on a scan's step; choose with pt.switch instead")

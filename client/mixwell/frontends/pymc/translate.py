@@ -21,7 +21,7 @@ from pytensor.tensor.random.type import RandomType
 
 from mixwell.frontends.pymc import ode
 from mixwell.frontends.pymc.loops import run_scan
-from mixwell.frontends.pymc.operations import BLOCKWISE, RULES, Rule, core_op, perform
+from mixwell.frontends.pymc.operations import BLOCKWISE, RULES, Rule, core_op, inner_graph, perform
 from mixwell.frontends.pymc.scalars import LOGIC, chained, unsupported
 from mixwell.modeling.conditions import checked_by_element
 from mixwell.modeling.elementwise import holds_bits
@@ -62,7 +62,7 @@ class Translator:
     def call(self, op: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The graph inside an operation."""
         if op not in self._bodies:
-            inner = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+            inner = inner_graph(op)
             self._bodies[op] = self.rewritten(inner.inputs, inner.outputs)
         values = dict(zip(self._bodies[op].inputs, inputs, strict=True))
         return [self.compute(output, values) for output in self._bodies[op].outputs]
