@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from scipy import special, stats
 from torch import distributions as d
 
 import mixwell as mx
 from tests import geometries
+from tests.hierarchies import CASES
 from tests.moments import assert_moments
 
 LONG = pytest.mark.long
@@ -52,6 +52,54 @@ def test_groups_that_suit_neither_form_are_right_in_both(mw, centred):
     assert post.reparameterized == ["theta"] and not post.warnings
 
 
+@pytest.mark.parametrize("precision", ["float64", pytest.param("float32", marks=LONG)])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[] if x == "walk" else LONG) for x in CASES])
+def test_each_kind_of_hierarchy_is_right_on_defaults(mw, name, precision):
+    post = mw.sample(CASES[name].model(), seed=1, precision=precision)
+    assert_moments(np.log(post["s"]), *CASES[name].answer()[:2])
+    assert post.reparameterized == ["x"] and not post.warnings
+
+
+@LONG
+@pytest.mark.parametrize("name", ["walk", "walk with an unknown error", "correlated rows", "gamma"])
+def test_each_kind_of_hierarchy_has_the_right_evidence(mw, name):
+    post = mw.sample(CASES[name].model(), sampler=mx.SMC(), seed=2)
+    assert abs(post.log_evidence - CASES[name].answer()[2]) < 5 * post.log_evidence_error < 0.5
+
+
+@LONG
+@pytest.mark.parametrize("name", ["walks in rows", "walk with an unknown error", "correlated rows", "gamma"])
+def test_each_kind_of_hierarchy_is_right_in_a_batch(mw, name):
+    case = CASES[name]
+    target, sets = case.model(), [case.y, np.sort(case.y), np.roll(case.y, 5) + 1]
+    job = mw.submit_sample_batch([target.with_data(y=y) for y in sets], seed=3)
+    for post, y in zip(job.result(), sets, strict=True):
+        assert_moments(np.log(post["s"]), *case.answer(y)[:2])
+        assert post.reparameterized == ["x"]
+
+
+@LONG
+@pytest.mark.parametrize("order", [2, 4])
+def test_pymcs_correlated_effects_are_right(mw, order):
+    pm = pytest.importorskip("pymc")
+    with pm.Model() as model:
+        scales = pm.LogNormal.dist(-1, 1.5, shape=order)
+        factor, *_ = pm.LKJCholeskyCov("factor", n=order, eta=3, sd_dist=scales)
+        pm.MvNormal("x", np.arange(order), chol=factor, shape=(6, order))
+    post = mw.sample(mx.from_pymc(model), seed=4, precision="float64")
+    assert_moments(np.log(post["factor_stds"]), np.full(order, -1), np.full(order, 1.5))
+    assert_moments(post["factor_corr"][..., 0, -1], 0, (order + 5) ** -0.5)
+    assert post.reparameterized == ["factor", "x"] and not post.warnings
+
+
+def test_an_element_that_differs_only_by_rounding_is_not_taken_for_a_stuck_chain(mw):
+    def derived(x):
+        return {"ones": x.sin() ** 2 + x.cos() ** 2}
+
+    model = mx.Model(lambda x: d.Normal(0, 1).log_prob(x), {"x": mx.real(9)}, derived=derived)
+    assert not mw.sample(model, seed=1, precision="float32").warnings
+
+
 def test_steps_and_streams_are_in_the_users_variables_however_they_are_split(mw):
     whole, parts = (mw.create_chains(geometries.groups(), 4, seed=3).warmup(300) for _ in range(2))
     assert whole.reparameterized == ["theta"]
@@ -80,28 +128,6 @@ def test_a_curved_ridge_is_straightened(mw):
     post = mw.sample(mx.Model(log_prob, {"p": mx.real(2)}), seed=5)
     assert_moments(post["p"][..., 0], 0, 7)
     assert not post.warnings
-
-
-@LONG
-def test_a_gamma_hierarchy_has_no_divergences(mw):
-    counts, times = np.array([0.0, 3, 1, 9, 2, 4, 2]), np.array([1.0, 2, 1, 5, 3, 2, 1])
-
-    def log_prob(shape, rates, counts, times):
-        return {
-            "shape": d.LogNormal(2, 2).log_prob(shape),
-            "rates": d.Gamma(shape, shape / 1.4).log_prob(rates),
-            "counts": d.Poisson(rates * times).log_prob(counts),
-        }
-
-    params = {"shape": mx.positive(), "rates": mx.positive(7)}
-    post = mw.sample(mx.Model(log_prob, params, {"counts": counts, "times": times}), draws=5000, seed=6)
-    logs = np.linspace(-8, 14, 2000)
-    shapes = np.exp(logs)[:, None]
-    heights = stats.nbinom(shapes, shapes / (shapes + 1.4 * times)).logpmf(counts).sum(1)
-    weights = special.softmax(heights + stats.norm(2, 2).logpdf(logs))
-    mean = weights @ logs
-    assert_moments(np.log(post["shape"]), mean, np.sqrt(weights @ (logs - mean) ** 2))
-    assert post.stats["diverging"].mean() < 1e-3
 
 
 @LONG

@@ -37,10 +37,9 @@ def spread_of(target: Target) -> Spread:
     centres = np.zeros(target.dim) if target.start is None else target.start.astype(float)
     scales, is_stated = np.full(target.dim, USUAL_SCALE), np.zeros(target.dim, bool)
     for prior in location_scales(model):
-        if prior.term.role == "prior" and not any(
-            x.varies or x.per_set for x in (prior.location, prior.scale)
-        ):
-            span = slice(*span_of(prior.block) or ())
+        is_fixed = not any(x.varies or x.per_set for x in (prior.location, prior.scale))
+        if prior.term.role == "prior" and is_fixed and (own := span_of(prior.block)):
+            span = slice(*own)
             location, scale = (model.host.fold(x).numpy().ravel() for x in (prior.location, prior.scale))
             new = np.isfinite(location + scale) & (scale != 0) & ~is_stated[span]
             centres[span][new], scales[span][new], is_stated[span][new] = location[new], abs(scale[new]), True

@@ -109,14 +109,16 @@ class Standardization:
         """As `UserCoordinates`, but interpreted, for many data sets."""
         positions, log_jacobians = inner.clone(), torch.zeros_like(inner[..., 0])
         for number, (switch, *observed) in enumerate(self.parts(tuned)):
+            each = self.hierarchies[number]
             (at,) = self.effects(positions, evaluate, slice(number, number + 1))
-            (mean, sharpening), own = (
-                _conditional(at, *observed),
-                positions[..., slice(*self.hierarchies[number].span)],
-            )
-            own.copy_(
-                (at.prior_locations + at.prior_scales * (mean + own / sharpening)).where(switch != 0, own)
-            )
+            (mean, sharpening), own = _conditional(at, *observed), positions[..., slice(*each.span)]
+            changed = at.prior_locations + at.prior_scales * (mean + own / sharpening)
+            if coupling := each.coupling:  # the locations were those of `own`, and are linear in the block
+                (coefficients,), shape = evaluate([coupling.coefficients], positions), each.prior.block.shape
+                damping, moves = (x.reshape(-1, *shape) for x in (sharpening**-2, changed - own))
+                coefficients = coefficients.reshape(-1, *coupling.coefficients.shape)
+                changed = own + coupling.solve(coefficients, damping, moves).view_as(own)
+            own.copy_(changed.where(switch != 0, own))
             log_jacobians += (at.prior_scales / sharpening).abs().log().where(switch != 0, 0.0).sum(-1)
         return positions, log_jacobians
 

@@ -13,6 +13,7 @@ from mixwell_kernels.mcmc.diagnostics import COLUMNS, MIN_DRAWS, RunningMoments,
 
 MIN_EFFECTIVE_SIZE = 400
 MIN_ENERGY_FRACTION = 0.3
+_ROUNDING = 1e-14
 _NAMED = 5
 _FAR_APART = 1.1  # an R-hat that slow mixing alone seldom gives
 _DISAGREEMENT = "the chains disagree, so do not trust these draws. Warm up and sample for longer"
@@ -91,7 +92,8 @@ def varying_rows(model: Model, names: Sequence[str], variables: Sequence[torch.T
     pairs = zip(names, variables, strict=True)
     variables = [torch.zeros_like(x) if name in model.drawn else x for name, x in pairs]
     values = torch.cat([x.reshape(*x.shape[:2], x.shape[2:].numel()) for x in variables], 2)
-    return (values != values[:, :1]).any(1)
+    # The ones on a correlation matrix's diagonal differ by rounding.
+    return ~values.isclose(values[:, :1], rtol=_ROUNDING, atol=0).all(1)
 
 
 def row_names(shapes: Mapping[str, Sequence[int]]) -> Callable[[int], str]:

@@ -101,6 +101,7 @@ class Engine:
         }
         self._snapshots, self._previous = self._empty(len(sets), len(Control)), self._empty(len(sets))
         self.wide = np.full(len(sets), stack.values.dtype == torch.float64 or stack.most_missing > 0)
+        self._cpu_loop: CpuLoop | None = None
         self._load(self.precision)
 
     @classmethod
@@ -264,5 +265,5 @@ class Engine:
             "shared_work": shared_work,
             "stretch": ceil_div(fits * shape.components, teams),
         }
-        self._cpu_loop: CpuLoop | None = None
+        self._cpu_loop = None
         self.update(None)

@@ -143,7 +143,7 @@ def scan(
     for cycle in _cycles(carries, following):
         place = cycle[0]
         carry, start = carries[place], starts[place]
-        form = _affine_form(following[place], carry) if len(cycle) == 1 else None
+        form = affine_form(following[place], carry) if len(cycle) == 1 else None
         if not time.steps or not carry.size:
             found = [starts[k].broadcast(time.steps + 1, *starts[k].shape) for k in cycle]
         elif form is None:
@@ -181,12 +181,12 @@ def _cycles(carries: Sequence[Node], following: Sequence[Node]) -> list[list[int
     return [[place for place, mask in enumerate(reach) if mask == group] for group in groups]
 
 
-class _Affine(NamedTuple):
+class Affine(NamedTuple):
     factor: Node | None  # None where the carry is ignored
     term: Node
 
 
-def _affine_form(value: Node, carry: Node) -> _Affine | None:
+def affine_form(value: Node, carry: Node) -> Affine | None:
     """`value` as factor * carry + term, element by element, if it has that form."""
     graph = carry.graph
     forms = {carry: (graph.constant(1.0, carry.shape), graph.constant(0.0, carry.shape))}
@@ -202,7 +202,7 @@ def _affine_form(value: Node, carry: Node) -> _Affine | None:
             forms[node] = outside[0].where(a, other_a), outside[0].where(b, other_b)
         else:
             return None
-    return _Affine(*forms.get(value, (None, value)))
+    return Affine(*forms.get(value, (None, value)))
 
 
 def _serial(

@@ -6,6 +6,7 @@ of the model sees: the block itself, or that product.
 """
 
 import graphlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +14,23 @@ from dataclasses import dataclass
 from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Node, ancestors
-from mixwell_kernels.compiler.graph.op import VIEWS, Op
-from mixwell_kernels.compiler.rewrites.priors import LocationScale, Span, location_scales, span_of
+from mixwell_kernels.compiler.graph.op import Op
+from mixwell_kernels.compiler.rewrites.couplings import MAX_CORRELATED, Coupling, coupled_priors
+from mixwell_kernels.compiler.rewrites.gamma_beta import gamma_and_beta_priors
+from mixwell_kernels.compiler.rewrites.packed_factors import packed_factor_priors
+from mixwell_kernels.compiler.rewrites.priors import (
+    LINEAR,
+    PRODUCTS,
+    LocationScale,
+    Span,
+    is_linear,
+    location_scales,
+    span_of,
+)
 
 MAX_HIERARCHIES = 32
-_LINEAR = VIEWS | {Op.PARAMETER, Op.ADD, Op.GATHER, Op.SCATTER, Op.CONCAT, Op.SUM, Op.CUMSUM}
-_PRODUCTS = Op.MUL, Op.MATMUL
 _COMPARISONS = Op.LESS, Op.LESS_EQUAL, Op.EQUAL
+_FACTORINGS = Op.CHOLESKY, Op.TRIANGULAR_SOLVE
 _MAX_STEPS = 16  # from a block to its effect
 
 
@@ -31,7 +42,8 @@ class Hierarchy:
     location: Node
     scale: Node
     span: Span
-    parents: frozenset[Span]  # on which those locations and scales depend
+    parents: frozenset[Span]  # others, on which those locations and scales depend
+    coupling: Coupling | None = None  # if the locations also depend on the block's own earlier elements
 
 
 @with_deadline
@@ -40,20 +52,30 @@ def find_hierarchies(model: Model) -> list[Hierarchy]:
     priors: dict[Node, list[LocationScale]] = defaultdict(list)
     for prior in location_scales(model):
         priors[prior.block].append(prior)
+    known = {block for block, own in priors.items() if any(prior.term.role == "prior" for prior in own)}
+    for prior in *gamma_and_beta_priors(model, known), *packed_factor_priors(model):
+        priors[prior.block].append(prior)
     consumers: dict[Node, list[Node]] = defaultdict(list)
     for node in ancestors(term.node for term in model.terms if term.role != "requirement") if priors else ():
         for source in set(node.inputs) if node.op not in _COMPARISONS else ():
             consumers[source].append(node)
+    blocks = sorted(priors, key=lambda block: -block.size)[: 8 * MAX_HIERARCHIES]
+    plain = (_candidates(priors[block], consumers) for block in blocks if not _is_entangled(block, consumers))
     chosen: list[Hierarchy] = []
-    for block in sorted(priors, key=lambda block: -block.size)[: 8 * MAX_HIERARCHIES]:
-        if len(chosen) == MAX_HIERARCHIES or _is_entangled(block, consumers):
-            continue
-        for candidate in _candidates(priors[block], consumers):
-            is_free = not any(candidate.span.overlaps(other.span) for other in chosen)
-            if is_free and (ordered := _parents_first([*chosen, candidate])):
-                chosen = ordered
-                break
+    for candidate in itertools.chain(_coupled_candidates(model), *plain):
+        is_free = not any(candidate.span.overlaps(other.span) for other in chosen)
+        if is_free and (ordered := _parents_first([*chosen, candidate])):
+            chosen = ordered
+        if len(chosen) == MAX_HIERARCHIES:
+            break
     return chosen
+
+
+def _coupled_candidates(model: Model) -> Iterator[Hierarchy]:
+    for prior, coupling in coupled_priors(model):
+        parents = _parents(coupling.nodes)
+        if (span := span_of(prior.block)) and parents is not None:
+            yield Hierarchy(prior, prior.location, prior.scale, span, parents, coupling)
 
 
 def _is_entangled(block: Node, consumers: dict[Node, list[Node]]) -> bool:
@@ -66,7 +88,7 @@ def _is_entangled(block: Node, consumers: dict[Node, list[Node]]) -> bool:
 def _candidates(priors: list[LocationScale], consumers: dict[Node, list[Node]]) -> Iterator[Hierarchy]:
     """The likeliest first. An observation of each element, with an unknown error, makes a funnel too."""
     for prior in sorted(priors, key=lambda prior: prior.term.role == "likelihood"):
-        if prior.scale.varies or not _is_linear(prior.location):
+        if prior.scale.varies or not is_linear(prior.location):
             forms = [(prior.location, prior.scale)]
         else:
             forms = [(a * prior.location + b, a * prior.scale) for a, b in _effects(prior.block, consumers)]
@@ -75,14 +97,6 @@ def _candidates(priors: list[LocationScale], consumers: dict[Node, list[Node]]) 
             parents = _parents([prior.location, prior.scale, location, scale])
             if span and parents is not None:
                 yield Hierarchy(prior, location, scale, span, parents)
-
-
-def _is_linear(root: Node) -> bool:
-    return all(
-        x.op in _LINEAR or (x.op in _PRODUCTS and not all(y.varies for y in x.inputs))
-        for x in ancestors([root])
-        if x.varies
-    )
 
 
 def _effects(block: Node, consumers: dict[Node, list[Node]]) -> list[tuple[Node, Node]]:
@@ -119,12 +133,14 @@ def _effects(block: Node, consumers: dict[Node, list[Node]]) -> list[tuple[Node,
 
 
 def _parents(roots: list[Node]) -> frozenset[Span] | None:
-    """None if they need a scan or a factorisation, which is too much to compute a second time."""
+    """None if they need a scan or a large factorisation, which is too much to compute a second time."""
     spans = set()
     for node in ancestors(roots, known=_Blocks()):
+        is_small_factoring = node.op in _FACTORINGS and node.size <= MAX_CORRELATED**2
+        is_cheap = is_small_factoring or node.op in (*LINEAR, *PRODUCTS)
         if span := span_of(node):
             spans.add(span)
-        elif node.varies and not (OPERATIONS[node.op].elementwise or node.op in (*_LINEAR, *_PRODUCTS)):
+        elif node.varies and not (is_cheap or OPERATIONS[node.op].elementwise):
             return None
     return frozenset(spans)
 

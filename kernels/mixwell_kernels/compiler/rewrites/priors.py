@@ -1,7 +1,8 @@
 """Finds the location-scale distributions of parameters: terms in which (x - location) / scale is squared.
 
-That covers the normal, log-normal, Student's t, Cauchy and Laplace densities, however a library or a user
-spells them. What is found guides the sampler, and a mistake here can only make it slower.
+That covers the normal, log-normal, Student's t, Cauchy, Laplace and zero-sum normal densities, however a
+library or a user spells them.
+What is found guides the sampler, and a mistake here can only make it slower.
 """
 
 import functools
@@ -12,11 +13,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from mixwell_kernels.compiler.graph.deadline import with_deadline
-from mixwell_kernels.compiler.graph.model import Model, Term
-from mixwell_kernels.compiler.graph.nodes import Node
-from mixwell_kernels.compiler.graph.op import Op
+import numpy as np
+import torch
 
+from mixwell_kernels.compiler.graph.deadline import with_deadline
+from mixwell_kernels.compiler.graph.interpret import Interpreter
+from mixwell_kernels.compiler.graph.model import Model, Term
+from mixwell_kernels.compiler.graph.nodes import Node, ancestors
+from mixwell_kernels.compiler.graph.op import VIEWS, Op
+
+LINEAR = VIEWS | {Op.PARAMETER, Op.ADD, Op.GATHER, Op.SCATTER, Op.CONCAT, Op.SUM, Op.CUMSUM}
+PRODUCTS = Op.MUL, Op.MATMUL
 _MAX_DEPTH = 12  # of nested products or sums
 _MAX_VISITS = 20_000
 
@@ -51,12 +58,15 @@ def unreshaped(node: Node) -> Node:
 
 @dataclass(frozen=True)
 class LocationScale:
-    block: Node
+    block: Node  # or a parameter's slice along a later axis, which has no span
     location: Node  # like `scale`, it has the block's shape
     scale: Node
     deviation: Node  # sign * (block - location), as the term computes it
     sign: int
     term: Term
+    # Written with `deviation`, so that they keep their digits in a narrow neck:
+    accurate_term: Node | None = None  # the term's total
+    accurate_nodes: tuple[tuple[Node, Node], ...] = ()  # nodes of the model, each with its new form
 
 
 _found: WeakKeyDictionary[Model, list[LocationScale]] = WeakKeyDictionary()
@@ -82,6 +92,8 @@ def _search(model: Model) -> list[LocationScale]:
             seen.add(key)
             if node.op in (Op.ADD, Op.WHERE, Op.SUM, Op.RESHAPE):
                 pending += [(x, outer, in_logarithm) for x in node.inputs[node.op is Op.WHERE :][::-1]]
+            elif node.op is Op.CONCAT and all(x.size == 1 for x in outer):
+                pending += [(x, outer, in_logarithm) for x in node.inputs[::-1]]
             elif node.op in (Op.LOG, Op.LOG1P):
                 pending.append((node.inputs[0], Factors(), True))
             elif node.op in (Op.MUL, Op.ABS):
@@ -130,14 +142,43 @@ def _match(product: Factors, term: Term, in_logarithm: bool) -> LocationScale | 
         elif not is_square:
             continue
         for deviation in [candidate] if is_square else _factors(candidate.inputs[0]):
-            if factors[deviation] != 2 or not (parts := _difference(deviation)):
+            if factors[deviation] != 2:
                 continue
-            block, sign, location = parts
-            others = _joined(factors, Factors({deviation: -2}))
-            if all(x.size in (1, block.size) for x in others):
-                scale = _scale(others, block, is_normal=is_square and not in_logarithm)
-                return LocationScale(block, location, scale, deviation, sign, term)
+            others, is_normal = _joined(factors, Factors({deviation: -2})), is_square and not in_logarithm
+            if parts := _difference(deviation):
+                block, sign, location = parts
+                if all(x.size in (1, block.size) for x in others):
+                    return LocationScale(
+                        block, location, _scale(others, block, is_normal), deviation, sign, term
+                    )
+            elif is_normal and (rotated := _rotated_parameter(deviation, others)):
+                zeros = rotated.graph.constant(0.0, rotated.shape)
+                return LocationScale(rotated, zeros, _scale(others, rotated, True), rotated, 1, term)
     return None
+
+
+def _rotated_parameter(node: Node, precision: Factors) -> Node | None:
+    """The parameter of which the node is a linear function with the same length, as a zero-sum vector is.
+
+    Only if all elements share one unknown precision.
+    """
+    if any(x.size > 1 for x in precision) or not any(x.varies for x in precision) or node.per_set:
+        return None
+    leaves = [x for x in ancestors([node]) if x.varies and not x.inputs]
+    if len(leaves) != 1 or (parameter := leaves[0]).op is not Op.PARAMETER or not is_linear(node):
+        return None
+    points = torch.from_numpy(np.random.default_rng(0).normal(size=(2, node.graph.dim)))
+    values = Interpreter(torch.device("cpu")).evaluate([node, parameter], points)
+    lengths, own_lengths = (x.reshape(2, -1).norm(dim=1) for x in values)
+    return parameter if torch.allclose(lengths, own_lengths, rtol=1e-6) else None
+
+
+def is_linear(root: Node) -> bool:
+    return all(
+        x.op in LINEAR or (x.op in PRODUCTS and not all(y.varies for y in x.inputs))
+        for x in ancestors([root])
+        if x.varies
+    )
 
 
 def _scale(precision: Factors, block: Node, is_normal: bool) -> Node:
@@ -158,13 +199,26 @@ def _scale(precision: Factors, block: Node, is_normal: bool) -> Node:
 def _difference(node: Node) -> tuple[Node, int, Node] | None:
     """The block, the sign and the location, if the node is sign * (block - location)."""
     summands = list(_summands(node, 1, 0))
-    blocks = [(x, sign) for x, sign in summands if x.size == node.size and span_of(x)]
+    blocks = [(x, sign) for x, sign in summands if x.size == node.size and _whole(x).op is Op.PARAMETER]
+    # Of two overlapping slices, as in a random walk, the later depends on the earlier.
+    blocks = [(x, sign) for x, sign in blocks if not any(_is_next(x, other) for other, _ in blocks)]
     if not blocks:
         return None
     block, sign = chosen = max(blocks, key=lambda pair: pair[1])
     summands.remove(chosen)
     rest = (_shaped(x, block) * float(-sign * own) for x, own in summands)
     return block, sign, sum(rest, block.graph.constant(0.0, block.shape))
+
+
+def _whole(node: Node) -> Node:
+    return node.inputs[0] if node.op is Op.SLICE else node
+
+
+def _is_next(earlier: Node, later: Node) -> bool:
+    if earlier.op is not Op.SLICE or later.op is not Op.SLICE or earlier.inputs != later.inputs:
+        return False
+    axis, start, stop = earlier.attributes
+    return stop > start + 1 and later.attributes == (axis, start + 1, stop + 1)
 
 
 def _summands(node: Node, sign: int, depth: int) -> Iterator[tuple[Node, int]]:
