@@ -113,14 +113,19 @@ def _parts(value: Any) -> list[Any]:
 
 def content_of(value: Any) -> bytes:
     """A container's own content is its length, since its parts are listed too."""
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(value, pandas.DataFrame):
+    pandas, xarray, torch, sparse = map(sys.modules.get, ("pandas", "xarray", "torch", "scipy.sparse"))
+    if (pandas and isinstance(value, pandas.DataFrame)) or (xarray and isinstance(value, xarray.Dataset)):
         return b"".join(content_of(label) + content_of(column) for label, column in value.items())
-    if pandas and isinstance(value, pandas.Series):
+    if sparse and sparse.issparse(value):
+        entries = value.tocoo()
+        return b"".join(map(content_of, (entries.row, entries.col, entries.data)))
+    if torch and isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).to_dense().numpy(force=True)
+    elif (pandas and isinstance(value, pandas.Series)) or (xarray and isinstance(value, xarray.DataArray)):
         value = value.to_numpy()
     if isinstance(value, np.ndarray):
         cells = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
-        return repr((value.shape, value.dtype)).encode() + cells
+        return repr((value.shape, value.dtype.str)).encode() + cells
     if isinstance(value, int | float | str | np.generic | None):
         return repr(value).encode()
     return repr(len(value) if isinstance(value, dict | list | tuple | set) else id(value)).encode()

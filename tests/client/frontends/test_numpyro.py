@@ -1,8 +1,14 @@
 """NumPyro models from end to end: draws, labels, precision and refusals."""
 
+import dataclasses
+import types
+
 import numpy as np
 import pandas
 import pytest
+import scipy.sparse
+import torch
+import xarray
 
 import mixwell as mx
 from tests import references
@@ -110,6 +116,34 @@ def test_a_changed_data_frame_is_seen():
     frame["y"] = -HEIGHTS
     assert message_of(target).graph.probe.values != before
     np.testing.assert_array_equal(target._labels().observed["y"], -HEIGHTS)
+
+
+@dataclasses.dataclass
+class Survey:
+    y: np.ndarray
+
+
+@pytest.mark.parametrize("as_global", [False, True])
+@pytest.mark.parametrize(
+    ("holder", "cells"),
+    [
+        (Survey, lambda x: x.y),
+        (lambda y: types.SimpleNamespace(y=y), lambda x: x.y),
+        (torch.from_numpy, lambda x: x.numpy()),
+        (xarray.DataArray, lambda x: x.to_numpy()),
+        (lambda y: xarray.Dataset({"y": ("tree", y)}), lambda x: x["y"].to_numpy()),
+        (lambda y: scipy.sparse.csr_array(y[None]), lambda x: x.data),
+    ],
+)
+def test_a_change_inside_any_holder_of_data_is_seen(holder, cells, as_global):
+    def model(given):
+        sample("y", dist.Normal(sample("x", dist.Normal())), obs=cells(given))
+
+    data = holder(HEIGHTS.copy())
+    target = mx.from_numpyro(lambda: model(data)) if as_global else mx.from_numpyro(model, data)
+    before = message_of(target).graph.probe.values
+    cells(data)[:] = -HEIGHTS
+    assert message_of(target).graph.probe.values != before
 
 
 def noisy():

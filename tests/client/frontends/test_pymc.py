@@ -12,6 +12,7 @@ import torch
 
 import mixwell as mx
 from mixwell import export
+from mixwell.wire import codec
 from tests import references
 from tests.densities import density_of, interpreted, message_of
 
@@ -289,3 +290,11 @@ def test_the_front_ends_load_no_torch_and_leave_pytensor_as_it_was():
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_gather_of_one_row_has_a_gradient(mw):
+    with pm.Model() as model:
+        pm.Normal("seen", pm.Normal("level", shape=3)[pm.Data("group", [2])], observed=pm.Data("y", [4.0]))
+    target = mx.from_pymc(model)
+    assert np.isfinite(codec.decode("", message_of(target).graph.probe.gradients)).all()
+    np.testing.assert_allclose(mw.log_density(target, [[1.0, 0, 1]])[1], [[-1, 0, 2]], atol=1e-6)

@@ -102,15 +102,9 @@ class NumPyroModel(TracedModel):
     def _state(self) -> Iterable[Any]:
         yield self._source.digests()
         leaves, structure = jax.tree.flatten((self._arguments.args, self._arguments.kwargs))
-        pandas = sys.modules.get("pandas")  # slow to import, and loaded if an argument comes from it
         yield structure
         for x in leaves:
-            if pandas and isinstance(x, pandas.DataFrame):
-                yield from (part for label, column in x.items() for part in (label, column.to_numpy()))
-            elif pandas and isinstance(x, pandas.Series):
-                yield x.to_numpy()
-            else:
-                yield x if isinstance(x, np.ndarray | int | float) else id(x)
+            yield x if isinstance(x, np.ndarray | int | float) else UserCode(x).digests()
 
     def _named_arguments(self) -> dict[str, Array]:
         args, kwargs = self._arguments.args, self._arguments.kwargs

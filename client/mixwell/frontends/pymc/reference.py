@@ -87,7 +87,7 @@ class Reference:
         data = [x.type() for x in shared]
         givens = [*zip(shared, data, strict=True), *self._copies]
         mode = Mode("py", RewriteDatabaseQuery(["fast_compile", "stabilize"]))
-        mode = mode.register((in2out(_in_pairs), _LAST))
+        mode = mode.register((in2out(_in_pairs, _allowing_one_row), _LAST))
         return compile_function([*free, *data], outputs, mode, givens=givens)
 
 
@@ -102,6 +102,21 @@ def _in_pairs(_: FunctionGraph, node: Any) -> list[Any] | None:
     if len(node.inputs) < 3 or not result.ndim:
         return None
     return [functools.reduce(node.op, [x.astype(result.dtype) for x in node.inputs])]
+
+
+@node_rewriter(None)
+def _allowing_one_row(_: FunctionGraph, node: Any) -> list[Any] | None:
+    """In Python, PyTensor takes the gradient of a gather of one row for a forbidden broadcast."""
+    if type(node.op).__name__ != "AdvancedIncSubtensor1":
+        return None
+    unchecked = _unchecked(type(node.op))(set_instead_of_inc=node.op.set_instead_of_inc)
+    return [unchecked(*node.inputs)]
+
+
+@functools.cache
+def _unchecked(kind: type) -> Any:
+    namespace = {"_check_runtime_broadcasting": lambda *_: None, "__module__": kind.__module__}
+    return type(kind)(f"Unchecked{kind.__name__}", (kind,), namespace)
 
 
 def _operations(nodes: Iterable[Any]) -> Iterator[Any]:
