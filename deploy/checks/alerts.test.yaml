@@ -68,6 +68,10 @@ tests:
       - {series: 'mixwell_em_rows_total{job="mixwell", instance="ill"}', values: "7x30"}
       - {series: 'mixwell_em_rows_total{job="mixwell", instance="well"}', values: "0+1000x30"}
       - {series: 'mixwell_em_rows_total{job="mixwell", instance="idle"}', values: "7x30"}
+      - {series: 'mixwell_unfinished_jobs{job="mixwell", instance="sampling"}', values: "1x30"}
+      - {series: 'mixwell_em_rows_total{job="mixwell", instance="sampling"}', values: "7x30"}
+      - {series: 'mixwell_batch_launches_total{job="mixwell", instance="sampling"}', values: "0+50x30"}
+      - {series: 'mixwell_batch_launches_total{job="mixwell", instance="ill"}', values: "9x30"}
       - {series: 'mixwell_credentials_stale{job="mixwell", instance="ill"}', values: "1x30"}
       - {series: 'mixwell_credentials_stale{job="mixwell", instance="well"}', values: "0x30"}
     promql_expr_test:

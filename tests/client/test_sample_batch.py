@@ -1,6 +1,7 @@
 """One model over many data sets, as a job."""
 
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from scipy import special, stats
 from torch import distributions as d
 
 import mixwell as mx
+from tests import geometries
 from tests.moments import assert_moments
 
 LONG = pytest.mark.long
@@ -199,6 +201,17 @@ def test_a_row_count_that_is_rounded_down_is_not_padded_wrongly(mw):
     model = mx.Model(log_prob, {"m": mx.real()}, {"y": np.zeros(9)})
     results = run_small(mw, [model.with_data(y=np.arange(rows) / 10) for rows in (20, 150, 200)])
     np.testing.assert_allclose([post["m"].mean() for post in results], [0.95, 4.95, 9.95], atol=0.1)
+
+
+@LONG
+def test_a_long_fit_shows_in_the_metrics_before_it_ends(mw, server):
+    job = mw.submit_sample_batch([geometries.funnel()], draws=300_000, variables=[])
+    deadline, first = time.monotonic() + 100, server.metric("mixwell_batch_launches_total")
+    while server.metric("mixwell_batch_launches_total") < first + 10:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert job.status().state == "running"
+    job.delete()
 
 
 def test_variables_and_summaries_alone(mw):

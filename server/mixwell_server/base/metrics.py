@@ -32,6 +32,7 @@ DRAWS = Counter("mixwell_draws", "MCMC transitions, over all chains, warm-up inc
 GRADIENTS = Counter("mixwell_gradient_evaluations", "Leapfrog steps, over all chains.")
 DIVERGENCES = Counter("mixwell_divergences", "Divergent transitions outside warm-up.")
 BATCH_FITS = Counter("mixwell_batch_fits", "Targets that batch jobs have sampled.")
+BATCH_LAUNCHES = Counter("mixwell_batch_launches", "Launches of sampling jobs. It rises during a long fit.")
 EM_ROWS = Counter("mixwell_em_rows", "Rows read by EM, once for each iteration of each start.")
 IMPORTANCE_SAMPLES = Counter("mixwell_importance_samples", "Samples weighed by importance sampling.")
 VI_STEPS = Counter("mixwell_vi_steps", "Steps of variational fits.")
@@ -39,7 +40,7 @@ VI_FITS = Counter("mixwell_vi_fits", "Variational fits that stopped by themselve
 ELBO_ROWS = Counter("mixwell_elbo_rows", "Rows whose ELBO was evaluated.")
 VAE_TRAINING_ROWS = Counter("mixwell_vae_training_rows", "Rows that VAEs were trained on, in each epoch.")
 # What a Ray worker counts on these is added to the server's.
-FORWARDED = (EM_ROWS, BATCH_FITS, DRAWS, GRADIENTS, DIVERGENCES)
+FORWARDED = (EM_ROWS, BATCH_FITS, BATCH_LAUNCHES, DRAWS, GRADIENTS, DIVERGENCES)
 
 
 class RuntimeCollector(Collector):

@@ -53,7 +53,10 @@ groups:
         annotations:
           summary: Over 5% of calls are refused for memory, queue space or a limit.
       - alert: MixwellJobsStalled
-        expr: mixwell_unfinished_jobs{job="mixwell"} > 0 and rate(mixwell_em_rows_total{job="mixwell"}[5m]) == 0
+        expr: >-
+          mixwell_unfinished_jobs{job="mixwell"} > 0
+          unless rate(mixwell_em_rows_total{job="mixwell"}[5m]) > 0
+          unless rate(mixwell_batch_launches_total{job="mixwell"}[5m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

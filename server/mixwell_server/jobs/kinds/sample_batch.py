@@ -109,7 +109,12 @@ class SampleBatch(Work[DataSet, Fit], kind="sample_batch"):
     ) -> list[Fit | InputError]:
         if not backend.gpu:
             self._require_working_memory(inputs)
-        results = sample_batch(inputs, self.plan, backend, check_cancelled)
+
+        def between_launches() -> None:
+            metrics.BATCH_LAUNCHES.inc()
+            check_cancelled()
+
+        results = sample_batch(inputs, self.plan, backend, between_launches)
         fits = [each for each in results if isinstance(each, Fit)]
         metrics.BATCH_FITS.inc(len(fits))
         metrics.DRAWS.inc(len(fits) * self.plan.chains * (self.plan.warmup + self.plan.draws))
