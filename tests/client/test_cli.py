@@ -23,8 +23,10 @@ def test_the_version_is_printed() -> None:
 
 
 def test_the_demo_fits_and_samples_real_data(mw, server):
+    before = {each.id for each in mw.resources("gmm")}
     done = mixwell("demo", "--address", server.address)
     assert done.returncode == 0, done.stderr
+    assert {each.id for each in mw.resources("gmm")} <= before
     for expected in mw.info().device, "log-likelihood -5150.69", "123 Gentoo", "r_hat", "0 divergences":
         assert expected in done.stdout
     assert "Sampling" in done.stderr and "warning" not in done.stdout

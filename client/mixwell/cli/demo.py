@@ -45,6 +45,7 @@ def demo(*, remote: Remote) -> None:
         with console.status("Compiling and fitting"):
             gmm = mw.fit_gmm(measures, n_components=3, seed=1)
             labels = gmm.predict(measures)
+            gmm.delete()
         table = Table("weight", *_MEASURES.values(), "species", box=None, pad_edge=False)
         for component in np.argsort(-gmm.weights):
             species = penguins["species"][labels == component].value_counts()
