@@ -4,9 +4,10 @@ import mpmath as mp
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import mixwell as mx
-from tests.densities import density_of, interpreted
+from tests.densities import density_of, interpreted, random_points
 from tests.tails import assert_exact, interval, sigmoid, upper_gamma
 
 pm, numpyro, jax = map(pytest.importorskip, ["pymc", "numpyro", "jax"])
@@ -202,3 +203,18 @@ def test_a_latent_bound_samples(mw):
     target = in_numpyro(lambda top: dist.Uniform(0, top), [1.0, 30, 400], dist.Pareto(1, 2))
     row = mw.sample(target, chains=4, draws=1000, seed=1).summary().loc["m"]
     assert abs(row["mean"] - 500) < 5 * row["mcse_mean"]  # the posterior is Pareto(400, 5)
+
+
+@pytest.mark.parametrize("order", [2, 4])
+def test_an_lkj_prior_keeps_a_small_variance_beside_large_ones(order):
+    """With the last row scaled down, only its scale's prior and its Jacobian change."""
+    with pm.Model() as model:
+        pm.LKJCholeskyCov("factor", n=order, eta=2, sd_dist=pm.LogNormal.dist(0, 10, shape=order))
+    points = random_points(1, order * (order + 1) // 2).repeat(2, 1)
+    length = float(torch.cat([points[0, -order:-1], points[0, -1:].exp()]).norm())
+    points[1, -order:-1] *= np.exp(-25)
+    points[1, -1] -= 25
+    values, slopes = interpreted(density_of(mx.from_pymc(model)), points)
+    change = np.diff(stats.norm(0, 10).logpdf(np.log(length) - np.array([0, 25])))[0] + 25 * (order - 1)
+    assert float(values[1] - values[0]) == pytest.approx(change, abs=1e-8)
+    assert slopes.isfinite().all()

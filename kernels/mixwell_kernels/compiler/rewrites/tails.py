@@ -1,11 +1,12 @@
 """Keeps a density finite and accurate in the tails, where a library's own spelling rounds to log(0).
 
-Four passes, each of which looks a bounded distance behind a node and remembers what it found:
+Five passes, each of which looks a bounded distance behind a node and remembers what it found:
 
     Complements   log(1 - F) and log(F(b) - F(a)), where the model starts from log F
     Logarithms    log F, log(1 - F) and log(F(b) - F(a)), where it starts from F
     Zero weights  0 * log(0) and 0 * log(inf), where the data make both factors so
     Gamma ratios  lgamma(x + d) - lgamma(x), in gamma_ratios.py
+    Partial sums  cumsum(x)[j] - cumsum(x)[i], in partial_sums.py
 """
 
 import math
@@ -27,6 +28,7 @@ from mixwell_kernels.compiler.rewrites.cdfs import (
     moved_as,
 )
 from mixwell_kernels.compiler.rewrites.gamma_ratios import gamma_ratios
+from mixwell_kernels.compiler.rewrites.partial_sums import partial_sums
 
 _MOVES = VIEWS | {Op.GATHER}
 _CHOICES = (Op.WHERE, Op.SELECT)
@@ -41,7 +43,7 @@ def with_stable_tails(model: Model) -> Model:
     drawn = [node for name, node in model.variables.items() if name in model.drawn]
     others = [*drawn, *model.pointwise.values(), *filter(None, [model.log_conditional])]
     roots = written = [term.node for term in model.terms] + others
-    for find in _complements, _logarithms, _zero_weights, gamma_ratios:
+    for find in _complements, _logarithms, _zero_weights, gamma_ratios, partial_sums:
         if replacements := find(ancestors(roots), model.host.fold):
             roots = substituted(roots, replacements)
     if roots == written:
