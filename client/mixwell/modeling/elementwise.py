@@ -113,9 +113,9 @@ def _atan2(y: Value, x: Value) -> Value:
     return steep.where(turn * 0.5 - (x / y).apply("atan"), (y / x).apply("atan") + (x < 0).where(turn, 0))
 
 
-def _gamma(x: Value) -> Value:
+def _gamma_sign(x: Value) -> Value:
     odd = (x * 0.5).apply("floor") * 2 < x.apply("floor")
-    return (x < 0).apply("logical_and", odd).where(-1, 1) * x.apply("lgamma").exp()
+    return (x < 0).apply("logical_and", odd).where(-1, 1)
 
 
 # These look at known operands, and make no node where those decide the result.
@@ -160,7 +160,11 @@ _COMPOSITE: dict[str, Callable[..., Value]] = {
     "asinh": _asinh,
     "acosh": lambda x: (x - 1 + ((x - 1) * (x + 1)).sqrt()).apply("log1p"),
     "atanh": lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5,
-    "gamma": _gamma,
+    "gamma": lambda x: _gamma_sign(x) * x.apply("lgamma").exp(),
+    "gamma_sign": _gamma_sign,
+    "betaln": lambda a, b: a.apply("lgamma") + b.apply("lgamma") - (a + b).apply("lgamma"),
+    "ndtr": lambda x: (x * -math.sqrt(0.5)).apply("erfc") * 0.5,
+    "signbit": lambda x: (x < 0).apply("logical_or", 1 / x < 0),  # of -0.0 too
     "i0": lambda x: x.apply("i0e") * x.apply("abs").exp(),
     "i1": lambda x: x.apply("i1e") * x.apply("abs").exp(),
 }

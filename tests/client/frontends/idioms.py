@@ -89,6 +89,14 @@ def in_jax():
         "special": lambda x, v, m, s: (
             special.erfinv(x.tanh(v) / 2) + special.i0(v) + special.xlogy(v, 1 + s**2)
         ),
+        "from bits": lambda x, v, m, s: (
+            special.ndtr(v) * special.gamma(1 + v**2) + x.log2(1 + v**2) * x.sinc(v)
+        ),
+        "beta function": lambda x, v, m, s: joined(
+            x,
+            special.betaln(1 + v[:4] ** 2, 1 + x.outer(m[0], m[1]) ** 2),
+            jax.vmap(special.betaln)(1 + v[:4] ** 2, 1 + x.outer(m[0], m[1]) ** 2),
+        ),
         "triangular": lambda x, v, m, s: (
             linalg.solve_triangular(square(x, m), m, trans="T")
             + linalg.cho_solve(linalg.cho_factor(covariance(x, m)), m)

@@ -18,8 +18,8 @@ from mixwell.modeling.refusals import FROM_ZERO, Unsupported
 from mixwell.modeling.tensors import Tensor, broadcast, concat, known, lift, reshape, transpose, where
 
 Rule = Callable[..., Any]
-_SAME = """sub mul neg pow sqrt rsqrt cbrt square exp exp2 expm1 log log1p abs sign floor ceil sin cos tan
-    sinh cosh tanh asin acos atan asinh acosh atanh atan2 erf erfc lgamma digamma lt le gt ge eq ne
+_SAME = """sub mul neg pow sqrt rsqrt cbrt square exp exp2 expm1 log log2 log1p abs sign floor ceil sin cos
+    tan sinh cosh tanh asin acos atan asinh acosh atanh atan2 erf erfc lgamma digamma lt le gt ge eq ne
     is_finite stop_gradient""".split()
 # JAX's elementwise primitives, and their names in modeling/elementwise.py.
 ELEMENTWISE = {
@@ -82,6 +82,12 @@ def _divide(equation: Any, x: Tensor, y: Tensor) -> Value:
         return elementwise(equation.primitive.name.replace("rem", "fmod"), x, y)
     quotient = whole_quotient(x, y, floored=False)
     return quotient if equation.primitive.name == "div" else x - quotient * y
+
+
+def _polynomial(_: Any, x: Tensor, *coefficients: Tensor) -> Tensor:
+    """By Horner's rule. The constant term comes first."""
+    x, *terms = tensors.lift_all(x, *coefficients)
+    return functools.reduce(lambda total, term: total * x + term, reversed(terms))
 
 
 def _select(_: Any, which: Tensor, *cases: Tensor) -> Tensor:
@@ -277,6 +283,8 @@ RULES: dict[str, Rule] = {
     "reduce_prod": lambda equation, x: reductions.product_over(x, equation.params["axes"]),
     "argmax": lambda equation, x: reductions.argmax(x, *equation.params["axes"]),
     "argmin": lambda equation, x: reductions.argmax(-x, *equation.params["axes"]),
+    **dict.fromkeys(["fma", "fmuladd"], lambda equation, x, y, z: _polynomial(equation, x, z, y)),
+    "polynomial": _polynomial,
     "add": _add,
     "div": _divide,
     "rem": _divide,

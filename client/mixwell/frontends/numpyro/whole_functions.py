@@ -1,11 +1,13 @@
 """JAX functions that the graph has whole. Their primitives would be slower, or lose a tail or a slope."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from mixwell.frontends.numpyro.equations import JAX, NUMPYRO, callers, nested
 from mixwell.frontends.numpyro.evaluate import evaluate
@@ -13,11 +15,20 @@ from mixwell.modeling.elementwise import elementwise
 from mixwell.modeling.graph import Value
 from mixwell.modeling.matrices import determinant, expm
 from mixwell.modeling.positions import Shape
-from mixwell.modeling.tensors import Tensor, lift_all
+from mixwell.modeling.tensors import Tensor, lift_all, reshape
 
 _OPERAND_COUNTS = {
     **dict.fromkeys(["softplus", "log_ndtr", "ndtri", "erfcx"], 1),
     **dict.fromkeys(["logaddexp", "xlogy", "xlog1py"], 2),
+}
+# Some releases compute these from the bits of a float, which the graph cannot follow. By JAX's name, each has
+# its name in modeling/elementwise.py and its number of operands.
+_FROM_BITS = {
+    "betaln": ("betaln", 2),
+    "ndtr": ("ndtr", 1),
+    "gamma_real": ("gamma", 1),
+    "gammasgn": ("gamma_sign", 1),
+    "signbit": ("signbit", 1),
 }
 
 
@@ -26,6 +37,10 @@ def whole_function(name: str, equation: Any, inputs: Sequence[Tensor]) -> list[T
     shape = tuple(equation.outvars[0].aval.shape)
     if _OPERAND_COUNTS.get(name) == len(inputs) and _broadcast_plainly([x.shape for x in inputs], shape):
         return [elementwise(name, *inputs)]
+    ours, count = _FROM_BITS.get(name, ("", None))
+    if count == len(inputs) and any(x.primitive.name == "bitcast_convert_type" for x in nested([equation])):
+        operands = inputs if count == 1 else _betaln_operands(equation, inputs)
+        return None if operands is None else [elementwise(ours, *operands)]
     if name in ("eigh", "eigvalsh") and _in_a_constraint(equation):
         # NumPyro asks only whether the least eigenvalue is positive, as it is if there is a Cholesky factor.
         return [inputs[0].cholesky().diagonal(), None][: len(equation.outvars)]
@@ -64,6 +79,27 @@ def _broadcast_plainly(shapes: list[Shape], result: Shape) -> bool:
         return fits(shape, result[len(result) - len(shape) :]) and not by_first
 
     return all(map(lines_up, shapes)) and np.broadcast_shapes(*shapes) == result
+
+
+def _betaln_operands(equation: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """With the result's number of axes. Where `vmap` leaves a doubt about their places, the call is tried."""
+    shape, random = tuple(equation.outvars[0].aval.shape), np.random.default_rng(0)
+    if _broadcast_plainly([x.shape for x in inputs], shape):
+        return inputs
+    tried = [random.uniform(1, 5, x.aval.shape).astype(x.aval.dtype) for x in equation.invars]
+    (wanted,) = evaluate(equation, tried, [True])
+    for shapes in itertools.product(*(_placements(x.shape, len(shape)) for x in inputs)):
+        with contextlib.suppress(ValueError):
+            if np.allclose(special.betaln(*map(np.reshape, tried, shapes)), wanted, atol=1e-4):
+                return list(map(reshape, inputs, shapes))
+    return None
+
+
+def _placements(shape: Shape, rank: int) -> Iterator[Shape]:
+    """Each way to give it `rank` axes, by adding some of length 1."""
+    for axes in itertools.combinations(range(rank), len(shape)):
+        lengths = dict(zip(axes, shape, strict=True))
+        yield tuple(lengths.get(axis, 1) for axis in range(rank))
 
 
 def _solve(equation: Any, a: Value, b: Value) -> Value | None:
