@@ -21,6 +21,9 @@ _REDUCTIONS = {"Add": "sum", "Maximum": "max", "Minimum": "min", "AND": "all", "
 
 def perform(node: Any, inputs: list[Any]) -> list[Any]:
     """Let PyTensor run a node, in Python."""
+    is_cast = type(getattr(node.op, "scalar_op", None)).__name__ == "Cast"
+    if is_cast and np.dtype(node.outputs[0].dtype).kind in "iu" and np.isnan(inputs[0]).any():
+        raise ValueError("cannot convert float NaN to integer")  # newer releases would make up a number
     storage: list[list[Any]] = [[None] for _ in node.outputs]
     with np.errstate(all="ignore"):
         node.op.perform(node, inputs, storage)

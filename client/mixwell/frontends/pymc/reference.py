@@ -109,7 +109,8 @@ def _allowing_one_row(_: FunctionGraph, node: Any) -> list[Any] | None:
     """In Python, PyTensor takes the gradient of a gather of one row for a forbidden broadcast."""
     if type(node.op).__name__ != "AdvancedIncSubtensor1":
         return None
-    unchecked = _unchecked(type(node.op))(set_instead_of_inc=node.op.set_instead_of_inc)
+    kind: Any = type(node.op)
+    unchecked = _unchecked(kind)(set_instead_of_inc=node.op.set_instead_of_inc)
     return [unchecked(*node.inputs)]
 
 
