@@ -46,6 +46,7 @@ SMOKE_TESTS_OF_EXTRAS = {
     "pymc": (
         "client/frontends/test_pymc.py::test_draws_keep_their_labels_and_serve_arviz_and_pymc",
         "client/frontends/test_patches.py::TestPyMC",
+        "client/frontends/test_tails.py::test_pymc[truncated log-normal]",
         *(IDIOM.format(f"pymc-{name}") for name in ("halted", "eigenvectors", "lyapunov")),
     ),
     "sklearn": ("client/test_estimator.py::test_it_agrees_with_scikit_learn_from_the_same_start",),

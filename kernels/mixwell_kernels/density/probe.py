@@ -20,8 +20,8 @@ _REMEDY = (
     "tensor operations; write it with tensor operations alone"
 )
 _SOLVER_REMEDY = (
-    ". Or the two solvers of its differential equation differ: tighten rtol and atol, and if the flow has "
-    "short pulses, bound the length of a step"
+    "The two solvers of its differential equation may differ: tighten rtol and atol, and if the flow has "
+    "short pulses, bound the length of a step. "
 )
 # A solver's tolerances hold for one step. Errors add up over the steps, and the likelihood magnifies them.
 _SOLVER_ERROR_GROWTH = 1000
@@ -46,7 +46,7 @@ class Probe:
         model = target.model
         require_any_signs(model, self.positions)
         values, slopes = (result.cpu() for result in density.evaluate(self.positions))
-        probe, remedy = self, _REMEDY + _SOLVER_REMEDY * bool(target.systems)
+        probe, remedy = self, _SOLVER_REMEDY * bool(target.systems) + _REMEDY
         if target.systems:
             probe, kept = self._allowing_for_solvers(target.systems, values)
             values, slopes = values[kept], slopes[kept]

@@ -12,6 +12,7 @@ from tests.densities import compiled, density_of, interpreted
 
 SHAPES = [0.03, 0.7, 1.0, 3.0, 11.5, 140.0]
 GAMMA = [*itertools.product(SHAPES, [1e-6, 0.2, 2.5, 13.0, 139.0, 190.0]), (3e4, 3.01e4), (3e4, 2.99e4)]
+GAMMA += [(a, a + gap) for a in (0.03125, 0.75, 3.0) for gap in (0.5, 0.50001, 1)]  # where the method changes
 BESSEL = [[x] for x in (-300, -20.5, -3, 1e-4, 0.5, 8, 19.9, 20.1, 1e5)]
 CASES = {
     "erfinv": [[y] for y in (-0.9999, -0.6, -1e-9, 0.01, 0.49, 0.9)],

@@ -68,7 +68,7 @@ template <class A, class B> MW_INLINE Dual continued_fraction(A a, B b) {
 // P(a, x), or Q(a, x) if `upper`. Whichever is smaller comes from its fraction (DLMF 8.9.1 and 8.9.2).
 MW_NOINLINE Dual incomplete_gamma(Dual a, double x, bool upper) {
   if (!(a.value > 0 && x >= 0)) return {not_a_number<double>(), not_a_number<double>()};
-  const bool beyond = x > a.value + 1;
+  const bool beyond = x > a.value + 0.5;  // at a + 1 the other fraction would divide by zero
   Dual tail = 0;
   if (x > 0 && is_finite(x)) {
     const Dual fraction =

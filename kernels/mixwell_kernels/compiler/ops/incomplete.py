@@ -16,7 +16,7 @@ Terms = Callable[[int], tuple[Tensor, Tensor]]
 
 def gamma(a: Tensor, x: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
     """P(a, x) or Q(a, x), and its slope in a."""
-    valid, beyond = (a > 0) & (x >= 0), x > a + 1
+    valid, beyond = (a > 0) & (x >= 0), x > a + 0.5
     inside = valid & (x > 0) & x.isfinite()
     shape, x = torch.where(inside, a, 1.0) + _STEP * 1j, torch.where(inside, x, 1.0)
 

@@ -102,6 +102,15 @@ def _log1mexp(x: Node) -> Node:
     return x.apply(Op.LESS, LOG_HALF).where(small, (-x.apply(Op.EXPM1)).apply(Op.LOG))
 
 
+def _log_of_scaled_tail(node: Node) -> Node | None:
+    """log(-node), if it is a multiple of exp(a) * erfcx(b), as in PyMC's normal distribution function."""
+    for product, factor in (node.inputs, node.inputs[::-1]) if node.op is Op.MUL else ():
+        parts = {x.op: x for x in product.inputs}
+        if product.op is Op.MUL and set(parts) == {Op.EXP, Op.ERFCX} and not factor.varies:
+            return parts[Op.EXP].inputs[0] + (parts[Op.ERFCX] * -factor).apply(Op.LOG)
+    return None
+
+
 class _Complements:
     def __init__(self, finder: CdfFinder, fold: Fold) -> None:
         self._finder, self._fold = finder, fold
@@ -142,7 +151,7 @@ class _Complements:
         if node.op is Op.LOG1P and (found := self._finder.find(node.inputs[0])):
             single = found.scaled(-1).single()
             return (-node.inputs[0]).apply(Op.LOG) if single and single[0] == 1 else None
-        return None
+        return _log_of_scaled_tail(node.inputs[0]) if node.op is Op.LOG1P else None
 
     def _log_interval(self, high: Node, low: Node) -> Node | None:
         above_high, above_low = self._complement(high), self._complement(low)
