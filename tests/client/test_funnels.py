@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import distributions as d
 
 import mixwell as mx
 from tests import geometries
-from tests.hierarchies import CASES
+from tests.hierarchies import CASES, TIMES, Case, N, Y, walk_covariance
 from tests.moments import assert_moments
 
 LONG = pytest.mark.long
@@ -74,6 +75,27 @@ def test_each_kind_of_hierarchy_is_right_in_a_batch(mw, name):
     target, sets = case.model(), [case.y, np.sort(case.y), np.roll(case.y, 5) + 1]
     job = mw.submit_sample_batch([target.with_data(y=y) for y in sets], seed=3)
     for post, y in zip(job.result(), sets, strict=True):
+        assert_moments(np.log(post["s"]), *case.answer(y)[:2])
+        assert post.reparameterized == ["x"]
+
+
+@LONG
+def test_a_walk_with_masked_observations_is_right_alone_in_a_batch_and_by_smc(mw):
+    def log_prob(s, x, y):
+        prior = d.Normal(x[:-1], s).log_prob(x[1:]).sum() + d.Normal(1, 3).log_prob(x[0])
+        observed = d.Normal(x, 0.8 + s).log_prob(y).where(y < 1e9, 0)
+        return {"s": d.LogNormal(-1.5, 1.5).log_prob(s), "x": prior, "y": observed}
+
+    def log_likelihood(s, y):
+        covariance, kept = walk_covariance(s) + (0.8 + s) ** 2 * np.eye(N), y < 1e9
+        return stats.multivariate_normal(np.ones(N)[kept], covariance[kept][:, kept]).logpdf(y[kept])
+
+    case = Case(lambda y: mx.Model(log_prob, {"s": mx.positive(), "x": mx.real(N)}, {"y": y}), log_likelihood)
+    sets = [np.where(gap == TIMES % 4, 1e20, Y) for gap in range(3)]
+    target = case.model(sets[0])
+    posts = mw.submit_sample_batch([target.with_data(y=y) for y in sets], seed=3).result()
+    alone = [mw.sample(target, sampler=sampler, seed=1) for sampler in (None, mx.SMC())]
+    for post, y in zip([*posts, *alone], [*sets, sets[0], sets[0]], strict=True):
         assert_moments(np.log(post["s"]), *case.answer(y)[:2])
         assert post.reparameterized == ["x"]
 

@@ -86,6 +86,7 @@ class Standardization:
                 next(values).reshape(*positions.shape[:-1], -1).nan_to_num_(x, x, x)
                 for x in (0.0, 1.0, 0.0, 1.0)
             )
+            width = width.where(width != 0, 1.0)
             found.append(
                 Effects((positions[..., slice(*each.span)] - centre) / width, centre, width, location, scale)
             )

@@ -1,5 +1,7 @@
 """Each kind of hierarchy is found, and its change of variables keeps the density, whatever its tuning."""
 
+import math
+
 import pytest
 import torch
 from torch import distributions as d
@@ -35,7 +37,9 @@ def check_interpreted(target, change, tuned):
     torch.testing.assert_close(change.to_inner(points, change.effects(points), tuned), inner)
     values = {x: tuned[x.offset : x.offset + x.size].view(1, *x.shape) for x in model.tuned}
     (found,) = model.host.evaluate_with([model.log_density()], inner, values)
-    torch.testing.assert_close(found, interpreted(target, points)[0] + log_jacobians)
+    wanted = interpreted(target, points)[0] + log_jacobians
+    torch.testing.assert_close(found, wanted, equal_nan=True)
+    assert wanted.isfinite().any()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -112,3 +116,94 @@ def test_a_prior_that_only_resembles_one_of_these_keeps_its_density(prior):
     target = density_of(model)
     if change := Standardization.of(target):
         check_interpreted(target, change, any_tuning(change))
+
+
+def normal(x, location, scale):
+    return -(((x - location) / scale).square()) / 2 - torch.log(scale)
+
+
+def walk(s, x):
+    return normal(x[1:], x[:-1], s)
+
+
+def correlated(s, x, means):
+    return d.MultivariateNormal(means, scale_tril=s * torch.tensor(FACTOR), validate_args=False).log_prob(x)
+
+
+def check_on_and_off(terms, y):
+    target = density_of(mx.Model(terms, {"s": mx.positive(), "x": mx.real(4, 3)}, {"y": y}))
+    change = Standardization.of(target)
+    assert change.hierarchies[0].coupling
+    for tuned in any_tuning(change), any_tuning(change) * 0:
+        check_interpreted(target, change, tuned)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        lambda s, x, y: {"x": normal(x[1:], x[:-1] + (s - 1).log(), s)},
+        lambda s, x, y: {"x": normal(x[1:], x[:-1] * (s - 1).sqrt(), s)},
+        lambda s, x, y: {"x": normal(x, torch.cat([(s - 1).log().expand(1, 3), x[:-1]]), s)},
+        lambda s, x, y: {"x": walk(s, x), "y": normal(y, x + (s - 1).log(), s)},
+        lambda s, x, y: {"x": correlated(s, x, (s - 1).log().expand(3))},
+    ],
+)
+def test_a_point_at_which_a_location_is_undefined_stays_ruled_out(terms):
+    check_on_and_off(terms, random_points(4, 3))
+
+
+KEPT = torch.tensor([True, False, True, True])[:, None].expand(4, 3)
+
+
+@pytest.mark.parametrize(
+    ("filler", "terms"),
+    [
+        (1e20, lambda s, x, y: {"x": walk(s, x), "y": normal(y, x, s).where(KEPT, 0)}),
+        (1e20, lambda s, x, y: {"x": walk(s, x), "y": torch.where(y > 1e9, 0, normal(y, x, s))}),
+        (1e20, lambda s, x, y: {"x": walk(s, x), "y": normal(y, x, s).sum(1).where(KEPT[:, 0], 0)}),
+        (1e20, lambda s, x, y: {"x": walk(s, x), "y": d.StudentT(3, x, s).log_prob(y) * (y < 1e9)}),
+        (
+            1e20,
+            lambda s, x, y: {
+                "x": normal(x[1:], x[:-1] + y[1:], s).where(KEPT[1:], 0),
+                "y": normal(y.sin(), x, s),
+            },
+        ),
+        (1e20, lambda s, x, y: {"x": normal(x, torch.cat([y[1:2], x[:-1]]), s).where(KEPT.roll(-1, 0), 0)}),
+        (math.nan, lambda s, x, y: {"x": correlated(s, x, y).where(KEPT[:, 0], 0)}),
+        (0, lambda s, x, y: {"x": normal(x[1:], x[:-1], s * y[1:]).where(KEPT[1:], 0)}),
+    ],
+)
+def test_what_the_data_hold_at_masked_elements_does_not_matter(filler, terms):
+    check_on_and_off(terms, (1 + random_points(4, 3).abs()).where(KEPT, filler))
+
+
+@pytest.mark.parametrize(
+    ("at_joins", "is_a_step"),
+    [(lambda s, x: normal(x[1:], 0, torch.ones(())), False), (lambda s, x: -(x.diff(dim=0) / s).abs(), True)],
+)
+def test_a_walk_starts_again_only_where_the_model_has_no_step(at_joins, is_a_step):
+    def log_prob(s, x):
+        return {"x": walk(s, x).where(KEPT[1:], at_joins(s, x))}
+
+    change = Standardization.of(density_of(mx.Model(log_prob, {"s": mx.positive(), "x": mx.real(4, 3)})))
+    points = random_points(2, 13)
+    (effects,) = change.effects(points)
+    torch.testing.assert_close(effects.prior_locations[:, 3:6], points[:, 1:4] * is_a_step)
+    torch.testing.assert_close(effects.prior_locations[:, 6:], points[:, 4:10])
+
+
+@pytest.mark.parametrize("mean", [1e12, pytest.param(1e-12, marks=pytest.mark.long)])
+def test_float32_finds_the_peak_of_a_gamma_prior_in_any_units(real_device, mean):
+    def log_prob(s, x):
+        return {"x": d.Gamma(s**-2, s**-2 / mean).log_prob(x)}
+
+    change = Standardization.of(density_of(mx.Model(log_prob, {"s": mx.positive(), "x": mx.positive(3)})))
+    inner = random_points(4, 4).to(real_device)
+    inner[:, 0] = -7
+    density = inner_density(change, real_device, torch.float32)
+    density.tune(change.non_centred().to(real_device))
+    rest = density.evaluate(inner)[0] + inner[:, 1:].square().sum(1) / 2
+    torch.testing.assert_close(
+        rest.cpu(), torch.full((4,), -7 - 1.5 * math.log(2 * math.pi)), rtol=0, atol=0.01, check_dtype=False
+    )

@@ -6,7 +6,7 @@ Either way the locations are B times the block plus a constant, with B strictly 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -99,12 +99,13 @@ Coupling = Walk | Correlation
 
 def coupled_priors(model: Model) -> Iterator[tuple[LocationScale, Coupling]]:
     """Each is of a whole parameter, on which its location depends."""
-    found = location_scales(model)
+    found = [x if _may_leave_out(x, model) else replace(x, mask=None) for x in location_scales(model)]
     priors = [x for x in found if x.term.role == "prior"]
     observed = {x.block: x for x in found if x.term.role == "likelihood" and x.scale.varies}
     for steps in priors:
         block = steps.block.inputs[0] if steps.block.op is Op.SLICE else steps.block
         if steps.scale.varies and (walk := _walk(block, steps, priors)):
+            walk = _broken(walk, steps.mask) if steps.mask else walk
             if block in observed:
                 yield _observed_walk(block, walk, steps, observed[block])
             deviation = block - (location := walk.locations(block))
@@ -114,6 +115,24 @@ def coupled_priors(model: Model) -> Iterator[tuple[LocationScale, Coupling]]:
         for node in ancestors([term.node]) if term.role == "prior" else ():
             if (correlated := _correlation(node, term)) and correlated[0].block not in observed:
                 yield correlated
+
+
+def _may_leave_out(prior: LocationScale, model: Model) -> bool:
+    """Whether some elements may be masked. The data can hold anything at those."""
+    return prior.mask is not None and (prior.mask.per_set or not model.host.fold(prior.mask).all())
+
+
+def _broken(walk: Walk, mask: Node) -> Walk:
+    """Starts again after each masked step, as where several series are joined end to end."""
+    if mask.shape != walk.scales.shape:
+        first, mask = walk.parts(mask)
+        walk = replace(
+            walk,
+            first_location=first.where(walk.first_location, 0.0),
+            first_scale=first.where(walk.first_scale, 1.0),
+        )
+    coefficients, shifts = (mask.where(x, 0.0) for x in (walk.coefficients, walk.shifts))
+    return replace(walk, coefficients=coefficients, shifts=shifts, scales=mask.where(walk.scales, 1.0))
 
 
 def _walk(block: Node, steps: LocationScale, priors: list[LocationScale]) -> Walk | None:
@@ -143,6 +162,9 @@ def _form_of(prior: LocationScale, deviation: Node, axis: int) -> tuple[Node, No
     """The prior's own deviation, from that of the whole walk."""
     length = deviation.shape[axis]
     own = deviation.slice(axis, length - prior.block.shape[axis], length) * float(prior.sign)
+    own = _undefined_with(own, prior.location, prior.sign)
+    if prior.mask:
+        own = prior.mask.where(own, prior.deviation.reshape(*own.shape))
     return prior.deviation, own.reshape(*prior.deviation.shape)
 
 
@@ -152,17 +174,16 @@ def _observed_walk(
     """An observation of each element, with an unknown error, is a second funnel. Its product with the prior
     is a walk again, which has neither."""
 
-    def shares(scale: Node, error: Node) -> tuple[Node, Node]:
-        """Of the prior and of the observation, in the precision."""
-        odds = _finite(scale / error).apply(Op.POW, 2.0)
+    def shares(ratio: Node, is_observed: Node) -> tuple[Node, Node]:
+        """Of the prior and of the observation, in the precision. `ratio` is of their scales."""
+        odds = is_observed.where(_finite(ratio), 0.0).apply(Op.POW, 2.0)
         return (odds + 1.0).apply(Op.RECIPROCAL), odds / (odds + 1.0)
 
     values = _finite(observed.location)
     (first_value, later_values), (first_error, errors) = walk.parts(values), walk.parts(observed.scale)
-    (first_kept, first_taken), (kept, taken) = (
-        shares(walk.first_scale, first_error),
-        shares(walk.scales, errors),
-    )
+    first_mask, mask = walk.parts(observed.mask or block.graph.constant(1.0, block.shape))
+    first_kept, first_taken = shares(walk.first_scale / first_error, first_mask)
+    kept, taken = shares(walk.scales / errors, mask)
     product = Walk(
         walk.axis,
         first_kept * walk.first_location + first_taken * first_value,
@@ -182,6 +203,13 @@ def _observed_walk(
 def _finite(node: Node) -> Node:
     """One masked element must not spoil all that follow it."""
     return node if node.literal in (0, 1) else node.is_finite().where(node, 0.0)
+
+
+def _undefined_with(deviation: Node, location: Node, sign: int) -> Node:
+    """Undoes `_finite` in the density, where a location that is NaN or infinite must rule the point out."""
+    if location.op is Op.SLICE and location.inputs[0].op is Op.PARAMETER:
+        return deviation
+    return location.is_finite().where(deviation, location.apply(Op.STOP_GRADIENT) * float(-sign))
 
 
 def _correlation(node: Node, term: Term) -> tuple[LocationScale, Correlation] | None:
@@ -209,12 +237,12 @@ def _correlation(node: Node, term: Term) -> tuple[LocationScale, Correlation] | 
         scales = (factor * identity).sum(1).reshape(order, 1)
         inverse = factor.apply(Op.TRIANGULAR_SOLVE, identity, attributes=[1])
         coefficients = inverse * scales * graph.pattern(-torch.ones(order, order).tril(-1))
-        found = Correlation(in_rows, means, coefficients, scales)
-        location = found.as_block(means + coefficients @ (found.vectors(block) - means), block)
+        found = Correlation(in_rows, _finite(means), coefficients, scales)
+        location = found.as_block(found.means + coefficients @ (found.vectors(block) - found.means), block)
         scale = found.as_block(scales.broadcast(order, count), block)
-        scores = (found.vectors(deviation := block - location) / scales * float(sign)).reshape(
-            *by_element.shape
-        )
+        deviation = block - location
+        scores = _undefined_with(found.vectors(deviation) / scales * float(sign), means, sign)
+        scores = scores.reshape(*by_element.shape)
         forms = ((node, scores.transpose(*range(1, last), 0, last)),)
         return LocationScale(block, location, scale, deviation, 1, term, None, forms), found
     return None

@@ -8,6 +8,7 @@ There the density as written is a difference of huge terms, whose rounding error
 form without that difference takes its place, wherever the two agree to within those errors.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
@@ -22,9 +23,12 @@ from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.graph.recurrence import substituted
 from mixwell_kernels.compiler.rewrites.priors import LocationScale
 
-_FAR = -10.0, 10.0  # one slope is nearly all a, and the other nearly all b
+# The slope at minus this is nearly all a, and that at plus this nearly all b. The first keeps them apart in
+# float32 even if one is 1e17 times the other. The second is for spellings that overflow at the first.
+_DISTANCES = 40.0, 10.0
 _ROUNDING = 2.0**-47  # 64 roundings of float64
 _MAX_TRIALS = 32
+_TRIED_POINTS = 8
 _LOG_2PI = math.log(2 * math.pi)
 
 
@@ -102,18 +106,24 @@ def _matching_prior(model: Model, term: Term, block: Node) -> LocationScale | No
         return None
     jacobian = sum((node.total() for node in own), graph.constant(0.0))
     slopes = gradients(written + jacobian, [block], model.host)
-    low, high = (substituted(slopes, {block: graph.constant(u, block.shape)})[0] for u in _FAR)
-    points = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (4, graph.dim)))
-    for family, weights in _FAMILIES.items():
-        unmixing = np.linalg.inv([weights(u) for u in _FAR]).tolist()
-        a, b = (_shared(low * of_low + high * of_high, model, points) for of_low, of_high in unmixing)
+    points = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (_TRIED_POINTS, graph.dim)))
+    for distance, (family, weights) in itertools.product(_DISTANCES, _FAMILIES.items()):
+        ends = -distance, distance
+        low, high = (substituted(slopes, {block: graph.constant(u, block.shape)})[0] for u in ends)
+        (low_a, low_b), (high_a, high_b) = map(weights, ends)
+        determinant = low_a * high_b - low_b * high_a
+        a = _shared(low * (high_b / determinant) - high * (low_b / determinant), model, points)
+        b = _shared(high * (low_a / determinant) - low * (high_a / determinant), model, points)
         location = (a / b).apply(Op.LOG)
         deviation = block - location
         peak = family(a, b, deviation)
         heights = (peak.curvature.apply(Op.LOG) - _LOG_2PI) * 0.5 - peak.fall - peak.stirling_error
         accurate = heights.total() - jacobian
         gap = (accurate - written).apply(Op.ABS)
-        if model.host.evaluate([gap], points)[0].max() < 1e-6 * block.size:
+        gaps, values = model.host.evaluate([gap, written], points)
+        misfits = gaps / (1e-6 * block.size + 1e-12 * values.abs())
+        misfits = misfits[~misfits.isnan()]  # a shape that is not constrained is negative at some points
+        if len(misfits) and misfits.max() < 1:
             logs = peak.total_shape.apply(Op.LOG).apply(Op.ABS) + location.apply(Op.ABS) + 1.0
             agrees = gap.apply(Op.WITHIN_ROUNDING, (peak.total_shape * logs).total() * _ROUNDING)
             scale = peak.curvature.apply(Op.POW, -0.5)

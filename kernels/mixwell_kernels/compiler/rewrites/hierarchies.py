@@ -73,8 +73,9 @@ def find_hierarchies(model: Model) -> list[Hierarchy]:
 
 def _coupled_candidates(model: Model) -> Iterator[Hierarchy]:
     for prior, coupling in coupled_priors(model):
-        parents = _parents(coupling.nodes)
-        if (span := span_of(prior.block)) and parents is not None:
+        parents, in_forms = _parents(coupling.nodes), _parents([form for _, form in prior.accurate_nodes])
+        if (span := span_of(prior.block)) and parents is not None and in_forms is not None:
+            parents |= {x for x in in_forms if not x.overlaps(span)}  # those of masked elements
             yield Hierarchy(prior, prior.location, prior.scale, span, parents, coupling)
 
 

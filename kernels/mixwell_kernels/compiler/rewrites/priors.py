@@ -9,7 +9,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -67,6 +67,7 @@ class LocationScale:
     # Written with `deviation`, so that they keep their digits in a narrow neck:
     accurate_term: Node | None = None  # the term's total
     accurate_nodes: tuple[tuple[Node, Node], ...] = ()  # nodes of the model, each with its new form
+    mask: Node | None = None  # false at the elements that the data leave out of the term
 
 
 _found: WeakKeyDictionary[Model, list[LocationScale]] = WeakKeyDictionary()
@@ -80,30 +81,74 @@ def location_scales(model: Model) -> list[LocationScale]:
     return _found[model]
 
 
+class _Part(NamedTuple):
+    """Of a term, still to be searched."""
+
+    node: Node
+    outer: Factors  # by which the term multiplies it
+    in_logarithm: bool
+    mask: Node | None
+
+
 def _search(model: Model) -> list[LocationScale]:
     found: list[LocationScale] = []
     seen: set[tuple[Node, frozenset[tuple[Node, int]]]] = set()
     for term in model.terms:
-        pending = [(term.node, Factors(), False)] if term.role in ("prior", "likelihood") else []
+        pending = [_Part(term.node, Factors(), False, None)] if term.role in ("prior", "likelihood") else []
         while pending and len(seen) < _MAX_VISITS:
-            node, outer, in_logarithm = pending.pop()
+            node, outer, in_logarithm, mask = part = pending.pop()
             if not node.varies or (key := (node, frozenset(outer.items()))) in seen:
                 continue
             seen.add(key)
-            if node.op in (Op.ADD, Op.WHERE, Op.SUM, Op.RESHAPE):
-                pending += [(x, outer, in_logarithm) for x in node.inputs[node.op is Op.WHERE :][::-1]]
-            elif node.op is Op.CONCAT and all(x.size == 1 for x in outer):
-                pending += [(x, outer, in_logarithm) for x in node.inputs[::-1]]
+            is_joined = node.op is Op.CONCAT and all(x.size == 1 for x in outer)
+            if is_joined or node.op in (Op.ADD, Op.WHERE, Op.SUM, Op.RESHAPE):
+                pending += [part._replace(node=x, mask=own) for x, own in _masked_inputs(node, mask)][::-1]
             elif node.op in (Op.LOG, Op.LOG1P):
-                pending.append((node.inputs[0], Factors(), True))
+                pending.append(_Part(node.inputs[0], Factors(), True, mask))
             elif node.op in (Op.MUL, Op.ABS):
                 own = _factors(node)
                 if match := _match(_joined(own, outer), term, in_logarithm):
+                    if mask and mask.size == match.block.size:
+                        match = replace(match, mask=_shaped(mask, match.block))
                     found.append(match)
                 elif node.op is Op.MUL:
+                    for weights in (x for x in own if not x.varies and x.literal is None):
+                        mask = _both(mask, _shaped(weights, node).apply(Op.EQUAL, 0.0).apply(Op.LOGICAL_NOT))
                     inner = [x for x, power in own.items() if power == 1 and x.size == node.size]
-                    pending += [(x, _joined(own, outer, Factors({x: -1})), in_logarithm) for x in inner]
-    return found
+                    for x in inner:
+                        others = _joined(own, outer, Factors({x: -1}))
+                        pending.append(_Part(x, others, in_logarithm, mask and _shaped(mask, x)))
+    return _with_joint_masks(found)
+
+
+def _with_joint_masks(found: list[LocationScale]) -> list[LocationScale]:
+    """An element is not left out if another branch has the same deviation."""
+    masks: dict[Node, Node | None] = {}
+    for prior in found:
+        other = masks.get(prior.deviation, prior.mask)
+        masks[prior.deviation] = other and prior.mask and other.apply(Op.LOGICAL_OR, prior.mask)
+    return [replace(prior, mask=masks[prior.deviation]) for prior in found]
+
+
+def _masked_inputs(node: Node, mask: Node | None) -> Iterator[tuple[Node, Node | None]]:
+    """The values that the node adds, joins or chooses between, each with a mask of its own shape."""
+    if node.op is Op.WHERE and not (condition := node.inputs[0]).varies:
+        yield node.inputs[1], _both(mask, condition)
+        yield node.inputs[2], _both(mask, condition.apply(Op.LOGICAL_NOT))
+        return
+    start = 0
+    for source in node.inputs[node.op is Op.WHERE :]:
+        if mask and node.op is Op.CONCAT:
+            yield source, mask.slice(node.axis, start, start + source.shape[node.axis])
+            start += source.shape[node.axis]
+        elif mask and node.op is Op.SUM:
+            yield source, mask.spread(node.attributes, source.shape)
+        else:
+            yield source, mask and _shaped(mask, source)
+
+
+def _both(mask: Node | None, other: Node) -> Node:
+    return mask.apply(Op.LOGICAL_AND, other) if mask else other
 
 
 def _joined(*products: Factors) -> Factors:

@@ -98,6 +98,7 @@ class _Conditional(NamedTuple):
 
 def _conditional(u: Node, c: Node, y: Node, width: Node, location: Node, scale: Node) -> _Conditional:
     """The formula at the top. `width` is the prior's scale, and `location` and `scale` are the effect's."""
+    width = width.apply(Op.EQUAL, 0.0).where(1.0, width)  # a masked element can have a scale of zero
     pull = c * scale
     sharpening = pull * scale + 1.0
     shrink = sharpening.apply(Op.POW, -0.5)
