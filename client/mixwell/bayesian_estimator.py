@@ -177,7 +177,10 @@ class BayesianGaussianMixture(MixtureEstimator):
 def _start_from(fitted: Any, covariance_type: str) -> Mixture:
     """A start's weights are the components' shares of the rows."""
     counts = np.maximum(np.asarray(fitted.mean_precision_, float) - fitted.mean_precision_prior_, 0)
-    return Mixture(counts / counts.sum(), fitted.means_, fitted.covariances_, covariance_type)
+    covariances = np.asarray(fitted.covariances_, float)
+    if covariance_type in DENSE_TYPES:  # scikit-learn's rounding leaves them asymmetric far from the origin
+        covariances = (covariances + covariances.swapaxes(-1, -2)) / 2
+    return Mixture(counts / counts.sum(), fitted.means_, covariances, covariance_type)
 
 
 def _checked_weights(sample_weight: Any, rows: int) -> NDArray[np.float64] | None:

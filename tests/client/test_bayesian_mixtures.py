@@ -64,3 +64,13 @@ def test_the_estimator_agrees_with_scikit_learn_from_the_same_start(mw, kind, we
     bound = ours.lower_bound_
     assert ours.set_params(warm_start=True).fit(X).n_iter_ <= 2
     assert ours.lower_bound_ == pytest.approx(bound, abs=0.01)
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(1e6, np.float64), (300, np.float32)])
+def test_scikit_learns_start_is_accepted_far_from_the_origin(mw, offset, dtype):
+    options = {"n_components": 2, "covariance_type": "tied", "init_params": "kmeans", "random_state": 0}
+    rows = (TWO + offset).astype(dtype)
+    ours = mx.BayesianGaussianMixture(**options, server=mw).fit(rows)
+    peer = mixture.BayesianGaussianMixture(**options, tol=1e-9).fit(rows.astype(float) - offset)
+    np.testing.assert_allclose(ours.means_ - offset, peer.means_, atol=1e-3)
+    np.testing.assert_allclose(ours.covariances_, peer.covariances_, atol=1e-3)
