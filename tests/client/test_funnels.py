@@ -122,6 +122,30 @@ def test_an_element_that_differs_only_by_rounding_is_not_taken_for_a_stuck_chain
     assert not mw.sample(model, seed=1, precision="float32").warnings
 
 
+@LONG
+def test_smc_is_right_where_the_funnel_is_in_the_likelihood(mw):
+    def log_prob(s, x, y):
+        priors = {"s": d.LogNormal(-1.5, 1.5).log_prob(s), "x": d.Normal(0.4, 2).log_prob(x)}
+        return priors | {"y": d.Normal(x, s).log_prob(y)}
+
+    case = Case(None, lambda s, y: stats.norm(0.4, np.hypot(2, s)).logpdf(y).sum())
+    model = mx.Model(log_prob, {"s": mx.positive(), "x": mx.real(len(case.y))}, {"y": case.y})
+    post, (mean, _, evidence) = mw.sample(model, sampler=mx.SMC(), seed=1), case.answer()
+    means = np.log(post["s"]).mean(1)
+    assert abs(means.mean() - mean) < 5 * means.std(ddof=1) / len(means) ** 0.5 < 0.08
+    assert abs(post.log_evidence - evidence) < 5 * post.log_evidence_error < 0.03
+    assert post.reparameterized == ["x"] and not post.warnings
+
+
+@LONG
+def test_smc_warns_of_a_funnel_that_no_rule_finds(mw):
+    def log_prob(v, x):
+        return {"v": d.Normal(0, 1.2).log_prob(v), "x": d.Gumbel(0, v.exp()).log_prob(x)}
+
+    with pytest.warns(mx.MixwellWarning, match="moves failed outright"):
+        mw.sample(mx.Model(log_prob, {"v": mx.real(), "x": mx.real(5)}), sampler=mx.SMC(), seed=1)
+
+
 def test_steps_and_streams_are_in_the_users_variables_however_they_are_split(mw):
     whole, parts = (mw.create_chains(geometries.groups(), 4, seed=3).warmup(300) for _ in range(2))
     assert whole.reparameterized == ["theta"]

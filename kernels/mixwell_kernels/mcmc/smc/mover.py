@@ -39,7 +39,8 @@ class Mover:
         self._step_size, self._duration = dim**-0.25, _QUARTER_TURN  # the longest step, and a move's time
         self.standardizing: torch.Tensor | None = None  # the tuned values of the path's standardization
         if path.standardization:
-            self.standardizing = path.standardization.non_centred()
+            tuned = path.standardization.non_centred()
+            self.standardizing = path.standardization.only(~path.in_likelihood, tuned, tuned * 0)
         self.weights = path.reference
         self.failed_solves = 0  # of differential equations, in all moves
         factors = torch.ones(chains.count + _SHORT_PERIOD, dtype=torch.float64, device=chains.backend.device)
@@ -115,17 +116,20 @@ class Mover:
             points = standardization.to_inner(points, standardization.effects(points), tuned)
         return points.to(self.chains.dtype, copy=True)
 
-    def jump(self, jumps: Jumps, generator: torch.Generator) -> None:
+    def propose_jumps(self, jumps: Jumps, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+        """Inner points, and the log of Metropolis's ratio for each."""
         here = self.state.positions
         points, log_jacobians = self.to_user(here)
         proposed, log_ratios = jumps.propose(points, generator)
         there = self.to_inner(proposed)
         log_ratios += self.evaluate(self.weights, there)[0] - self.to_user(there)[1]
         log_ratios -= self.evaluate(self.weights, here)[0] - log_jacobians
+        return there, log_ratios.nan_to_num_(-math.inf, -math.inf)
+
+    def jump(self, jumps: Jumps, generator: torch.Generator) -> None:
+        there, log_ratios = self.propose_jumps(jumps, generator)
         chances = torch.empty_like(log_ratios).uniform_(generator=generator).log_()
-        self.state.positions = there.where(
-            (chances < log_ratios.nan_to_num_(-math.inf, -math.inf))[:, None], here
-        )
+        self.state.positions = there.where((chances < log_ratios)[:, None], self.state.positions)
 
     def standardize(self) -> None:
         """Fit the change of variables to the likelihood at its present weight."""
@@ -138,8 +142,22 @@ class Mover:
             standardization.effects(points[: self.pilot]),
             self.standardizing.to(points.device),
         )
-        self.standardizing = standardization.fit(effects, slopes, earlier, with_prior=False).cpu()
+        fitted, before = (
+            standardization.fit(effects, slopes, earlier, with_prior=False).cpu(),
+            self.state.positions,
+        )
+        if (in_likelihood := self.path.in_likelihood).any():
+            # Divided by the likelihood's weight, the density has that term whole, and the rest is stronger.
+            slopes = self.evaluate(self.weights, before[: self.pilot])[1].double() / self.weights[1]
+            fitted = standardization.only(
+                in_likelihood, standardization.fit(effects, slopes, earlier).cpu(), fitted
+            )
+        self.standardizing = fitted
         self.state.positions = self.to_inner(points)
+        if in_likelihood.any():  # the size of their inner coordinates follows the weight
+            new, old = (x[: self.pilot].double().std(0) for x in (self.state.positions, before))
+            scales = self.state.metric.scales * (new / old).nan_to_num(1.0, 1.0).clamp(min=1e-6)
+            self.state.metric = dataclasses.replace(self.state.metric, scales=scales)
 
     def population(self, last: Trace, log_evidences: list[float], first_iteration: int) -> Population:
         assert last.statistics is not None

@@ -30,14 +30,18 @@ class TemperedPath:
     def __init__(self, target: Target) -> None:
         model, spread = target.model, spread_of(target)
         prior = find_prior(model, torch.from_numpy(spread.centres), torch.from_numpy(spread.scales))
-        hierarchies = [each for each in target.analysed(find_hierarchies) if each.prior.term in prior.terms]
-        self.standardization = Standardization(target, hierarchies) if hierarchies else None
-        inner = self.standardization.inner.model if self.standardization else model
         sizes = [node.size for node in model.parameters.values()]
         has_prior = np.repeat([name in prior.parameters for name in model.parameters], sizes)
+        found = target.analysed(find_hierarchies)
+        hierarchies = [x for x in found if x.prior.term in prior.terms or has_prior[slice(*x.span)].all()]
+        # A funnel in the likelihood grows with its weight, and stays as it is written until that has begun.
+        self.in_likelihood = torch.tensor([each.prior.term not in prior.terms for each in hierarchies])
+        self.standardization = Standardization(target, hierarchies) if hierarchies else None
+        inner = self.standardization.inner.model if self.standardization else model
         is_free = np.zeros_like(has_prior)  # of the reference, once the prior is in
-        for start, stop in (spans := [each.span for each in hierarchies]):
+        for start, stop in (each.span for each in hierarchies):
             has_prior[start:stop] = is_free[start:stop] = True
+        spans = [each.span for each in hierarchies if each.prior.term in prior.terms]
         self.spread = _widened(spread, has_prior)  # in the user's coordinates
         reference = self.spread.standard_in(spans)
         self.centres, self.scales = torch.from_numpy(reference.centres), torch.from_numpy(reference.scales)

@@ -15,7 +15,7 @@ from mixwell_kernels.mcmc.smc.bridge import MAX_BRIDGE_DIM, FittedNormals, bridg
 from mixwell_kernels.mcmc.smc.evidence import better_evidences, pooled_evidence
 from mixwell_kernels.mcmc.smc.jumps import Jumps, find_modes
 from mixwell_kernels.mcmc.smc.mover import Mover
-from mixwell_kernels.mcmc.trace import Trace, with_empty_traces
+from mixwell_kernels.mcmc.trace import COLUMN, Trace, with_empty_traces
 
 MAX_TEMPERATURES = 100_000
 FINAL_MOVES = 4  # part the copies that the last resampling made
@@ -27,6 +27,9 @@ _MODE_GROWTH, _LEAST_LIMIT = 0.25, 1e-3  # in nats for each rise, and of a leg
 _TUNING_LENGTH = 0.33
 _PRECISION_PERIOD = 32  # temperatures
 _TEMPERING_TOLERANCE = 0.05  # of float32. The last weights come from float64.
+_HOPELESS_CHANCE, _MOST_FAILED = 1e-6, 0.025  # of a move's acceptance, and the share of such moves
+_STEEP, _LEAST_STEEP_SHARE = 2.0, 0.4  # times the median gradient, and of the failed moves
+_USEFUL_JUMPS = 0.4  # their mean chance of acceptance
 _FLAT = 1e-12  # of the reference. A proper posterior is reached before so little is left.
 
 
@@ -65,6 +68,31 @@ class Tempering:
         order = torch.from_numpy(self._random.permutation(mover.shape[1])).to(points.device)
         state.positions = state.positions.view(*mover.shape, -1)[:, order].flatten(0, 1)
         self.last = yield from mover.move(FINAL_MOVES * self._sampler.moves, keep=True)
+        self._warn_of_failed_moves()
+
+    def _warn_of_failed_moves(self) -> None:
+        """Too few particles enter a region in which moves fail. No error shows that: all groups do alike.
+
+        It does no harm at a hard bound, where the density is not steep, nor in a narrow mode that jumps fill.
+        """
+        mover, state = self._mover, self._mover.state
+        assert self.last.statistics is not None
+        failed = self.last.statistics[..., COLUMN["acceptance_rate"]].flatten() < _HOPELESS_CHANCE
+        if failed.double().mean() <= _MOST_FAILED:
+            return
+        steepness = (mover.evaluate(mover.weights, state.positions)[1] * state.metric.scales).norm(dim=1)
+        stuck = failed & (steepness > _STEEP * steepness.median())
+        if stuck.sum() <= _LEAST_STEEP_SHARE * failed.sum():
+            return
+        if self._jumps:
+            log_ratios = mover.propose_jumps(self._jumps, self.generator)[1]
+            if log_ratios[stuck].clamp(max=0).exp().mean() > _USEFUL_JUMPS:
+                return
+        self.warnings.append(
+            f"{float(failed.double().mean()):.0%} of the particles' last moves failed outright, as they do "
+            "in a funnel. The draws and the evidence may be biased by more than their errors say. Raise "
+            "target_accept and moves in mx.SMC(...), and compare with the default sampler."
+        )
 
     def final_evidences(self) -> list[float]:
         """Of each group but the pilot, after `run`."""
