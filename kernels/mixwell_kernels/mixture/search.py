@@ -22,7 +22,7 @@ from mixwell_kernels.mixture.sweeps import working_bytes
 from mixwell_kernels.runtime import backend_for
 
 _FIRST_TOL, _RANKING_ITERATIONS = 1e-3, 200
-_RANKING_TOL, _ASKED_RANKING_TOL = 5e-5, 1e-5  # the second is for a caller who chose n_init
+_RANKING_TOL, _ASKED_RANKING_TOL = 1e-4, 1e-5  # the second is for a caller who chose n_init
 _HOPELESS, _SAME = 0.1, 1e-6  # gaps in the log-likelihood of a row
 # Gaps in units of chance: the standard deviation of the log-likelihood that a fit gains from noise.
 _AGREEING, _FAR_BEHIND = 1.0, 10.0
