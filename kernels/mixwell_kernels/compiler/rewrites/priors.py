@@ -2,7 +2,9 @@
 
 That covers the normal, log-normal, Student's t, Cauchy, Laplace and zero-sum normal densities, however a
 library or a user spells them.
-What is found guides the sampler, and a mistake here can only make it slower.
+
+A wrong scale only makes the sampler slower. But standardized.py replaces `deviation` and the accurate forms
+in the model, so those must be exact.
 """
 
 import functools
