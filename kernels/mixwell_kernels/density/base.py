@@ -1,8 +1,10 @@
 """The density seam: all that MCMC, variational fits and importance sampling need of compiled code."""
 
+import contextlib
 import contextvars
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ClassVar, NamedTuple
 
@@ -102,16 +104,28 @@ class Density(ABC):
 
     def take_failed_solves(self) -> torch.Tensor:
         """How many solves of differential equations have failed since the last call, in each data set."""
-        counters = self._failure_counters() if self.target.systems else []
+        counters = [record[..., 0] for record in self._solver_records()] if self.target.systems else []
         # Two parts of the code may make the same solve.
         counts = torch.stack(counters).amax(0).cpu() if counters else torch.zeros((), dtype=torch.int32)
         for counter in counters:
             counter.zero_()
         return counts
 
+    @contextlib.contextmanager
+    def solver_limit(self, steps: int | None) -> Iterator[None]:
+        """In the block, a solve that takes more `steps` fails. None leaves the model's own limits."""
+        limits = [record[..., 1] for record in self._solver_records()] if steps else []
+        try:
+            for limit in limits:
+                limit.fill_(steps or 0)
+            yield
+        finally:
+            for limit in limits:
+                limit.zero_()
+
     @abstractmethod
-    def _failure_counters(self) -> list[torch.Tensor]:
-        """Views of the entries that `Tables.failure_count` names."""
+    def _solver_records(self) -> list[torch.Tensor]:
+        """Views of each `ode::Record` in the tables."""
 
     def evaluate(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Float64 log densities, and gradients, at each row."""

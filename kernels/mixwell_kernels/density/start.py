@@ -12,6 +12,7 @@ from mixwell_kernels.errors import InputError
 _ATTEMPTS = 40
 _WIDE_ATTEMPTS = 48  # if no chain has a start by then. The box doubles at every fourth.
 _SHRINKS = 9
+_SOLVER_CANDIDATES = 8
 _INSPECTED = 16
 _NAMED = 8
 
@@ -43,14 +44,17 @@ def find_start(density: Density, count: int, seed: int, init: torch.Tensor | Non
     random = np.random.Generator(np.random.Philox(seed))
     found = torch.zeros(count, dtype=torch.bool, device=positions.device)
     origin = torch.as_tensor(np.zeros(target.dim) if target.start is None else target.start).to(positions)
+    # Where the density is very low, differential equations are often stiff, and a chain there is slow.
+    candidates = _SOLVER_CANDIDATES if target.systems else 1
     for attempt in range(_ATTEMPTS):
         pending = (~found).nonzero()[:, 0]
         if not len(pending):
             break
         # Later attempts search a narrower box and a wider one in turn, or close in on the model's own start.
         radius = 2.0 ** (attempt // 8 * (-1) ** attempt if target.start is None else -(attempt // 2))
-        points = torch.from_numpy(target.initial_points(len(pending), random)).to(positions)
-        positions[pending], found[pending] = _off_plateaus(density, origin, (points - origin) * radius)
+        points = torch.from_numpy(target.initial_points(len(pending) * candidates, random)).to(positions)
+        offsets = _highest(density, origin, (points - origin) * radius, candidates)
+        positions[pending], found[pending] = _off_plateaus(density, origin, offsets)
     for attempt in range(_WIDE_ATTEMPTS):
         if found.any():
             break
@@ -77,6 +81,15 @@ def replace_unusable(points: torch.Tensor, usable: torch.Tensor) -> None:
 
 def is_usable(values: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
     return values.isfinite() & slopes.isfinite().all(-1)
+
+
+def _highest(density: Density, origin: torch.Tensor, offsets: torch.Tensor, among: int) -> torch.Tensor:
+    """The offset with the highest density, in each run of so many."""
+    if among == 1:
+        return offsets
+    values, slopes = density.evaluate(origin + offsets)
+    best = values.masked_fill(~is_usable(values, slopes), -torch.inf).view(-1, among).argmax(1)
+    return offsets.view(len(best), among, -1)[torch.arange(len(best)), best]
 
 
 def _off_plateaus(

@@ -19,11 +19,11 @@ from mixwell_kernels.compiler.lowering.scalars import (
     INTEGERS,
     TUNED_VALUES,
     Expr,
-    FailureCount,
     Grouping,
     Kind,
     Operand,
     Region,
+    SolverRecord,
     Spare,
 )
 from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE
@@ -251,9 +251,9 @@ class _Writer:
             self._line(f"{routine.name}{template}({', '.join(map(self._argument, routine.arguments))});")
             self._sync()
 
-    def _argument(self, argument: Region | Spare | Operand | FailureCount | int) -> str:
-        if isinstance(argument, FailureCount):
-            return self._tables.failure_count()
+    def _argument(self, argument: Region | Spare | Operand | SolverRecord | int) -> str:
+        if isinstance(argument, SolverRecord):
+            return self._tables.solver_record()
         if isinstance(argument, int):
             return self._sizes(argument)
         if isinstance(argument, Spare):

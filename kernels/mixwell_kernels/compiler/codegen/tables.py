@@ -197,7 +197,7 @@ class Tables:
         if len(tuned := model.initial_tuned()):
             self._constants.fixed.reserve(len(tuned), lambda _: tuned.numpy()[None])
         self._addresses: dict[Any, str] = {}
-        self.failures_at: int | None = None  # the place of `failure_count` among the indices
+        self.solver_record_at: int | None = None  # its place among the indices
 
     def entry(
         self, expr: Expr, grouping: Grouping | None, name: Callable[[Expr], str], in_tiles: bool
@@ -225,11 +225,11 @@ class Tables:
         start = self._start(node, self._constants, node.shape, lambda reader: reader.values(node))
         return f"constants + {start}"
 
-    def failure_count(self) -> str:
+    def solver_record(self) -> str:
         """A pointer to the one entry that code writes. Every kernel has the tables, so it is no argument."""
-        if self.failures_at is None:
-            self.failures_at = self._indices.fixed.reserve(1, lambda _: np.zeros((1, 1), np.int32))
-        return f"const_cast<int*>(indices) + {self.failures_at}"
+        if self.solver_record_at is None:
+            self.solver_record_at = self._indices.fixed.reserve(2, lambda _: np.zeros((1, 2), np.int32))
+        return f"reinterpret_cast<ode::Record*>(const_cast<int*>(indices) + {self.solver_record_at})"
 
     def ordering(self, grouping: Grouping, part: Literal["rows", "slots"]) -> str:
         """This place's entry of one field of an `Ordering`."""

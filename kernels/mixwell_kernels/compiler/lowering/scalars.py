@@ -49,11 +49,11 @@ _NO_REGION = Region(0)
 TUNED_VALUES = Region(0)  # not in scratch memory: they open the table of constants
 
 
-class FailureCount:
-    """Stands for the address of a count, in the table of indices, of the solves that have failed."""
+class SolverRecord:
+    """Stands for the address of the `ode::Record` in the table of indices."""
 
 
-FAILURE_COUNT = FailureCount()
+SOLVER_RECORD = SolverRecord()
 
 
 class Spare(NamedTuple):
@@ -79,7 +79,7 @@ class Routine:
 
     name: str
     template: Sequence[int]  # its template arguments
-    arguments: tuple[Region | Spare | Operand | FailureCount | int, ...]
+    arguments: tuple[Region | Spare | Operand | SolverRecord | int, ...]
     instructions: Callable[[int], float]  # of one member, in a team of this size
     header: str
     definitions: Callable[[int, bool, LoadedWriter], str] | None = (

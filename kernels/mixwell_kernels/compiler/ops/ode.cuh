@@ -11,6 +11,13 @@ namespace ode {
 
 constexpr int MAX_REJECTIONS = 40;  // in a row, each of which may shrink the step five times
 constexpr int STEPS_BETWEEN_FORECASTS = 256;
+constexpr int NO_LIMIT = 0x7fffffff;
+
+// What a density's solvers share with the host. `Tables.solver_record` lays it out.
+struct Record {
+  int failures;
+  int step_limit;  // 0 leaves each solver its own
+};
 
 // `Operand` in scalars.py, with a row for each system.
 struct Rows {
@@ -57,7 +64,7 @@ MW_INLINE double first_step(const Task& task, const typename Task::State& y, con
 //
 // It is not inlined, so that the sampler's registers are free for it, and so that it compiles once.
 template <template <class> class Stepper, class Flow, bool WITH_RATES, bool FORECASTS = false>
-MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times, int first, Output out) {
+MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times, int first, Output out, int limit) {
   using Own = Task<Flow>;
   using T = typename Own::T;
   using State = typename Own::State;
@@ -65,7 +72,7 @@ MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times
   // A flow that reads the time may do anything between two stages, so it is at least looked at for each output.
   constexpr bool STOPS_AT_TIMES = Flow::READS_TIME || !Stepper<Own>::INTERPOLATES;
   const Settings settings = Flow::settings();
-  const int length = out.length, max_steps = settings.max_steps + (STOPS_AT_TIMES ? length : 0);
+  const int length = out.length, max_steps = mw::min(settings.max_steps, limit) + (STOPS_AT_TIMES ? length : 0);
   const double end = times[length - 1];
   const T longest = T(settings.max_step);
   Own task(free, fixed, first);
@@ -147,16 +154,17 @@ MW_NOINLINE int integrate(const real* free, const real* fixed, const real* times
 
 template <class Flow> constexpr int TASKS_FOR_EACH_SYSTEM = Flow::COLUMNS ? (Flow::FREE + Flow::COLUMNS - 1) / (Flow::COLUMNS ? Flow::COLUMNS : 1) : 1;
 
-// Whether it succeeds. What it does not reach is NaN, and with `skip` that is all.
+// Whether it succeeds. What it does not reach is NaN, and with `skip` that is all. `limit` lowers the step limit.
 template <class Flow, bool WITH_RATES>
-MW_INLINE bool solve(const real* free, const real* fixed, const real* times, int first, const Output& out, bool skip) {
+MW_INLINE bool solve(const real* free, const real* fixed, const real* times, int first, const Output& out, bool skip,
+                     int limit = NO_LIMIT) {
   constexpr Method METHOD = Flow::METHOD;
   int written = 0;
   if constexpr (METHOD != Method::IMPLICIT) {
-    if (!skip) written = integrate<DormandPrince, Flow, WITH_RATES, METHOD == Method::SWITCHING>(free, fixed, times, first, out);
+    if (!skip) written = integrate<DormandPrince, Flow, WITH_RATES, METHOD == Method::SWITCHING>(free, fixed, times, first, out, limit);
   }
   if constexpr (METHOD != Method::EXPLICIT) {
-    if (!skip && written < out.length) written = integrate<Esdirk, Flow, WITH_RATES>(free, fixed, times, first, out);
+    if (!skip && written < out.length) written = integrate<Esdirk, Flow, WITH_RATES>(free, fixed, times, first, out, limit);
   }
   const int last = mw::min(first + Flow::COLUMNS, Flow::FREE);
   MW_UNROLL_BY(1)
@@ -171,21 +179,22 @@ MW_INLINE bool solve(const real* free, const real* fixed, const real* times, int
 
 // For a density. One failure makes it zero, so a member that has met one solves no more.
 template <class Flow, class Team>
-MW_INLINE void solve_in_team(real* out, Rows times, Rows free, Rows fixed, int systems, int length, int* failures) {
+MW_INLINE void solve_in_team(real* out, Rows times, Rows free, Rows fixed, int systems, int length, Record* record) {
   constexpr int TASKS = TASKS_FOR_EACH_SYSTEM<Flow>;
+  const int limit = record->step_limit ? record->step_limit : NO_LIMIT;
   int failed = 0;
   MW_UNROLL_BY(1)
   for (int task = Team::lane(); task < systems * TASKS; task += Team::size) {
     const int system = task / TASKS, first = task % TASKS * Flow::COLUMNS;
-    failed = !solve<Flow, Flow::MOVING_TIMES>(free[system], fixed[system], times[system], first, {out + system, length, systems}, failed);
+    failed = !solve<Flow, Flow::MOVING_TIMES>(free[system], fixed[system], times[system], first, {out + system, length, systems}, failed, limit);
   }
   Team::sync();
   if (Team::sum(failed) && Team::lane() == 0) {
     Output{out, length, systems}(0, 0, Flow::STATES, length - 1) = mw::not_a_number<real>();  // even if only slopes failed
 #if MW_GPU
-    atomicAdd(failures, 1);
+    atomicAdd(&record->failures, 1);
 #else
-    __atomic_fetch_add(failures, 1, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&record->failures, 1, __ATOMIC_RELAXED);
 #endif
   }
 }

@@ -19,7 +19,7 @@ from mixwell_kernels.compiler.graph.op import Op
 from mixwell_kernels.compiler.graph.system import System
 from mixwell_kernels.compiler.lowering.elements import Element, Lowering, Requests, TensorOperation
 from mixwell_kernels.compiler.lowering.operands import Located
-from mixwell_kernels.compiler.lowering.scalars import FAILURE_COUNT, Expr, Kind, Operand, Region, Routine
+from mixwell_kernels.compiler.lowering.scalars import SOLVER_RECORD, Expr, Kind, Operand, Region, Routine
 from mixwell_kernels.compiler.ops import ode_code
 from mixwell_kernels.errors import ToolchainError
 from mixwell_kernels.runtime import Backend, Program, backend_for, ceil_div, devices
@@ -108,7 +108,7 @@ def _call(lowering: Lowering, solve: Node) -> Requests[Expr]:
     def definitions(team: int, gpu: bool, loaded: LoadedWriter) -> str:
         return ode_code.flow_code(system, name, ode_code.columns_per_member(system, count, team, gpu), loaded)
 
-    arguments: tuple[Any, ...] = (out, *(x.operand for x in inputs), count, length, FAILURE_COUNT)
+    arguments: tuple[Any, ...] = (out, *(x.operand for x in inputs), count, length, SOLVER_RECORD)
     cost = functools.partial(ode_code.instructions, system, count, length)
     routine = Routine(f"ode::solve_in_team<{name}, Team>", (), arguments, cost, HEADER, definitions)
     return lowering.scalars.make(

@@ -130,9 +130,10 @@ class BatchedDensity(Density):
     def _constant_tables(self) -> list[torch.Tensor]:
         return [self._fixed.chain["before_constants"], self._fixed.chain["after_constants"]]
 
-    def _failure_counters(self) -> list[torch.Tensor]:
-        places = {"before": self.code.before.tables.failures_at, "after": self.code.after.tables.failures_at}
-        return [self._fixed.chain[f"{name}_indices"][at] for name, at in places.items() if at is not None]
+    def _solver_records(self) -> list[torch.Tensor]:
+        tables = {"before_indices": self.code.before.tables, "after_indices": self.code.after.tables}
+        places = {name: each.solver_record_at for name, each in tables.items()}
+        return [self._fixed.chain[name][at : at + 2] for name, at in places.items() if at is not None]
 
     def workspace(self, chains: int, vectors: int = 0) -> Workspace:
         """For chains that each keep `vectors` besides their position and gradient."""

@@ -86,9 +86,9 @@ class FusedDensity(Density):
     def _constant_tables(self) -> list[torch.Tensor]:
         return [self._tables["constants"]]
 
-    def _failure_counters(self) -> list[torch.Tensor]:
-        place = self._code.tables and self._code.tables.failures_at
-        return [] if place is None else [self._tables["indices"][..., place]]
+    def _solver_records(self) -> list[torch.Tensor]:
+        place = self._code.tables and self._code.tables.solver_record_at
+        return [] if place is None else [self._tables["indices"][..., place : place + 2]]
 
     @functools.cached_property
     def _device_bytes(self) -> int:

@@ -6,6 +6,7 @@ import torch
 
 from mixwell_kernels.density.modes.search import KNOWN_DRAWS, Known, MissedModes, weigh_modes
 from mixwell_kernels.density.spread import spread_of
+from mixwell_kernels.mcmc.adaptation.solver_steps import SEARCH_MARGIN, step_limit
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.trace import Trace, with_empty_traces
 
@@ -30,7 +31,8 @@ def search_for_modes(
     known = Known(points, heights, scales)
     density = chains.density(torch.float64)
     evaluations = _SHARE_OF_WARM_UP * gradients_taken
-    state.modes, missed = yield from with_empty_traces(
-        weigh_modes(density, spread, known, state.seed, evaluations)
-    )
+    with density.solver_limit(step_limit(density, state.inner, SEARCH_MARGIN)):
+        state.modes, missed = yield from with_empty_traces(
+            weigh_modes(density, spread, known, state.seed, evaluations)
+        )
     return missed

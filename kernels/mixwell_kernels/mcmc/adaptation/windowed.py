@@ -13,6 +13,7 @@ from mixwell_kernels.density.precision import APPROACH_TOLERANCE, SAMPLING_TOLER
 from mixwell_kernels.mcmc.adaptation.funnels import fitted_chains, standardize
 from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metric
 from mixwell_kernels.mcmc.adaptation.other_modes import search_for_modes
+from mixwell_kernels.mcmc.adaptation.solver_steps import restart_costly_chains, step_limit
 from mixwell_kernels.mcmc.adaptation.stuck_chains import restart_stuck_chains
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.metric import Metric
@@ -81,6 +82,7 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
     if windows and state.informed and not state.warmed_up:
         state.step_sizes = torch.full_like(state.step_sizes, _initial_step_size(chains))
     if windows and windows[0].learns == "own" and not state.warmed_up:
+        restart_costly_chains(chains)
         # With these scales, a first step moves each coordinate by about 1, however steep the start.
         _, gradients = chains.density(torch.float64).evaluate(state.inner)
         state.metric = Metric.diagonal(gradients.abs().nan_to_num(1.0).clamp(1, 1e30).rsqrt())
@@ -96,15 +98,20 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
         settled = before is not None and before.learns == "pooled"
         state.sampler = state.sampler.with_halvings(halvings if settled or window.learns == "step" else 0)
         tuners, traces = new_tuners(state.step_sizes), []
-        for trace in chains.advance(window.length, _thinning(chains, window), tuners, depth):
-            traces.append(trace)
-            yield trace
+        density = chains.density(chains.dtype)
+        with density.solver_limit(None if window.learns == "step" else step_limit(density, state.inner)):
+            for trace in chains.advance(window.length, _thinning(chains, window), tuners, depth):
+                traces.append(trace)
+                yield trace
         kept, tuned = join_traces(traces), tuned_step_sizes(tuners)
         gradients_taken += kept.steps
         assert kept.draws is not None and kept.gradients is not None and kept.statistics is not None
         if halvings and settled and _meets_walls(kept.statistics[..., -1], halvings):
             state.sampler = state.sampler.with_halvings(halvings := 0)
         draws, gradients = kept.draws.double(), state.metric.unwhiten(kept.gradients.double())
+        if chains.target.systems and not settled and window.learns != "step":
+            sources = restart_costly_chains(chains)
+            draws, gradients, tuned = draws[sources], gradients[sources], tuned[sources]
         scatter = Scatter.of(draws, gradients)
         if settled and not state.chosen_start:
             log_densities = kept.statistics[..., COLUMN["lp"]]

@@ -1,0 +1,48 @@
+"""Keeps a warm-up out of regions where a model's differential equations take very many steps.
+
+Far from the posterior a system is often stiff, and a gradient there costs a hundred times the usual. Every
+window waits for its slowest chain. So warm-up lowers the solvers' step limit to a few times what the
+promising chains need. Its last window, and all kept draws, have the model's own limit.
+"""
+
+import bisect
+
+import torch
+
+from mixwell_kernels.density.base import Density
+from mixwell_kernels.density.modes.search import hopeless_height
+from mixwell_kernels.density.start import is_usable
+from mixwell_kernels.mcmc.chains import Chains
+
+_LIMITS = [round(16 * 1.5**k) for k in range(24)]
+WINDOW_MARGIN, SEARCH_MARGIN = 2, 8  # multiples of the steps that chains need
+
+
+def step_limit(density: Density, points: torch.Tensor, margin: int = WINDOW_MARGIN) -> int | None:
+    """A multiple of the steps within which all these points are solved. None if there is nothing to solve."""
+
+    def is_enough(limit: int) -> bool:
+        with density.solver_limit(limit):
+            return bool(is_usable(*density.evaluate(points)).all())
+
+    if not density.target.systems:
+        return None
+    return margin * _LIMITS[bisect.bisect_left(_LIMITS, True, hi=len(_LIMITS) - 1, key=is_enough)]
+
+
+def restart_costly_chains(chains: Chains) -> torch.Tensor:
+    """Move chains that are both far below the others and much costlier. Returns whose place each now has."""
+    state, sources = chains.state, torch.arange(chains.count, device=chains.backend.device)
+    if not chains.target.systems or state.chosen_start:
+        return sources
+    density = chains.density(chains.dtype)
+    heights = density.evaluate(state.inner)[0].nan_to_num(-torch.inf)
+    usual = heights.kthvalue(3 * chains.count // 4 + 1).values
+    # At least half of the chains stay, so that they remain spread over any modes.
+    promising = sources[heights >= hopeless_height(usual, chains.target.dim).minimum(heights.median())]
+    with density.solver_limit(step_limit(density, state.inner[promising])):
+        costly = sources[~is_usable(*density.evaluate(state.inner))]
+    sources[costly] = promising[torch.arange(len(costly)) % len(promising)]
+    for tensor in state.positions, state.inner:
+        tensor[costly] = tensor[sources[costly]]
+    return sources
