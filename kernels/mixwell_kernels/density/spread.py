@@ -53,8 +53,8 @@ def _landmarks(model: Model) -> list[tuple[Span, Array]]:
             if fixed.varies or fixed.per_set or fixed.literal is not None or not moving.varies:
                 continue
             sign, core = -1, moving.core
-            if core.op is Op.MUL and -1 in (x.literal for x in core.inputs):
-                sign, core = 1, next(x for x in core.inputs if x.varies).core
+            if subtracted := core.unnegated():
+                sign, core = 1, subtracted.core
             span, shape = span_of(unreshaped(core)), [n for n in core.shape if n > 1]
             if span and [n for n in node.shape if n > 1][::-1][: len(shape)] == shape[::-1]:
                 values = model.host.fold(fixed).expand(node.shape).reshape(-1, core.size)

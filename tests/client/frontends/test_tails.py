@@ -71,6 +71,11 @@ PYMC = {
 }
 MORE_PYMC = {
     "Student's t": (lambda m: pm.StudentT("y", pm.math.exp(m), observed=[2.0]), student_t, [-3, 1, 12, 45]),
+    "negative binomial": (
+        lambda m: pm.NegativeBinomial("y", mu=30, alpha=pm.math.exp(m), observed=[7]),
+        lambda m: negative_binomial(7, 30, mp.exp(m)),
+        [-3, 1, 12, 20, 55],
+    ),
     "beta-binomial": (
         lambda m: pm.BetaBinomial("y", n=3, alpha=pm.math.exp(m), beta=2 * pm.math.exp(m), observed=[1]),
         lambda m: mp.log(3 * mp.exp(m) * mp.rf(2 * mp.exp(m), 2) / mp.rf(3 * mp.exp(m), 3)),
@@ -120,6 +125,12 @@ NUMPYRO = {
         lambda m: sum(negative_binomial(y, mp.exp(m) * (n + 1)) for n, y in enumerate([2, 3, 7])),
         [-30, 0, 1, 30],
     ),
+    "a negative binomial that is nearly Poisson": (
+        lambda m: dist.NegativeBinomial2(np.array([30.0, 2]), jnp.exp(m)),
+        [7, 0],
+        lambda m: negative_binomial(7, 30, mp.exp(m)) + negative_binomial(0, 2, mp.exp(m)),
+        [-3, 1, 12, 30, 55],
+    ),
 }
 MORE_NUMPYRO = {
     "Student's t": (lambda m: dist.StudentT(jnp.exp(m)), [2.0], student_t, [-3, 1, 12, 45]),
@@ -168,6 +179,21 @@ def test_log_likelihoods_and_messages_agree_with_the_density():
     assert "the term y" not in target.model.explain(far[0])
 
 
+def test_a_negative_binomial_as_older_numpyro_spells_it():
+    y = torch.tensor([0.0, 7.0], dtype=torch.float64)
+
+    def log_prob(m):
+        shape = m.exp()
+        rate = shape / torch.tensor([0.0, 30.0], dtype=torch.float64)
+        choose = (y + shape).lgamma() - shape.lgamma() - (y + 1).lgamma()
+        return (choose + shape * rate.log() - (shape + y) * rate.log1p()).sum()
+
+    target = density_of(mx.Model(log_prob, {"m": mx.real()}))
+    assert_exact(
+        target, lambda m: negative_binomial(7, 30, mp.exp(m)), [-3, 1, 12, 30, 55], tolerance=TOLERANCE
+    )
+
+
 @long
 def test_a_posterior_in_the_tail_of_a_truncated_normal(mw):
     target = in_numpyro(NUMPYRO["truncated normal"][0], NEAR_ZERO, dist.Normal(0, 30))
@@ -192,8 +218,12 @@ def test_censored_times_far_from_the_start(mw):
     assert abs(post["log_scale"].mean() - np.log(420)) < 0.1
 
 
-def test_a_latent_bound_on_numpy_data():
-    target = density_of(in_numpyro(lambda m: dist.Uniform(0, jnp.exp(m)), [1.0, 400.0]))
+@pytest.mark.parametrize("validate", [True, False])
+def test_a_latent_bound_on_numpy_data(validate):
+    def likelihood(m):
+        return dist.Uniform(0, jnp.exp(m), validate_args=validate).expand([3]).mask(np.arange(3) < 2)
+
+    target = density_of(in_numpyro(likelihood, [1.0, 400.0, 1e9]))
     assert_exact(target, lambda m: -2 * m, [6, 9])
     assert interpreted(target, torch.tensor([[5.9]]).double())[0] == -np.inf
 

@@ -40,11 +40,15 @@ def _private_views() -> contextlib.AbstractContextManager[None]:
     return wrapped(jax._src.dtypes, "canonicalize_value", convert)
 
 
+def _has_traced_support(distribution: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(distribution.support))
+
+
 def _traced_supports() -> contextlib.AbstractContextManager[None]:
     """NumPyro checks a NumPy value with NumPy, which fails if a bound of the support depends on a latent."""
 
     def check(validate: Callable[..., Any], distribution: Any, value: Any) -> Any:
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(distribution.support)):
+        if _has_traced_support(distribution):
             value = jnp.asarray(value)
         return validate(distribution, value)
 
@@ -80,6 +84,19 @@ class NoKeys(Messenger):
                 "numpyro.prng_key() makes the model random at fixed parameters. Make that draw a sample "
                 "site, or leave it to Predictive"
             )
+
+
+class EnforcedBounds(Messenger):
+    """Makes the density zero where a latent puts an observation outside its support.
+
+    Without validation, which is off by default before NumPyro 0.22, Uniform(0, top) would ignore `top`.
+    """
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        distribution: Any = msg["fn"] if msg["type"] == "sample" and msg["is_observed"] else None
+        while type(distribution).__module__.startswith("numpyro.") and _has_traced_support(distribution):
+            distribution._validate_args = True
+            distribution = getattr(distribution, "base_dist", None)
 
 
 class WithDraws(handlers.substitute):

@@ -10,7 +10,7 @@ from numpyro.infer.util import potential_energy
 
 from mixwell.errors import ModelError
 from mixwell.frontends.numpyro import equations
-from mixwell.frontends.numpyro.contexts import WithDraws
+from mixwell.frontends.numpyro.contexts import EnforcedBounds, WithDraws
 from mixwell.frontends.numpyro.diffrax import restating_solves
 from mixwell.frontends.numpyro.discrete import checks_its_support, range_of
 from mixwell.frontends.numpyro.sites import Sites
@@ -48,7 +48,7 @@ def site_outputs(
     if sites.discrete:
         model = WithDraws(model, {name: given.pop(name) for name in sites.discrete})
     with handlers.trace() as seen, restating_solves():
-        energy = potential_energy(model, (), {}, given)
+        energy = potential_energy(EnforcedBounds(model), (), {}, given)
     found = {OutputKey(name, "density"): _log_density(x) for name, x in seen.items() if x["type"] == "sample"}
     for name, site in seen.items():
         if name in sites.shapes or name in sites.observed or site["type"] == "deterministic":

@@ -99,6 +99,13 @@ class Node:
             return source, not odd
         return self, False
 
+    def unnegated(self) -> "Node | None":
+        """x, if this is -x."""
+        if self.op is not Op.MUL:
+            return None
+        x, y = self.inputs
+        return x if y.literal == -1 else y if x.literal == -1 else None
+
     def slice(self, axis: int, start: int, stop: int) -> "Node":
         return self.apply(Op.SLICE, attributes=(axis, start, stop))
 

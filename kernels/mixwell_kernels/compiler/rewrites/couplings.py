@@ -252,7 +252,7 @@ def _summed_parameters(node: Node, depth: int = 0) -> Iterator[tuple[Node, int, 
     """Those that the node adds up, each with its sign and the place in it of each of the node's elements."""
     if node.op is Op.PARAMETER:
         yield node, 1, np.arange(node.size).reshape(node.shape)
-    is_negation = node.op is Op.MUL and any(x.literal == -1 for x in node.inputs)
+    is_negation = node.unnegated() is not None
     if depth < _MAX_DEPTH and (is_negation or node.op in (Op.ADD, Op.RESHAPE, Op.TRANSPOSE, Op.BROADCAST)):
         for source in (x for x in node.inputs if x.size == node.size):
             for block, sign, places in _summed_parameters(source, depth + 1):

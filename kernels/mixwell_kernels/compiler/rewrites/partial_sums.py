@@ -16,8 +16,7 @@ def partial_sums(nodes: list[Node], fold: Fold) -> dict[Node, Node]:
     found = {}
     for node in nodes:
         for later, negated in (node.inputs, node.inputs[::-1]) if node.op is Op.ADD and node.varies else ():
-            is_negation = negated.op is Op.MUL and negated.inputs[1].literal == -1
-            if is_negation and (form := _between(negated.inputs[0], later, fold)):
+            if (earlier := negated.unnegated()) and (form := _between(earlier, later, fold)):
                 found[node] = form
     return found
 

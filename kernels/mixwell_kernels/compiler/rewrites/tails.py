@@ -1,9 +1,10 @@
 """Keeps a density finite and accurate in the tails, where a library's own spelling rounds to log(0).
 
-Five passes, each of which looks a bounded distance behind a node and remembers what it found:
+Six passes, each of which looks a bounded distance behind a node and remembers what it found:
 
     Complements   log(1 - F) and log(F(b) - F(a)), where the model starts from log F
     Logarithms    log F, log(1 - F) and log(F(b) - F(a)), where it starts from F
+    Large weights c * log(1 + x), in large_weights.py
     Zero weights  0 * log(0) and 0 * log(inf), where the data make both factors so
     Gamma ratios  lgamma(x + d) - lgamma(x), in gamma_ratios.py
     Partial sums  cumsum(x)[j] - cumsum(x)[i], in partial_sums.py
@@ -28,6 +29,7 @@ from mixwell_kernels.compiler.rewrites.cdfs import (
     moved_as,
 )
 from mixwell_kernels.compiler.rewrites.gamma_ratios import gamma_ratios
+from mixwell_kernels.compiler.rewrites.large_weights import large_weights
 from mixwell_kernels.compiler.rewrites.partial_sums import partial_sums
 
 _MOVES = VIEWS | {Op.GATHER}
@@ -43,7 +45,7 @@ def with_stable_tails(model: Model) -> Model:
     drawn = [node for name, node in model.variables.items() if name in model.drawn]
     others = [*drawn, *model.pointwise.values(), *filter(None, [model.log_conditional])]
     roots = written = [term.node for term in model.terms] + others
-    for find in _complements, _logarithms, _zero_weights, gamma_ratios, partial_sums:
+    for find in _complements, _logarithms, large_weights, _zero_weights, gamma_ratios, partial_sums:
         if replacements := find(ancestors(roots), model.host.fold):
             roots = substituted(roots, replacements)
     if roots == written:
@@ -79,20 +81,12 @@ def _zero_weights(nodes: list[Node], fold: Fold) -> dict[Node, Node]:
     return _replacements(nodes, _ZeroWeights(fold).rewrite)
 
 
-def _unnegated(node: Node) -> Node | None:
-    """x, if the node is -x."""
-    if node.op is not Op.MUL:
-        return None
-    x, y = node.inputs
-    return x if y.literal == -1 else y if x.literal == -1 else None
-
-
 def _log1mexp_argument(node: Node) -> Node | None:
     """x, if the node is log(1 - exp(x)): as log1p(-exp(x)), as log(-expm1(x)), or as a choice of the two."""
     if node.op is Op.WHERE:
         first, second = (None if x.op is Op.WHERE else _log1mexp_argument(x) for x in node.inputs[1:])
         return first if first is second else None
-    if node.op not in (Op.LOG, Op.LOG1P) or not (inner := _unnegated(node.inputs[0])):
+    if node.op not in (Op.LOG, Op.LOG1P) or not (inner := node.inputs[0].unnegated()):
         return None
     return inner.inputs[0] if inner.op is (Op.EXP if node.op is Op.LOG1P else Op.EXPM1) else None
 
@@ -143,7 +137,7 @@ class _Complements:
             return node.inputs[0].where(*(known.get(x) or _log1mexp(x) for x in node.inputs[1:]))
         if node.op is Op.LOG_NDTR:
             return (-node.inputs[0]).apply(Op.LOG_NDTR)
-        if (softplus := _unnegated(node)) and softplus.op is Op.SOFTPLUS:
+        if (softplus := node.unnegated()) and softplus.op is Op.SOFTPLUS:
             return -(-softplus.inputs[0]).apply(Op.SOFTPLUS)
         if node.op is Op.LOG and (found := self._finder.find(node.inputs[0])):
             single = found.single()
@@ -167,7 +161,7 @@ class _Complements:
             return None
         for low, negated in gap.inputs, gap.inputs[::-1]:
             core = negated.core
-            high = -core if core.op is Op.SOFTPLUS else _unnegated(core)
+            high = -core if core.op is Op.SOFTPLUS else core.unnegated()
             if high and high.varies and (interval := self._log_interval(high, low)):
                 return high.apply(Op.EQUAL, -math.inf).where(math.nan, interval - high)
         return None
