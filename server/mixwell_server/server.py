@@ -117,7 +117,7 @@ async def _listening(
     loop = asyncio.get_running_loop()
     access.start_watching(lambda: loop.call_soon_threadsafe(core.admission.abort_revoked))
     yield
-    await server.stop(0 if settings.private else _LAST_ANSWER_SECONDS)
+    await server.stop(_LAST_ANSWER_SECONDS)  # with none, gRPC prints an error in each client
     if probes:
         await probes.stop(0)
 

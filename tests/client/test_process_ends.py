@@ -2,8 +2,12 @@
 
 import subprocess
 import sys
+import time
 
+import grpc
 import pytest
+
+from mixwell.wire.private_server import PrivateServer
 
 FORKING = """
 import multiprocessing, os, sys
@@ -55,3 +59,12 @@ def test_a_forked_child_frees_its_own_results_and_leaves_its_parents(ended):
 
 def test_a_program_that_exits_with_its_private_server_running_prints_no_goaway(ended):
     assert "goaway" not in ended.stderr.lower()
+
+
+def test_a_private_server_that_ends_before_a_channel_has_closed_prints_no_goaway(capfd):
+    server = PrivateServer("cpu")
+    with grpc.insecure_channel(server.address) as channel:
+        channel.unary_unary("/mixwell.v1.InfoService/GetInfo")(b"")
+        server.stop()
+        time.sleep(0.3)
+    assert "goaway" not in capfd.readouterr().err.lower()
