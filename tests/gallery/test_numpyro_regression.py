@@ -81,12 +81,12 @@ def test_directions_on_a_circle(fit_numpyro, random):
     @numpyro.handlers.reparam(config={"heading": CircularReparam()})
     def model(wind, direction):
         heading = numpyro.sample("heading", dist.VonMises(0.0, 0.1))
-        drift = 2 * jnp.arctan(numpyro.sample("drift", dist.Normal()) * wind)
+        drift = jnp.arctan(2 * numpyro.sample("drift", dist.Normal()) * wind)
         focus = numpyro.sample("focus", dist.Gamma(2, 0.2))
         numpyro.sample("direction", dist.VonMises(heading + drift, focus), obs=direction)
 
     wind = random.normal(size=100)
-    post = fit_numpyro(model, wind, random.vonmises(2.5 + 2 * np.arctan(0.3 * wind), 5))
+    post = fit_numpyro(model, wind, random.vonmises(2.5 + np.arctan(2 * 0.3 * wind), 5))
     assert_recovers(post["heading"], 2.5, max_sd=0.1)
     assert_recovers(post["drift"], 0.3, max_sd=0.06)
 

@@ -62,7 +62,7 @@ def kalman(rows):
 
 def check_reuse(model, compile_density):
     points = random_points(2, DIM) / 2
-    for turn, rows in enumerate([601, 592, 608]):
+    for turn, rows in enumerate([569, 560, 576]):
         log_prob, before = model(rows), statistics.compiles
         density = compile_density(density_of(mx.Model(log_prob, {"x": mx.real(DIM)})))
         assert_matches([x.cpu() for x in density.evaluate(points)], by_autograd(log_prob, points))

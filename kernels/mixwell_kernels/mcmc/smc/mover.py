@@ -138,14 +138,10 @@ class Mover:
         points, likelihood = self.to_user(self.state.positions)[0], torch.zeros_like(self.weights)
         likelihood[1] = self.weights[1]
         slopes = self.evaluate(likelihood, self.state.positions[: self.pilot])[1].double()
-        effects, earlier = (
-            standardization.effects(points[: self.pilot]),
-            self.standardizing.to(points.device),
-        )
-        fitted, before = (
-            standardization.fit(effects, slopes, earlier, with_prior=False).cpu(),
-            self.state.positions,
-        )
+        effects = standardization.effects(points[: self.pilot])
+        earlier = self.standardizing.to(points.device)
+        fitted = standardization.fit(effects, slopes, earlier, with_prior=False).cpu()
+        before = self.state.positions
         if (in_likelihood := self.path.in_likelihood).any():
             # Divided by the likelihood's weight, the density has that term whole, and the rest is stronger.
             slopes = self.evaluate(self.weights, before[: self.pilot])[1].double() / self.weights[1]

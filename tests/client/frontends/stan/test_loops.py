@@ -1,7 +1,6 @@
 """Loops give what they would one iteration at a time, with a graph that does not grow with the rows."""
 
 import json
-import re
 
 import numpy as np
 import pytest
@@ -92,15 +91,17 @@ def test_a_series_carries_only_its_last_entries():
     assert sorted(tuple(node.shape) for node in nodes if node.op == "carry") == [(), (2,)]
 
 
-def test_a_loop_over_rows_compiles_to_the_same_code_for_ten_times_as_many(mw):
+@pytest.mark.parametrize("gpu", [False, True])
+def test_a_loop_over_rows_compiles_to_the_same_code_for_ten_times_as_many(gpu):
     program = """
     data { int N; int J; vector[N] x; vector[N] y; array[N] int g; }
     parameters { vector[J] a; real b; real<lower=0> sigma; }
     model { for (n in 1:N) y[n] ~ normal(a[g[n]] + b * x[n], sigma); }
     """
-    few, many = (mw.source(mx.from_stan(program, more_rows(times) | {"J": 4})) for times in (40, 400))
-    assert "[960.0]" in few  # the sizes are listed in comments
-    assert re.sub("//.*", "", few) == re.sub("//.*", "", many)
+    targets = (density_of(mx.from_stan(program, more_rows(times) | {"J": 4})) for times in (40, 400))
+    few, many = (target.code(32 if gpu else 1, gpu) for target in targets)
+    assert few.text == many.text
+    assert many.table_bytes > 5 * few.table_bytes
 
 
 def test_a_scan_with_masks_runs_on_every_back_end(device):
