@@ -18,7 +18,10 @@ Tensor = Any  # a Value, or a NumPy array or number
 
 def known(*tensors: Tensor) -> bool:
     """Whether all are plain arrays or numbers."""
-    return not any(isinstance(x, Value) for x in tensors)
+    for x in tensors:  # noqa: SIM110 (a generator is three times as slow, and front ends ask at every step)
+        if isinstance(x, Value):
+            return False
+    return True
 
 
 def graph_of(*tensors: Tensor) -> Graph:

@@ -14,7 +14,7 @@ from mixwell.modeling.positions import Shape
 from mixwell.modeling.simulation import Arrays, Fitted, Simulated, Simulator
 
 _CHUNK_ELEMENTS = 1 << 23  # of the longest vector, over the draws that run at once
-_MOST_DRAWS = 1 << 14
+_MOST_DRAWS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Generator:
             runner = Runner(self.source, self.data, seed=random, draws=stop - start)
             runner.machine.tolerates_failures = True
             for name, x in draws.items():
-                runner.set(name, x[start:stop].astype(np.float64))
+                runner.set(name, x[start:stop].astype(np.float64, order="F"))  # as a `Store` has draws
             try:
                 for block in self.blocks:
                     runner.run(block)

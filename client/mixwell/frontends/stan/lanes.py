@@ -116,7 +116,7 @@ class Frame:
 
     def flat(self, x: Any) -> Any:
         """A known array's entry in each valid lane."""
-        x = np.broadcast_to(x, self.shape)
+        x = x if np.shape(x) == self.shape and self.rank else np.broadcast_to(x, self.shape)
         return x.ravel() if self.valid is None else x[np.broadcast_to(self.valid, self.shape)]
 
     def uniform(self, x: Ints) -> int | None:

@@ -69,7 +69,7 @@ class Machine:
         self.source, self.graph, self.random = source, graph, random
         self.root = self.frame = Frame((draws,) if draws else ())
         self.guard: Guard | None = None
-        self.pool = Pool()
+        self.pool = Pool(has_draws=draws > 0)
         self.variables: dict[str, Variable] = {}  # of the current function
         self.counters: list[tuple[str, Frame, Ints]] = []  # of the loops that are running, for messages
         self.addends: list[Addend] = []

@@ -7,7 +7,7 @@ value. A read then finds the simplest slices, gathers and joins that give those 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,8 @@ class Guard(NamedTuple):
 class Pool:
     """Numbers the elements of all graph values that were assigned."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_draws: bool) -> None:
+        self.has_draws = has_draws  # whether the lanes are draws
         self._values: list[Value] = []
         self._scans: list[Scan | None] = []  # in which each was made
         self._starts = np.zeros(64, np.int64)  # of each one's ids, and then of the next
@@ -235,7 +236,9 @@ class Store(Variable):
         table = self._rows()
         if not self._is_private:
             shape = self.frame.size, self.size
-            copies = (x if x is None else np.array(np.broadcast_to(x, shape), order="C") for x in table)
+            # A loop that runs one iteration after another reads and writes one place in all lanes.
+            order: Literal["C", "F"] = "F" if self._pool.has_draws else "C"
+            copies = (x if x is None else np.array(np.broadcast_to(x, shape), order=order) for x in table)
             table = self._table = Cells(*copies)  # type: ignore[arg-type]
         self._whole, self._is_private = None, True
         return table
@@ -261,7 +264,7 @@ class Store(Variable):
         lanes = (slice(None),) * self.frame.rank
         if self._whole is not None:
             return self._whole[lanes + key]
-        return self._rows().values.reshape(self.frame.shape + self.shape)[lanes + key].copy()
+        return self._rows().values.reshape(self.frame.shape + self.shape)[lanes + key].copy("K")
 
     def write_block(self, frame: Frame, key: Key, x: Any) -> None:
         """As `read_block`, from a frame with no mask and at most one lane for each of the variable's."""
@@ -270,4 +273,5 @@ class Store(Variable):
             table.reshape(frame.shape + self.shape)[(slice(None),) * frame.rank + key] = x
         else:
             rows = frame.filled(x).reshape(frame.size, *x.shape[frame.rank :])
-            table.reshape(len(table), *self.shape)[(frame.flat(frame.ids(self.frame)), *key)] = rows
+            block = table.reshape(len(table), *self.shape)[(slice(None), *key)]
+            block[frame.flat(frame.ids(self.frame))] = rows

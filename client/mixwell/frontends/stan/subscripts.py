@@ -106,10 +106,11 @@ def _block(variable: Variable, subscripts: Sequence[Subscript]) -> Key | None:
     """NumPy's key, if all lanes have the same indices or ranges, and these are in range."""
     key: list[int | slice] = []
     for subscript, size in zip(subscripts, variable.shape, strict=False):
-        if isinstance(subscript, Multiple) or not all(known(x) and x.size == 1 for x in subscript):
+        first, last = subscript[0], subscript[-1]  # of a range, the last is its length
+        if isinstance(subscript, Multiple) or not known(first, last) or first.size != 1 or last.size != 1:
             return None
-        start = subscript[0].item() - 1
-        stop = start + (subscript.length.item() if isinstance(subscript, Range) else 1)
+        start = first.item() - 1
+        stop = start + (last.item() if isinstance(subscript, Range) else 1)
         if not 0 <= start <= stop <= size:
             return None
         key.append(slice(start, stop) if isinstance(subscript, Range) else start)
