@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -52,6 +53,12 @@ _SAVED = (
     "precision", "path", "warmup_seconds", "sampling_seconds", "_values", "_stats", "_likelihoods",
     "_likelihood_shapes", "_summary", "_columns", "_on_server",
 )  # fmt: skip
+
+
+def import_summary() -> None:
+    """For a caller that would otherwise only wait for the server. pandas is slow to import."""
+    with contextlib.suppress(ImportError):  # `summary` raises it, and the draws do not need pandas
+        importlib.import_module("mixwell.summary")
 
 
 class Posterior(Handle, Draws):

@@ -17,7 +17,7 @@ from mixwell.export import Labels
 from mixwell.modeling.afterwards import NOTHING_AFTERWARDS, Afterwards
 from mixwell.modeling.fingerprint import code_fingerprint
 from mixwell.modeling.targets import Target, encode_target, encode_target_without_probe
-from mixwell.posterior import Posterior
+from mixwell.posterior import Posterior, import_summary
 from mixwell.progress import progress_bar, waiting
 from mixwell.v1 import chains_pb2 as pb
 from mixwell.v1 import graph_pb2
@@ -316,19 +316,19 @@ class ChainCalls(Calls):
                 if init is not None:
                     request.init.CopyFrom(send("init", init))
             with waiting("Compiling", progress):
-                if pending_probe is None:
-                    return self._transport.call(request).chains
-                return self._create_while_probing(request, functools.partial(pending_probe, send))
+                return self._compile(request, pending_probe and functools.partial(pending_probe, send))
 
-    def _create_while_probing(
-        self, request: pb.CreateChainsRequest, compute_probe: Callable[[], graph_pb2.Probe | None]
+    def _compile(
+        self, request: pb.CreateChainsRequest, compute_probe: Callable[[], graph_pb2.Probe | None] | None
     ) -> pb.Chains:
-        """The server compiles while the client computes the probe."""
-        transport, request.probe_follows = self._transport, True
+        """While the server compiles, the client computes any probe, and imports what a summary needs."""
+        transport, request.probe_follows = self._transport, compute_probe is not None
         with transport.calling(request, lambda reply: transport.release(reply.chains.resource.id)) as wait:
-            probe = compute_probe()
+            probe = compute_probe() if compute_probe else None
+            import_summary()
             created = wait().chains
-            transport.call(pb.VerifyChainsRequest(id=created.resource.id, probe=probe))
+            if compute_probe:
+                transport.call(pb.VerifyChainsRequest(id=created.resource.id, probe=probe))
         return created
 
     def chains(self, id: str) -> Chains:

@@ -106,8 +106,10 @@ def _block(variable: Variable, subscripts: Sequence[Subscript]) -> Key | None:
     """NumPy's key, if all lanes have the same indices or ranges, and these are in range."""
     key: list[int | slice] = []
     for subscript, size in zip(subscripts, variable.shape, strict=False):
+        if isinstance(subscript, Multiple):
+            return None
         first, last = subscript[0], subscript[-1]  # of a range, the last is its length
-        if isinstance(subscript, Multiple) or not known(first, last) or first.size != 1 or last.size != 1:
+        if not known(first, last) or first.size != 1 or last.size != 1:
             return None
         start = first.item() - 1
         stop = start + (last.item() if isinstance(subscript, Range) else 1)

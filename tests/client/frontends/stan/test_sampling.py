@@ -46,6 +46,19 @@ def assert_posterior(post, y):
     assert row["sd"] == pytest.approx(exact(y).std(), rel=0.1)
 
 
+def test_slow_imports_wait_for_their_use_or_for_the_compiler(server):
+    code = f"""
+import sys
+import mixwell as mx
+target = mx.from_stan({PROGRAM!r}, {{"N": 5, "y": {Y.tolist()}}})
+assert "scipy.special" not in sys.modules and "pandas" not in sys.modules
+with mx.connect({server.address!r}) as mw:
+    mw.create_chains(target)
+assert "pandas" in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_result_has_every_block_and_log_lik_feeds_loo(mw):
     target = mx.from_stan(PROGRAM, DATA)
     post = mw.sample(target, seed=1)

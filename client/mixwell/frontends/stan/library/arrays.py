@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy  # it imports each of its parts at first use, and they are slow to import
 
 from mixwell.frontends.stan.library.signatures import Call
 from mixwell.modeling import indexing, reductions, tensors
@@ -58,7 +58,7 @@ def largest(x: Tensor) -> Tensor:
 def log_sum_exp(x: Tensor) -> Tensor:
     if not x.shape[-1]:
         return np.full(x.shape[:-1], -math.inf)
-    return special.logsumexp(x, -1) if known(x) else x.reduce("logsumexp", -1)
+    return scipy.special.logsumexp(x, -1) if known(x) else x.reduce("logsumexp", -1)
 
 
 def log_softmax(x: Tensor) -> Tensor:

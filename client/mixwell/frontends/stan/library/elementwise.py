@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.special
+import scipy
 
 from mixwell.frontends.stan.library import arrays, special
 from mixwell.frontends.stan.library.operators import broadcasting
@@ -156,9 +156,9 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "log_rising_factorial": lambda x, n: lgamma(x + n) - lgamma(x),
     "modified_bessel_first_kind": lambda v, x: _scaled_bessel(v, x) * exp(special.absolute(x)),
     "log_modified_bessel_first_kind": lambda v, x: log(_scaled_bessel(v, x)) + x,
-    "modified_bessel_second_kind": of_data("modified_bessel_second_kind", scipy.special.kv),
-    "bessel_first_kind": of_data("bessel_first_kind", scipy.special.jv),
-    "bessel_second_kind": of_data("bessel_second_kind", scipy.special.yv),
+    "modified_bessel_second_kind": of_data("modified_bessel_second_kind", special.from_scipy("kv")),
+    "bessel_first_kind": of_data("bessel_first_kind", special.from_scipy("jv")),
+    "bessel_second_kind": of_data("bessel_second_kind", special.from_scipy("yv")),
 }
 
 
@@ -206,11 +206,11 @@ define("min", "int, int -> int; real, real -> real", special.minimum)
 define("max", "int, int -> int; real, real -> real", special.maximum)
 define("lmgamma", lambda x: _elementwise_type(2)(x) if x[:1] == [INT] else None, special.lmgamma, sizes=(0,))
 define("inc_beta", "real, real, real -> real", special.betainc)
-define("inv_inc_beta", "real, real, real -> real", of_data("inv_inc_beta", scipy.special.betaincinv))
+define("inv_inc_beta", "real, real, real -> real", of_data("inv_inc_beta", special.from_scipy("betaincinv")))
 define(
     "hypergeometric_2F1",
     "real, real, real, real -> real",
-    of_data("hypergeometric_2F1", scipy.special.hyp2f1),
+    of_data("hypergeometric_2F1", special.from_scipy("hyp2f1")),
 )
 
 

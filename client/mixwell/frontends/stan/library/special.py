@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from mixwell.frontends.stan.library.arrays import expanded, total
 from mixwell.modeling.elementwise import elementwise
@@ -16,6 +16,12 @@ from mixwell.modeling.tensors import Tensor, inputs_of, known, where
 LOG_TWO, LOG_ROOT_TWO_PI = math.log(2), 0.5 * math.log(2 * math.pi)
 TRUE = np.True_
 
+
+def from_scipy(name: str) -> Callable[..., Any]:
+    """A function of `scipy.special`, which is slow to import and which many programs never need."""
+    return lambda *operands: getattr(scipy.special, name)(*operands)
+
+
 # NumPy's or SciPy's form of each function that the graph has, by the name that `elementwise` knows.
 _KNOWN: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "log", "log1p", "expm1", "sqrt", "cbrt", "abs", "hypot")},
@@ -23,13 +29,13 @@ _KNOWN: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "exp2", "log2", "log10", "fmod")},
     **{name: getattr(np, name) for name in ("maximum", "minimum", "isnan", "isinf")},
     **{"a" + name: getattr(np, "arc" + name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "log_ndtr", "ndtri", "digamma")},
-    **{name: getattr(special, name) for name in ("gammainc", "gammaincc", "betainc", "xlogy", "xlog1py")},
-    **{name: getattr(special, name) for name in ("gamma", "logit", "i0e", "i1e")},
+    **{name: from_scipy(name) for name in ("erf", "erfc", "erfinv", "log_ndtr", "ndtri", "digamma")},
+    **{name: from_scipy(name) for name in ("gammainc", "gammaincc", "betainc", "xlogy", "xlog1py")},
+    **{name: from_scipy(name) for name in ("gamma", "logit", "i0e", "i1e")},
     "atan2": np.arctan2,
     "pow": np.float_power,
-    "lgamma": special.gammaln,
-    "sigmoid": special.expit,
+    "lgamma": from_scipy("gammaln"),
+    "sigmoid": from_scipy("expit"),
     "softplus": lambda x: np.logaddexp(x, 0),
     "log1mexp": lambda x: np.where(x < -LOG_TWO, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     "round_half_away": lambda x: np.trunc(x) + np.sign(x) * (np.abs(x - np.trunc(x)) >= 0.5),
@@ -87,12 +93,12 @@ def log_diff_exp(x: Tensor, y: Tensor) -> Tensor:
 
 
 def lbeta(a: Tensor, b: Tensor) -> Tensor:
-    return special.betaln(a, b) if known(a, b) else lgamma(a) + lgamma(b) - lgamma(a + b)
+    return scipy.special.betaln(a, b) if known(a, b) else lgamma(a) + lgamma(b) - lgamma(a + b)
 
 
 def lchoose(n: Tensor, k: Tensor) -> Tensor:
     if known(n, k):
-        return -np.log1p(n) - special.betaln(n - k + 1, k + 1)
+        return -np.log1p(n) - scipy.special.betaln(n - k + 1, k + 1)
     return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)
 
 
@@ -103,7 +109,7 @@ def lmgamma(order: int, x: Tensor) -> Tensor:
 def owens_t(h: Tensor, a: Tensor) -> Tensor:
     """In a graph, by quadrature for |a| <= 1, and by Owen's reflection beyond."""
     if known(h, a):
-        return special.owens_t(h, a)
+        return scipy.special.owens_t(h, a)
     sign = where(a < 0, -1.0, 1.0)
     a, h = a * sign, absolute(h)
     steep = a > 1
