@@ -1,6 +1,8 @@
 """The call that samples many targets as one job."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mixwell.calls.chains import Names
@@ -20,6 +22,8 @@ from mixwell.wire.transport import Sender
 
 if TYPE_CHECKING:
     import pandas
+
+_DEFERRED_THRESHOLD = 200  # collections of the middle generation before a full one; Python's own is 10
 
 
 class SampleJob(Job):
@@ -75,7 +79,7 @@ class SampleBatchCalls(Calls):
             seed=as_seed(seed),
             precision=as_text("precision", precision),
         )
-        with self._transport.sending() as send:
+        with _without_full_collections(), self._transport.sending() as send:
             with waiting("Tracing"):
                 groups, errors = group_targets(targets)
                 request.groups.extend(_encode_groups(groups, errors, send))
@@ -96,12 +100,26 @@ class SampleBatchCalls(Calls):
         return submitted
 
 
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """The objects made for many targets would start one, which takes 0.1 s or more once a modelling library
+    is loaded. It can run later, while the server works."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _DEFERRED_THRESHOLD))
+    try:
+        yield
+    finally:
+        if old < _DEFERRED_THRESHOLD:  # else it is the user's, or another thread will put it back
+            gc.set_threshold(young, middle, old)
+
+
 def _encode_groups(
     groups: list[TargetGroup], errors: dict[int, MixwellError], send: Sender
 ) -> list[pb.TargetGroup]:
     """The entries of a group that cannot be sent, or whose probe's group cannot, join `errors`."""
     messages: dict[int, Any] = {}
-    for number, group in enumerate(groups):
+    # The small ones first, since what does not fit in the request needs a call for each array.
+    for number, group in sorted(enumerate(groups), key=lambda x: sum(y.nbytes for y in x[1].data.values())):
         try:
             messages[number] = _encode_group(group, send)
         except InvalidArgumentError as error:

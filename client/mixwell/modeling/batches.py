@@ -254,7 +254,7 @@ def _build_group(members: _Members, probed_in: int | None) -> TargetGroup:
     rows = np.array([entry.rows for entry in entries])
     data = {name: np.ascontiguousarray(compute(rows)) for name, compute in padded.computed.items()}
     for name, axis in padded.inputs.items():
-        data[name] = stack_padded([entry.inputs[name] for entry in entries], axis, rows, capacity)
+        data[name] = stack_padded([entry.inputs[name] for entry in entries], axis, capacity)
     padded.fill({name: np.asarray(arrays[0]) for name, arrays in data.items()})
     return TargetGroup(
         [entry.place for entry in entries],

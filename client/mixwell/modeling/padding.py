@@ -29,7 +29,6 @@ _ROW_WISE = frozenset(
     eigenvalues eigenvectors matrix_exp discrete_lyapunov""".split()
 )
 _NEUTRAL = {"sum": 0.0, "reduce_max": -math.inf, "logsumexp": -math.inf}
-_ONE_FOR_EACH_ROW = Length(1, 0)
 
 
 class PaddedGraph:
@@ -295,9 +294,13 @@ def _length(node: TemplateNode) -> Length:
     return node.shape[node.row_axis]
 
 
-def stack_padded(arrays: list[NDArray[Any]], axis: int | None, rows: Rows, capacity: int) -> NDArray[Any]:
-    """The arrays of all data sets along a new first axis, each with its last row repeated."""
+def stack_padded(arrays: list[NDArray[Any]], axis: int | None, capacity: int) -> NDArray[Any]:
+    """The data sets' arrays, of one dtype, along a new first axis, each with its last row repeated."""
     if axis is None:
         return np.stack(arrays)
-    places = (np.cumsum(rows) - rows)[:, None] + true_places(_ONE_FOR_EACH_ROW, rows, capacity)
-    return np.ascontiguousarray(np.moveaxis(np.concatenate(arrays, axis).take(places, axis), axis, 0))
+    shape = arrays[0].shape
+    stacked = np.empty((len(arrays), *shape[:axis], capacity, *shape[axis + 1 :]), arrays[0].dtype)
+    for padded, array in zip(stacked.swapaxes(1, axis + 1), arrays, strict=True):
+        own = array.swapaxes(0, axis)
+        padded[: len(own)], padded[len(own) :] = own, own[-1]
+    return stacked
