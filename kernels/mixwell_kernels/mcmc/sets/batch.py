@@ -21,6 +21,7 @@ from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.drivers.fused import FusedDriver
 from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.sets.entries import DataSet, Group
+from mixwell_kernels.mcmc.sets.host_turns import HostTurns
 from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_kernels.mcmc.sets.sampling import cohort_room, sample_alone, sample_together
 from mixwell_kernels.mcmc.sets.template import MAX_CHAINS, Template
@@ -29,6 +30,7 @@ from mixwell_kernels.runtime import Backend, host_memory
 Result = Fit | InputError
 
 _THREADS = {True: 8, False: 2}  # one's arithmetic on the host overlaps the others' launches
+_THREADS_ON_HOST = {True: 1, False: 2}  # on the CPU that arithmetic is long enough to share between cores
 _KEPT_TEMPLATES = 32
 _templates: OrderedDict[Hashable, Template | None] = OrderedDict()  # for the next turns of a job
 _lock = threading.Lock()
@@ -67,10 +69,11 @@ def sample_batch(
             room = cohort_room(template, plan)
             cohorts += [(template, own[first : first + room]) for first in range(0, len(own), room)]
 
+    turns = HostTurns(_THREADS_ON_HOST[backend.gpu])
+
     def run(template: Template, own: list[int], check: CheckCancelled) -> None:
-        results.update(
-            zip(own, sample_together(template, [sets[at] for at in own], plan, check), strict=True)
-        )
+        fits = sample_together(template, [sets[at] for at in own], plan, turns, check)
+        results.update(zip(own, fits, strict=True))
 
     _side_by_side([functools.partial(run, *cohort) for cohort in cohorts], backend, check_cancelled)
     return [

@@ -16,6 +16,7 @@ from mixwell_kernels.mcmc.drivers.base import Run
 from mixwell_kernels.mcmc.drivers.fused import FusedDriver
 from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.mcmc.sampler import Sampler
+from mixwell_kernels.mcmc.sets.host_turns import HostTurns
 from mixwell_kernels.mcmc.sets.plan import Plan
 from mixwell_kernels.mcmc.sets.template import Template
 from mixwell_kernels.mcmc.state import ChainState
@@ -28,7 +29,7 @@ _PRECISION_POINTS = 32
 
 class Cohort:
     """Tensors are float64, with a leading axis of `room` data sets. Those past the first `sets` are copies,
-    which no launch moves."""
+    which no launch moves. A thread that moves the chains must have taken one of `turns`."""
 
     def __init__(
         self,
@@ -38,11 +39,13 @@ class Cohort:
         seeds: Sequence[int],
         room: int,
         dtype: torch.dtype,
+        turns: HostTurns,
         check_cancelled: CheckCancelled,
     ) -> None:
         backend, dim = template.backend, template.target.dim
         self.template, self.plan, self.dtype, self.sets = template, plan, dtype, len(seeds)
-        self.check_cancelled, self._copies = check_cancelled, torch.arange(room) % self.sets
+        self.check_cancelled, self._turns = check_cancelled, turns
+        self._copies = (torch.arange(room) % self.sets).to(backend.device)
         self._exact = self._density = SetDensity(template.inner, backend, template.team, torch.float64, data)
         self._exact.prepare(self._exact.evaluate_kernel)
         if dtype != torch.float64:
@@ -52,9 +55,8 @@ class Cohort:
         self._density.prepare(self._driver.kernel(plan.sampler))
         self._density.share_tables(self._exact)
         self._interpreter = Interpreter(
-            backend.device, {x: y[self._copies].to(backend.device) for x, y in data.items()}
+            backend.device, {x: y.to(backend.device)[self._copies] for x, y in data.items()}
         )
-        self._copies = self._copies.to(backend.device)
         self._seeds = torch.tensor(seeds, device=backend.device)
         self.positions = torch.zeros(room, plan.chains, dim, dtype=torch.float64, device=backend.device)
         self.step_sizes = torch.full_like(self.positions[..., 0], plan.sampler.step_size)
@@ -130,12 +132,11 @@ class Cohort:
         )
         self._density.tune(self.tuned)
         self._density.take_failed_solves()
-        traces = []
-        for trace in self._driver.traces(
-            self._density, Run(state, accepted, sampler, iterations, 1, tuners, None, self._seeds)
-        ):
-            traces.append(trace)
-            self.check_cancelled()
+        run, traces = Run(state, accepted, sampler, iterations, 1, tuners, None, self._seeds), []
+        with self._turns.given_up():
+            for trace in self._driver.traces(self._density, run):
+                traces.append(trace)
+                self.check_cancelled()
         self.positions, self.iteration = self.padded(positions), state.iteration
         self.failed_solves = self._density.take_failed_solves().expand(self.sets).tolist()
         return join_traces(traces)

@@ -3,20 +3,33 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mixwell_kernels.density.probe import Probe
 from mixwell_kernels.density.spec import TargetSpec
 
 
-def _digest(text: str, tensors: Iterable[torch.Tensor]) -> bytes:
+def _digest(text: str, arrays: Iterable[NDArray[Any]]) -> bytes:
     digest = hashlib.blake2b(text.encode(), digest_size=16)
-    for tensor in tensors:
-        digest.update(tensor.double().numpy().tobytes())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array, np.float64).ravel().data)
     return digest.digest()
+
+
+def _seed(batch_seed: int, data: Iterable[NDArray[Any]]) -> int:
+    return int.from_bytes(_digest(str(batch_seed), data)[:8], "little") >> 1
+
+
+def seeds_of(stacked: Sequence[torch.Tensor], batch_seed: int) -> list[int]:
+    """`DataSet.seed` of many sets, from their data along a leading axis. It gives up the GIL far less."""
+    rows = torch.cat([x.reshape(len(x), x[0].numel()) for x in stacked], 1).numpy()
+    return [_seed(batch_seed, [row]) for row in rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +49,7 @@ class Group:
     @functools.cached_property
     def digest(self) -> bytes:
         """Of what its compiled form depends on."""
-        shared = [x for name, x in self.spec.tensors.items() if name not in self.per_set]
+        shared = [x.numpy() for name, x in self.spec.tensors.items() if name not in self.per_set]
         fields = {name: x for name, x in self.spec.fields.items() if name != "start"}
         return _digest(json.dumps([self.spec.kind, fields, self.per_set]), shared)
 
@@ -57,8 +70,7 @@ class DataSet:
 
     def seed(self, batch_seed: int) -> int:
         """It follows from the data, and not from their place. With one seed, all sets would err alike."""
-        digest = _digest(str(batch_seed), (self.data or self.group.spec.tensors).values())
-        return int.from_bytes(digest[:8], "little") >> 1
+        return _seed(batch_seed, (x.numpy() for x in (self.data or self.group.spec.tensors).values()))
 
     def shape_of(self, name: str, padded: tuple[int, ...]) -> list[int]:
         shape = list(padded)

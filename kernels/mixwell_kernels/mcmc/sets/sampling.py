@@ -9,8 +9,9 @@ from mixwell_kernels.errors import CheckCancelled, InputError
 from mixwell_kernels.mcmc import advice
 from mixwell_kernels.mcmc.kinds import chains_class
 from mixwell_kernels.mcmc.sets.cohort import Cohort
-from mixwell_kernels.mcmc.sets.entries import DataSet
+from mixwell_kernels.mcmc.sets.entries import DataSet, seeds_of
 from mixwell_kernels.mcmc.sets.fits import Sampled, fits_of
+from mixwell_kernels.mcmc.sets.host_turns import HostTurns
 from mixwell_kernels.mcmc.sets.other_modes import search_for_modes
 from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_kernels.mcmc.sets.template import Template
@@ -33,7 +34,7 @@ def cohort_room(template: Template, plan: Plan) -> int:
 
 
 def sample_together(
-    template: Template, sets: Sequence[DataSet], plan: Plan, check_cancelled: CheckCancelled
+    template: Template, sets: Sequence[DataSet], plan: Plan, turns: HostTurns, check_cancelled: CheckCancelled
 ) -> list[Fit | InputError]:
     """At most `cohort_room` of them. One that float32 misjudges is sampled again in float64. One with no easy
     start is left to the wider search of its own chains, which also explains a refusal."""
@@ -42,20 +43,21 @@ def sample_together(
         for name, node in template.nodes.items()
     }
     pending, results = template.has_right_indices(data).nonzero()[:, 0].tolist(), {}
+    room, zero = cohort_room(template, plan), torch.zeros(template.target.dim)
     for dtype in dict.fromkeys([likely_dtype(plan.precision, template.backend), torch.float64]):
         while pending:
-            members, own = (
-                [sets[at] for at in pending],
-                {node: values[pending] for node, values in data.items()},
-            )
-            seeds = [each.seed(plan.seed) for each in members]
-            cohort = Cohort(template, plan, own, seeds, cohort_room(template, plan), dtype, check_cancelled)
-            origins = [torch.zeros(template.target.dim) if x.start is None else x.start for x in members]
-            if (started := cohort.start(torch.stack([origin.double() for origin in origins]))).all():
-                fits = _sample(cohort, members, seeds)
-                results.update({at: fit for at, fit in zip(pending, fits, strict=True) if fit})
-                pending = [at for at in pending if at not in results]
-                break
+            members = [sets[at] for at in pending]
+            own = data if len(members) == len(sets) else {node: x[pending] for node, x in data.items()}
+            # Hashing the data and laying out their tables are long steps, which need no turn.
+            seeds = seeds_of(list(own.values()), plan.seed)
+            cohort = Cohort(template, plan, own, seeds, room, dtype, turns, check_cancelled)
+            origins = torch.stack([zero if each.start is None else each.start for each in members])
+            with turns.taken():
+                if (started := cohort.start(origins)).all():
+                    fits = _sample(cohort, members, seeds)
+                    results.update({at: fit for at, fit in zip(pending, fits, strict=True) if fit})
+                    pending = [at for at in pending if at not in results]
+                    break
             pending = [at for at, is_started in zip(pending, started.tolist(), strict=True) if is_started]
     return [
         results.get(at) or sample_alone(each, plan, template.backend, check_cancelled)

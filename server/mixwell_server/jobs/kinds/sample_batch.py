@@ -135,6 +135,9 @@ class SampleBatch(Work[DataSet, Fit], kind="sample_batch"):
                 f"sampling would take {needed / 2**30:,.2f} GiB, and {free / 2**30:,.2f} GiB is free"
             )
 
+    def result_bytes(self, result: Fit) -> int:
+        return sum(x.nbytes for x in (result.summary, *result.values.values(), *result.statistics.values()))
+
     def from_worker(self, result: Fit, path_suffix: str, device: str) -> Fit:
         return dataclasses.replace(result, path=result.path + path_suffix, device=device)
 
