@@ -6,27 +6,23 @@ import logging
 import signal
 import socket
 import sys
-import threading
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import grpc
-import torch
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import REGISTRY, start_http_server
 
 from mixwell.errors import InvalidArgumentError, PreconditionError
 from mixwell.version import __version__
-from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metric
-from mixwell_kernels.mcmc.diagnostics import summarize
-from mixwell_kernels.mcmc.metric import Metric
 from mixwell_kernels.runtime import backend_for, select_device
 from mixwell_kernels.vi.evaluator import keep_numpy_to_one_thread
 from mixwell_server.access.policy import Access
 from mixwell_server.base.faults import EXIT_STATUS
 from mixwell_server.base.limits import MAX_MESSAGE_BYTES
 from mixwell_server.base.metrics import RuntimeCollector
+from mixwell_server.base.preload import start_preloading
 from mixwell_server.base.quotas import Quotas
 from mixwell_server.base.settings import Settings, split_address
 from mixwell_server.calls.core import Core
@@ -57,9 +53,7 @@ async def serve(settings: Settings) -> int:
     cluster = join(settings)
     REGISTRY.register(RuntimeCollector(backend.device))
     if backend.device.type == "cuda":
-        # torch loads its linear algebra at the first use, and fails if two threads are both the first.
-        torch.linalg.cholesky_ex(torch.ones(1, 1, device=backend.device))
-        threading.Thread(target=_preload, args=(backend.device,), name="mixwell-preload", daemon=True).start()
+        start_preloading(backend.device)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in signal.SIGTERM, signal.SIGINT:
         loop.add_signal_handler(number, stop.set)
@@ -153,11 +147,3 @@ def _is_live_socket(address: str) -> bool:
         return False
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(address.removeprefix("unix:").removeprefix("//")) == 0
-
-
-def _preload(device: torch.device) -> None:
-    """Load torch's CUDA libraries while the server is idle, so that the first call does not wait for them."""
-    draws = torch.randn(64, 500, 4, device=device)
-    scatter = Scatter.of(draws.double(), -draws.double())
-    pooled_metric(scatter, Metric.diagonal(scatter.own_scales()), direction_cost=0.0)
-    summarize(draws)

@@ -9,7 +9,7 @@ from mixwell_kernels.runtime import cache
 from mixwell_kernels.runtime.child import run_compiler
 from mixwell_kernels.runtime.program import SOURCE_ROOT, Program
 
-_FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--generate-line-info", "--minimal")
+_FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--minimal")
 
 
 @functools.cache

@@ -31,6 +31,9 @@ from mixwell_kernels.runtime.loaded import LoadedWriter
 
 _MAX_FIXED_IN_SCAN = 4096  # in a scan's step, a size up to this is of its state and not of the data
 _GPU_TILE_INSTRUCTIONS = 200
+# Among many loops, one in which each member has few turns gets no tiles: they cost more to compile than they
+# save. A short program always gets them, so that its code does not depend on the number of rows.
+_MANY_LOOPS, _FEW_TURNS = 8, 8
 _SHORTEST_ROW = 8
 _MAX_COPIES = 8  # of one function
 _COSTLY = 60  # instructions
@@ -113,6 +116,8 @@ class _Writer:
 
     def write(self, lowered: Lowered, statements: list[Statement], scratch_limit: int | None) -> Source:
         last, self._function_counts = set(self._doubles.last), long_code.function_counts(statements)
+        loops = sum(isinstance(x, Loop) and not self._is_fixed(x.variable.extent) for x in statements)
+        self._fewest_tiled_turns = _FEW_TURNS if loops >= _MANY_LOOPS else 0
         self._memory.add(lowered.position, fixed=True)
         self._line(f"position.store({self._memory.pointer(lowered.position)});")
         self._line("Team::sync();")
@@ -386,7 +391,7 @@ class _Writer:
             count = end if fixed and extent <= CPU_TILE else f"mw::min({CPU_TILE}, {end} - first)"
             self._tiles(loop, f"int first = 0; first < {end}; first += {CPU_TILE}", CPU_TILE, count)
         else:
-            tiled = tile > 1 and not (fixed and extent < tile * team)
+            tiled = tile > 1 and extent >= (tile if fixed else self._fewest_tiled_turns) * team
             rolled = (
                 not fixed
                 or extent > 2 * tile * team
