@@ -1,7 +1,8 @@
 """Gaussian mixtures: fitting them, and using a fit."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from mixwell.calls.seeded import SeededArray
 from mixwell.errors import InvalidArgumentError, emit
 from mixwell.modeling.targets import Mixture, Target, encode_target
 from mixwell.v1 import gmm_pb2 as pb
-from mixwell.v1 import resources_pb2, target_pb2
+from mixwell.v1 import jobs_pb2, resources_pb2, target_pb2
 from mixwell.wire import codec
 from mixwell.wire.arguments import UINT32, Seed, as_array, as_count, as_number, as_seed, as_text, optional
 from mixwell.wire.handles import Calls, no_server
@@ -33,6 +34,10 @@ class GMM(Target):
     `counts`: the rows that each component holds.
     """
 
+    _shared_settings: pb.GmmSettings  # these three belong to a fit that came in columns
+    _rows_seen: float
+    _floors: NDArray[np.float64]
+
     def __init__(self, transport: Transport, message: pb.Gmm) -> None:
         self._transport = transport
         self._read(message)
@@ -44,6 +49,41 @@ class GMM(Target):
         parameters = target_pb2.MixtureTarget(covariance_type=mixture.covariance_type, **tensors)
         return cls(transport, pb.Gmm(parameters=parameters, settings=pb.GmmSettings(**settings)))
 
+    @classmethod
+    def _from_columns(cls, transport: Transport, columns: jobs_pb2.GmmColumns) -> Iterator[Self]:
+        """Fits of a batch. Each makes its `_settings` and `_report` only when they are needed."""
+        execution, kind = columns.execution, columns.parameters.covariance_type
+        shared = {"_transport": transport, "_id": "", "covariance_type": kind, "seed": columns.seed}
+        shared |= {"device": execution.device, "precision": execution.precision, "path": execution.path}
+        shared |= {"lower_bound": None, "counts": None, "_shared_settings": _copy(columns.settings)}
+        own: dict[str, Any] = {name: transport.array(getattr(columns.parameters, name)) for name in _ARRAYS}
+        own |= {name: getattr(columns, name) for name in ("log_likelihood", "bic", "converged", "iterations")}
+        own |= {"n_init": columns.starts, "_rows_seen": columns.rows_seen}
+        own["_floors"] = transport.array(columns.floors)
+        for values in zip(*own.values(), strict=True):
+            gmm = cls.__new__(cls)
+            vars(gmm).update(shared, warnings=[])
+            vars(gmm).update(zip(own, values, strict=True))
+            yield gmm
+
+    @functools.cached_property
+    def _settings(self) -> pb.GmmSettings:
+        settings = _copy(self._shared_settings)
+        settings.rows_seen, settings.floors[:] = self._rows_seen, self._floors.tolist()
+        return settings
+
+    @functools.cached_property
+    def _report(self) -> pb.GmmReport | None:
+        figures: Any = {"log_likelihood": self.log_likelihood, "bic": self.bic, "converged": self.converged}
+        candidate = {"n_components": self.n_components, "covariance_type": self.covariance_type, **figures}
+        return pb.GmmReport(
+            **figures, iterations=self.iterations, starts=self.n_init, seed=self.seed, candidates=[candidate]
+        )
+
+    @property
+    def _candidates(self) -> Sequence[pb.GmmCandidate]:
+        return self._report.candidates if self._report else ()
+
     def _read(self, message: pb.Gmm) -> None:
         self._read_report(message)
         self.weights = self._transport.array(message.parameters.weights)
@@ -52,7 +92,7 @@ class GMM(Target):
 
     def _read_report(self, message: pb.Gmm) -> None:
         parameters, report, fitted = message.parameters, message.report, message.HasField("report")
-        self._id, self._settings, self._candidates = message.resource.id, message.settings, report.candidates
+        self._id, self._settings = message.resource.id, message.settings
         self._report = report if fitted else None
         self.covariance_type = parameters.covariance_type
         self.log_likelihood = report.log_likelihood if fitted else None
@@ -260,10 +300,15 @@ class GmmCalls(Calls):
         return GMM(self._transport, self._transport.call(pb.GetGmmRequest(id=as_text("id", id))).gmm)
 
 
+def _copy(settings: pb.GmmSettings) -> pb.GmmSettings:
+    """It does not keep alive the message that `settings` is part of."""
+    return pb.GmmSettings.FromString(settings.SerializeToString())
+
+
 def column_names(X: Any) -> list[str]:
     """A data frame's column names, if they are all text."""
     names = list(getattr(X, "columns", ()))
-    return names if all(isinstance(name, str) for name in names) else []
+    return names if names and all(isinstance(name, str) for name in names) else []
 
 
 def check_init_columns(init: Any, names: list[str]) -> None:

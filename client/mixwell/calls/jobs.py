@@ -27,7 +27,7 @@ from mixwell.posterior import Posterior
 from mixwell.progress import progress_bar
 from mixwell.v1 import jobs_pb2 as pb
 from mixwell.v1 import tensor_pb2
-from mixwell.wire.arguments import as_array, as_number, as_text, optional
+from mixwell.wire.arguments import as_array, as_number, as_text
 from mixwell.wire.handles import Calls, Handle
 from mixwell.wire.transport import Sender, Transport, Uploaded
 
@@ -113,9 +113,7 @@ class Job(Handle):
         """Wait for the job. Returns, in input order, each entry's `GMM` or `Posterior`, or its own error."""
         status, results = self._wait(timeout, progress), list[Result]()
         while len(results) < status.total:
-            page = self._transport.call(pb.ListJobResultsRequest(id=self.id, first=len(results)))
-            for entry in page.results:
-                results.append(self._read(entry, len(results)))
+            results += self._page(len(results))
         for fit, names in zip(results, self._columns, strict=False):
             if isinstance(fit, GMM):
                 fit._settings.column_names[:] = names
@@ -123,6 +121,14 @@ class Job(Handle):
         if warned:
             emit([_warned(len(warned), status.total, warned[0][0], warned[0][1].warnings[0])])
         return results
+
+    def _page(self, first: int) -> list[Result]:
+        page = self._transport.call(pb.ListJobResultsRequest(id=self.id, first=first, columns=True))
+        fits: dict[int, GMM] = {}
+        for columns in page.gmm_columns:
+            fits.update(zip(columns.entries, GMM._from_columns(self._transport, columns), strict=True))
+        others, places = iter(page.results), range(first, first + len(fits) + len(page.results))
+        return [fits[place] if place in fits else self._read(next(others), place) for place in places]
 
     def _read(self, entry: pb.JobResult, place: int) -> Result:
         transport, target = self._transport, self._targets[place] if self._targets else None
@@ -213,9 +219,10 @@ class JobCalls(Calls):
         )
         with self._transport.sending() as send:
             options = spec.encode(send, names[0] if shared else [])
-            packer = _Packer(send)
-            entries = [packer.entry(X, weight, init) for X, weight in zip(datasets, weights, strict=True)]
-            request = pb.SubmitGmmBatchRequest(tables=packer.finish(), entries=entries, options=options)
+            packer, request = _Packer(send), pb.SubmitGmmBatchRequest(options=options)
+            for X, weight in zip(datasets, weights, strict=True):
+                packer.pack(request.entries.add(), X, weight, init)
+            request.tables.extend(packer.finish())
             return Job(self._transport, self._transport.call(request).job, () if shared else names)
 
     def job(self, id: str) -> Job:
@@ -258,45 +265,47 @@ class _Packer:
         self._send = send
         self._tables: list[tensor_pb2.Tensor] = []
         self._open: dict[tuple[Any, ...], _OpenTable] = {}
-        self._uploads: dict[str, pb.TableSlice] = {}  # a server stores a copy of each table of a job
+        self._uploads: dict[str, int] = {}  # a server stores a copy of each table of a job
 
-    def entry(self, X: Any, weights: Any, init: Target | None) -> pb.BatchEntry:
+    def pack(self, entry: pb.BatchEntry, X: Any, weights: Any, init: Target | None) -> None:
         try:
             if init is not None:
                 check_init_columns(init, column_names(X))
-            x = self._add("X", X)
-            return pb.BatchEntry(x=x, sample_weight=optional(self._add, "sample_weight", weights))
+            self._add(entry.x, "X", X)
+            if weights is not None:
+                self._add(entry.sample_weight, "sample_weight", weights)
         except InvalidArgumentError as error:
-            return pb.BatchEntry(refusal=str(error))
+            entry.CopyFrom(pb.BatchEntry(refusal=str(error)))
 
     def finish(self) -> list[tensor_pb2.Tensor]:
         for key in list(self._open):
             self._close(key)
         return self._tables
 
-    def _add(self, name: str, value: Any) -> pb.TableSlice:
+    def _add(self, place: pb.TableSlice, name: str, value: Any) -> None:
         if isinstance(value, Uploaded):
             if value.id not in self._uploads:
                 self._uploads[value.id] = self._whole(name, value)
-            return self._uploads[value.id]
+            place.table = self._uploads[value.id]
+            return
         array = as_array(name, value)
         if array.ndim not in (1, 2) or array.nbytes >= _TABLE_BYTES:
-            return self._whole(name, array)
+            place.table = self._whole(name, array)
+            return
         key = array.dtype, array.shape[1:]
         if key not in self._open:
             self._open[key] = _OpenTable(len(self._tables), [])
             self._tables.append(tensor_pb2.Tensor())
         table = self._open[key]
-        place = pb.TableSlice(table=table.index, first_row=table.rows, rows=len(array))
+        place.table, place.first_row, place.rows = table.index, table.rows, len(array)
         table.parts.append(array)
         table.rows, table.size = table.rows + len(array), table.size + array.nbytes
         if table.size >= _TABLE_BYTES:
             self._close(key)
-        return place
 
-    def _whole(self, name: str, value: Any) -> pb.TableSlice:
+    def _whole(self, name: str, value: Any) -> int:
         self._tables.append(self._send(name, value))
-        return pb.TableSlice(table=len(self._tables) - 1)
+        return len(self._tables) - 1
 
     def _close(self, key: tuple[Any, ...]) -> None:
         table = self._open.pop(key)

@@ -178,12 +178,14 @@ class CancelJobResponse(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
 
 class ListJobResultsRequest(_message.Message):
-    __slots__ = ("id", "first")
+    __slots__ = ("id", "first", "columns")
     ID_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     id: str
     first: int
-    def __init__(self, id: _Optional[str] = ..., first: _Optional[int] = ...) -> None: ...
+    columns: bool
+    def __init__(self, id: _Optional[str] = ..., first: _Optional[int] = ..., columns: bool = ...) -> None: ...
 
 class EntryError(_message.Message):
     __slots__ = ("code", "message")
@@ -213,11 +215,41 @@ class JobResult(_message.Message):
     posterior: BatchPosterior
     def __init__(self, gmm: _Optional[_Union[_gmm_pb2.Gmm, _Mapping]] = ..., error: _Optional[_Union[EntryError, _Mapping]] = ..., posterior: _Optional[_Union[BatchPosterior, _Mapping]] = ...) -> None: ...
 
+class GmmColumns(_message.Message):
+    __slots__ = ("entries", "parameters", "settings", "execution", "seed", "floors", "rows_seen", "log_likelihood", "bic", "converged", "iterations", "starts")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    FLOORS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    LOG_LIKELIHOOD_FIELD_NUMBER: _ClassVar[int]
+    BIC_FIELD_NUMBER: _ClassVar[int]
+    CONVERGED_FIELD_NUMBER: _ClassVar[int]
+    ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedScalarFieldContainer[int]
+    parameters: _target_pb2.MixtureTarget
+    settings: _gmm_pb2.GmmSettings
+    execution: _tensor_pb2.Execution
+    seed: int
+    floors: _tensor_pb2.Tensor
+    rows_seen: _containers.RepeatedScalarFieldContainer[float]
+    log_likelihood: _containers.RepeatedScalarFieldContainer[float]
+    bic: _containers.RepeatedScalarFieldContainer[float]
+    converged: _containers.RepeatedScalarFieldContainer[bool]
+    iterations: _containers.RepeatedScalarFieldContainer[int]
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, entries: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Union[_target_pb2.MixtureTarget, _Mapping]] = ..., settings: _Optional[_Union[_gmm_pb2.GmmSettings, _Mapping]] = ..., execution: _Optional[_Union[_tensor_pb2.Execution, _Mapping]] = ..., seed: _Optional[int] = ..., floors: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rows_seen: _Optional[_Iterable[float]] = ..., log_likelihood: _Optional[_Iterable[float]] = ..., bic: _Optional[_Iterable[float]] = ..., converged: _Optional[_Iterable[bool]] = ..., iterations: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class ListJobResultsResponse(_message.Message):
-    __slots__ = ("results",)
+    __slots__ = ("results", "gmm_columns")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    GMM_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[JobResult]
-    def __init__(self, results: _Optional[_Iterable[_Union[JobResult, _Mapping]]] = ...) -> None: ...
+    gmm_columns: _containers.RepeatedCompositeFieldContainer[GmmColumns]
+    def __init__(self, results: _Optional[_Iterable[_Union[JobResult, _Mapping]]] = ..., gmm_columns: _Optional[_Iterable[_Union[GmmColumns, _Mapping]]] = ...) -> None: ...
 
 class SummarizeJobRequest(_message.Message):
     __slots__ = ("id", "first")

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 from mixwell.errors import InvalidArgumentError, LimitError
 
 UINT32 = 2**32 - 1
+_FLOATS = np.dtype("<f4"), np.dtype("<f8")
 Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | np.random.SeedSequence | None"
 
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
     """A NumPy array, torch tensor, data frame or list as an array with a dtype that the wire has."""
+    if type(value) is np.ndarray and value.dtype in _FLOATS:  # a batch has thousands
+        return value
     torch = sys.modules.get("torch")
     try:
         if torch and isinstance(value, torch.Tensor):

@@ -1,7 +1,7 @@
 """Runs many EM fits of one shape side by side. The device decides when each one ends."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -73,6 +73,8 @@ class Engine:
 
     Float32 rows get float32 terms for as long as those are accurate. A fit for which they are not
     goes on in float64 once the others have ended, and `wide` records that.
+
+    `host_records`, if given, is refreshed whenever `progress` is, within the same wait for the device.
     """
 
     def __init__(
@@ -86,10 +88,11 @@ class Engine:
         iterations: NDArray[Any] | int = 0,
         log_likelihoods: NDArray[np.float64] | float = -np.inf,
         on_progress: Watch = unwatched,
+        host_records: Records | None = None,
     ) -> None:
         self.records, self.stack, self.rule, self.shape = records, stack, rule, records.shape
         self._sets, self._fits_per_set, self._on_progress = sets, fits_per_set, on_progress
-        self._backend = backend_for(stack.device)
+        self._backend, self._host_records = backend_for(stack.device), host_records
         self.progress = np.zeros((len(sets), len(Control)))  # the controls, as the host last saw them
         self.progress[:, Control.ITERATION] = iterations
         self.progress[:, Control.LOG_LIKELIHOOD] = log_likelihoods  # of the parameters before `records`
@@ -101,13 +104,20 @@ class Engine:
         }
         self._snapshots, self._previous = self._empty(len(sets), len(Control)), self._empty(len(sets))
         self.wide = np.full(len(sets), stack.values.dtype == torch.float64 or stack.most_missing > 0)
-        self._cpu_loop: CpuLoop | None = None
         self._load(self.precision)
 
     @classmethod
-    def single(cls, records: Records, rows: Rows, rule: Rule, on_progress: Watch = unwatched) -> Self:
+    def single(
+        cls,
+        records: Records,
+        rows: Rows,
+        rule: Rule,
+        on_progress: Watch = unwatched,
+        host_records: Records | None = None,
+    ) -> Self:
         """For one fit of one data set, on the device of `records`."""
-        return cls(records, Stack.of([rows], records.values.device), _ONLY_SET, rule, on_progress=on_progress)
+        stack = Stack.of([rows], records.values.device)
+        return cls(records, stack, _ONLY_SET, rule, on_progress=on_progress, host_records=host_records)
 
     @property
     def precision(self) -> torch.dtype:
@@ -128,7 +138,7 @@ class Engine:
             else:
                 for _ in range(burst):
                     self.accumulate()
-                    self.update(self.statistics)
+                    self.update()
             self.read_progress()
             active = np.flatnonzero(self.progress[:, Control.STATUS] <= Status.CLOSING)
             if len(active):
@@ -158,18 +168,33 @@ class Engine:
         arguments = self._update_arguments | {"statistics": self.statistics, "stretch": self.shape.components}
         updates = [kernel.bind(fits, *self._update_grid[1:], **arguments) for kernel in self._updates]
         one_each = np.arange(fits + 1)
-        stages = [Stage(launch, one_each) for launch in (self._bind_merge(sweep, size, add=False), *updates)]
+        merges = [] if self._partials is self.statistics else [self._bind_merge(sweep, size, add=False)]
+        stages = [Stage(launch, one_each) for launch in (*merges, *updates)]
         return CpuLoop(self._backend, [Stage(rows, sweep.chunks.firsts.numpy()), *stages])
 
     def accumulate(self) -> None:
         """Sum the statistics of all rows under the present parameters."""
+        if self._bound_sweeps:
+            for launch in self._bound_sweeps:
+                launch()
+            return
+        # Each launch is made as soon as it is bound, so the device works while the next one is.
+        launches = []
+        for launch in self._bind_sweeps():
+            launch()
+            if not self.stack.streamed:
+                launches.append(launch)
+        self._bound_sweeps = launches
+
+    def _bind_sweeps(self) -> Iterator[Launch]:
         add = False
         for segment, sweeps in self.sweeps:
             x, row_weights = self.stack.on_device(segment)
             for sweep in sweeps:
-                self.launch(sweep, x, row_weights=row_weights, partials=self._partials)
+                yield self._bind(sweep, x, row_weights=row_weights, partials=self._partials)
                 width = 32 if self._backend.gpu else ceil_div(_CPU_BLOCK_WORK * len(self._sets), sweep.blocks)
-                self._bind_merge(sweep, width, add)()
+                if self._partials is not self.statistics:
+                    yield self._bind_merge(sweep, width, add)
                 add = True
             if self.stack.streamed:
                 self._on_progress(0)
@@ -197,13 +222,19 @@ class Engine:
         grid = sweep.blocks, sweep.threads, sweep.shared
         return sweep.kernel.bind(*grid, x=x, chunks=sweep.chunks.table, **arguments)
 
-    def update(self, statistics: torch.Tensor | None) -> None:
-        """The M-step and the test of convergence. Without statistics, take the records as they stand."""
-        for kernel in self._updates:
-            kernel(*self._update_grid, statistics=statistics, **self._update_arguments)
+    def update(self) -> None:
+        """The M-step from `statistics`, and the test of convergence."""
+        self._bound_updates = self._bound_updates or [
+            kernel.bind(*self._update_grid, statistics=self.statistics, **self._update_arguments)
+            for kernel in self._updates
+        ]
+        for launch in self._bound_updates:
+            launch()
 
     def read_progress(self) -> None:
         """Wait for the device, and refresh `progress`."""
+        if self._host_records is not None:
+            self._host_records.values.copy_(self.records.values, non_blocking=True)
         before, self.progress = self.progress, self._controls.to("cpu", copy=True).numpy()
         steps = self.progress[:, Control.ITERATION] - before[:, Control.ITERATION]
         self._on_progress(int((steps * self.stack.lengths[self._sets]).sum()))
@@ -225,7 +256,7 @@ class Engine:
         """Lay out the work for one precision, and pack the parameters for the first sweep."""
         backend, shape, fits = self._backend, self.shape, len(self._sets)
         tiling = tiling_for(backend, shape, self.stack.values.dtype, real)
-        self._controls = torch.from_numpy(self.progress).to(backend.device, copy=True)
+        self._controls = torch.from_numpy(self.progress).to(backend.device, copy=True, non_blocking=True)
         self._panels = torch.zeros(fits, tiling.panels.panel_stride, dtype=real, device=backend.device)
         self._model_arguments: dict[str, Any] = {  # which sweeps and updates both take
             "records": self.records.values,
@@ -239,8 +270,9 @@ class Engine:
             (segment, plan_sweeps(shape, tiling, self.stack, self._sets, self._fits_per_set, segment))
             for segment in self.stack.segments()
         ]
-        blocks = max(sweep.blocks for _, sweeps in self.sweeps for sweep in sweeps)
-        self._partials = self._empty(blocks, shape.statistics)
+        blocks = [sweep.blocks for _, sweeps in self.sweeps for sweep in sweeps]
+        # Where each fit has one block in all, its sums are the statistics, and there is nothing to merge.
+        self._partials = self.statistics if blocks == [fits] else self._empty(max(blocks), shape.statistics)
 
         team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
         self._update_program = program = update_program(real, team, self.rule.priors is not None)
@@ -265,5 +297,8 @@ class Engine:
             "shared_work": shared_work,
             "stretch": ceil_div(fits * shape.components, teams),
         }
-        self._cpu_loop = None
-        self.update(None)
+        self._cpu_loop: CpuLoop | None = None
+        self._bound_sweeps: list[Launch] = []
+        self._bound_updates: list[Launch] = []
+        for kernel in self._updates:  # without statistics, they take the records as they stand
+            kernel(*self._update_grid, statistics=None, **self._update_arguments)

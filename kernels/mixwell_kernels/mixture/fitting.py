@@ -51,14 +51,20 @@ def fit_batch(
     """Each data set's fit, or its error. A fit has the same bits in any batch, and alone."""
     results: dict[int, Fit | InputError] = {}
     alike: dict[tuple[int, torch.dtype, bool, tuple[Shape, ...]], list[int]] = {}
+    known: dict[
+        tuple[torch.Size, torch.dtype, bool], list[int]
+    ] = {}  # the same lists, by all that chose them
     shapes_of = functools.cache(options.shapes)
     for index, rows in enumerate(sets):
+        size, dtype, incomplete = key = rows.values.shape, rows.values.dtype, rows.most_missing > 0
         try:
-            shapes = _possible(shapes_of(rows.dim), rows, options)
+            if key not in known:
+                shapes = _possible(shapes_of(size[1]), rows, options)
+                known[key] = alike.setdefault((size[1], dtype, incomplete, shapes), [])
         except InputError as error:
             results[index] = error.with_traceback(None)
         else:
-            alike.setdefault((rows.dim, rows.values.dtype, rows.most_missing > 0, shapes), []).append(index)
+            known[key].append(index)
     for (*_, shapes), members in alike.items():
         for group in _groups_that_fit(members, sets, shapes):
             chosen = [sets[index] for index in group]
@@ -86,10 +92,12 @@ def _groups_that_fit(
 ) -> Iterator[list[int]]:
     largest = max(shapes, key=lambda shape: shape.statistics)
     gap_bytes = 40 * GAP_ROWS * largest.dim
+    # The gaps of the columns are measured, and their memory is freed, before the fits take theirs.
+    beside = functools.cache(lambda rows: max(working_bytes(largest, rows), gap_bytes))
     group: list[int] = []
     size = 0
     for index in members:
-        own = sets[index].values.nbytes + working_bytes(largest, len(sets[index])) + gap_bytes
+        own = sets[index].values.nbytes + beside(len(sets[index]))
         if group and size + own > _GROUP_BYTES:
             yield group
             group, size = [], 0
@@ -131,6 +139,8 @@ class _Group:
 
     def choose(self, shapes: Sequence[Shape]) -> list[Fit | InputError]:
         """Each data set's fit of the least BIC. Of the others, only their rows of the table are kept."""
+        if len(shapes) == 1:
+            return [outcome.result for outcome in self._outcomes(shapes[0])]
         best: dict[int, _Outcome] = {}
         tables: list[list[Candidate]] = [[] for _ in self._sets]
         for shape in shapes:
@@ -189,57 +199,64 @@ class _Group:
         options, columns, model = self._options, self._columns, (shape.components, shape.covariance_type)
         states, starts = self._converge(shape)
         variational = self._take_expected_weights(states, options.prior) if options.prior else None
-        records = states.records.to("cpu")
+        records = states.records
         if options.init is None and not options.prior:  # a Dirichlet process has an order of its own
             records = _sorted(records)
         bonus = collapse_bonus(records, self._stack, columns, self._indices, options)
-        floored, floors = records.floored.numpy() > 0, columns.floors(shape.covariance_type)
+        floored, floors = (records.floored > 0).cpu().numpy(), columns.floors(shape.covariance_type)
         # With thousands of data sets, a NumPy call for each would take longer than its fit.
         unseen = np.isnan(columns.means)
         has_blank = np.any(unseen, axis=1)
         has_collapsed = np.any(floored & ~columns.constant[:, None], axis=(1, 2))
-        has_empty = records.weights.numpy().min(1) * self._stack.lengths < 2 * EMPTY_WEIGHT
+        has_empty = records.weights.cpu().numpy().min(1) * self._stack.lengths < 2 * EMPTY_WEIGHT
         is_odd = has_collapsed | has_empty | columns.constant.any(1)
-        own_floors, progresses = torch.from_numpy(floors).unbind(), states.progress.tolist()
-        free = shape.free_parameters
-        for index, (rows, mixture) in enumerate(zip(self._sets, records.mixtures(), strict=True)):
-            progress, warnings = progresses[index], []
-            error = failure(progress[Control.STATUS], options.reg_covar or 0.0)
-            if has_blank[index]:
-                blank = name_columns(np.flatnonzero(unseen[index]), options.column_names)
-                error = InputError(f"X has no values in {blank}; drop it")
-            if error:
+        own_floors, progress = torch.from_numpy(floors).unbind(), states.progress
+        totals = [rows.total_weight for rows in self._sets]
+        log_likelihoods = (progress[:, Control.LOG_LIKELIHOOD] * totals).tolist()
+        converged, collapsed = (progress[:, Control.CONVERGED] > 0).tolist(), has_collapsed.tolist()
+        iterations, tried = progress[:, Control.ITERATION].astype(np.int64).tolist(), starts.tolist()
+        precisions = [torch.float64 if wide else torch.float32 for wide in states.wide.tolist()]
+        has_failed = (has_blank | (progress[:, Control.STATUS] > Status.IMPRECISE)).tolist()
+        bonuses, free = bonus.tolist(), shape.free_parameters
+        for index, (total, mixture) in enumerate(zip(totals, records.mixtures(), strict=True)):
+            if has_failed[index]:
+                error = failure(progress[index, Control.STATUS], options.reg_covar or 0.0)
+                if has_blank[index] or error is None:
+                    blank = name_columns(np.flatnonzero(unseen[index]), options.column_names)
+                    error = InputError(f"X has no values in {blank}; drop it")
                 yield _Outcome(error, Candidate(*model, math.nan, math.nan, converged=False, collapsed=False))
                 continue
+            warnings = []
             if is_odd[index]:
                 floor = floors[index] if options.reg_covar is None else float(options.reg_covar)
-                counted = None if variational else len(rows)
+                counted = None if variational else len(self._sets[index])
                 warnings = degeneracies(
                     mixture, floored[index], columns.constant[index], floor, counted, options.column_names
                 )
-            if not progress[Control.CONVERGED]:
+            if not converged[index]:
                 warnings.append(
                     f"EM did not converge to tol={options.tol:g} in max_iter={options.max_iter} iterations; "
                     "raise max_iter or tol, or use fewer components"
                 )
-            log_likelihood = float(progress[Control.LOG_LIKELIHOOD]) * rows.total_weight
+            log_likelihood = log_likelihoods[index]
+            bic = free * math.log(total) - 2 * log_likelihood
+            candidate = Candidate(*model, log_likelihood, bic, converged[index], collapsed[index])
             result = Fit(
                 mixture=mixture,
                 log_likelihood=log_likelihood,
-                bic=free * math.log(rows.total_weight) - 2 * log_likelihood,
-                converged=bool(progress[Control.CONVERGED]),
-                iterations=int(progress[Control.ITERATION]),
-                starts=int(starts[index]),
-                total_weight=rows.total_weight,
+                bic=bic,
+                converged=converged[index],
+                iterations=iterations[index],
+                starts=tried[index],
+                total_weight=total,
                 floors=own_floors[index],
                 warnings=tuple(warnings),
-                precision=torch.float64 if states.wide[index] else torch.float32,
+                precision=precisions[index],
                 path=states.path,
+                candidates=(candidate,),
                 **(variational[index] if variational else {}),
             )
-            collapsed = bool(has_collapsed[index])
-            candidate = Candidate(*model, log_likelihood, result.bic, result.converged, collapsed)
-            yield _Outcome(result, candidate, result.bic + 2 * bonus[index] * rows.total_weight)
+            yield _Outcome(result, candidate, bic + 2 * bonuses[index] * total)
 
 
 def _sorted(records: Records) -> Records:

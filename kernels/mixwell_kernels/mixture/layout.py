@@ -6,7 +6,6 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from mixwell_kernels.checks import check_range
@@ -14,6 +13,8 @@ from mixwell_kernels.errors import LimitError
 from mixwell_kernels.gaussians.parameters import DIAGONAL_TYPES, Mixture, check_covariance_type
 from mixwell_kernels.mixture import limits
 from mixwell_kernels.mixture.rows import Indices
+
+_PINNED_BYTES = 4 << 20  # torch never gives pinned memory back
 
 
 class Status(enum.IntEnum):
@@ -125,18 +126,27 @@ class Records:
         return cls(shape, values)
 
     @classmethod
-    def of(cls, mixture: Mixture, fits: int, device: torch.device) -> "Records":
+    def on_host(cls, mixture: Mixture, device: torch.device) -> "Records":
+        """One fit's. Small ones are pinned, so that they go to `device` and back without a wait."""
         shape = Shape.of(mixture)
-        one, places = np.zeros((1, shape.components, shape.record)), record_fields(shape.dim, shape.matrix)
+        pinned = device.type == "cuda" and 8 * shape.components * shape.record <= _PINNED_BYTES
+        size = 1, shape.components, shape.record
+        values = torch.empty(size, dtype=torch.float64, device="cpu", pin_memory=pinned)
+        one, places = values.numpy()[0], record_fields(shape.dim, shape.matrix)
+        one.fill(0)
         for name, x in (
             ("weight", mixture.weights),
             ("mean", mixture.means),
             ("covariance", mixture.covariances),
         ):
             rows = 1 if name == "covariance" and shape.covariance_type == "tied" else shape.components
-            one[0, :, places[name].start : places[name].stop] = x.numpy().reshape(rows, -1)
-        values = torch.from_numpy(one).to(device)
-        return cls(shape, values if fits == 1 else values.repeat(fits, 1, 1))
+            one[:, places[name].start : places[name].stop] = x.numpy().reshape(rows, -1)
+        return cls(shape, values)
+
+    @classmethod
+    def of(cls, mixture: Mixture, fits: int, device: torch.device) -> "Records":
+        one = cls.on_host(mixture, device).to(device)
+        return one if fits == 1 else cls(one.shape, one.values.repeat(fits, 1, 1))
 
     def _field(self, name: str) -> torch.Tensor:
         places = record_fields(self.shape.dim, self.shape.matrix)[name]
@@ -165,11 +175,13 @@ class Records:
 
     def mixtures(self) -> list[Mixture]:
         """The kernels have checked these parameters already."""
-        host, kind = self.to("cpu"), self.shape.covariance_type
-        covariances = host.covariances
+        covariances, kind = self.covariances, self.shape.covariance_type
         if kind == "tied":
             covariances = covariances[:, 0]
         elif kind == "spherical":
             covariances = covariances[:, :, 0]
-        fields = (field.contiguous().unbind() for field in (host.weights, host.means, covariances))
+        fields = (
+            field.clone(memory_format=torch.contiguous_format).cpu().unbind()
+            for field in (self.weights, self.means, covariances)
+        )
         return [Mixture(weights, means, cov, kind) for weights, means, cov in zip(*fields, strict=True)]

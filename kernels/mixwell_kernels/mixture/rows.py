@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.checks import check_finite, check_float, check_shape
+from mixwell_kernels.checks import FLOAT_TYPES, check_finite, check_float, check_shape
 from mixwell_kernels.errors import InputError, LimitError
 from mixwell_kernels.gaussians.parameters import Mixture
 from mixwell_kernels.mixture.limits import MAX_MISSING_PER_ROW
@@ -76,6 +76,14 @@ class Rows:
         weights = None if weights is None else weights[order]
         return cls(x[order.to(x.device)], weights, total, int((absent == 0).sum()), int(absent.max()), order)
 
+    @classmethod
+    def of_adjacent(cls, x: torch.Tensor, lengths: Sequence[int]) -> "list[Rows] | None":
+        """Unweighted data sets that lie end to end, checked at once. None if any needs `of` to look at it."""
+        if x.ndim != 2 or x.dtype not in FLOAT_TYPES or not (x.shape[1] and all(lengths) and _is_finite(x)):
+            return None
+        parts = x.detach().contiguous().split_with_sizes(lengths)
+        return [cls(part, None, float(rows), rows) for part, rows in zip(parts, lengths, strict=True)]
+
     def __len__(self) -> int:
         return self.values.shape[0]
 
@@ -129,10 +137,14 @@ def _checked_weights(sample_weight: torch.Tensor, rows: int) -> torch.Tensor:
     return weights
 
 
+def _is_finite(x: torch.Tensor) -> bool:
+    least, most = torch.aminmax(x)
+    return -np.inf < least.item() <= most.item() < np.inf
+
+
 def _count_missing(x: torch.Tensor, missing: str) -> torch.Tensor | None:
     """Each row's missing cells, on the host, or None if every cell is finite."""
-    least, most = torch.aminmax(x)
-    if -np.inf < least.item() <= most.item() < np.inf:
+    if _is_finite(x):
         return None
     step, counts = max(1, _SCAN_CELLS // x.shape[1]), []
     for first in range(0, len(x), step):
@@ -167,10 +179,11 @@ def _end_to_end(tables: Sequence[torch.Tensor], device: torch.device) -> torch.T
     """On the device. A job's data sets mostly follow each other in one upload, and such a run is one copy."""
     runs, end = [], None
     for table in tables:
-        if (table.untyped_storage().data_ptr(), table.data_ptr()) != end:
+        storage, start = table.untyped_storage().data_ptr(), table.data_ptr()
+        if (storage, start) != end:
             runs.append(_Run(table))
         runs[-1].rows += table.shape[0]
-        end = table.untyped_storage().data_ptr(), table.data_ptr() + table.nbytes
+        end = storage, start + table.nbytes
     dim = tables[0].shape[1]
     views = [run.first.as_strided((run.rows, dim), (dim, 1)) for run in runs]
     if len(views) > _MOST_COPIES and all(view.is_cpu for view in views):
@@ -212,7 +225,7 @@ class Stack:
 
     def segments(self) -> Iterator[slice]:
         """The rows that are on the device at one time."""
-        rows = len(self.values)
+        rows = self.values.shape[0]
         step = max(1, SEGMENT_BYTES // self.values[0].nbytes) if self.streamed else rows
         return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 

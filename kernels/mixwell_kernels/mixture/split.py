@@ -76,7 +76,7 @@ class Part:
 
 class _PartEngine(Engine):
     def adopt(self, position: Position) -> None:
-        """Packs the records unchanged. `update(None)` would move the centres, which all parts must share."""
+        """Packs the records unchanged. `_load` would move the centres, which all parts must share."""
         if self._panels.dtype != position.real:
             self._load(position.real)
         self.records.values.copy_(position.records.values)

@@ -87,13 +87,13 @@ def update(
     """One EM iteration. With `step_size` < 1, the rows' statistics have only that share in the result."""
     check_reg_covar(reg_covar)
     rows.check_columns(mixture)
-    floors = None if floors is None else floors.to(device)
+    floors = None if floors is None else floors.to(device, non_blocking=True)
     rule = Rule(reg_covar=reg_covar, floors=floors, step_size=step_size, closes=False)
-    records = Records.of(mixture, 1, device)
-    engine = Engine.single(records, rows, rule, on_progress)
+    host = Records.on_host(mixture, device)
+    records = Records(host.shape, host.values.to(device, non_blocking=True))
+    engine = Engine.single(records, rows, rule, on_progress, host)
     engine.run()
     if error := failure(engine.progress[0, Control.STATUS], reg_covar):
         raise error
-    host = records.to("cpu")
     log_likelihood = float(engine.progress[0, Control.LOG_LIKELIHOOD]) * rows.total_weight
     return Update(host.mixtures()[0], log_likelihood, host.floored[0] > 0, engine.precision, engine.path)

@@ -3,8 +3,9 @@
 import enum
 import functools
 import itertools
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -24,6 +25,7 @@ from mixwell_server.store.snapshot import LazyParts, Snapshot
 
 _MAX_DEVICE_FAULTS = 3
 _TURN_BYTES = 1 << 28  # for each worker
+_ADJACENT_BYTES = 1 << 24  # of the entries that are prepared at once
 _RESULTS_PER_PART = 1024
 _ENTRY_BYTES = 300  # of Python's objects
 RESULT_BYTES = 2000  # likewise, besides its tensors
@@ -240,17 +242,47 @@ class Job(Resource):
 
     def _inputs(self, entries: list[Entry], tables: list[torch.Tensor], max_bytes: int) -> list[Any]:
         inputs: list[Any] = []
-        for entry in entries:
-            try:
-                if entry.refusal:
-                    raise InputError(entry.refusal)
-                inputs.append(self.work.prepare([each and each.of(tables) for each in entry.slices]))
-                max_bytes -= self.work.nbytes(inputs[-1])
-            except InputError as error:
-                inputs.append(Refusal.of(error))
+        for prepared in self._prepared(entries, tables):
+            inputs.append(prepared)
+            max_bytes -= 0 if isinstance(prepared, Refusal) else self.work.nbytes(prepared)
             if max_bytes <= 0:
                 break
         return inputs
+
+    def _prepared(self, entries: list[Entry], tables: list[torch.Tensor]) -> Iterator[Any]:
+        first = 0
+        while first < len(entries):
+            joined, lengths = _adjacent(entries, first, tables)
+            own = entries[first : first + max(1, len(lengths))]
+            together = self.work.prepare_adjacent(joined.of(tables), lengths) if joined else None
+            yield from together or (self._prepare(entry, tables) for entry in own)
+            first += len(own)
+
+    def _prepare(self, entry: Entry, tables: list[torch.Tensor]) -> Any:
+        try:
+            if entry.refusal:
+                raise InputError(entry.refusal)
+            return self.work.prepare([each and each.of(tables) for each in entry.slices])
+        except InputError as error:
+            return Refusal.of(error)
+
+
+def _adjacent(entries: list[Entry], first: int, tables: list[torch.Tensor]) -> tuple[Slice | None, list[int]]:
+    """The entries from `first` on that have one slice each, end to end: a slice of all, and their lengths."""
+    lengths: list[int] = []
+    if not (start := entries[first].slices[0] if entries[first].slices else None):
+        return None, lengths
+    table, end = tables[start.table], start.first_row
+    last_start = end + _ADJACENT_BYTES // max(1, table.element_size() * math.prod(table.shape[1:]))
+    for index in range(first, len(entries)):
+        slices, refusal = entries[index]
+        if refusal or not (own := slices[0]) or own.rows is None or any(slices[1:]):
+            break
+        if own.table != start.table or own.first_row != end or end > last_start:
+            break
+        lengths.append(own.rows)
+        end += own.rows
+    return Slice(start.table, start.first_row, end - start.first_row) if len(lengths) > 1 else None, lengths
 
 
 def _bytes_of(work: Work[Any, Any], results: list[Any]) -> int:

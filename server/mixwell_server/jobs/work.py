@@ -49,6 +49,10 @@ class Work(ABC, Generic[Input, Result]):
     def prepare(self, tensors: Sequence[torch.Tensor | None]) -> Input:
         """One entry's input, from its slices of the job's tables. An InputError fails that entry alone."""
 
+    def prepare_adjacent(self, table: torch.Tensor, lengths: Sequence[int]) -> Sequence[Input] | None:
+        """A quicker way for entries that have one slice each, end to end. None leaves them to `prepare`."""
+        return None
+
     @abstractmethod
     def nbytes(self, prepared: Input) -> int:
         """It bounds a turn's memory, and balances the workers."""

@@ -68,6 +68,12 @@ class GmmState:
     path: str = ""
     device: str = ""  # if it was not the server's own
 
+    @property
+    def nbytes(self) -> int:
+        """Of its tensors."""
+        mixture = self.mixture
+        return self.floors.nbytes + mixture.weights.nbytes + mixture.means.nbytes + mixture.covariances.nbytes
+
     @classmethod
     def given(cls, mixture: Mixture, settings: Settings, floors: Sequence[float] = ()) -> "GmmState":
         """With no data to go by, the default floors take their units from the components."""

@@ -1,5 +1,7 @@
 """JobService."""
 
+from collections import Counter
+
 import torch
 
 from mixwell.errors import InvalidArgumentError, NotFoundError, PreconditionError
@@ -17,6 +19,7 @@ from mixwell_server.jobs.work import Refusal
 from mixwell_server.resources.gmm import GmmState
 from mixwell_server.rpc.call import Call, describe
 from mixwell_server.rpc.gmm import decode_options, encode_state
+from mixwell_server.rpc.gmm_columns import GmmColumns
 from mixwell_server.rpc.sample_batch import decode_job, encode_fit, encode_summaries
 
 _WAIT_SECONDS = 1.0
@@ -35,10 +38,12 @@ def submit_gmm_batch(call: Call, request: pb.SubmitGmmBatchRequest) -> pb.Submit
         except NotFoundError as error:  # only the entries that use it fail
             tables.append(torch.empty(0))
             gone[index] = str(error)
-    entries = [_entry(f"entries[{at}]", entry, tables, gone) for at, entry in enumerate(request.entries)]
+    shapes = [tuple(table.shape) for table in tables]
+    entries = [_entry(at, entry, shapes, gone) for at, entry in enumerate(request.entries)]
     job = Job(work := GmmBatch(options, missing), entries, tables)
-    shapes = (tables[x.table].shape if (x := entry.slices[0]) else () for entry in entries)
-    job.expected_bytes = sum(RESULT_BYTES + work.least_result_bytes(shape) for shape in shapes)
+    uses = Counter(x.table for entry in entries if (x := entry.slices[0]))
+    parameters = sum(count * work.least_result_bytes(shapes[table]) for table, count in uses.items())
+    job.expected_bytes = RESULT_BYTES * len(entries) + parameters
     require_memory(HOST, job.expected_bytes, f"the results of {len(entries):,} fits", "send fewer data sets")
     return pb.SubmitGmmBatchResponse(job=_submit(call, job))
 
@@ -78,13 +83,18 @@ def _ended_job(call: Call, job_id: str) -> Job:
 
 
 def list_job_results(call: Call, request: pb.ListJobResultsRequest) -> pb.ListJobResultsResponse:
-    job, results, size = _ended_job(call, request.id), [], 0
+    job, page, columns, size = _ended_job(call, request.id), pb.ListJobResultsResponse(), GmmColumns(), 0
     for index in range(request.first, len(job.entries)):
-        results.append(_encode_result(call, job.result(index)))
-        size += results[-1].ByteSize()
+        result = job.result(index)
+        if request.columns and isinstance(result, GmmState) and (added := columns.add(index, result)):
+            size += added
+        else:
+            page.results.append(message := _encode_result(call, result))
+            size += message.ByteSize()
         if size >= codec.CHUNK_BYTES or call.downloads:
             break
-    return pb.ListJobResultsResponse(results=results)
+    columns.encode(call, page)
+    return page
 
 
 def _submit(call: Call, job: Job) -> pb.Job:
@@ -103,27 +113,27 @@ def _encode_result(call: Call, result: Refusal | GmmState | Fit) -> pb.JobResult
             return pb.JobResult(posterior=encode_fit(call, result))
 
 
-def _entry(name: str, message: pb.BatchEntry, tables: list[torch.Tensor], gone: dict[int, str]) -> Entry:
-    weighted = message.HasField("sample_weight")
-    used = [message.x.table, message.sample_weight.table] if weighted else [message.x.table]
-    if refusal := message.refusal or next((gone[table] for table in used if table in gone), ""):
+def _entry(at: int, message: pb.BatchEntry, shapes: list[tuple[int, ...]], gone: dict[int, str]) -> Entry:
+    x, weights = message.x, message.sample_weight if message.HasField("sample_weight") else None
+    if refusal := message.refusal or gone.get(x.table) or (weights and gone.get(weights.table)):
         return Entry((None, None), refusal)
-    x = _slice(f"{name}.x", message.x, tables)
-    return Entry((x, _slice(f"{name}.sample_weight", message.sample_weight, tables) if weighted else None))
+    return Entry((_slice(at, "x", x, shapes), weights and _slice(at, "sample_weight", weights, shapes)))
 
 
-def _slice(name: str, message: pb.TableSlice, tables: list[torch.Tensor]) -> Slice:
-    if (index := message.table) >= len(tables):
-        raise InvalidArgumentError(f"{name} names table {index}, but the request has {len(tables)}; send it")
+def _slice(at: int, field: str, message: pb.TableSlice, shapes: list[tuple[int, ...]]) -> Slice:
+    if (index := message.table) >= len(shapes):
+        raise InvalidArgumentError(
+            f"entries[{at}].{field} names table {index}, but the request has {len(shapes)}; send it"
+        )
     if not message.HasField("rows"):
         return Slice(index)
-    table = tables[index]
-    if table.ndim == 0 or message.first_row + message.rows > table.shape[0]:
+    shape, first_row, rows = shapes[index], message.first_row, message.rows
+    if not shape or first_row + rows > shape[0]:
         raise InvalidArgumentError(
-            f"{name} ends at row {message.first_row + message.rows:,}, but its table has shape "
-            f"{tuple(table.shape)}; correct first_row or rows"
+            f"entries[{at}].{field} ends at row {first_row + rows:,}, but its table has shape {shape}; "
+            "correct first_row or rows"
         )
-    return Slice(index, message.first_row, message.rows)
+    return Slice(index, first_row, rows)
 
 
 def _encode_job(call: Call, job: Job) -> pb.Job:

@@ -37,7 +37,7 @@ def test_momentum_reaches_the_same_optimum_sooner_and_never_falls(device):
         engine = Engine.single(Records.of(start, 1, device), rows, Rule(5000, 1e-10, accelerated=accelerated))
         heights = []
         while engine.progress[0, Control.CONVERGED] == 0 and len(heights) < 5000:
-            engine.accumulate(), engine.update(engine.statistics), engine.read_progress()
+            engine.accumulate(), engine.update(), engine.read_progress()
             heights.append(engine.progress[0, Control.LOG_LIKELIHOOD])
         return engine.records.mixtures()[0], np.array(heights)
 

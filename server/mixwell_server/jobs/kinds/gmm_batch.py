@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from mixwell_kernels import InputError
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.gaussians.parameters import Mixture
@@ -18,6 +20,7 @@ from mixwell_server.jobs.work import Work
 from mixwell_server.resources.gmm import GMM_STATE, GmmState, counting_rows, mixture_tensors
 from mixwell_server.store.forms import JSON, TUPLE, Attributes, Nested, TensorDict, Via, fields_of
 
+_FIRST_TURN_COMPONENTS = 1 << 18  # on a GPU, over all entries, models and starts
 _OPTIONS = fields_of(
     FitOptions,
     n_components=TUPLE,
@@ -51,9 +54,18 @@ class GmmBatch(Work[Rows, GmmState], kind=""):  # in format 1, a job that names 
     def seed(self) -> int:
         return self.options.seed
 
+    def first_turn_entries(self, gpu: bool) -> int:
+        """Each turn waits for its slowest fits, which leave a GPU nearly idle. So turns are large."""
+        options, usual = self.options, super().first_turn_entries(gpu)
+        models = sum(options.n_components) * len(options.covariance_types)
+        return max(usual, _FIRST_TURN_COMPONENTS // (models * max(options.n_init or 0, 8))) if gpu else usual
+
     def prepare(self, tensors: Sequence[Any]) -> Rows:
         x, sample_weight = tensors
         return Rows.of(as_floats(x), sample_weight, self.missing)
+
+    def prepare_adjacent(self, table: torch.Tensor, lengths: Sequence[int]) -> list[Rows] | None:
+        return Rows.of_adjacent(table, lengths)
 
     def nbytes(self, prepared: Rows) -> int:
         return prepared.values.nbytes
@@ -77,7 +89,7 @@ class GmmBatch(Work[Rows, GmmState], kind=""):  # in format 1, a job that names 
 
     def result_bytes(self, result: GmmState) -> int:
         """Quicker than a search of all its fields, which matters for thousands of small fits."""
-        return result.floors.nbytes + sum(each.nbytes for each in mixture_tensors(result.mixture).values())
+        return result.nbytes
 
     def from_worker(self, result: GmmState, path_suffix: str, device: str) -> GmmState:
         return dataclasses.replace(result, path=result.path + path_suffix, device=device)
