@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from mixwell.errors import InvalidArgumentError
 from mixwell.estimator_base import DENSE_TYPES, INIT_PARAMS, MixtureEstimator
 from mixwell.modeling.targets import Mixture
 from mixwell.wire.arguments import as_array, as_count, as_number, as_text
+
+_PIECE_CELLS, _LEAST_PIECE_ROWS = 1 << 15, 1024
 
 
 class BayesianGaussianMixture(MixtureEstimator):
@@ -81,26 +84,37 @@ class BayesianGaussianMixture(MixtureEstimator):
             as_text("covariance_type", self.covariance_type),
         )
         weights = _checked_weights(sample_weight, len(X))
-        prior = self._set_prior(X, weights, count)
+        prior = self._set_prior(X.shape[1], count)
         total = len(X) if weights is None else weights.sum()
         tol = (
             None if self.tol is None else as_number("tol", self.tol) / total
         )  # scikit-learn's is of all rows
         spec = FitSpec(count, kind, self.n_init, self.max_iter, tol, self.reg_covar, prior=prior)
-        if warm or self.init_params:
-            starts = [_start_from(self, self._fitted_type)] if warm else self._peer_starts(X)
-            fits = (
-                self._fit(X, weights, dataclasses.replace(spec, init=x, n_init=None, seed=0)) for x in starts
-            )
-            gmm = max(fits, key=lambda fit: fit.lower_bound or 0.0)
-        else:
-            gmm = self._fit(X, weights, dataclasses.replace(spec, seed=self._seed()))
+        with ThreadPoolExecutor(1) as pool:  # the server finds its own moments, so it need not wait for these
+            moments = pool.submit(_moments, X, weights, kind in DENSE_TYPES)
+            gmm = self._best_fit(X, weights, spec, warm)
+        self._set_prior_moments(*moments.result())
         self._set_fitted(gmm)
         self._set_posterior(gmm)
         if self.verbose:
             print(f"{gmm.n_init} starts, {self.n_iter_} iterations, lower bound {self.lower_bound_:.5f}")
 
-    def _set_prior(self, X: NDArray[Any], weights: NDArray[np.float64] | None, count: int) -> MixturePrior:
+    def _best_fit(self, X: NDArray[Any], weights: Any, spec: FitSpec, warm: bool) -> GMM:
+        if not (warm or self.init_params):
+            return self._fit(X, weights, dataclasses.replace(spec, seed=self._seed()))
+        starts = [_start_from(self, self._fitted_type)] if warm else self._peer_starts(X)
+        fits = (self._fit(X, weights, dataclasses.replace(spec, init=x, n_init=None, seed=0)) for x in starts)
+        return max(fits, key=lambda fit: fit.lower_bound or 0.0)
+
+    def _set_prior_moments(self, mean: NDArray[np.float64], covariance: NDArray[np.float64]) -> None:
+        """The data's are the defaults."""
+        self.mean_prior_ = mean if self.mean_prior is None else as_array("mean_prior", self.mean_prior)
+        if self.covariance_prior is None:
+            self.covariance_prior_ = covariance.mean() if self.covariance_type == "spherical" else covariance
+        else:
+            self.covariance_prior_ = as_array("covariance_prior", self.covariance_prior)
+
+    def _set_prior(self, dim: int, count: int) -> MixturePrior:
         """The server has the same defaults, but does not send them back."""
 
         def number(name: str, default: float) -> float:
@@ -108,18 +122,7 @@ class BayesianGaussianMixture(MixtureEstimator):
 
         self.weight_concentration_prior_ = number("weight_concentration_prior", 1 / count)
         self.mean_precision_prior_ = number("mean_precision_prior", 1.0)
-        self.degrees_of_freedom_prior_ = number("degrees_of_freedom_prior", X.shape[1])
-        weights = np.ones(len(X)) if weights is None else weights
-        mean = weights @ X / (total := weights.sum())
-        self.mean_prior_ = mean if self.mean_prior is None else as_array("mean_prior", self.mean_prior)
-        if self.covariance_prior is None:
-            offsets = X - mean
-            offsets *= np.sqrt(weights / (total - 1 if total >= 2 else total))[:, None]
-            dense = self.covariance_type in DENSE_TYPES
-            covariance = offsets.T @ offsets if dense else np.square(offsets).sum(0)
-            self.covariance_prior_ = covariance.mean() if self.covariance_type == "spherical" else covariance
-        else:
-            self.covariance_prior_ = as_array("covariance_prior", self.covariance_prior)
+        self.degrees_of_freedom_prior_ = number("degrees_of_freedom_prior", dim)
         return MixturePrior(
             self.weight_concentration_prior_type,
             self.weight_concentration_prior_,
@@ -172,6 +175,26 @@ class BayesianGaussianMixture(MixtureEstimator):
     def score_samples(self, X: Any) -> NDArray[np.float64]:
         """As in scikit-learn, these are expectations under the posterior, a little below log densities."""
         return super().score_samples(X) + special.logsumexp(self._expected_log_weights())
+
+
+def _moments(
+    X: NDArray[Any], weights: NDArray[np.float64] | None, dense: bool
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The mean and the unbiased covariance. Rows become float64 in pieces that stay in the cache."""
+    step = max(_LEAST_PIECE_ROWS, _PIECE_CELLS // X.shape[1])
+    pieces = [slice(first, first + step) for first in range(0, len(X), step)]
+    total = len(X) if weights is None else weights.sum()
+    ones = np.ones(step)
+    sums = ((ones[: len(X[at])] if weights is None else weights[at]) @ X[at].astype(float) for at in pieces)
+    mean = np.sum(list(sums), 0) / total
+    scatter = np.zeros((len(mean), len(mean)) if dense else len(mean))
+    for at in pieces:
+        offsets = X[at].T.astype(float, order="C")  # NumPy is slow along a short last axis
+        offsets -= mean[:, None]
+        if weights is not None:
+            offsets *= np.sqrt(weights[at])
+        scatter += offsets @ offsets.T if dense else np.einsum("ij,ij->i", offsets, offsets)
+    return mean, scatter / (total - 1 if total >= 2 else total)
 
 
 def _start_from(fitted: Any, covariance_type: str) -> Mixture:

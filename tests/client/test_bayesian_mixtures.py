@@ -74,3 +74,16 @@ def test_scikit_learns_start_is_accepted_far_from_the_origin(mw, offset, dtype):
     peer = mixture.BayesianGaussianMixture(**options, tol=1e-9).fit(rows.astype(float) - offset)
     np.testing.assert_allclose(ours.means_ - offset, peer.means_, atol=1e-3)
     np.testing.assert_allclose(ours.covariances_, peer.covariances_, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["full", "diag"])
+def test_the_default_prior_has_the_moments_of_a_long_weighted_table(mw, kind):
+    rows, counts = np.tile(TWO.astype("f4") + 1000, (70, 1)), np.arange(42_000) // 15_000
+    ours = mx.BayesianGaussianMixture(covariance_type=kind, server=mw)
+    for weights in None, counts:
+        ours.fit(rows, sample_weight=weights)
+        covariance = np.cov(rows.T, fweights=weights)
+        np.testing.assert_allclose(ours.mean_prior_, np.average(rows.astype(float), 0, weights), 1e-12)
+        np.testing.assert_allclose(
+            ours.covariance_prior_, covariance if kind == "full" else covariance.diagonal()
+        )

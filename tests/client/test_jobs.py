@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import mixwell as mx
+from mixwell.v1 import jobs_pb2
 from tests.serving import running_server
 
 
@@ -148,3 +149,30 @@ def test_frames_whose_columns_differ_keep_their_own_names(mw):
         second.predict(frame)
     fit, error = mw.submit_gmm_batch(frames, init=first).result()
     assert fit.converged and "init was fitted to" in str(error)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fits_that_travel_as_columns_are_the_messages_that_they_replace(mw):
+    constant = tables(40)[0] * [1, 1, 0]  # it has a warning, and so a message of its own
+    datasets = [*tables(50, 60), constant, tables(1)[0], *tables(70, 80, dim=2), tables(90)[0].astype("f8")]
+    job = mw.submit_gmm_batch([*datasets, *tables(55)], 2, reg_covar=1e-3, seed=5)
+    fits = job.result()
+    asked = jobs_pb2.ListJobResultsRequest(id=job.id, columns=True)
+    assert [x.entries for x in mw._transport.call(asked).gmm_columns] == [[0, 1, 7], [4, 5], [6]]
+    page = mw._transport.call(jobs_pb2.ListJobResultsRequest(id=job.id))
+    assert not page.gmm_columns and isinstance(fits[3], mx.InvalidArgumentError)
+    for fit, result in zip(fits, page.results, strict=True):
+        if result.HasField("gmm"):
+            expected = mx.GMM(mw._transport, result.gmm)
+            np.testing.assert_equal(fit.__getstate__(), expected.__getstate__())
+            np.testing.assert_equal({name: getattr(fit, name) for name in vars(expected)}, vars(expected))
+
+
+def test_a_bad_data_set_fails_alone_among_those_that_are_checked_with_it(mw):
+    for spoil, message in (np.inf, "inf at row 3, column 2"), (None, "no empty axis"):
+        datasets = tables(30, 0 if spoil is None else 40, 50)
+        datasets[1][3:4, 2] = spoil
+        before, error, after = mw.submit_gmm_batch(datasets, 1).result()
+        assert message in str(error)
+        for fit, X in (before, datasets[0]), (after, datasets[2]):
+            np.testing.assert_allclose(fit.means[0], X.mean(0), rtol=1e-5)

@@ -50,7 +50,7 @@ def test_a_fault_ends_the_server_and_a_job_that_keeps_causing_it_fails(servers):
         with grpc.insecure_channel(server.address) as channel:
             health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
             assert next(health).status == HEALTH.SERVING
-            guilty = mw.submit_gmm_batch([*sets[:4], table(0, POISON)], 2)
+            guilty = mw.submit_gmm_batch([*sets[:4], table(0, POISON)], 2, tol=1e-8)  # a first turn of four
             assert next(health).status == HEALTH.NOT_SERVING
         for _ in range(3):
             assert server.wait() == 70

@@ -255,3 +255,17 @@ def test_revoking_a_token_ends_its_open_calls_and_no_others(team, tokens, ada):
         finally:
             ada.delete(ada.resources()[0].id)
             cy.close()
+
+
+def test_what_steps_keep_beside_an_upload_is_counted_and_changes_no_bits(ada):
+    X = np.random.default_rng(0).normal(size=(5000, 2))
+    data = ada.upload(X)
+    kept, sent, other = (ada.create_gmm([0.5, 0.5], X[at : at + 2], [np.eye(2)] * 2) for at in (0, 0, 2))
+    assert used(ada)["device"] == 0
+    for _ in range(3):
+        assert kept.step(data) == sent.step(X)
+        other.step(data)
+    np.testing.assert_array_equal(kept.covariances, sent.covariances)
+    assert 0 < used(ada)["device"] <= 2 * X.nbytes
+    data.delete()
+    assert used(ada)["device"] == 0

@@ -91,7 +91,7 @@ class Engine:
         host_records: Records | None = None,
     ) -> None:
         self.records, self.stack, self.rule, self.shape = records, stack, rule, records.shape
-        self._sets, self._fits_per_set, self._on_progress = sets, fits_per_set, on_progress
+        self._sets, self._fits_per_set, self.on_progress = sets, fits_per_set, on_progress
         self._backend, self._host_records = backend_for(stack.device), host_records
         self.progress = np.zeros((len(sets), len(Control)))  # the controls, as the host last saw them
         self.progress[:, Control.ITERATION] = iterations
@@ -127,6 +127,22 @@ class Engine:
     @property
     def path(self) -> str:
         return "fused" + "+marginalized" * bool(self.stack.most_missing) + "+streamed" * self.stack.streamed
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the device memory that it holds, beside the rows."""
+        copies = 4 if self.rule.accelerated else 2
+        return copies * self.records.values.nbytes + sum(
+            tensor.nbytes for tensor in (self.statistics, self._partials, self._panels)
+        )
+
+    def restart(self) -> None:
+        """Begin again at iteration 0, from what `records` hold now. No fit may have been promoted."""
+        self.progress = np.zeros_like(self.progress)
+        self.progress[:, Control.LOG_LIKELIHOOD] = -np.inf
+        self._controls.copy_(torch.from_numpy(self.progress), non_blocking=True)
+        for launch in self._bound_starts:
+            launch()
 
     def run(self) -> None:
         """Iterate until every fit ends."""
@@ -197,7 +213,7 @@ class Engine:
                     yield self._bind_merge(sweep, width, add)
                 add = True
             if self.stack.streamed:
-                self._on_progress(0)
+                self.on_progress(0)
 
     def _bind_merge(self, sweep: Sweep, width: int, add: bool) -> Launch:
         fits, size = self.statistics.shape
@@ -224,12 +240,14 @@ class Engine:
 
     def update(self) -> None:
         """The M-step from `statistics`, and the test of convergence."""
-        self._bound_updates = self._bound_updates or [
-            kernel.bind(*self._update_grid, statistics=self.statistics, **self._update_arguments)
-            for kernel in self._updates
-        ]
+        self._bound_updates = self._bound_updates or self._bind_updates(self.statistics)
         for launch in self._bound_updates:
             launch()
+
+    def _bind_updates(self, statistics: torch.Tensor | None) -> list[Launch]:
+        """Without statistics, they take the records as they stand."""
+        grid, arguments = self._update_grid, self._update_arguments
+        return [kernel.bind(*grid, statistics=statistics, **arguments) for kernel in self._updates]
 
     def read_progress(self) -> None:
         """Wait for the device, and refresh `progress`."""
@@ -237,7 +255,7 @@ class Engine:
             self._host_records.values.copy_(self.records.values, non_blocking=True)
         before, self.progress = self.progress, self._controls.to("cpu", copy=True).numpy()
         steps = self.progress[:, Control.ITERATION] - before[:, Control.ITERATION]
-        self._on_progress(int((steps * self.stack.lengths[self._sets]).sum()))
+        self.on_progress(int((steps * self.stack.lengths[self._sets]).sum()))
 
     def promote_to_float64(self) -> bool:
         """Restart in float64 the fits that wait for it, if there are any."""
@@ -300,5 +318,6 @@ class Engine:
         self._cpu_loop: CpuLoop | None = None
         self._bound_sweeps: list[Launch] = []
         self._bound_updates: list[Launch] = []
-        for kernel in self._updates:  # without statistics, they take the records as they stand
-            kernel(*self._update_grid, statistics=None, **self._update_arguments)
+        self._bound_starts = self._bind_updates(None)
+        for launch in self._bound_starts:
+            launch()

@@ -131,8 +131,19 @@ class Records:
         shape = Shape.of(mixture)
         pinned = device.type == "cuda" and 8 * shape.components * shape.record <= _PINNED_BYTES
         size = 1, shape.components, shape.record
-        values = torch.empty(size, dtype=torch.float64, device="cpu", pin_memory=pinned)
-        one, places = values.numpy()[0], record_fields(shape.dim, shape.matrix)
+        records = cls(shape, torch.empty(size, dtype=torch.float64, device="cpu", pin_memory=pinned))
+        records.assign(mixture)
+        return records
+
+    @classmethod
+    def of(cls, mixture: Mixture, fits: int, device: torch.device) -> "Records":
+        one = cls.on_host(mixture, device).to(device)
+        return one if fits == 1 else cls(one.shape, one.values.repeat(fits, 1, 1))
+
+    def assign(self, mixture: Mixture) -> None:
+        """Make one fit's records on the host those of a mixture of their shape."""
+        shape, one = self.shape, self.values.numpy()[0]
+        places = record_fields(shape.dim, shape.matrix)
         one.fill(0)
         for name, x in (
             ("weight", mixture.weights),
@@ -141,12 +152,6 @@ class Records:
         ):
             rows = 1 if name == "covariance" and shape.covariance_type == "tied" else shape.components
             one[:, places[name].start : places[name].stop] = x.numpy().reshape(rows, -1)
-        return cls(shape, values)
-
-    @classmethod
-    def of(cls, mixture: Mixture, fits: int, device: torch.device) -> "Records":
-        one = cls.on_host(mixture, device).to(device)
-        return one if fits == 1 else cls(one.shape, one.values.repeat(fits, 1, 1))
 
     def _field(self, name: str) -> torch.Tensor:
         places = record_fields(self.shape.dim, self.shape.matrix)[name]

@@ -86,7 +86,8 @@ class Prior:
 def _moments(rows: Rows, diagonal: bool) -> tuple[Table, Table]:
     """The mean and the unbiased covariance. A weight of 2 counts a row twice."""
     step, device = max(1, _SCAN_CELLS // rows.dim), rows.values.device
-    parts = list(zip(rows.values.split(step), rows.weights_or_ones().to(device).split(step), strict=True))
+    all_weights = rows.weights_or_ones(device)
+    parts = list(zip(rows.values.split(step), all_weights.split(step), strict=True))
     mean = torch.stack([weights @ x.double() for x, weights in parts]).sum(0) / len(rows)
     scatter = mean.new_zeros(())
     for x, weights in parts:

@@ -97,8 +97,10 @@ class Rows:
                 f"X has {self.dim} columns, and the mixture has {mixture.dim}; pass the same columns"
             )
 
-    def weights_or_ones(self) -> torch.Tensor:
-        return torch.ones(len(self), dtype=torch.float64) if self.weights is None else self.weights
+    def weights_or_ones(self, device: torch.device | str = "cpu") -> torch.Tensor:
+        if self.weights is None:
+            return torch.ones(len(self), dtype=torch.float64, device=device)
+        return self.weights.to(device)
 
     def sample(self, size: int, seed: int) -> "Rows":
         """At most `size` rows that stand for all: one from each equal stretch of the total weight."""

@@ -85,15 +85,61 @@ def update(
     on_progress: Watch = unwatched,
 ) -> Update:
     """One EM iteration. With `step_size` < 1, the rows' statistics have only that share in the result."""
-    check_reg_covar(reg_covar)
-    rows.check_columns(mixture)
-    floors = None if floors is None else floors.to(device, non_blocking=True)
-    rule = Rule(reg_covar=reg_covar, floors=floors, step_size=step_size, closes=False)
-    host = Records.on_host(mixture, device)
-    records = Records(host.shape, host.values.to(device, non_blocking=True))
-    engine = Engine.single(records, rows, rule, on_progress, host)
-    engine.run()
-    if error := failure(engine.progress[0, Control.STATUS], reg_covar):
-        raise error
-    log_likelihood = float(engine.progress[0, Control.LOG_LIKELIHOOD]) * rows.total_weight
-    return Update(host.mixtures()[0], log_likelihood, host.floored[0] > 0, engine.precision, engine.path)
+    return Stepper(rows, device).update(mixture, reg_covar, floors, step_size, on_progress)
+
+
+class Stepper:
+    """Makes updates on the same rows, for one thread at a time.
+
+    It keeps the last one's buffers and launches, since setting them up leaves a GPU waiting.
+    """
+
+    def __init__(self, rows: Rows, device: torch.device) -> None:
+        self.rows, self._device = rows, device
+        self._last: _Setup | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of what it keeps on the device."""
+        return self._last.engine.nbytes if self._last else 0
+
+    def update(
+        self,
+        mixture: Mixture,
+        reg_covar: float = 0.0,
+        floors: torch.Tensor | None = None,
+        step_size: float = 1.0,
+        on_progress: Watch = unwatched,
+    ) -> Update:
+        """As the function `update`. `floors` must not change afterwards."""
+        check_reg_covar(reg_covar)
+        self.rows.check_columns(mixture)
+        key = mixture.components, mixture.covariance_type, reg_covar, step_size
+        setup, self._last = self._last, None
+        if setup and setup.key == key and setup.floors is floors:
+            setup.host.assign(mixture)
+            setup.engine.records.values.copy_(setup.host.values, non_blocking=True)
+            setup.engine.restart()
+        else:
+            host = Records.on_host(mixture, self._device)
+            records = Records(host.shape, host.values.to(self._device, non_blocking=True))
+            moved = None if floors is None else floors.to(self._device, non_blocking=True)
+            rule = Rule(reg_covar=reg_covar, floors=moved, step_size=step_size, closes=False)
+            setup = _Setup(key, floors, Engine.single(records, self.rows, rule, host_records=host), host)
+        engine, host = setup.engine, setup.host
+        precision, engine.on_progress = engine.precision, on_progress
+        engine.run()
+        engine.on_progress = unwatched  # the caller's refers to its call
+        status, log_likelihood = engine.progress[0, [Control.STATUS, Control.LOG_LIKELIHOOD]].tolist()
+        if error := failure(status, reg_covar):
+            raise error
+        self._last = setup if engine.precision == precision else None
+        log_likelihood *= self.rows.total_weight
+        return Update(host.mixtures()[0], log_likelihood, host.floored[0] > 0, engine.precision, engine.path)
+
+
+class _Setup(NamedTuple):
+    key: tuple[int, str, float, float]
+    floors: torch.Tensor | None
+    engine: Engine
+    host: Records

@@ -26,6 +26,7 @@ from mixwell_server.store.snapshot import LazyParts, Snapshot
 _MAX_DEVICE_FAULTS = 3
 _TURN_BYTES = 1 << 28  # for each worker
 _ADJACENT_BYTES = 1 << 24  # of the entries that are prepared at once
+_LEAST_ENTRY_BYTES = 1 << 16  # a smaller entry takes hardly less time
 _RESULTS_PER_PART = 1024
 _ENTRY_BYTES = 300  # of Python's objects
 RESULT_BYTES = 2000  # likewise, besides its tensors
@@ -184,6 +185,18 @@ class Job(Resource):
             return Refusal("INTERNAL", f"the job failed before this entry was fitted: {self.error}")
         return Refusal("CANCELLED", "the job was cancelled before this entry was fitted; submit it again")
 
+    def first_turn_entries(self, gpu: bool) -> int:
+        """Of a new job. One that resumes starts smaller, since an entry of it may have ended the server."""
+        room, count, tables = self.work.first_turn_bytes(gpu), 0, self.tables
+        row_bytes = [_row_bytes(table) for table in tables]
+        for entry in self.entries if room and tables else ():
+            x = entry.slices[0]
+            size = 0 if not x else tables[x.table].nbytes if x.rows is None else x.rows * row_bytes[x.table]
+            if (room := room - max(size, _LEAST_ENTRY_BYTES)) < 0:
+                break
+            count += 1
+        return max(count, self.work.first_turn_entries(gpu))
+
     def take_turn(self, count: int, turn: Turn, save: Save) -> None:
         """Do `count` more entries on each worker, or fewer if large. Nobody sees them before `save`."""
         with self.changed:
@@ -267,13 +280,17 @@ class Job(Resource):
             return Refusal.of(error)
 
 
+def _row_bytes(table: torch.Tensor) -> int:
+    return table.element_size() * math.prod(table.shape[1:])
+
+
 def _adjacent(entries: list[Entry], first: int, tables: list[torch.Tensor]) -> tuple[Slice | None, list[int]]:
     """The entries from `first` on that have one slice each, end to end: a slice of all, and their lengths."""
     lengths: list[int] = []
     if not (start := entries[first].slices[0] if entries[first].slices else None):
         return None, lengths
     table, end = tables[start.table], start.first_row
-    last_start = end + _ADJACENT_BYTES // max(1, table.element_size() * math.prod(table.shape[1:]))
+    last_start = end + _ADJACENT_BYTES // max(1, _row_bytes(table))
     for index in range(first, len(entries)):
         slices, refusal = entries[index]
         if refusal or not (own := slices[0]) or own.rows is None or any(slices[1:]):

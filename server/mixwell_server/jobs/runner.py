@@ -92,7 +92,8 @@ class Runner:
             )
 
     def submit(self, job: Job, handle: Handle) -> None:
-        self._enqueue(_Run(job, handle, self._saver(handle), job.work.first_turn_entries(self._gpu)))
+        count = min(job.first_turn_entries(self._gpu), _MAX_TURN_ENTRIES)
+        self._enqueue(_Run(job, handle, self._saver(handle), count))
 
     def cancel(self, job: Job, handle: Handle) -> None:
         """A job commits outside any call's transaction, since the runner changes it too."""

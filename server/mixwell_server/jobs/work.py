@@ -45,6 +45,10 @@ class Work(ABC, Generic[Input, Result]):
         """Later turns follow the time that it takes."""
         return 512 if gpu else 4
 
+    def first_turn_bytes(self, gpu: bool) -> int:
+        """A new job's first turn takes more entries than those, while their data stay within this size."""
+        return 0
+
     @abstractmethod
     def prepare(self, tensors: Sequence[torch.Tensor | None]) -> Input:
         """One entry's input, from its slices of the job's tables. An InputError fails that entry alone."""

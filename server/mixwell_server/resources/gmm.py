@@ -19,7 +19,7 @@ from mixwell_kernels.mixture.fitting import Candidate, Fit
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.rivals import EarlyRows
 from mixwell_kernels.mixture.rows import Rows, check_missing
-from mixwell_kernels.mixture.step import check_reg_covar, update
+from mixwell_kernels.mixture.step import Stepper, check_reg_covar
 from mixwell_kernels.runtime import precision_name
 from mixwell_server.base import metrics
 from mixwell_server.resources.resource import Resource
@@ -132,9 +132,9 @@ class Gmm(Resource):
         if not early and state.report and state.report.starts > 1:
             self.early = EarlyRows.after_fit(state.mixture.dim, state.settings.rows_seen, state.report.seed)
 
-    def step(self, rows: Rows, reg_covar: float | None, device: torch.device, watch: Watch) -> float:
+    def step(self, stepper: Stepper, reg_covar: float | None, watch: Watch) -> float:
         """One EM iteration. Returns the rows' log-likelihood before it."""
-        self.state, before = self._updated(rows, reg_covar, 1.0, rows.total_weight, device, watch)
+        self.state, before = self._updated(stepper, reg_covar, 1.0, stepper.rows.total_weight, watch)
         return before
 
     def partial_fit(self, rows: Rows, decay: float, device: torch.device, watch: Watch) -> float:
@@ -146,7 +146,7 @@ class Gmm(Resource):
         seen = self.state.settings.rows_seen + rows.total_weight
         step = (rows.total_weight / seen) ** decay
         reg_covar, early = self.state.settings.reg_covar, self.early
-        state, before = self._updated(rows, reg_covar, step, seen, device, watch)
+        state, before = self._updated(Stepper(rows, device), reg_covar, step, seen, watch)
         if early:
             early, rival = early.with_piece(rows).contest(state.mixture, reg_covar, device, watch)
             if rival:
@@ -156,17 +156,11 @@ class Gmm(Resource):
         return before
 
     def _updated(
-        self,
-        rows: Rows,
-        reg_covar: float | None,
-        step: float,
-        seen: float,
-        device: torch.device,
-        watch: Watch,
+        self, stepper: Stepper, reg_covar: float | None, step: float, seen: float, watch: Watch
     ) -> tuple[GmmState, float]:
-        state = self.state
+        state, rows = self.state, stepper.rows
         floors = state.floors if reg_covar is None else None
-        result = update(state.mixture, rows, device, reg_covar or 0.0, floors, step, watch)
+        result = stepper.update(state.mixture, reg_covar or 0.0, floors, step, watch)
         warnings = degeneracies(
             result.mixture,
             result.floored.numpy(),

@@ -1,11 +1,13 @@
 """What every kind of server-side state has (an id, an owner and a saved form), and plain data."""
 
+from collections import deque
 from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import torch
 
 from mixwell_kernels.density.spec import TargetSpec
+from mixwell_kernels.mixture.step import Stepper
 from mixwell_server.cluster.pool import Hardware
 from mixwell_server.resources.footprint import Footprint, tensor_bytes
 from mixwell_server.store import forms
@@ -77,10 +79,21 @@ class Data(Resource):
 
     def __init__(self, host: torch.Tensor, temporary: bool = False) -> None:
         self.host, self.temporary = host, temporary
-        self.resident: torch.Tensor | None = None  # the device copy, checked to be finite
+        self.resident = None
+
+    @property
+    def resident(self) -> torch.Tensor | None:
+        """The device copy, checked to be finite."""
+        return self._resident
+
+    @resident.setter
+    def resident(self, copy: torch.Tensor | None) -> None:
+        self._resident = copy
+        self.steppers: deque[Stepper] = deque(maxlen=1)  # of this copy; a call takes it out to use it
 
     def footprint(self) -> Footprint:
         copied = 0 if self.resident is self.host else tensor_bytes(self.resident)
+        copied += sum(stepper.nbytes for stepper in self.steppers.copy())
         return Footprint.on_host(tensor_bytes(self.host))._replace(device=copied)
 
     @classmethod

@@ -1,8 +1,10 @@
 """GmmService."""
 
+import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,15 +20,18 @@ from mixwell_kernels.mixture.layout import Shape
 from mixwell_kernels.mixture.limits import MAX_DRAWS
 from mixwell_kernels.mixture.options import FitOptions
 from mixwell_kernels.mixture.prior import Prior
-from mixwell_kernels.mixture.rows import Rows, as_floats, fits_on
+from mixwell_kernels.mixture.rows import Rows, as_floats, check_missing, fits_on
+from mixwell_kernels.mixture.step import Stepper
 from mixwell_server.base.memory import HOST, require_memory
 from mixwell_server.cluster.mixtures import fit_split
+from mixwell_server.resources.footprint import Footprint
 from mixwell_server.resources.gmm import Gmm, GmmState, Report, Settings, counting_rows, mixture_tensors
 from mixwell_server.resources.resource import Data
 from mixwell_server.rpc.call import BRIEF_SECONDS, Call, describe, set_fields
 from mixwell_server.rpc.targets import decode_mixture
 
 _DEFAULT_DECAY = 0.6
+_BRIEF_STEP_SECONDS = 1.5 * BRIEF_SECONDS  # a step is quicker on the event loop than it was on a thread
 
 
 def create_gmm(call: Call, request: pb.CreateGmmRequest) -> pb.CreateGmmResponse:
@@ -87,13 +92,39 @@ def _upload_of(request: pb.StepGmmRequest) -> str:
 def step_gmm(call: Call, request: pb.StepGmmRequest) -> pb.StepGmmResponse:
     with call.hold(Gmm, request.id) as gmm:
         began, gmm.brief_data_id = time.perf_counter(), None
-        rows = _rows(call, request, request.missing or gmm.state.settings.missing)
         reg_covar = request.reg_covar if request.HasField("reg_covar") else None
-        before = gmm.step(rows, reg_covar, call.device, counting_rows(call.check_cancelled))
-        call.changed_state = True
-        if time.perf_counter() - began < BRIEF_SECONDS:
+        with _stepper(call, request, request.missing or gmm.state.settings.missing) as stepper:
+            before = gmm.step(stepper, reg_covar, counting_rows(call.check_cancelled))
+            call.changed_state = True
+        if time.perf_counter() - began < _BRIEF_STEP_SECONDS:
             gmm.brief_data_id = _upload_of(request) or None
         return pb.StepGmmResponse(gmm=_encode_gmm(call, gmm), log_likelihood=before)
+
+
+@contextlib.contextmanager
+def _stepper(call: Call, request: pb.StepGmmRequest, missing: str) -> Iterator[Stepper]:
+    """An upload keeps the stepper of its device copy, if that is smaller and the quota has room."""
+    check_missing(missing)
+    if not (data_id := _upload_of(request)):
+        yield Stepper(_rows(call, request, missing), call.device)
+        return
+    data = call.get(Data, data_id)
+    try:
+        stepper = (kept := data.steppers).pop()
+    except IndexError:
+        stepper = Stepper(_rows(call, request, missing), call.device)
+        kept = data.steppers
+    counted = stepper.nbytes
+    try:
+        yield stepper
+    finally:
+        size, values, resident = stepper.nbytes, stepper.rows.values, data.resident
+        is_of_copy = resident is not None and resident.data_ptr() == values.data_ptr()
+        has_room = size <= counted or call.registry.usage.fits(call.owner, Footprint(device=size - counted))
+        if is_kept := is_of_copy and has_room and size <= values.nbytes:
+            kept.append(stepper)
+        if size * is_kept != counted:
+            call.registry.measure(data)
 
 
 def partial_fit_gmm(call: Call, request: pb.PartialFitGmmRequest) -> pb.PartialFitGmmResponse:

@@ -7,7 +7,7 @@ from mixwell_kernels import InputError, LimitError, Mixture, em_step
 from mixwell_kernels.mixture import rows as rows_module
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_kernels.mixture.scoring import score
-from mixwell_kernels.mixture.step import update
+from mixwell_kernels.mixture.step import Stepper, update
 from mixwell_kernels.runtime import cxx, devices
 from mixwell_kernels.runtime.cpu import CpuBackend
 from tests.mixtures import (
@@ -273,3 +273,29 @@ def test_a_singular_result_is_refused(real_device):
 def test_sizes_past_the_limits_are_refused(components, dim):
     with pytest.raises(LimitError, match="past the limit"):
         em_step(torch.zeros(2, dim), torch.zeros(components, dim), torch.zeros(1), torch.zeros(1))
+
+
+def test_a_stepper_gives_the_bits_of_separate_updates(device):
+    mixture = random_mixture(3, 3)
+    rows = Rows.of(rows_from(mixture, 1031).to(device, F32))
+    stepper, floors = Stepper(rows, device), torch.full((3,), 4.0, dtype=F64)
+    narrow = Mixture.of(mixture.weights, mixture.means, 1 + 1e-6 * torch.eye(3, dtype=F64).repeat(3, 1, 1))
+    plain, precisions = {"reg_covar": 1e-2}, []
+    for start, options in (
+        *[(None, plain)] * 3,
+        (narrow, plain),
+        (mixture, plain),
+        (None, {"reg_covar": 0.5}),
+        *[(None, {"floors": floors})] * 2,
+        (None, {"floors": 2 * floors}),
+        (random_mixture(2, 3), plain),
+        (random_mixture(2, 3, "diag"), plain),
+    ):
+        expected = update(mixture := start or mixture, rows, device, **options)
+        found = stepper.update(mixture, **options)
+        assert (found.log_likelihood, found.precision) == (expected.log_likelihood, expected.precision)
+        mixture = found.mixture
+        assert torch.equal(mixture.covariances, expected.mixture.covariances)
+        assert torch.equal(found.floored, expected.floored)
+        precisions.append(found.precision)
+    assert precisions[2:5] == [F32, F64, F32]

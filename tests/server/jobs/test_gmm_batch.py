@@ -74,3 +74,13 @@ def test_a_data_set_that_exhausts_memory_fails_alone(monkeypatch):
     take_turn(job, 4, torch.device("cpu"))
     codes = [getattr(result, "code", "fitted") for result in job.results]
     assert codes == ["fitted", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "fitted"]
+
+
+def test_a_first_turn_is_large_only_if_its_fits_are_cheap():
+    def first_turn(rows=2000, components=(4,), **options):
+        work = GmmBatch(FitOptions(components, **options), "error")
+        job = Job(work, [Entry((Slice(0, 0, rows), None))] * 1000, [torch.empty(100_000, 8)])
+        return job.first_turn_entries(gpu=False)
+
+    assert 4 < first_turn(n_init=32) < first_turn(10_000) * 2 < first_turn() == first_turn(10) < 200
+    assert first_turn(100_000) == first_turn(tol=0) == first_turn(components=tuple(range(1, 20))) == 4

@@ -20,7 +20,9 @@ from mixwell_server.jobs.work import Work
 from mixwell_server.resources.gmm import GMM_STATE, GmmState, counting_rows, mixture_tensors
 from mixwell_server.store.forms import JSON, TUPLE, Attributes, Nested, TensorDict, Via, fields_of
 
-_FIRST_TURN_COMPONENTS = 1 << 18  # on a GPU, over all entries, models and starts
+# Bytes of data times components times starts that take about a second, by whether the device is a GPU
+_TURN_WORK = {True: 1 << 35, False: 1 << 28}
+_USUAL_STARTS = 8
 _OPTIONS = fields_of(
     FitOptions,
     n_components=TUPLE,
@@ -54,11 +56,13 @@ class GmmBatch(Work[Rows, GmmState], kind=""):  # in format 1, a job that names 
     def seed(self) -> int:
         return self.options.seed
 
-    def first_turn_entries(self, gpu: bool) -> int:
-        """Each turn waits for its slowest fits, which leave a GPU nearly idle. So turns are large."""
-        options, usual = self.options, super().first_turn_entries(gpu)
-        models = sum(options.n_components) * len(options.covariance_types)
-        return max(usual, _FIRST_TURN_COMPONENTS // (models * max(options.n_init or 0, 8))) if gpu else usual
+    def first_turn_bytes(self, gpu: bool) -> int:
+        """Each turn waits for its slowest fits, with most of the device idle, so small turns waste time."""
+        options = self.options
+        if options.tol < FitOptions.tol:  # the iterations cannot be foreseen
+            return 0
+        components = sum(options.n_components) * len(options.covariance_types)
+        return _TURN_WORK[gpu] // (components * max(options.n_init or 0, _USUAL_STARTS))
 
     def prepare(self, tensors: Sequence[Any]) -> Rows:
         x, sample_weight = tensors
