@@ -115,7 +115,8 @@ def job_results(mw, id):
 
 def batching(client):
     for seed in itertools.count():
-        job = client.mw.submit_gmm_batch([table(seed + at, 200 + at) for at in range(40)], 2, seed=seed)
+        tables = [table(seed + at, 200 + at) for at in range(40)]
+        job = client.mw.submit_gmm_batch(tables, 2, seed=seed, tol=1e-8)  # which makes its first turn small
         done = [status.done for status in job.watch()]
         assert done == sorted(done), "a job went backwards"
         yield client.keep(job, job_results, job_results(client.mw, job.id))

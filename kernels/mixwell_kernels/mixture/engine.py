@@ -77,6 +77,11 @@ class Engine:
     `host_records`, if given, is refreshed whenever `progress` is, within the same wait for the device.
     """
 
+    # These are bound at their first use, and again after each `_load`.
+    _cpu_loop: CpuLoop | None
+    _bound_sweeps: list[Launch]
+    _bound_updates: list[Launch]
+
     def __init__(
         self,
         records: Records,
@@ -315,9 +320,7 @@ class Engine:
             "shared_work": shared_work,
             "stretch": ceil_div(fits * shape.components, teams),
         }
-        self._cpu_loop: CpuLoop | None = None
-        self._bound_sweeps: list[Launch] = []
-        self._bound_updates: list[Launch] = []
+        self._cpu_loop, self._bound_sweeps, self._bound_updates = None, [], []
         self._bound_starts = self._bind_updates(None)
         for launch in self._bound_starts:
             launch()

@@ -1,6 +1,7 @@
 """A Gaussian mixture that can be updated in place."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,6 +41,9 @@ class Settings:
         check_missing(self.missing)
         if not 0 <= self.rows_seen < math.inf:
             raise InputError(f"rows_seen is {self.rows_seen}; it must be finite and not negative")
+
+
+_shared_settings = functools.lru_cache(64, typed=True)(Settings)  # a job's fits mostly have the same
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class GmmState:
     @classmethod
     def fitted(cls, fit: Fit, options: FitOptions, missing: str) -> "GmmState":
         names = options.column_names if len(options.column_names) == fit.mixture.dim else ()
-        settings = Settings(options.reg_covar, missing, names, fit.total_weight)
+        settings = _shared_settings(options.reg_covar, missing, names, fit.total_weight)
         figures = fit.log_likelihood, fit.bic, fit.converged, fit.iterations, fit.starts
         report = Report(*figures, options.seed, fit.candidates, fit.lower_bound, fit.counts)
         precision = precision_name(fit.precision)

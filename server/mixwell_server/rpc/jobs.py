@@ -117,7 +117,8 @@ def _entry(at: int, message: pb.BatchEntry, shapes: list[tuple[int, ...]], gone:
     x, weights = message.x, message.sample_weight if message.HasField("sample_weight") else None
     if refusal := message.refusal or gone.get(x.table) or (weights and gone.get(weights.table)):
         return Entry((None, None), refusal)
-    return Entry((_slice(at, "x", x, shapes), weights and _slice(at, "sample_weight", weights, shapes)))
+    rows = _slice(at, "x", x, shapes)
+    return Entry((rows, _slice(at, "sample_weight", weights, shapes) if weights else None))
 
 
 def _slice(at: int, field: str, message: pb.TableSlice, shapes: list[tuple[int, ...]]) -> Slice:
