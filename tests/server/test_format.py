@@ -16,6 +16,7 @@ import torch
 import mixwell as mx
 from mixwell.v1 import chains_pb2
 from mixwell_server.base.memory import HOST
+from mixwell_server.jobs.kinds.gmm_batch import GmmBatch
 from mixwell_server.resources.resource import Resource
 from mixwell_server.rpc import dispatch  # noqa: F401 (defines every kind of resource)
 from mixwell_server.store.index import Index
@@ -95,11 +96,15 @@ def without_later_keys(value):
     return {key: without_later_keys(item) for key, item in value.items() if key not in LATER_KEYS}
 
 
+def keep_first_turns_small():
+    GmmBatch.first_turn_bytes = lambda *_: 0
+
+
 def make(folder):
     graph = mx.Graph()
     scale = graph.parameter("scale", mx.positive(2))
     graph.term("y", -scale.take(graph.data("group", [0, 1, 1])) * graph.data("y", [0.5, 1.0, 2.0]))
-    with restartable() as server, server.start().connect() as mw:
+    with restartable(prepare=keep_first_turns_small) as server, server.start().connect() as mw:
         chains, vae = mw.create_chains(GAUSSIAN, 4, seed=0).warmup(30), mw.create_vae(13, 9, 4, seed=0)
         fit = mw.fit_vi(GAUSSIAN, "fullrank", max_steps=3, seed=0)
         made = {

@@ -147,7 +147,7 @@ def test_a_job_reserves_its_results_until_it_ends(limit, how):
     limit(GIB)
     core, job = Core(backend_for(memory.HOST), Retention()), Job(SimpleNamespace(), [], [])
     core.runner.stop()
-    job.first_turn_entries, job.expected_bytes, call = bool, 600 * MIB, Transaction(core, "ada")
+    job.work.first_turn_entries, job.expected_bytes, call = bool, 600 * MIB, Transaction(core, "ada")
     core.runner.submit(job, handle := call.find(Job, call.add(job).id))
     assert host_memory.space().free == 424 * MIB
     job.end(State.CANCELLED, lambda: None) if how == "cancel" else core.registry.commit(deleted=[handle])

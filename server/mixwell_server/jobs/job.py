@@ -187,9 +187,10 @@ class Job(Resource):
 
     def first_turn_entries(self, gpu: bool) -> int:
         """Of a new job. One that resumes starts smaller, since an entry of it may have ended the server."""
-        room, count, tables = self.work.first_turn_bytes(gpu), 0, self.tables
+        tables, count = self.tables, 0  # a job that has ended has none
+        room = self.work.first_turn_bytes(gpu) if tables else 0
         row_bytes = [_row_bytes(table) for table in tables]
-        for entry in self.entries if room and tables else ():
+        for entry in self.entries if room else ():
             x = entry.slices[0]
             size = 0 if not x else tables[x.table].nbytes if x.rows is None else x.rows * row_bytes[x.table]
             if (room := room - max(size, _LEAST_ENTRY_BYTES)) < 0:
