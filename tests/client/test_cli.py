@@ -72,6 +72,7 @@ def test_a_second_server_on_one_port_is_refused(server):
     assert done.returncode == 1 and "it is in use" in done.stderr
 
 
+@pytest.mark.long
 def test_a_second_server_on_one_unix_socket_is_refused():
     with mx.connect(device="cpu") as mw:
         done = mixwell("serve", "--device", "cpu", "--metrics-listen", "off", "--listen", mw.address)

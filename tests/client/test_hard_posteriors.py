@@ -92,10 +92,10 @@ def test_a_function_that_its_graph_does_not_reproduce_is_refused(mw):
         mw.sample(mx.Model(lambda x: -((x - next(calls)) ** 2), {"x": mx.real()}))
 
 
-@pytest.mark.parametrize("replicates", [40, pytest.param(400, marks=pytest.mark.long)])
-def test_simulation_based_calibration_of_a_hierarchical_model(mw, replicates):
+@pytest.mark.long
+def test_simulation_based_calibration_of_a_hierarchical_model(mw):
     """The rank of the truth among posterior draws is uniform (Talts et al. 2018)."""
-    random, group = np.random.default_rng(0), np.arange(43) % 6
+    random, group, replicates = np.random.default_rng(0), np.arange(43) % 6, 400
 
     def log_prob(mu, tau, sigma, offsets, y):
         priors = (

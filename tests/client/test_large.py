@@ -8,6 +8,7 @@ import mixwell as mx
 pytestmark = pytest.mark.filterwarnings("ignore::mixwell.MixwellWarning")
 
 
+@pytest.mark.long
 def test_twenty_thousand_parameters_have_their_exact_posterior(mw):
     random, groups = np.random.default_rng(0), 20_000
     group = random.integers(groups, size=3 * groups)

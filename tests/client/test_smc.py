@@ -156,6 +156,7 @@ def test_a_spike_beside_a_slab(mw, seed):
     assert any("mode" in text for text in mw.sample(target, seed=seed).warnings)
 
 
+@LONG
 def test_an_improper_posterior_is_flagged(mw):
     target = mx.Model(lambda x: -((x[0] - x[1]) ** 2), {"x": mx.real(2)})
     assert any("improper" in text for text in mw.sample(target, sampler=mx.SMC(100), seed=1).warnings)

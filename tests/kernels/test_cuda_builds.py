@@ -42,7 +42,7 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_80", pytest.param("sm_90", marks=pytest.mark.long)])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.source)
 def test_program_compiles(program, architecture):
     assert nvrtc.compile_cubin(program, architecture).startswith(b"\x7fELF")

@@ -19,7 +19,8 @@ def start_preloading(device: torch.device) -> None:
     # torch compiles a few kernels of its own, and prints a warning if it cannot make its default folder.
     with contextlib.suppress(OSError):
         cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        os.environ.setdefault("PYTORCH_KERNEL_CACHE_PATH", str(cache.directory() / "torch"))
+        (folder := cache.directory() / "torch").mkdir(exist_ok=True)
+        os.environ.setdefault("PYTORCH_KERNEL_CACHE_PATH", str(folder))
     # torch loads its linear algebra at the first use, and fails if two threads are both the first.
     torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
     threading.Thread(target=_preload, args=(device,), name="mixwell-preload", daemon=True).start()

@@ -153,7 +153,7 @@ def test_a_maximum_keeps_its_gradient_when_its_terms_round_differently():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 100))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 100))]
 )
 def test_generated_code_matches_autograd(device, seed):
     model, flat = random_model(seed)

@@ -221,7 +221,7 @@ def test_the_code_does_not_grow_with_the_steps_and_the_team_knows_what_is_serial
     assert choose_team(rough[1], 1024, card, TREE_COST) <= 64
 
 
-@pytest.mark.parametrize("size", [7, 8, 11])
+@pytest.mark.parametrize("size", [8, *(pytest.param(size, marks=pytest.mark.long) for size in (7, 11))])
 def test_a_filters_work_is_cubic_in_its_states(size):
     small, large = (density_of(mx.Model(kalman_filter(n), {"x": mx.real(12)})) for n in (5, size))
     assert large.instructions(1) < 1.5 * (size / 5) ** 3 * small.instructions(1)

@@ -57,7 +57,7 @@ def test_each_covariance_type_matches_the_reference(device, dtype, kind):
     ("rows", "dim", "components", "kind", "dtype"),
     [
         (1501, 21, 3, "full", F32),  # several panels, and patches shared by slices
-        (2003, 35, 19, "full", F32),  # more patches than threads
+        pytest.param(2003, 35, 19, "full", F32, marks=pytest.mark.long),  # more patches than threads
         (803, 13, 7, "tied", F64),
         (1301, 37, 11, "diag", F32),
         (2500, 2, 300, "diag", F32),  # a tile too short to give each lane a full run
@@ -180,7 +180,7 @@ def conditioned_step(mixture, x):
     return Mixture(terms.softmax(1).mean(0), means, covariances), terms.logsumexp(1)
 
 
-@pytest.mark.parametrize("kind", ["full", "diag"])
+@pytest.mark.parametrize("kind", ["full", pytest.param("diag", marks=pytest.mark.long)])
 def test_missing_cells_are_marginalised(device, kind):
     mixture = random_mixture(2, 5, kind)
     x = rows_from(mixture, 90)

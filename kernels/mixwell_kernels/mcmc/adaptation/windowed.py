@@ -109,11 +109,13 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
         if halvings and settled and _meets_walls(kept.statistics[..., -1], halvings):
             state.sampler = state.sampler.with_halvings(halvings := 0)
         draws, gradients = kept.draws.double(), state.metric.unwhiten(kept.gradients.double())
-        if chains.target.systems and not settled and window.learns != "step":
+        if chains.target.systems and window.learns == "own":
             sources = restart_costly_chains(chains)
             draws, gradients, tuned = draws[sources], gradients[sources], tuned[sources]
         scatter = Scatter.of(draws, gradients)
-        if settled and not state.chosen_start:
+        # A chain in a false mode of a differential equation would make the next window many times as long.
+        judged = settled or (window.learns == "pooled" and bool(chains.target.systems))
+        if judged and not state.chosen_start:
             log_densities = kept.statistics[..., COLUMN["lp"]]
             donors = restart_stuck_chains(
                 chains, scatter, log_densities, tuned if window.learns == "step" else None
