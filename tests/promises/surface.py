@@ -85,9 +85,12 @@ def variables():
 def metrics(server):
     """A server's page shows labels only once they have values, and Ray's metrics only with a cluster."""
     _import_server()
-    page = re.findall(r"^# TYPE (mixwell_\w+) (\w+)$", server.metrics_page(), re.MULTILINE)
+    with mx.connect(server.address) as mw:
+        held = mw.upload([[1.0]])  # quotas are shown for owners who hold something
+        page = re.findall(r"^# TYPE (mixwell_\w+) (\w+)$", server.metrics_page(), re.MULTILINE)
+        labels = {sample.name: sample.labels for sample in server.samples()}
+        held.delete()
     kinds = {name: kind for name, kind in page if not name.endswith("_created")}
-    labels = {sample.name: sample.labels for sample in server.samples()}
     for collector in REGISTRY._collector_to_names:
         if getattr(collector, "_name", "").startswith("mixwell_"):
             name = collector._name + "_total" * (collector._type == "counter")
