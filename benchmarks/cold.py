@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +18,7 @@ import mixwell as mx
 
 _CACHES = ("MIXWELL_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR")
 _START_SECONDS = 300
+_SETTLE_SECONDS = 3  # the other servers are still loading libraries when they first answer
 _shared: dict[str, Any] = {}
 
 
@@ -34,6 +36,7 @@ def cold_server(device: str) -> Iterator[mx.Connection]:
     with mx.connect(device=device) as mw:
         mw.info()
         _shared["started"].wait(_START_SECONDS)
+        time.sleep(_SETTLE_SECONDS)
         with _shared["turn"]:
             yield mw
         _shared["started"].wait()  # ending is work too
