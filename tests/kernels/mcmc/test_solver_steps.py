@@ -8,6 +8,7 @@ import mixwell as mx
 from mixwell_kernels.density.start import find_start
 from mixwell_kernels.mcmc.adaptation.solver_steps import restart_costly_chains, step_limit
 from mixwell_kernels.mcmc.chains import Chains
+from mixwell_kernels.mcmc.samplers.adaptive_nuts import AdaptiveNuts
 from mixwell_kernels.mcmc.samplers.nuts import Nuts
 from mixwell_kernels.runtime import backend_for
 from tests.densities import density_of
@@ -65,3 +66,17 @@ def test_starts_are_the_best_of_several(target, real_device):
     """Half of the points of the box from -2 to 2 are beyond 1."""
     density = chains_at(target, real_device, USUAL).density(torch.float64)
     assert (find_start(density, 200, 1, None).positions.abs() > 1).double().mean() < 0.05
+
+
+@pytest.mark.long
+def test_the_search_finds_a_stiff_mode_that_the_chains_missed(real_device):
+    """The two modes have equal mass, and a solve in the second takes about 450 steps."""
+
+    def two_modes(x):
+        level = mx.ode(lambda t, y: -(2.2 * x).exp() * y, [1.0], TIMES)[:, 0]
+        return 1e-3 * level.sum() + Normal(-1, 0.15).log_prob(x).logaddexp(Normal(3, 0.15).log_prob(x))
+
+    target, init = density_of(mx.Model(two_modes, {"x": mx.real()})), torch.tensor([-1.0]).double()
+    chains = Chains.create(target, backend_for(real_device), 4, AdaptiveNuts(), 1, init, "float64")
+    list(chains.warm_up(200))
+    assert any("found another mode" in warning for warning in chains.state.warnings)

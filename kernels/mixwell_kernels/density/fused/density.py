@@ -87,7 +87,7 @@ class FusedDensity(Density):
         return [self._tables["constants"]]
 
     def _solver_records(self) -> list[torch.Tensor]:
-        place = self._code.tables and self._code.tables.solver_record_at
+        place = self._code.tables.solver_record_at if self._code.tables else None
         return [] if place is None else [self._tables["indices"][..., place : place + 2]]
 
     @functools.cached_property
