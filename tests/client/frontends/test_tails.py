@@ -218,6 +218,27 @@ def test_censored_times_far_from_the_start(mw):
     assert abs(post["log_scale"].mean() - np.log(420)) < 0.1
 
 
+@long
+@pytest.mark.parametrize("validate", [True, False])
+def test_latent_bounds_in_a_mixture_and_under_a_transform(validate):
+    """In neither is NumPyro's own `support` the right one."""
+    checks = {"validate_args": validate}
+
+    def mixture(m):
+        parts = [dist.Uniform(0, width * jnp.exp(m), **checks) for width in (1, 3)]
+        return dist.MixtureGeneral(dist.Categorical(np.array([0.4, 0.6])), parts, **checks).expand([1])
+
+    def mirrored(m):
+        flip = dist.transforms.AffineTransform(m[None], -jnp.exp(m), domain=dist.constraints.positive)
+        return dist.TransformedDistribution(dist.Exponential(1.0, **checks), flip, **checks)
+
+    m = np.array([-1.0, 0.1, 1.2, 3.0])
+    in_mixture = 0.4 * stats.uniform.pdf(2, 0, np.exp(m)) + 0.6 * stats.uniform.pdf(2, 0, 3 * np.exp(m))
+    for likelihood, exact in (mixture, in_mixture), (mirrored, stats.expon.pdf(m - 2, scale=np.exp(m))):
+        values, _ = interpreted(density_of(in_numpyro(likelihood, [2.0])), torch.tensor(m)[:, None])
+        np.testing.assert_allclose(values.exp(), exact, rtol=1e-9)
+
+
 @pytest.mark.parametrize("validate", [True, False])
 def test_a_latent_bound_on_numpy_data(validate):
     def likelihood(m):

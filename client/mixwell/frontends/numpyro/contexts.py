@@ -10,10 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import (
+    Distribution,
+    ExpandedDistribution,
+    Independent,
+    MaskedDistribution,
+    MixtureGeneral,
+    TransformedDistribution,
+    constraints,
+    transforms,
+)
 from numpyro.primitives import Messenger
 
 from mixwell.modeling.patches import wrapped
+
+_WRAPPERS = ExpandedDistribution, Independent, MaskedDistribution
 
 
 @contextlib.contextmanager
@@ -93,10 +104,35 @@ class EnforcedBounds(Messenger):
     """
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        distribution: Any = msg["fn"] if msg["type"] == "sample" and msg["is_observed"] else None
-        while type(distribution).__module__.startswith("numpyro.") and _has_traced_support(distribution):
-            distribution._validate_args = True
-            distribution = getattr(distribution, "base_dist", None)
+        if msg["type"] == "sample" and msg["is_observed"]:
+            _enforce_bounds(msg["fn"])
+
+
+def _enforce_bounds(distribution: Any, is_bounded: bool = False) -> None:
+    if not type(distribution).__module__.startswith("numpyro."):
+        return
+    base = getattr(distribution, "base_dist", None)
+    is_bounded = is_bounded or _has_traced_support(distribution)
+    if type(distribution) is MixtureGeneral:
+        # Unless it is given a support, it claims its first component's, which may be the narrowest.
+        if bounded := list(filter(_has_traced_support, distribution.component_distributions)):
+            if distribution._support is None:
+                distribution._validate_args = False
+            for component in bounded:
+                _enforce_bounds(component)
+    elif is_bounded and _is_affine(distribution):
+        # The support that it claims takes any traced scale to be positive. Its base's is exact.
+        distribution._validate_args = False
+        _enforce_bounds(base, is_bounded)
+    elif is_bounded or isinstance(distribution, _WRAPPERS):
+        distribution._validate_args = True  # a wrapper has no check of its own
+        _enforce_bounds(base, is_bounded and isinstance(distribution, _WRAPPERS))
+
+
+def _is_affine(distribution: Any) -> bool:
+    """Whether it only shifts and scales its base."""
+    is_plain = type(distribution) is TransformedDistribution
+    return is_plain and all(type(each) is transforms.AffineTransform for each in distribution.transforms)
 
 
 class WithDraws(handlers.substitute):
