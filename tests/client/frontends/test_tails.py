@@ -249,6 +249,16 @@ def test_a_latent_bound_on_numpy_data(validate):
     assert interpreted(target, torch.tensor([[5.9]]).double())[0] == -np.inf
 
 
+def test_fractional_counts_keep_their_density_without_validation():
+    def likelihood(m):
+        return dist.Binomial(jnp.ones(5).sum(), logits=m, validate_args=False)
+
+    def exact(m):
+        return mp.log(mp.binomial(5, 1.5) * sigmoid(m) ** 1.5 * sigmoid(-m) ** 3.5)
+
+    assert_exact(density_of(in_numpyro(likelihood, [1.5])), exact, [-1, 2], tolerance=TOLERANCE)
+
+
 @long
 def test_a_latent_bound_samples(mw):
     target = in_numpyro(lambda top: dist.Uniform(0, top), [1.0, 30, 400], dist.Pareto(1, 2))

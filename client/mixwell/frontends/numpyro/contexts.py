@@ -11,6 +11,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions import (
+    DiscreteUniform,
     Distribution,
     ExpandedDistribution,
     Independent,
@@ -111,6 +112,8 @@ class EnforcedBounds(Messenger):
 def _enforce_bounds(distribution: Any, is_bounded: bool = False) -> None:
     if not type(distribution).__module__.startswith("numpyro."):
         return
+    if distribution.is_discrete and not isinstance(distribution, (*_WRAPPERS, DiscreteUniform)):
+        return  # a count beyond its total has no density anyway, and a check would refuse fractional counts
     base = getattr(distribution, "base_dist", None)
     is_bounded = is_bounded or _has_traced_support(distribution)
     if type(distribution) is MixtureGeneral:
