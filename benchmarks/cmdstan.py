@@ -29,11 +29,9 @@ def build(cmdstan: Path, source: Path, folder: Path, flags: Sequence[str] = ()) 
 
 def run(program: Path, arguments: str, work: Path, timeout: float | None = None) -> None:
     """In the folder `work`. Raises `TimeoutExpired` once it has ended a program that ran for that long."""
-    with tempfile.TemporaryDirectory() as own:
-        # A copy, since the program may have travelled without its permissions.
-        (copy := Path(shutil.copy(program, own))).chmod(0o700)
-        env = os.environ | {"LD_LIBRARY_PATH": str(program.parent.resolve())}
-        command = [copy, *arguments.split()]
-        ended = subprocess.run(command, cwd=work, env=env, timeout=timeout, capture_output=True, text=True)
+    program.chmod(0o700)  # it may have travelled without its permissions
+    env = os.environ | {"LD_LIBRARY_PATH": str(program.parent.resolve())}
+    command = [program.resolve(), *arguments.split()]
+    ended = subprocess.run(command, cwd=work, env=env, timeout=timeout, capture_output=True, text=True)
     if ended.returncode:
         raise RuntimeError(f"CmdStan failed: {ended.stderr or ended.stdout}")
