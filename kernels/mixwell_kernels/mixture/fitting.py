@@ -51,9 +51,8 @@ def fit_batch(
     """Each data set's fit, or its error. A fit has the same bits in any batch, and alone."""
     results: dict[int, Fit | InputError] = {}
     alike: dict[tuple[int, torch.dtype, bool, tuple[Shape, ...]], list[int]] = {}
-    known: dict[
-        tuple[torch.Size, torch.dtype, bool], list[int]
-    ] = {}  # the same lists, by all that chose them
+    # The same lists, by all that decides which one a data set joins
+    known: dict[tuple[torch.Size, torch.dtype, bool], list[int]] = {}
     shapes_of = functools.cache(options.shapes)
     for index, rows in enumerate(sets):
         size, dtype, incomplete = key = rows.values.shape, rows.values.dtype, rows.most_missing > 0
