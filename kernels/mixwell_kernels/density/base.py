@@ -114,10 +114,13 @@ class Density(ABC):
     @contextlib.contextmanager
     def solver_limit(self, steps: int | None) -> Iterator[None]:
         """In the block, a solve that takes more `steps` fails. None leaves the model's own limits."""
-        limits = [record[..., 1] for record in self._solver_records()] if steps else []
+        if steps is None:
+            yield
+            return
+        limits = [record[..., 1] for record in self._solver_records()]
         try:
             for limit in limits:
-                limit.fill_(steps or 0)
+                limit.fill_(steps)
             yield
         finally:
             for limit in limits:

@@ -6,7 +6,7 @@ from torch.distributions import Normal
 
 import mixwell as mx
 from mixwell_kernels.density.start import find_start
-from mixwell_kernels.mcmc.adaptation.solver_steps import restart_costly_chains, step_limit
+from mixwell_kernels.mcmc.adaptation.solver_steps import needed_steps, restart_costly_chains, step_limit
 from mixwell_kernels.mcmc.chains import Chains
 from mixwell_kernels.mcmc.samplers.adaptive_nuts import AdaptiveNuts
 from mixwell_kernels.mcmc.samplers.nuts import Nuts
@@ -38,7 +38,7 @@ def test_a_lower_limit_fails_only_costly_solves_and_ends_with_its_block(target, 
     chains = chains_at(target, real_device, [*USUAL, STIFF])
     density, points = chains.density(torch.float64), chains.state.inner
     limit, free = step_limit(density, points[:-1]), density.evaluate(points)[0]
-    assert limit < 100 and step_limit(density, points, 1) > 2 * torch.tensor(STIFF).exp() / 3.4
+    assert limit < 100 and needed_steps(density, points) > 2 * torch.tensor(STIFF).exp() / 3.4
     with density.solver_limit(limit):
         assert density.evaluate(points)[0].tolist() == [*free[:-1].tolist(), -torch.inf]
     assert density.evaluate(points)[0].equal(free) and free.isfinite().all()

@@ -115,3 +115,4 @@ class Op(StrEnum):
 
 LEAVES = frozenset([Op.PARAMETER, Op.DATA, Op.CONSTANT, Op.TUNED])
 VIEWS = frozenset([Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.SLICE])  # they only renumber elements
+CHOICES = frozenset({Op.WHERE, Op.SELECT})  # between two values, by a condition

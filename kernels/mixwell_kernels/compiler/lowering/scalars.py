@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mixwell_kernels.compiler import limits
 from mixwell_kernels.compiler.graph.deadline import CHECK_PERIOD, check_deadline
 from mixwell_kernels.compiler.graph.nodes import Node
-from mixwell_kernels.compiler.graph.op import Op
+from mixwell_kernels.compiler.graph.op import CHOICES, Op
 from mixwell_kernels.errors import LimitError
 from mixwell_kernels.runtime.loaded import LoadedWriter
 
@@ -260,7 +260,7 @@ class Scalars:
             return self.add(*args)
         if op is Op.MUL:
             return self.mul(*args)
-        if op in (Op.WHERE, Op.SELECT) and args[0].op is Kind.LITERAL:
+        if op in CHOICES and args[0].op is Kind.LITERAL:
             return args[1] if args[0].detail else args[2]
         return args[0] if op is Op.STOP_GRADIENT else self.make(op, args)
 

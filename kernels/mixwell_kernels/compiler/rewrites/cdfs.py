@@ -8,7 +8,7 @@ from enum import Enum, auto
 import torch
 
 from mixwell_kernels.compiler.graph.nodes import Fold, Node
-from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.compiler.graph.op import CHOICES, VIEWS, Op
 
 MAX_DEPTH = 24  # of the operations between a logarithm and a distribution function
 LOG_HALF = -math.log(2)
@@ -126,7 +126,7 @@ class CdfFinder:
         if op is Op.CONCAT:
             parts = [self.find(x, given, depth) for x in inputs]
             return _merged(parts, inputs, lambda pieces: node.graph.apply(op, pieces, node.attributes))
-        if op in (Op.WHERE, Op.SELECT):
+        if op in CHOICES:
             if given and inputs[0].core is given[0]:
                 return self.find(inputs[1 if given[1] else 2], given, depth)
             return _chosen(inputs[0], [self.find(x, given, depth) for x in inputs[1:]])

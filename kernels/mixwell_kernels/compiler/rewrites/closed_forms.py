@@ -9,7 +9,7 @@ import math
 import torch
 
 from mixwell_kernels.compiler.graph.nodes import OPERATIONS, Fold, Node, ancestors
-from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.compiler.graph.op import CHOICES, VIEWS, Op
 from mixwell_kernels.compiler.graph.recurrence import substituted
 from mixwell_kernels.compiler.ops.products import SMALL_ORDER
 
@@ -33,7 +33,7 @@ def _moved_input(node: Node) -> Node | None:
     """The input whose elements the node only moves, or drops by a mask of data."""
     if node.op in VIEWS or node.op is Op.GATHER:
         return node.inputs[0]
-    if node.op in (Op.WHERE, Op.SELECT):
+    if node.op in CHOICES:
         varying = [x for x in node.inputs if x.varies]
         return varying[0] if len(varying) == 1 and not node.inputs[0].varies else None
     return None
@@ -70,7 +70,7 @@ class _Forms:
         if not (inner := _moved_input(node)):
             return _numbered(*node.shape)
         numbers = self._numbers(inner)
-        if node.op in (Op.WHERE, Op.SELECT):
+        if node.op in CHOICES:
             kept = (self._fold(node.inputs[0]) != 0) == (inner is node.inputs[1])
             return numbers.where(kept, _ELSEWHERE)
         others = (self._fold(x)[None] for x in node.inputs[1:])

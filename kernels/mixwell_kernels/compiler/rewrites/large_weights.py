@@ -7,9 +7,7 @@ density rises to a false peak that can hold a chain, or be reported as another m
 from collections.abc import Callable
 
 from mixwell_kernels.compiler.graph.nodes import Fold, Node
-from mixwell_kernels.compiler.graph.op import Op
-
-_CHOICES = (Op.WHERE, Op.SELECT)
+from mixwell_kernels.compiler.graph.op import CHOICES, Op
 
 
 def large_weights(nodes: list[Node], _: Fold) -> dict[Node, Node]:
@@ -35,9 +33,9 @@ def _with_log1p(node: Node) -> Node | None:
 
 def _excess(node: Node) -> Node | None:
     """x, if the node is 1 + x."""
-    if node.core.op in _CHOICES and node.core.inputs[2].literal == 1:  # the guard of xlogy
+    if node.core.op in CHOICES and node.core.inputs[2].literal == 1:  # the guard of xlogy
         condition, chosen, _ = node.core.inputs
-        inner = None if chosen.core.op in _CHOICES else _excess(chosen)
+        inner = None if chosen.core.op in CHOICES else _excess(chosen)
         return inner and condition.where(inner, 0.0)
     return _other_term(node, lambda x: x.literal == 1)
 

@@ -270,11 +270,10 @@ def _is_next(earlier: Node, later: Node) -> bool:
 
 def _summands(node: Node, sign: int, depth: int) -> Iterator[tuple[Node, int]]:
     node = unreshaped(node.core if node.core.size == 1 else node)
-    negated = [x for x, y in (node.inputs, node.inputs[::-1]) if y.literal == -1] if node.op is Op.MUL else []
     if depth < _MAX_DEPTH // 2 and node.op is Op.ADD:
         for source in node.inputs:
             yield from _summands(source, sign, depth + 1)
-    elif negated:
-        yield from _summands(negated[0], -sign, depth)
+    elif negated := node.unnegated():
+        yield from _summands(negated, -sign, depth)
     else:
         yield node, sign

@@ -17,7 +17,7 @@ from dataclasses import replace
 from mixwell_kernels.compiler.graph.deadline import with_deadline
 from mixwell_kernels.compiler.graph.model import Model
 from mixwell_kernels.compiler.graph.nodes import Fold, Node, ancestors
-from mixwell_kernels.compiler.graph.op import VIEWS, Op
+from mixwell_kernels.compiler.graph.op import CHOICES, VIEWS, Op
 from mixwell_kernels.compiler.graph.recurrence import substituted
 from mixwell_kernels.compiler.rewrites.cdfs import (
     LOG_HALF,
@@ -33,7 +33,6 @@ from mixwell_kernels.compiler.rewrites.large_weights import large_weights
 from mixwell_kernels.compiler.rewrites.partial_sums import partial_sums
 
 _MOVES = VIEWS | {Op.GATHER}
-_CHOICES = (Op.WHERE, Op.SELECT)
 
 
 @with_deadline
@@ -238,7 +237,7 @@ class _Logarithms:
         if node.op in _MOVES:
             inner = self._log(node.inputs[0], depth)
             return inner and moved_as(node, inner)
-        if node.op in _CHOICES:
+        if node.op in CHOICES:
             logs = [self._log(x, depth) for x in node.inputs[1:]]
             if any(logs):
                 condition = self.rewrite_guard(node.inputs[0]) or node.inputs[0]
@@ -288,7 +287,7 @@ class _ZeroWeights:
             return self._mask(node.inputs[0], not infinite, depth)
         if node.op is Op.MUL or (node.op is Op.ADD and infinite):
             return _either(*(self._mask(x, infinite, depth) for x in node.inputs))
-        if node.op in _CHOICES and infinite and node.inputs[2].literal is not None:
+        if node.op in CHOICES and infinite and node.inputs[2].literal is not None:
             return self._mask(node.inputs[1], infinite, depth)  # the guard of xlogy or xlog1py
         return None
 

@@ -18,28 +18,33 @@ _LIMITS = [round(16 * 1.5**k) for k in range(24)]
 _WINDOW_MARGIN, _SEARCH_MARGIN, _LOOK_MARGIN = 2, 8, 256  # multiples of the steps that chains need
 
 
-def step_limit(density: Density, points: torch.Tensor, margin: int = _WINDOW_MARGIN) -> int | None:
-    """A multiple of the steps within which all these points are solved. None if there is nothing to solve."""
+def needed_steps(density: Density, points: torch.Tensor) -> int:
+    """A step limit within which all these points are solved."""
 
     def is_enough(limit: int) -> bool:
         with density.solver_limit(limit):
             return bool(is_usable(*density.evaluate(points)).all())
 
-    if not density.target.systems:
-        return None
-    return margin * _LIMITS[bisect.bisect_left(_LIMITS, True, hi=len(_LIMITS) - 1, key=is_enough)]
+    return _LIMITS[bisect.bisect_left(_LIMITS, True, hi=len(_LIMITS) - 1, key=is_enough)]
+
+
+def step_limit(density: Density, points: torch.Tensor) -> int | None:
+    """For a window of chains at these points. None if there is nothing to solve."""
+    return _WINDOW_MARGIN * needed_steps(density, points) if density.target.systems else None
 
 
 def search_limit(density: Density, points: torch.Tensor, starts: torch.Tensor) -> int:
     """For a search around chains at `points`. Another mode may be stiffer than theirs, so the limit also
     admits the higher half of some wide `starts`."""
-    needed = step_limit(density, points, 1) or 0
+    needed = needed_steps(density, points)
     with density.solver_limit(_LOOK_MARGIN * needed):
         heights, slopes = density.evaluate(starts)
     usable = is_usable(heights, slopes)
     higher = heights[usable].argsort(descending=True)[: len(starts) // 2]
     promising = starts.to(heights)[usable][higher]
-    return max(_SEARCH_MARGIN * needed, (step_limit(density, promising) or 0) if len(promising) else 0)
+    return max(
+        _SEARCH_MARGIN * needed, _WINDOW_MARGIN * needed_steps(density, promising) if len(promising) else 0
+    )
 
 
 def restart_costly_chains(chains: Chains) -> torch.Tensor:
