@@ -16,6 +16,7 @@ from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.sweeps import Sweep, plan_sweeps
 from mixwell_kernels.mixture.tiling import tiling_for
 from mixwell_kernels.runtime import Launch, Program, backend_for, ceil_div
+from mixwell_kernels.runtime.backend import HostBuffer
 from mixwell_kernels.runtime.cpu_loop import CpuLoop, Stage
 
 # Called between launches with the rows read since the last call. It raises if the caller has cancelled.
@@ -256,9 +257,14 @@ class Engine:
 
     def read_progress(self) -> None:
         """Wait for the device, and refresh `progress`."""
-        if self._host_records is not None:
-            self._host_records.values.copy_(self.records.values, non_blocking=True)
-        before, self.progress = self.progress, self._controls.to("cpu", copy=True).numpy()
+        before, self.progress = self.progress, np.empty_like(self.progress)
+        buffers, sources = [HostBuffer(self.progress.ctypes.data, self.progress.nbytes)], [self._controls]
+        if (host := self._host_records) is not None:
+            # The copy into `progress` waits for the device, since that memory is not pinned. So it goes last.
+            buffers.insert(0, HostBuffer(host.values.data_ptr(), host.values.nbytes))
+            sources.insert(0, self.records.values)
+        self._backend.copy_to_host(buffers, sources)
+        self._backend.synchronize()
         steps = self.progress[:, Control.ITERATION] - before[:, Control.ITERATION]
         self.on_progress(int((steps * self.stack.lengths[self._sets]).sum()))
 

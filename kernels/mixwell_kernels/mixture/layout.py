@@ -4,9 +4,11 @@ import enum
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mixwell_kernels.checks import check_range
 from mixwell_kernels.errors import LimitError
@@ -15,6 +17,13 @@ from mixwell_kernels.mixture import limits
 from mixwell_kernels.mixture.rows import Indices
 
 _PINNED_BYTES = 4 << 20  # torch never gives pinned memory back
+# Every record has a covariance of its own. These pick out of a fit's what a `Mixture` stores.
+_STORED_COVARIANCES: dict[str, tuple[Any, ...]] = {
+    "full": (),
+    "tied": (0,),
+    "diag": (),
+    "spherical": (slice(None), 0),
+}
 
 
 class Status(enum.IntEnum):
@@ -142,16 +151,30 @@ class Records:
 
     def assign(self, mixture: Mixture) -> None:
         """Make one fit's records on the host those of a mixture of their shape."""
-        shape, one = self.shape, self.values.numpy()[0]
-        places = record_fields(shape.dim, shape.matrix)
-        one.fill(0)
+        shape = self.shape
+        self.values.numpy().fill(0)
         for name, x in (
             ("weight", mixture.weights),
             ("mean", mixture.means),
             ("covariance", mixture.covariances),
         ):
             rows = 1 if name == "covariance" and shape.covariance_type == "tied" else shape.components
-            one[:, places[name].start : places[name].stop] = x.numpy().reshape(rows, -1)
+            self.host_field(name)[:] = x.numpy().reshape(rows, -1)
+
+    def host_field(self, name: str) -> NDArray[np.float64]:
+        """A view of one fit's records on the host, (components, length). NumPy is quicker than torch here."""
+        places = record_fields(self.shape.dim, self.shape.matrix)[name]
+        return self.values.numpy()[0, :, places.start : places.stop]
+
+    def host_mixture(self) -> Mixture:
+        """The same as `mixtures()[0]`, for one fit's records on the host."""
+        shape, covariances = self.shape, self.host_field("covariance")
+        if not shape.diagonal:
+            covariances = covariances.reshape(-1, shape.dim, shape.dim)
+        covariances = covariances[_STORED_COVARIANCES[shape.covariance_type]]
+        fields = self.host_field("weight")[:, 0], self.host_field("mean"), covariances
+        weights, means, stored = (torch.from_numpy(field.copy()) for field in fields)
+        return Mixture(weights, means, stored, shape.covariance_type)
 
     def _field(self, name: str) -> torch.Tensor:
         places = record_fields(self.shape.dim, self.shape.matrix)[name]
@@ -180,11 +203,8 @@ class Records:
 
     def mixtures(self) -> list[Mixture]:
         """The kernels have checked these parameters already."""
-        covariances, kind = self.covariances, self.shape.covariance_type
-        if kind == "tied":
-            covariances = covariances[:, 0]
-        elif kind == "spherical":
-            covariances = covariances[:, :, 0]
+        kind = self.shape.covariance_type
+        covariances = self.covariances[:, *_STORED_COVARIANCES[kind]]
         fields = (
             field.clone(memory_format=torch.contiguous_format).cpu().unbind()
             for field in (self.weights, self.means, covariances)

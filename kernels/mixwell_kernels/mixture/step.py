@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mixwell_kernels.checks import check_finite, check_float, check_shape, check_tensor
 from mixwell_kernels.gaussians.parameters import Mixture
@@ -70,22 +72,9 @@ def em_step(
 class Update:
     mixture: Mixture
     log_likelihood: float  # the total, of the parameters before the update
-    floored: torch.Tensor  # (components, dim)
+    floored: NDArray[np.bool_]  # (components, dim)
     precision: torch.dtype
     path: str
-
-
-def update(
-    mixture: Mixture,
-    rows: Rows,
-    device: torch.device,
-    reg_covar: float = 0.0,
-    floors: torch.Tensor | None = None,
-    step_size: float = 1.0,
-    on_progress: Watch = unwatched,
-) -> Update:
-    """One EM iteration. With `step_size` < 1, the rows' statistics have only that share in the result."""
-    return Stepper(rows, device).update(mixture, reg_covar, floors, step_size, on_progress)
 
 
 class Stepper:
@@ -111,7 +100,10 @@ class Stepper:
         step_size: float = 1.0,
         on_progress: Watch = unwatched,
     ) -> Update:
-        """As the function `update`. `floors` must not change afterwards."""
+        """One EM iteration. With `step_size` < 1, the rows' statistics have only that share in the result.
+
+        `floors` must not change afterwards.
+        """
         check_reg_covar(reg_covar)
         self.rows.check_columns(mixture)
         key = mixture.components, mixture.covariance_type, reg_covar, step_size
@@ -135,7 +127,8 @@ class Stepper:
             raise error
         self._last = setup if engine.precision == precision else None
         log_likelihood *= self.rows.total_weight
-        return Update(host.mixtures()[0], log_likelihood, host.floored[0] > 0, engine.precision, engine.path)
+        floored = host.host_field("floored") > 0
+        return Update(host.host_mixture(), log_likelihood, floored, engine.precision, engine.path)
 
 
 class _Setup(NamedTuple):

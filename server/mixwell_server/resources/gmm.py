@@ -167,7 +167,7 @@ class Gmm(Resource):
         result = stepper.update(state.mixture, reg_covar or 0.0, floors, step, watch)
         warnings = degeneracies(
             result.mixture,
-            result.floored.numpy(),
+            result.floored,
             np.zeros(rows.dim, bool),
             state.floors.numpy() if reg_covar is None else reg_covar,
             len(rows) * seen / rows.total_weight,

@@ -7,7 +7,7 @@ from mixwell_kernels import InputError, LimitError, Mixture, em_step
 from mixwell_kernels.mixture import rows as rows_module
 from mixwell_kernels.mixture.rows import Rows
 from mixwell_kernels.mixture.scoring import score
-from mixwell_kernels.mixture.step import Stepper, update
+from mixwell_kernels.mixture.step import Stepper
 from mixwell_kernels.runtime import cxx, devices
 from mixwell_kernels.runtime.cpu import CpuBackend
 from tests.mixtures import (
@@ -22,6 +22,10 @@ from tests.mixtures import (
 
 F32, F64 = torch.float32, torch.float64
 TOLERANCE = {F32: 1e-4, F64: 1e-10}
+
+
+def update(mixture, rows, device, *settings, **named):
+    return Stepper(rows, device).update(mixture, *settings, **named)
 
 
 def tensors_of(mixture, x):
@@ -296,6 +300,6 @@ def test_a_stepper_gives_the_bits_of_separate_updates(device):
         assert (found.log_likelihood, found.precision) == (expected.log_likelihood, expected.precision)
         mixture = found.mixture
         assert torch.equal(mixture.covariances, expected.mixture.covariances)
-        assert torch.equal(found.floored, expected.floored)
+        assert (found.floored == expected.floored).all()
         precisions.append(found.precision)
     assert precisions[2:5] == [F32, F64, F32]
