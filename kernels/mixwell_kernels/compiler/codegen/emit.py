@@ -48,6 +48,11 @@ struct Density {
       : constants(constants), indices(indices), scratch(scratch), workspace(workspace) {}
 
   MW_INLINE double evaluate(const Vector& position, Vector& gradient, bool) const {"""
+# Any store might change a member, so a C++ compiler would read it again in every turn of a loop.
+_CPU_POINTERS = """\
+    const real* const constants = this->constants;
+    const int* const indices = this->indices;
+    real *const scratch = this->scratch, *const workspace = this->workspace;"""
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ def _row_length(loop: Loop) -> int:
 class _Writer:
     def __init__(self, tables: Tables, sizes: Sizes, doubles: Doubles, team: int, gpu: bool) -> None:
         self._tables, self._sizes, self._doubles, self._team, self._gpu = tables, sizes, doubles, team, gpu
-        self._lines, self._depth = [_DENSITY], 2
+        self._lines, self._depth = [_DENSITY] if gpu else [_DENSITY, _CPU_POINTERS], 2
         self._memory = Memory(sizes)
         self._headers = {f"compiler/ops/{name}.cuh" for name in _HEADERS}
         self._definitions: list[str] = []  # that routines need

@@ -26,6 +26,7 @@ from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_kernels.mcmc.sets.sampling import cohort_room, sample_alone, sample_together
 from mixwell_kernels.mcmc.sets.template import MAX_CHAINS, Template
 from mixwell_kernels.runtime import Backend, host_memory
+from mixwell_kernels.runtime.host_threads import limit_own_cores
 
 Result = Fit | InputError
 
@@ -155,7 +156,12 @@ def _side_by_side(
         finally:
             streams.put(stream)
 
-    with ThreadPoolExecutor(_THREADS[backend.gpu], "mixwell-sets") as pool:
+    def begin_thread() -> None:
+        # An operation that is spread over cores which other threads hold spends its time waiting for them.
+        if not backend.gpu:
+            limit_own_cores(max(1, backend.processors // _THREADS[False]))
+
+    with ThreadPoolExecutor(_THREADS[backend.gpu], "mixwell-sets", begin_thread) as pool:
         for task in tasks:
             pool.submit(contextvars.copy_context().run, run, task)
     if errors:
