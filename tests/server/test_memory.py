@@ -18,8 +18,7 @@ import mixwell as mx
 from mixwell_kernels import LimitError
 from mixwell_kernels.compiler.codegen import schedule
 from mixwell_kernels.compiler.graph import deadline
-from mixwell_kernels.density.base import compile_in_background
-from mixwell_kernels.runtime import backend_for, cache, child, compile_slots, host_memory
+from mixwell_kernels.runtime import Backend, backend_for, cache, child, compile_slots, host_memory
 from mixwell_kernels.runtime.requester import current_requester, working_for
 from mixwell_server.base import memory
 from mixwell_server.calls.core import Core
@@ -202,7 +201,7 @@ def test_an_owner_s_compile_does_not_wait_for_another_s_queue(limit, monkeypatch
 def test_a_compile_in_the_background_is_its_requester_s():
     backend = SimpleNamespace(kernel=lambda *_: current_requester.get().owner)
     with working_for(Requester("bo")):
-        assert compile_in_background(backend, None, "entry").result() == "bo"
+        assert Backend.kernel_in_background(backend, None, "entry").result() == "bo"
 
 
 def test_a_program_does_not_wait_for_the_compiles_of_others(tmp_path, monkeypatch):

@@ -1,11 +1,10 @@
 """The density seam: all that MCMC, variational fits and importance sampling need of compiled code."""
 
 import contextlib
-import contextvars
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -54,13 +53,6 @@ def usual_points(backend: Backend) -> int:
     return 256 if backend.gpu else 64
 
 
-def compile_in_background(backend: Backend, program: Program, entry: str) -> Future[Kernel]:
-    thread = ThreadPoolExecutor(1, "mixwell-compile")
-    kernel = thread.submit(contextvars.copy_context().run, backend.kernel, program, entry)
-    thread.shutdown(wait=False)
-    return kernel
-
-
 class Density(ABC):
     """A target compiled for one device, path, team and precision."""
 
@@ -87,7 +79,7 @@ class Density(ABC):
         """Start compiling, so that several kernels can compile side by side."""
         earlier = self._kernels.get(kernel)
         if earlier is None or (earlier.done() and isinstance(earlier.exception(), LimitError)):  # of memory
-            self._kernels[kernel] = compile_in_background(self.backend, self.program(kernel), kernel.entry)
+            self._kernels[kernel] = self.backend.kernel_in_background(self.program(kernel), kernel.entry)
         return self._kernels[kernel]
 
     def tune(self, values: torch.Tensor | None) -> None:

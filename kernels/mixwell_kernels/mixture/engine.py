@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.gaussians.parameters import COVARIANCE_TYPES
-from mixwell_kernels.mixture.layout import Control, Records, Status
+from mixwell_kernels.mixture.layout import Control, Records, Shape, Status
 from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.sweeps import Sweep, plan_sweeps
 from mixwell_kernels.mixture.tiling import tiling_for
-from mixwell_kernels.runtime import Launch, Program, backend_for, ceil_div
+from mixwell_kernels.runtime import Backend, Launch, Program, backend_for, ceil_div
 from mixwell_kernels.runtime.backend import HostBuffer
 from mixwell_kernels.runtime.cpu_loop import CpuLoop, Stage
 
@@ -52,6 +52,19 @@ class Rule:
 @functools.cache
 def update_program(real: torch.dtype, team: int, variational: bool = False) -> Program:
     return Program.of("mixture/update.cu", real=real, TEAM=team, VARIATIONAL=variational)
+
+
+def _update_team(backend: Backend, shape: Shape) -> int:
+    return (8 if shape.dim <= 8 else 128) if backend.gpu else 1
+
+
+@functools.lru_cache(256)
+def start_compiling(
+    backend: Backend, shape: Shape, stored: torch.dtype, real: torch.dtype, variational: bool
+) -> None:
+    """An engine would compile its two programs one after the other, and only once the starts are made."""
+    backend.kernel_in_background(tiling_for(backend, shape, stored, real).program, "sweep")
+    backend.kernel_in_background(update_program(real, _update_team(backend, shape), variational), "merge")
 
 
 def failure(status: float, reg_covar: float = 0.0) -> InputError | None:
@@ -109,7 +122,7 @@ class Engine:
             for name in ("last_proposals", "extrapolations")
         }
         self._snapshots, self._previous = self._empty(len(sets), len(Control)), self._empty(len(sets))
-        self.wide = np.full(len(sets), stack.values.dtype == torch.float64 or stack.most_missing > 0)
+        self.wide = np.full(len(sets), stack.least_precision == torch.float64)
         self._load(self.precision)
 
     @classmethod
@@ -303,7 +316,7 @@ class Engine:
         # Where each fit has one block in all, its sums are the statistics, and there is nothing to merge.
         self._partials = self.statistics if blocks == [fits] else self._empty(max(blocks), shape.statistics)
 
-        team, threads = (8 if shape.dim <= 8 else 128, 128) if backend.gpu else (1, 1)
+        team, threads = _update_team(backend, shape), 128 if backend.gpu else 1
         self._update_program = program = update_program(real, team, self.rule.priors is not None)
         self._merge = backend.kernel(program, "merge")
         self._updates = backend.kernel(program, "propose"), backend.kernel(program, "advance")

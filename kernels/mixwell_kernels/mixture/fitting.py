@@ -10,7 +10,7 @@ import torch
 
 from mixwell_kernels.errors import InputError
 from mixwell_kernels.mixture.columns import GAP_ROWS, Columns, Table
-from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, unwatched
+from mixwell_kernels.mixture.engine import Engine, Rule, Watch, failure, start_compiling, unwatched
 from mixwell_kernels.mixture.findings import (
     EMPTY_WEIGHT,
     Candidate,
@@ -26,6 +26,7 @@ from mixwell_kernels.mixture.rows import Indices, Rows, Stack
 from mixwell_kernels.mixture.search import FitStates, Problem, Search, collapse_bonus
 from mixwell_kernels.mixture.split import SplitEngine, SweepParts
 from mixwell_kernels.mixture.sweeps import working_bytes
+from mixwell_kernels.runtime import backend_for
 
 _GROUP_BYTES = 1 << 30  # for the data sets that are fitted together
 
@@ -39,7 +40,7 @@ def fit(
 ) -> Fit:
     """`sweep_parts` takes over the passes over all rows, which then never come to the device."""
     shapes = _possible(options.shapes(rows.dim), rows, options)
-    (result,) = _Group([rows], options, device, on_progress, sweep_parts).choose(shapes)
+    (result,) = _Group([rows], shapes, options, device, on_progress, sweep_parts).choose()
     if isinstance(result, InputError):
         raise result
     return result
@@ -67,7 +68,7 @@ def fit_batch(
     for (*_, shapes), members in alike.items():
         for group in _groups_that_fit(members, sets, shapes):
             chosen = [sets[index] for index in group]
-            found = _Group(chosen, options, device, on_progress, None).choose(shapes)
+            found = _Group(chosen, shapes, options, device, on_progress, None).choose()
             results.update(zip(group, found, strict=True))
     return [results[index] for index in range(len(sets))]
 
@@ -119,12 +120,14 @@ class _Group:
     def __init__(
         self,
         sets: list[Rows],
+        shapes: Sequence[Shape],
         options: FitOptions,
         device: torch.device,
         watch: Watch,
         split: SweepParts | None,
     ) -> None:
-        self._sets, self._options, self._device, self._on_progress = sets, options, device, watch
+        self._sets, self._shapes, self._options = sets, shapes, options
+        self._device, self._on_progress = device, watch
         engine = functools.partial(SplitEngine, split) if split else Engine
         self._engine = functools.partial(engine, on_progress=watch)
         self._stack = self._sample = Stack.of(sets, device, streamed=True if split else None)
@@ -133,12 +136,14 @@ class _Group:
         if self._sampled.any() or self._stack.streamed:
             samples = [rows.sample(size, options.seed) for rows in sets]
             self._sample = Stack.of(samples, device, streamed=False)
+        dtypes = self._stack.values.dtype, self._stack.least_precision
+        start_compiling(backend_for(device), shapes[0], *dtypes, options.prior is not None)
         self._columns = Columns.of(self._sample, sets)
         self._indices = np.arange(len(sets))
 
-    def choose(self, shapes: Sequence[Shape]) -> list[Fit | InputError]:
+    def choose(self) -> list[Fit | InputError]:
         """Each data set's fit of the least BIC. Of the others, only their rows of the table are kept."""
-        if len(shapes) == 1:
+        if len(shapes := self._shapes) == 1:
             return [outcome.result for outcome in self._outcomes(shapes[0])]
         best: dict[int, _Outcome] = {}
         tables: list[list[Candidate]] = [[] for _ in self._sets]

@@ -225,6 +225,11 @@ class Stack:
         firsts = lengths.cumsum() - lengths
         return cls(values, weights, firsts, lengths, complete, most_missing, device, streamed)
 
+    @property
+    def least_precision(self) -> torch.dtype:
+        """Of the terms with which a fit begins."""
+        return torch.float64 if self.most_missing else self.values.dtype
+
     def segments(self) -> Iterator[slice]:
         """The rows that are on the device at one time."""
         rows = self.values.shape[0]

@@ -1,9 +1,11 @@
 """What a device offers to the kernel families."""
 
+import contextvars
 import ctypes
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,6 +79,13 @@ class Backend(ABC):
     @abstractmethod
     def _load(self, program: Program, name: str) -> Kernel:
         """Compile `program`, or find it in the cache, and return its entry point `name`."""
+
+    def kernel_in_background(self, program: Program, name: str) -> Future[Kernel]:
+        """So that several programs compile side by side."""
+        thread = ThreadPoolExecutor(1, "mixwell-compile")
+        kernel = thread.submit(contextvars.copy_context().run, self.kernel, program, name)
+        thread.shutdown(wait=False)
+        return kernel
 
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that makes the launches in order. On CUDA it costs one launch."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mixwell_kernels.density.base import Density, KernelSpec, StepCost, compile_in_background, usual_points
+from mixwell_kernels.density.base import Density, KernelSpec, StepCost, usual_points
 from mixwell_kernels.density.batched.chain_code import aligned, chain_code
 from mixwell_kernels.density.batched.estimates import direction_seconds, round_seconds
 from mixwell_kernels.density.batched.passes import Passes
@@ -100,7 +100,7 @@ class BatchedDensity(Density):
 
     def _row_kernel(self, program: Program, entry: str) -> Future[Kernel]:
         if (program, entry) not in self._row_kernels:
-            self._row_kernels[program, entry] = compile_in_background(self.backend, program, entry)
+            self._row_kernels[program, entry] = self.backend.kernel_in_background(program, entry)
         return self._row_kernels[program, entry]
 
     def round_seconds(self, chains: int) -> float:

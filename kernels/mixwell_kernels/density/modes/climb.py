@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixwell_kernels.density.base import Density, compile_in_background
+from mixwell_kernels.density.base import Density
 from mixwell_kernels.runtime import Backend, Kernel, Program
 
 Array = NDArray[np.float64]
@@ -34,7 +34,7 @@ def program(gpu: bool) -> Program:
 
 
 def prepare_climb(backend: Backend) -> Future[Kernel]:
-    return compile_in_background(backend, program(backend.gpu), "climb")
+    return backend.kernel_in_background(program(backend.gpu), "climb")
 
 
 class Ends(NamedTuple):
