@@ -3,7 +3,6 @@
 import argparse
 import copy
 import dataclasses
-import sys
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mixwell.errors import InvalidArgumentError
+from mixwell.optional_types import is_of
 
 
 def checked_copies(data: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
@@ -36,10 +36,9 @@ def _copied(value: Any) -> Any:
         return _with_copied_fields(value, vars(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _with_copied_fields(value, [field.name for field in dataclasses.fields(value)])
-    torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
-    if torch and isinstance(value, torch.Tensor):
+    if is_of(value, "torch", "Tensor"):
         return value.detach().clone()
-    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
+    if is_of(value, "pandas", "DataFrame", "Series"):
         return value.copy()
     if isinstance(value, Mapping) or hasattr(value, "tocoo") or hasattr(value, "__array__"):
         immutable = isinstance(value, np.generic) or type(value).__module__.startswith("jax")

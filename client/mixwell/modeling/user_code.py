@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from mixwell.optional_types import is_of
+
 _LIBRARIES = (
     *(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib")),
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -113,15 +115,16 @@ def _parts(value: Any) -> list[Any]:
 
 def content_of(value: Any) -> bytes:
     """A container's own content is its length, since its parts are listed too."""
-    pandas, xarray, torch, sparse = map(sys.modules.get, ("pandas", "xarray", "torch", "scipy.sparse"))
-    if (pandas and isinstance(value, pandas.DataFrame)) or (xarray and isinstance(value, xarray.Dataset)):
+    if is_of(value, "pandas", "DataFrame") or is_of(value, "xarray", "Dataset"):
         return b"".join(content_of(label) + content_of(column) for label, column in value.items())
-    if sparse and sparse.issparse(value):
+    if is_of(value, "scipy.sparse", "spmatrix", "sparray"):
         entries = value.tocoo()
         return b"".join(map(content_of, (entries.row, entries.col, entries.data)))
-    if torch and isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).to_dense().numpy(force=True)
-    elif (pandas and isinstance(value, pandas.Series)) or (xarray and isinstance(value, xarray.DataArray)):
+    if is_of(value, "torch", "Tensor"):
+        value = (
+            (value.float() if str(value.dtype) == "torch.bfloat16" else value).to_dense().numpy(force=True)
+        )
+    elif is_of(value, "pandas", "Series") or is_of(value, "xarray", "DataArray"):
         value = value.to_numpy()
     if isinstance(value, np.ndarray):
         cells = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()

@@ -2,13 +2,13 @@
 
 import numbers
 import secrets
-import sys
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, LimitError
+from mixwell.optional_types import is_of
 
 UINT32 = 2**32 - 1
 _FLOATS = np.dtype("<f4"), np.dtype("<f8")
@@ -19,10 +19,9 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
     """A NumPy array, torch tensor, data frame or list as an array with a dtype that the wire has."""
     if type(value) is np.ndarray and value.dtype in _FLOATS:  # a batch has thousands
         return value
-    torch = sys.modules.get("torch")
     try:
-        if torch and isinstance(value, torch.Tensor):
-            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        if is_of(value, "torch", "Tensor"):
+            value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
         elif np.ma.isMaskedArray(value):
             value = np.ma.filled(value.astype(np.float64), np.nan)
         array = np.asarray(value)

@@ -37,13 +37,14 @@ class Probe:
     variables: dict[str, torch.Tensor] = field(default_factory=dict)  # each (points, ...)
     loose_tolerance: float = _LOOSE_TOLERANCE  # at all points but the best
 
-    def verify(self, density: Density) -> None:
+    def verify(self, density: Density, model: Model | None = None) -> None:
+        """A density of many data sets needs `model`: the same one, with the probed set's data as its own."""
         target = density.target
         check_shape("the probe's positions", self.positions, "points", target.dim)
         check_range("the probe's number of points", len(self.positions), 1, MAX_POINTS)
         check_shape("the probe's values", self.values, len(self.positions))
         check_shape("the probe's gradients", self.gradients, *self.positions.shape)
-        model = target.model
+        model = model or target.model
         require_any_signs(model, self.positions)
         values, slopes = (result.cpu() for result in density.evaluate(self.positions))
         probe, remedy = self, _SOLVER_REMEDY * bool(target.systems) + _REMEDY

@@ -25,6 +25,7 @@ from mixwell_server.store.snapshot import LazyParts, Snapshot
 
 _MAX_DEVICE_FAULTS = 3
 _TURN_BYTES = 1 << 28  # for each worker
+_TURN_SLOW_ENTRIES = 8
 _ADJACENT_BYTES = 1 << 24  # of the entries that are prepared at once
 _LEAST_ENTRY_BYTES = 1 << 16  # a smaller entry takes hardly less time
 _RESULTS_PER_PART = 1024
@@ -199,15 +200,16 @@ class Job(Resource):
         return max(count, self.work.first_turn_entries(gpu))
 
     def take_turn(self, count: int, turn: Turn, save: Save) -> None:
-        """Do `count` more entries on each worker, or fewer if large. Nobody sees them before `save`."""
+        """Do `count` more entries on each worker, or fewer if large or slow.
+
+        Nobody sees them before `save`.
+        """
         with self.changed:
             if self.ended:
                 return
             self.state, first, tables = State.RUNNING, len(self.results), self.tables
         if not self._unsaved_results:
-            workers = turn.hardware.cluster.width() if turn.hardware.cluster else 1
-            entries = self.entries[first : first + count * workers]
-            inputs = self._inputs(entries, tables, _TURN_BYTES * workers)
+            inputs = self._inputs(self.entries[first : first + count * turn.workers], tables, turn)
             self._unsaved_results = turn.compute(self.work, inputs)
         results = self.results + self._unsaved_results
         spans = itertools.pairwise([*range(first, len(results), _RESULTS_PER_PART), len(results)])
@@ -254,12 +256,15 @@ class Job(Resource):
             self.reserve_results()
             self.changed.notify_all()
 
-    def _inputs(self, entries: list[Entry], tables: list[torch.Tensor], max_bytes: int) -> list[Any]:
+    def _inputs(self, entries: list[Entry], tables: list[torch.Tensor], turn: Turn) -> list[Any]:
         inputs: list[Any] = []
+        bytes_left, slow_left = _TURN_BYTES * turn.workers, _TURN_SLOW_ENTRIES * turn.workers
         for prepared in self._prepared(entries, tables):
             inputs.append(prepared)
-            max_bytes -= 0 if isinstance(prepared, Refusal) else self.work.nbytes(prepared)
-            if max_bytes <= 0:
+            if not isinstance(prepared, Refusal):
+                bytes_left -= self.work.nbytes(prepared)
+                slow_left -= self.work.is_slow(prepared, turn.hardware.backend)
+            if bytes_left <= 0 or not slow_left:
                 break
         return inputs
 

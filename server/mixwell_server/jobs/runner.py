@@ -224,8 +224,10 @@ class Runner:
                     job.update(run.save, crash_count=job.crash_count + 1)
             check_cancelled()  # preparing its entries takes a slice too
             turn = Turn(self._registry.hardware, check_cancelled)
+            earlier = len(job.results)
             with working_for(requester):
                 job.take_turn(run.count, turn, run.save)
+            run.count = min(run.count, len(job.results) - earlier)
             run.resumed_crash_count = None
             # Time in the cluster's queue does not count: a shorter turn would queue for just as long.
             growth = min(8, _TURN_SECONDS / max(time.monotonic() - start - turn.queued_seconds, 1e-3))

@@ -49,6 +49,10 @@ class Work(ABC, Generic[Input, Result]):
         """A new job's first turn takes more entries than those, while their data stay within this size."""
         return 0
 
+    def is_slow(self, prepared: Input, backend: Backend) -> bool:
+        """Whether an entry takes as long as hundreds of usual ones. A turn has only a few of those."""
+        return False
+
     @abstractmethod
     def prepare(self, tensors: Sequence[torch.Tensor | None]) -> Input:
         """One entry's input, from its slices of the job's tables. An InputError fails that entry alone."""
@@ -93,6 +97,10 @@ class Turn:
     hardware: Hardware
     check_cancelled: CheckCancelled
     queued_seconds: float = 0.0  # spent waiting for the cluster
+
+    @property
+    def workers(self) -> int:
+        return self.hardware.cluster.width() if self.hardware.cluster else 1
 
     def compute(self, work: Work[Any, Any], inputs: Sequence[Any]) -> list[Any]:
         """A result or a Refusal for each input. An input that is a Refusal already stays one."""

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -33,6 +32,7 @@ from mixwell.modeling.refusals import refusing
 from mixwell.modeling.symbolic import Inputs, SymbolicTrace
 from mixwell.modeling.traced import Trace, TracedModel
 from mixwell.modeling.user_code import UserCode
+from mixwell.optional_types import is_of
 
 
 class _Source:
@@ -112,9 +112,9 @@ class NumPyroModel(TracedModel):
             named = inspect.signature(self._source.fn).bind(*args, **kwargs).arguments
         except (TypeError, ValueError):
             return {}
-        pandas, arrays = sys.modules.get("pandas"), {}
+        arrays = {}
         for name, x in named.items():
-            is_table = isinstance(x, dict) or (pandas and isinstance(x, pandas.DataFrame))
+            is_table = isinstance(x, dict) or is_of(x, "pandas", "DataFrame")
             parts = {f"{name}[{key!r}]": column for key, column in x.items()} if is_table else {name: x}
             for label, part in parts.items():
                 if isinstance(dtype := getattr(part, "dtype", None), np.dtype) and dtype.kind == "f":

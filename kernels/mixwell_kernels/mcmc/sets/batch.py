@@ -57,7 +57,9 @@ def sample_batch(
     for group in dict.fromkeys([*(each.probed for each in sets), *places]):
         check_cancelled()
         try:
-            templates[group] = _template(group, plan, backend)
+            templates[group] = shared = _template(group, plan, backend)
+            if shared:
+                _start_compiling(group, shared, plan)
         except InputError as error:
             templates[group] = error
     verdicts = {x: _verdict(x, templates[x], backend) for x in dict.fromkeys(each.probed for each in sets)}
@@ -82,8 +84,15 @@ def sample_batch(
     ]
 
 
+def runs_alone(group: Group, plan: Plan, backend: Backend) -> bool:
+    """Whether its data sets are known to need a run each."""
+    try:
+        return _template(group, plan, backend) is None
+    except InputError:
+        return False
+
+
 def _template(group: Group, plan: Plan, backend: Backend) -> Template | None:
-    """Its kernels begin to compile."""
     if not group.per_set or plan.chains > MAX_CHAINS or chains_class(plan.sampler) is not Chains:
         return None
     key = group.digest, plan.sampler.kind, backend
@@ -96,16 +105,17 @@ def _template(group: Group, plan: Plan, backend: Backend) -> Template | None:
         _templates.move_to_end(key)
         if len(_templates) > _KEPT_TEMPLATES:
             _templates.popitem(last=False)
-    if template:
-        template.target.model.chosen_variables(plan.variables)
-        likely, exact = (
-            _first_density(group, template, x) for x in (likely_dtype(plan.precision, backend), torch.float64)
-        )
-        likely.prepare(FusedDriver.kernel(plan.sampler))
-        prepare_climb(backend)
-        for density in exact, likely:
-            density.prepare(density.evaluate_kernel)
     return template
+
+
+def _start_compiling(group: Group, template: Template, plan: Plan) -> None:
+    template.target.model.chosen_variables(plan.variables)
+    dtypes = likely_dtype(plan.precision, template.backend), torch.float64
+    likely, exact = (_first_density(group, template, dtype) for dtype in dtypes)
+    likely.prepare(FusedDriver.kernel(plan.sampler))
+    prepare_climb(template.backend)
+    for density in exact, likely:
+        density.prepare(density.evaluate_kernel)
 
 
 def _first_density(group: Group, template: Template, dtype: torch.dtype) -> SetDensity:
@@ -119,9 +129,12 @@ def _verdict(group: Group, template: Template | InputError | None, backend: Back
         return True
     if template:
         density = _first_density(group, template, torch.float64)
-        with contextlib.suppress(InputError, DependsOnSetError):
+        with contextlib.suppress(InputError):
             if template.has_right_indices(density.data):
-                group.probe.verify(density)
+                try:
+                    group.probe.verify(density)
+                except DependsOnSetError:  # the probe has values that the host computes from the data
+                    group.probe.verify(density, group.spec.build().model)
                 return True
     try:
         group.probe.verify(compile_for_points(group.spec.build(), backend))

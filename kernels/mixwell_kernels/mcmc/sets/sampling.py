@@ -135,7 +135,7 @@ def sample_alone(
         varies=advice.varying_rows(
             target.model, names, target.outputs(names, advice.trial_points(target.dim))
         ),
-        path=state.path,
+        path=f"{state.path}+alone",
         seeds=[seed],
         reparameterized=[state.reparameterized],
         warnings=[state.warnings + chains.precision_warnings() + advice.solver_warnings(failed_solves)],

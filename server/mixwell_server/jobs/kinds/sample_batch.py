@@ -14,7 +14,7 @@ from mixwell_kernels.density.spec import TargetSpec
 from mixwell_kernels.errors import CheckCancelled
 from mixwell_kernels.mcmc.samplers import restore_sampler
 from mixwell_kernels.mcmc.samplers.smc import Smc
-from mixwell_kernels.mcmc.sets.batch import sample_batch
+from mixwell_kernels.mcmc.sets.batch import runs_alone, sample_batch
 from mixwell_kernels.mcmc.sets.entries import DataSet, Group
 from mixwell_kernels.mcmc.sets.plan import Fit, Plan
 from mixwell_kernels.runtime import Backend, host_memory
@@ -94,6 +94,9 @@ class SampleBatch(Work[DataSet, Fit], kind="sample_batch"):
     def first_turn_entries(self, gpu: bool) -> int:
         """Each group costs time in every turn, however few of its sets are in it."""
         return (1024 if gpu else 32) if all(group.per_set for group in self.groups) else 1
+
+    def is_slow(self, prepared: DataSet, backend: Backend) -> bool:
+        return runs_alone(prepared.group, self.plan, backend)
 
     def prepare(self, tensors: Sequence[Any]) -> DataSet:
         place, start, *data = tensors

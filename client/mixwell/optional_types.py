@@ -1,0 +1,10 @@
+"""Recognises the objects of libraries that the client does not import itself."""
+
+import sys
+from typing import Any
+
+
+def is_of(value: Any, module: str, *classes: str) -> bool:
+    """Like `isinstance`. A module that another thread is still importing may lack some of its classes."""
+    library = sys.modules.get(module)
+    return library is not None and any(isinstance(value, getattr(library, name, ())) for name in classes)
