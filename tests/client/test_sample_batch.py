@@ -60,6 +60,7 @@ def test_each_set_has_its_own_exact_posterior_and_rows(mw):
     lp = pointwise.sum(2) + stats.norm(0.5, 30).logpdf(post["beta"]).sum(2)
     np.testing.assert_allclose(post.stats["lp"], lp, rtol=1e-3)
     assert len({post.seed for post in results}) == len(SETS)
+    assert {post.path for post in results} == {"fused"}  # together, although `fitted` depends on the data
 
 
 def assert_same_bits(found, wanted):
@@ -253,6 +254,7 @@ def test_unrelated_targets_and_other_samplers(mw):
     targets = [mx.Gaussian([1.0, -2], [4.0, 0.25]), mx.Regression(x, x[:, 0] > 0.3), *lines(SETS[:1])]
     gaussian, regression, _ = mw.submit_sample_batch(targets, seed=5).result()
     assert_moments(gaussian["x"], [1, -2], [2, 0.5])
+    assert (gaussian.path, regression.path) == ("fused+alone", "fused")
     alone = mw.sample(targets[1], draws=20_000, chains=4, seed=5)["beta"]
     assert_moments(regression["beta"], alone.mean((0, 1)), alone.std((0, 1)))
     (post,) = mw.submit_sample_batch(lines(SETS[:1]), sampler=mx.SMC(250), seed=5).result()
@@ -263,6 +265,31 @@ def test_unrelated_targets_and_other_samplers(mw):
     assert abs(post.log_evidence - evidence) < 4 * post.log_evidence_error
     (post,) = mw.submit_sample_batch(lines(SETS[:1]), sampler=mx.HMC(num_steps=4), seed=5).result()
     assert_moments(post["beta"], *exact(**SETS[0]))
+
+
+@LONG
+def test_a_deterministic_of_the_data_does_not_part_the_sets(mw):
+    import pymc as pm
+
+    with pm.Model() as model:
+        x, y, beta = (
+            pm.Data("x", SETS[1]["x"]),
+            pm.Data("y", SETS[1]["y"]),
+            pm.Normal("beta", 0.5, 30, shape=2),
+        )
+        pm.Normal("seen", pm.Deterministic("fitted", beta[0] + beta[1] * x), 0.7, observed=y)
+    target = mx.from_pymc(model)
+    results = mw.submit_sample_batch([target.with_data(**data) for data in SETS], seed=1).result()
+    for post, data in zip(results, SETS, strict=True):
+        assert post.path == "fused" and post["fitted"].shape[2] == len(data["x"])
+        assert_moments(post["beta"], *exact(**data))
+
+
+@LONG
+def test_fits_that_run_alone_are_reported_a_few_at_a_time(mw):
+    job = mw.submit_sample_batch(lines(SETS * 50), chains=65, draws=50, variables=[], seed=1)
+    assert next(status for status in job.watch() if status.done).done < 32
+    job.delete()
 
 
 def test_cancelling_keeps_the_fits_that_are_done(mw):

@@ -14,6 +14,9 @@ PRECISIONS = {"auto": None, "float32": torch.float32, "float64": torch.float64}
 SAMPLING_TOLERANCE = 0.005
 # Far from the posterior, chains need only accept and reject sensibly.
 APPROACH_TOLERANCE = 0.5
+# In the posterior, larger errors are often those of a failing factorisation, where chains stick. A metric
+# that is learnt from stuck chains is of no use in either precision.
+LEARNING_TOLERANCE = 0.05
 # Rounding can make a false peak, which holds a chain for good. One chain misjudged by this much is too many.
 CHAIN_TOLERANCE = 0.5
 

@@ -235,7 +235,8 @@ class Chains:
         """`every_chain` is for chains that have converged: before that, a few are always far out."""
         dtype = PRECISIONS[self.state.precision]
         if dtype is None:
-            enough = self.backend.gpu and self.float32_error() <= tolerance
+            is_wanted = precisions.likely_dtype("auto", self.backend) == torch.float32
+            enough = is_wanted and self.float32_error() <= tolerance
             enough = enough and not (every_chain and self.chain_errors().abs().max() > CHAIN_TOLERANCE)
             dtype = torch.float32 if enough else torch.float64
         self.state.set_dtype(dtype)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mixwell_kernels.density.modes.search import search_bytes
-from mixwell_kernels.density.precision import APPROACH_TOLERANCE, SAMPLING_TOLERANCE
+from mixwell_kernels.density.precision import APPROACH_TOLERANCE, LEARNING_TOLERANCE, SAMPLING_TOLERANCE
 from mixwell_kernels.mcmc.adaptation.funnels import fitted_chains, standardize
 from mixwell_kernels.mcmc.adaptation.metric_estimate import Scatter, pooled_metric
 from mixwell_kernels.mcmc.adaptation.other_modes import search_for_modes
@@ -91,11 +91,13 @@ def warm_up(chains: Chains, iterations: int) -> Generator[Trace, None, None]:
     depth, halvings = EARLY_DEPTH if len(windows) > 2 else None, state.sampler.halving_limit
     standardizing = _standardizing_windows(chains, windows)
     for number, (before, window) in enumerate(zip([None, *windows], windows, strict=False)):
+        settled = before is not None and before.learns == "pooled"
         if window.learns == "step":
             chains.choose_precision(SAMPLING_TOLERANCE, every_chain=before is not None)
+        elif settled:
+            chains.choose_precision(LEARNING_TOLERANCE)
         elif chains.dtype == torch.float64 or not before or before.learns != window.learns:
             chains.choose_precision(APPROACH_TOLERANCE)
-        settled = before is not None and before.learns == "pooled"
         state.sampler = state.sampler.with_halvings(halvings if settled or window.learns == "step" else 0)
         tuners, traces = new_tuners(state.step_sizes), []
         density = chains.density(chains.dtype)
