@@ -20,6 +20,8 @@ from collections.abc import Callable
 import numpy as np
 import psutil
 
+from benchmarks.cold import with_caches_in
+
 MODELS = ("logistic", "intercepts")
 COLUMNS, GROUPS = 5, 10
 CHAINS, WARMUP, DRAWS = 4, 500, 1000
@@ -195,8 +197,7 @@ def report_one(tool: str, name: str, counts: list[int], device: str) -> None:
 
 def in_new_process(tool: str, name: str, counts: list[int], device: str) -> list[dict]:
     with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"MIXWELL_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
-        env |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        env = os.environ | with_caches_in(cache) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         env["JAX_PLATFORMS"] = "" if tool == "numpyro" and device != "cpu" else "cpu"
         command = [
             sys.executable,

@@ -22,10 +22,13 @@ _SETTLE_SECONDS = 3  # the other servers are still loading libraries when they f
 _shared: dict[str, Any] = {}
 
 
+def with_caches_in(folder: str) -> dict[str, str]:
+    """Environment variables that send every compiler's cache there."""
+    return dict.fromkeys(_CACHES, folder) | {"PYTENSOR_FLAGS": f"base_compiledir={folder}"}
+
+
 def _begin(folder: str, started: threading.Barrier, turn: threading.Lock) -> None:
-    cache = tempfile.mkdtemp(dir=folder)
-    os.environ.update(dict.fromkeys(_CACHES, cache), PYTENSOR_FLAGS=f"base_compiledir={cache}")
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.update(with_caches_in(tempfile.mkdtemp(dir=folder)), JAX_PLATFORMS="cpu")
     warnings.simplefilter("ignore")
     _shared.update(started=started, turn=turn)
 

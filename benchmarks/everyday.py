@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from benchmarks.cold import with_caches_in
 from benchmarks.everyday_models import NAMES, in_numpyro, in_pymc, simulate
 
 CORES = 4
@@ -96,8 +97,7 @@ def in_new_process(tool: str, name: str, free_cores: queue.Queue, options: argpa
     cores = free_cores.get()
     try:
         with tempfile.TemporaryDirectory() as cache:
-            env = os.environ | {"MIXWELL_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache, "JAX_PLATFORMS": "cpu"}
-            env["PYTENSOR_FLAGS"] = f"base_compiledir={cache}"
+            env = os.environ | with_caches_in(cache) | {"JAX_PLATFORMS": "cpu"}
             command = [
                 "taskset",
                 "-c",

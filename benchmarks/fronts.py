@@ -2,6 +2,7 @@
 
 Speed is the smallest bulk ESS per second, as in benchmarks.nuts. The wait runs from a built PyMC model to a
 printed summary, at each sampler's defaults: first with every cache empty, then again for a new model object.
+`rows` times a whole fit with a new number of rows beside a repeat, each from a new model object.
 """
 
 import argparse
@@ -17,7 +18,9 @@ import numpy as np
 import pymc as pm
 
 import mixwell as mx
+from benchmarks.cold import with_caches_in
 from benchmarks.posteriors import load
+from mixwell.modeling.targets import Target
 
 FRONTS = ["pymc", "numpyro", "stan"]
 
@@ -76,25 +79,47 @@ def compare_waits(folder: Path, device: str) -> None:
     from tests.serving import running_server
 
     with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"MIXWELL_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
-        env["PYTENSOR_FLAGS"] = f"base_compiledir={cache}"
+        env = os.environ | with_caches_in(cache)
         with running_server("--device", device, env=env, stderr=subprocess.DEVNULL) as server:
             for address in server.address, "":
                 command = [sys.executable, "-m", "benchmarks.fronts", "one-wait", str(folder)]
                 subprocess.run([*command, "--address", address], env=env, check=True)
 
 
+def target_of(front: str, data: dict) -> Target:
+    from benchmarks.nuts import torch_model
+
+    if front == "pymc":
+        return mx.from_pymc(in_pymc(**data))
+    if front == "numpyro":
+        return mx.from_numpyro(in_numpyro, **data)
+    return in_stan(**data) if front == "stan" else torch_model("radon", data)
+
+
+def compare_rows(data: dict, options: argparse.Namespace) -> None:
+    def seconds(front: str, dropped: int) -> float:
+        own = {name: x[dropped:] if np.ndim(x) else x for name, x in data.items()}
+        began = time.perf_counter()
+        mw.sample(target_of(front, own), seed=1, progress=False).load()
+        return time.perf_counter() - began
+
+    with mx.connect(device=options.device) as mw:
+        print(mw.info().device)
+        for front in "torch", *options.fronts:
+            seconds(front, 0)  # compiles
+            repeat, new = np.median([[seconds(front, 0), seconds(front, k)] for k in (1, 7, 30)], 0)
+            print(
+                f"{front:8}a repeat {repeat:.3f} s, a new row count {new:.3f} s: {new / repeat:.2f}x",
+                flush=True,
+            )
+
+
 def compare_speeds(data: dict, options: argparse.Namespace) -> None:
-    from benchmarks.nuts import ours, torch_model
+    from benchmarks.nuts import ours
     from mixwell_kernels.runtime import select_device
 
     device = select_device(options.device)
-    fronts = {
-        "pymc": lambda: mx.from_pymc(in_pymc(**data)),
-        "numpyro": lambda: mx.from_numpyro(in_numpyro, **data),
-        "stan": lambda: in_stan(**data),
-    }
-    models = {"torch": torch_model("radon", data)} | {name: fronts[name]() for name in options.fronts}
+    models = {front: target_of(front, data) for front in ("torch", *options.fronts)}
     with mx.connect(options.address) if options.address else mx.connect(device=str(device)) as mw:
         print(mw.info().device)
         for chains in options.chains:
@@ -111,7 +136,7 @@ def compare_speeds(data: dict, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contest", choices=["speed", "wait", "one-wait"])
+    parser.add_argument("contest", choices=["speed", "rows", "wait", "one-wait"])
     parser.add_argument("data", type=Path, help="a folder with posteriordb's JSON data files")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--address", default="", help="a running server, for speed and one-wait")
@@ -121,6 +146,8 @@ def main() -> None:
     warnings.simplefilter("ignore", mx.MixwellWarning)
     if options.contest == "speed":
         compare_speeds(load(options.data, "radon"), options)
+    elif options.contest == "rows":
+        compare_rows(load(options.data, "radon"), options)
     elif options.contest == "wait":
         compare_waits(options.data, options.device)
     else:

@@ -1,6 +1,6 @@
 """NUTS on GARCH(1,1) and a hidden Markov model against NumPyro, in smallest bulk ESS per second.
 
-Mixwell's time covers 500 iterations of warm-up and 500 draws. NumPyro's warm-up of vectorised chains
+Mixwell's time is the whole call, of 500 iterations of warm-up and 500 draws. NumPyro's warm-up of many chains
 through a scan takes minutes, so it is left out of its time, which favours it: its chains start in the
 posterior with a tuned step size and metric. Compiling is left out on both sides.
 """
@@ -50,16 +50,19 @@ def main() -> None:
         ready = [compiled() for compiled in started]
         print(mw.info().device)
         for name, peer_run in zip(options.models, ready, strict=True):
-            run, _, used = ours(mw, torch_model(name, load(options.data, name), SeriesTerms), chains, device)
+            run, delivered, used = ours(
+                mw, torch_model(name, load(options.data, name), SeriesTerms), chains, device
+            )
+            rate = run.rate * run.seconds / delivered
             print(
-                f"{name:14}{chains:5} chains {used} {run.rate:11,.0f}/s in {run.seconds:6.3f} s",
+                f"{name:14}{chains:5} chains {used} {rate:11,.0f}/s in {delivered:6.3f} s",
                 end="",
                 flush=True,
             )
             other = peer_run(device)
             print(
                 f" | numpyro {precision} {other.rate:7,.0f}/s in {other.seconds:5.2f} s, "
-                f"z {run.disagreement(other):.1f} | {run.rate / other.rate:.1f}x",
+                f"z {run.disagreement(other):.1f} | {rate / other.rate:.1f}x",
                 flush=True,
             )
 
