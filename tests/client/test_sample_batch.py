@@ -286,6 +286,21 @@ def test_a_deterministic_of_the_data_does_not_part_the_sets(mw):
 
 
 @LONG
+def test_a_constant_column_in_the_first_set_does_not_fail_the_others(mw):
+    import pymc as pm
+
+    with pm.Model() as model:
+        x, y = pm.Data("x", SETS[1]["x"]), pm.Data("y", SETS[1]["y"])
+        beta = pm.Normal("beta", 0.5, 30, shape=2)
+        pm.Normal("seen", beta[0] + beta[1] * (x - x.mean()) / x.std(), 0.7, observed=y)
+    target, data = mx.from_pymc(model), SETS[3]
+    for price in 9.95, 0.1, 4.35, 19.99:
+        sets = {"x": np.full(14, price), "y": rows_of(14)["y"]}, data
+        _, post = mw.submit_sample_batch([target.with_data(**each) for each in sets], seed=1).result()
+        assert_moments(post["beta"], *exact((data["x"] - data["x"].mean()) / data["x"].std(), data["y"]))
+
+
+@LONG
 def test_fits_that_run_alone_are_reported_a_few_at_a_time(mw):
     job = mw.submit_sample_batch(lines(SETS * 50), chains=65, draws=50, variables=[], seed=1)
     assert next(status for status in job.watch() if status.done).done < 32

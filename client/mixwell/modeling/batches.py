@@ -22,6 +22,8 @@ from mixwell.modeling.templates import Template
 from mixwell.v1 import target_pb2
 from mixwell.wire.transport import Sender, Uploaded
 
+_COMPARED_ENTRIES = 64  # in the choice of a probe; a batch has thousands
+
 
 @dataclass(frozen=True)
 class TargetGroup:
@@ -194,9 +196,8 @@ def _choose_probe(family: list[_Members], errors: dict[int, MixwellError]) -> No
     The probe comes from that entry's ordinary trace, so it checks the symbolic trace and the padding at once.
     """
     candidates = [(members, entry) for members in family for entry in members.entries]
-    candidates.sort(key=lambda pair: pair[1].rows == pair[0].capacity)  # a full one has no padding to check
     doubtful = []
-    for members, entry in candidates:
+    for members, entry in _best_to_probe_first(candidates):
         if not all(np.isfinite(x).all() for x in entry.inputs.values() if isinstance(x, np.ndarray)):
             doubtful.append((members, entry))
         elif _try_probe(members, entry, errors, need_valid=True):
@@ -206,6 +207,22 @@ def _choose_probe(family: list[_Members], errors: dict[int, MixwellError]) -> No
     for members, entry in doubtful:  # a model may mask its missing values
         if _try_probe(members, entry, errors, need_valid=False):
             return
+
+
+def _best_to_probe_first(candidates: list[tuple[_Members, _Entry]]) -> list[tuple[_Members, _Entry]]:
+    """A full entry has no padding to check. One with a constant column would fail its probe if the model
+    standardizes that, since one rounding error is then divided by another."""
+
+    def is_full(pair: tuple[_Members, _Entry]) -> bool:
+        return pair[1].rows == pair[0].capacity
+
+    def constant_columns(entry: _Entry) -> int:
+        arrays = [x for x in entry.inputs.values() if isinstance(x, np.ndarray) and x.ndim and len(x)]
+        return sum(int((x == x[0]).all(0).sum()) for x in arrays)
+
+    ordered = sorted(candidates, key=is_full)
+    first, rest = ordered[:_COMPARED_ENTRIES], ordered[_COMPARED_ENTRIES:]
+    return sorted(first, key=lambda pair: (is_full(pair), constant_columns(pair[1]))) + rest
 
 
 def _try_probe(members: _Members, entry: _Entry, errors: dict[int, MixwellError], need_valid: bool) -> bool:

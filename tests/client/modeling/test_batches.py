@@ -62,8 +62,8 @@ def test_bad_sets_spoil_neither_the_traces_nor_the_probe():
     first, good = mx.Model(log_prob, PARAMS, data(10)), data(30)
     changes = [
         {"x": np.full(30, np.nan)},
-        {"g": np.full(30, 4)},
-        {"hit": np.full(30, 2)},
+        {"g": good["g"] + 4},
+        {"hit": good["hit"] + 2},
         {"x": ["a"] * 30},
         {"x": np.zeros(31)},
         {},

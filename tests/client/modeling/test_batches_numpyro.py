@@ -154,7 +154,7 @@ def test_numpyros_checks_of_data_go_with_the_graph():
         normal("a")
         sample("hit", dist.Bernoulli(p, validate_args=True), obs=hit)
 
-    first = mx.from_numpyro(model, np.full(3, 0.5), np.ones(3, int))
+    first = mx.from_numpyro(model, np.array([0.5, 0.2, 0.5]), np.ones(3, int))
     (group,), _ = group_targets([first, first.with_data(p=np.array([0.5, 1.5, 0.5]))])
     values = [interpreted(spec_of(entry_message(group, at)).build(), random_points(1, 1))[0] for at in (0, 1)]
     assert values[0].isfinite().all() and values[1].isneginf().all()

@@ -88,7 +88,7 @@ def runs_alone(group: Group, plan: Plan, backend: Backend) -> bool:
     """Whether its data sets are known to need a run each."""
     try:
         return _template(group, plan, backend) is None
-    except InputError:
+    except (InputError, MemoryError):  # sampling them meets it again, and deals with it
         return False
 
 

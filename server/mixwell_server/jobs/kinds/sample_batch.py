@@ -1,6 +1,7 @@
 """The job that samples each of many targets."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -96,7 +97,13 @@ class SampleBatch(Work[DataSet, Fit], kind="sample_batch"):
         return (1024 if gpu else 32) if all(group.per_set for group in self.groups) else 1
 
     def is_slow(self, prepared: DataSet, backend: Backend) -> bool:
-        return runs_alone(prepared.group, self.plan, backend)
+        if prepared.group not in self._runs_alone:
+            self._runs_alone[prepared.group] = runs_alone(prepared.group, self.plan, backend)
+        return self._runs_alone[prepared.group]
+
+    @functools.cached_property
+    def _runs_alone(self) -> dict[Group, bool]:
+        return {}
 
     def prepare(self, tensors: Sequence[Any]) -> DataSet:
         place, start, *data = tensors
