@@ -21,7 +21,7 @@ import torch
 from torch.distributions import Bernoulli, HalfNormal, Normal
 
 import mixwell as mx
-from benchmarks.large_peer import GROUP_COLUMNS, JUDGED_GROUPS, ROWS_PER_GROUP, simulate
+from benchmarks.large_peer import COLUMNS, GROUP_COLUMNS, JUDGED_GROUPS, ROWS_PER_GROUP, simulate
 from benchmarks.nuts import Run
 from benchmarks.timing import Row, bandwidth
 from mixwell_kernels.density.builtin import regression_target
@@ -69,7 +69,7 @@ def gradient(backend: Backend, rows: int, count: int, steps: int = 64) -> tuple[
 
 def gradients(backend: Backend, scale: float) -> Iterator[object]:
     few, many = int(100_000 * scale), int(1_000_000 * scale)
-    reading = 4 * density("logistic", many).split.likelihoods[0].reals / bandwidth(backend.device)
+    reading = 4 * many * (COLUMNS + 1) / bandwidth(backend.device)
     yield Row(
         f"a gradient, {many:,} rows, 4 chains",
         gradient(backend, many, 4)[0],

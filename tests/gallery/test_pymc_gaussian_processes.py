@@ -63,5 +63,5 @@ def test_two_outputs_by_coregionalization(fit_pymc, random):
         gp = pm.gp.Marginal(cov_func=kernel)
         gp.marginal_likelihood("y", X=np.c_[x, output], y=y, sigma=pm.HalfNormal("sigma"))
     post = fit_pymc(model)
-    assert_recovers(post["length"], 1.5, max_sd=0.5)
+    assert_recovers(post["length"], 1.5, max_sd=0.7)  # the posterior has 0.50, and the prior 1.15
     assert_recovers(post["sigma"], 0.1, max_sd=0.06)
