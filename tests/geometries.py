@@ -102,3 +102,18 @@ def linear_regression(rows=60, width=6):
     evidence = stats.multivariate_normal(0.5 * x.sum(1), 4 * x @ x.T + 0.49 * np.eye(rows)).logpdf(y)
     model = mx.Model(log_prob, {"beta": mx.real(width)}, {"x": x, "y": y})
     return model, mean, np.sqrt(covariance.diagonal()), evidence
+
+
+def latent_process_counts():
+    """Counts around a latent Gaussian process, whose curvature grows with its scale."""
+    program = """
+    data { array[10] real x; array[10] int counts; }
+    parameters { real<lower=0> length, scale; vector[10] z; }
+    model {
+      length ~ gamma(20, 4);
+      scale ~ normal(0, 2);
+      z ~ std_normal();
+      counts ~ poisson_log(cholesky_decompose(add_diag(gp_exp_quad_cov(x, scale, length), 1e-9)) * z);
+    }
+    """
+    return mx.from_stan(program, {"x": np.arange(10) * 2, "counts": [55, 41, 20, 9, 7, 15, 38, 70, 64, 33]})

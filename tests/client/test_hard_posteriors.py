@@ -9,6 +9,7 @@ from scipy import stats
 from torch import distributions as d
 
 import mixwell as mx
+from tests.geometries import latent_process_counts
 from tests.moments import assert_moments
 
 
@@ -171,18 +172,7 @@ def test_a_warm_up_says_when_it_restarts_chains(mw):
 
 @pytest.mark.long
 def test_steps_are_cut_where_a_tail_needs_halving(mw):
-    """Counts around a latent Gaussian process, whose curvature grows with its scale."""
-    program = """
-    data { array[10] real x; array[10] int counts; }
-    parameters { real<lower=0> length, scale; vector[10] z; }
-    model {
-      length ~ gamma(20, 4);
-      scale ~ normal(0, 2);
-      z ~ std_normal();
-      counts ~ poisson_log(cholesky_decompose(add_diag(gp_exp_quad_cov(x, scale, length), 1e-9)) * z);
-    }
-    """
-    target = mx.from_stan(program, {"x": np.arange(10) * 2, "counts": [55, 41, 20, 9, 7, 15, 38, 70, 64, 33]})
+    target = latent_process_counts()
     default, plain = (
         [mw.sample(target, 4, 1000, sampler=sampler, seed=seed) for seed in range(4)]
         for sampler in (mx.AdaptiveNUTS(), mx.NUTS())
