@@ -2,6 +2,7 @@
 
 import secrets
 
+import numpy as np
 import torch
 
 from mixwell_kernels.errors import InputError, LimitError
@@ -49,7 +50,7 @@ def check_finite(name: str, tensor: torch.Tensor | None) -> None:
     if torch.stack(torch.aminmax(tensor.detach())).isfinite().all():
         return
     first = int((~tensor.isfinite()).flatten().to(torch.uint8).argmax())
-    index = [int(i) for i in torch.unravel_index(torch.tensor(first), tensor.shape)] if tensor.ndim else []
+    index = [int(i) for i in np.unravel_index(first, tensor.shape)]
     value = tensor[tuple(index)].item()
     raise InputError(
         f"{name}{index or ''} is {'NaN' if value != value else value}; remove or replace values "

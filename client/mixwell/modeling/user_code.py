@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mixwell.optional_types import is_of
+from mixwell.optional_types import from_torch, is_of
 
 _LIBRARIES = (
     *(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib")),
@@ -121,9 +121,7 @@ def content_of(value: Any) -> bytes:
         entries = value.tocoo()
         return b"".join(map(content_of, (entries.row, entries.col, entries.data)))
     if is_of(value, "torch", "Tensor"):
-        value = (
-            (value.float() if str(value.dtype) == "torch.bfloat16" else value).to_dense().numpy(force=True)
-        )
+        value = from_torch(value.to_dense())
     elif is_of(value, "pandas", "Series") or is_of(value, "xarray", "DataArray"):
         value = value.to_numpy()
     if isinstance(value, np.ndarray):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixwell.errors import InvalidArgumentError, LimitError
-from mixwell.optional_types import is_of
+from mixwell.optional_types import from_torch, is_of
 
 UINT32 = 2**32 - 1
 _FLOATS = np.dtype("<f4"), np.dtype("<f8")
@@ -21,7 +21,7 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
         return value
     try:
         if is_of(value, "torch", "Tensor"):
-            value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+            value = from_torch(value)
         elif np.ma.isMaskedArray(value):
             value = np.ma.filled(value.astype(np.float64), np.nan)
         array = np.asarray(value)

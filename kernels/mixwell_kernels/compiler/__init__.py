@@ -24,5 +24,6 @@ from mixwell_kernels.compiler.graph.op import VIEWS, Op
 from mixwell_kernels.compiler.graph.system import System, systems_in
 from mixwell_kernels.compiler.lowering.lower import Lowered, lower
 from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE
+from mixwell_kernels.compiler.ops.ode import prepare_solver
 from mixwell_kernels.compiler.rewrites import rewritten
 from mixwell_kernels.compiler.rewrites.tails import with_stable_tails

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mixwell_kernels import compiler
 from mixwell_kernels.compiler import Lowered, Model, Statement
 from mixwell_kernels.compiler.codegen.tables import Tables
+from mixwell_kernels.runtime import Backend
 from mixwell_kernels.runtime.loaded import Loaded, LoadedWriter
 
 T = TypeVar("T")
@@ -87,6 +88,12 @@ class Target:
         if build not in self._derived:
             self._derived[build] = build(self)
         return self._derived[build]
+
+    def prepare_outputs(self, names: Sequence[str], backend: Backend) -> None:
+        """Start compiling what `outputs` will need for these variables, or for all."""
+        nodes = [self.model.variables[name] for name in self.model.chosen_variables(names)]
+        for system in compiler.systems_in(nodes):
+            compiler.prepare_solver(system, backend)
 
     def outputs(
         self, names: Sequence[str], positions: torch.Tensor, terms: bool = False

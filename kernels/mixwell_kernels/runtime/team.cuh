@@ -32,10 +32,12 @@ template <int SIZE, bool CONVERGED = false> struct Team {
   // Only the first WARPS warps need have values.
   template <int WARPS = SIZE / 32, class T, int N, class Combine> static MW_INLINE void reduce(T (&values)[N], Combine combine) {
 #if MW_GPU
-    MW_UNROLL
-    for (int distance = (SIZE < 32 ? SIZE : 32) / 2; distance > 0; distance /= 2) {
+    if (WARPS == SIZE / 32 || lane() < 32 * WARPS) {
       MW_UNROLL
-      for (int i = 0; i < N; ++i) values[i] = combine(values[i], __shfl_xor_sync(mask(), values[i], distance));
+      for (int distance = (SIZE < 32 ? SIZE : 32) / 2; distance > 0; distance /= 2) {
+        MW_UNROLL
+        for (int i = 0; i < N; ++i) values[i] = combine(values[i], __shfl_xor_sync(mask(), values[i], distance));
+      }
     }
     if constexpr (SIZE > 32) {
       __shared__ T partial[WARPS][N];

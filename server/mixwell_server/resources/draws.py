@@ -390,8 +390,8 @@ class Draws(Resource):
             else:
                 statistics = self.statistics()
                 warnings = advice.chain_warnings(statistics["lp"], statistics["energy"])
-            tried = self.target.outputs(judged, advice.trial_points(self.target.dim))
-            (varies,) = advice.varying_rows(self.target.model, judged, tried)
+            tried = self.target.outputs(judged, advice.trial_points(self.target.dim).to(self._values.device))
+            (varies,) = advice.varying_rows(self.target.model, judged, [x.cpu() for x in tried])
             names = advice.row_names({name: self.variables[name].shape for name in judged})
             warnings += advice.summary_warnings(table, varies, names, record.count, particles, record.modes)
             if record.divergences:

@@ -70,6 +70,8 @@ def create_chains(call: Call, request: pb.CreateChainsRequest) -> pb.CreateChain
         chains = chains_class(sampler).create(
             target, call.backend, count, sampler, request.seed, init, precision
         )
+    if planned:
+        target.prepare_outputs(request.plan.variables, call.backend)
     if probe:
         probe.verify(chains.user_density())
     chains.state.warnings += model_warnings(request.target)

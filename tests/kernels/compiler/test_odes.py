@@ -1,6 +1,7 @@
 """Differential equations, traced and compiled, against SciPy's tight solutions and closed forms."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -51,6 +52,16 @@ def test_every_state_follows_a_tight_tolerance(name, real_device):
     target, point, states = assert_solves(name, real_device, torch.float64, rtol=1e-9, atol=1e-14)
     (found,) = target.outputs(["y"], point.to(real_device))
     np.testing.assert_allclose(found[0].cpu(), states, rtol=GROWTH * 1e-9, atol=GROWTH * 1e-14)
+
+
+def test_the_solver_for_draws_compiles_ahead_and_imports_nothing_slow(real_device, monkeypatch):
+    target, backend = density_of(EQUATIONS["sir"].model()), backend_for(real_device)
+    monkeypatch.setattr(backend, "kernel_in_background", backend.kernel)
+    target.prepare_outputs([], backend)
+    loaded = backend.kernel.cache_info().misses
+    monkeypatch.setitem(sys.modules, "torch.fx.experimental.symbolic_shapes", None)  # it imports SymPy
+    (states,) = target.outputs(["y"], torch.zeros(3, target.dim, device=real_device))
+    assert len(states) == 3 and backend.kernel.cache_info().misses == loaded
 
 
 def in_a_model(solution, size=4):

@@ -153,6 +153,32 @@ def test_a_filter_with_a_sparse_transition(device, period):
     check(structural_series(period), device, 64)
 
 
+def test_a_filter_reads_only_the_states_in_its_design_and_keeps_no_outer_products():
+    steps, k = 500, 13
+    target = density_of(mx.Model(structural_series(k - 1, steps), {"x": mx.real(DIM)}))
+    # The covariances, their adjoints, and those moved by the transition on one side and on both.
+    assert 4 * steps * k * k < target.code(512, True).scratch < 5 * steps * k * k
+
+
+def sparse_designs(x):
+    """Few nonzeros, of any value, on either side of a large state. One design differs along the stack."""
+    design = torch.zeros(9, dtype=torch.float64)
+    design[[1, 4, 8]] = torch.tensor([-1, 0.7, 1], dtype=torch.float64)
+    along_the_stack = design[:, None, None].expand(9, 1, 9)
+
+    def step(state, y):
+        row, column = design @ state, state @ design.roll(2)
+        following = (state * y + row[:, None] * column + design @ column).sin()
+        return following, (along_the_stack @ following.expand(9, 9, 9)).cos().sum() + row.sum()
+
+    return mx.scan(step, filled(x, 9, 9), noise(4))[1].sum()
+
+
+@pytest.mark.parametrize("team", [256, pytest.param(8, marks=pytest.mark.long)])
+def test_sparse_vectors_times_a_shared_state(device, team):
+    check(sparse_designs, device, team)
+
+
 def nested_from_one_start(x):
     """Every outer step runs an inner loop of matrices from the same first state."""
     start = filled(x, 9, 9)

@@ -121,7 +121,12 @@ class Scan:
                 self._translator.compute(self._body.eqns, following, values)
             return (state := [eq.value_of(x, values) for x in following]), state
 
+        def step_with_start(state: list[Any], entries: list[Any]) -> tuple[list[Any], list[Any]]:
+            after = step(state, entries)[0]
+            return after, [*after, *state]
+
         first, series = [self._first[x] for x in carries], [self._series[x] for x in read_series]
+        starts: dict[Any, Tensor] = {}
         if of_data:
             steps = evaluate_jaxpr(
                 jax.make_jaxpr(lambda: jax.lax.scan(step, first, series, self._length)[1])(), []
@@ -133,17 +138,20 @@ class Scan:
             steps = [stack(column) for column in zip(*rows[1:], strict=True)]
             self._last.update(zip(carries, rows[-1], strict=True))
         else:
-            last, steps = scan(self._translator.graph, step, first, series, self._length)
+            # The server keeps the states before each step anyway, and would else make a copy of them.
+            last, outputs = scan(self._translator.graph, step_with_start, first, series, self._length)
+            steps, starts = outputs[: len(carries)], dict(zip(carries, outputs[len(carries) :], strict=True))
             self._last.update(zip(carries, last, strict=True))
         for carry, values in zip(carries, steps, strict=True):
-            self._settle(carry, values)
+            self._settle(carry, values, starts.get(carry))
 
-    def _settle(self, carry: Any, after_each_step: Tensor) -> None:
-        first = self._first[carry]
+    def _settle(self, carry: Any, after_each_step: Tensor, before_each_step: Tensor | None = None) -> None:
         if not self._has(self._next[carry]):
             self._series[self._next[carry]] = after_each_step
-        earlier = narrow(after_each_step, 0, 0, self._length - 1)
-        self._series[carry] = concat([reshape(first, (1, *first.shape)), earlier], 0)
+        if before_each_step is None:
+            first, earlier = self._first[carry], narrow(after_each_step, 0, 0, self._length - 1)
+            before_each_step = concat([reshape(first, (1, *first.shape)), earlier], 0)
+        self._series[carry] = before_each_step
 
     def _all_steps(self, atom: Any) -> Tensor:
         if eq.variables([atom]) and atom in self._series:

@@ -27,6 +27,7 @@ from mixwell_kernels.compiler.lowering.scalars import (
     Spare,
 )
 from mixwell_kernels.compiler.ops.elementwise import ELEMENTWISE
+from mixwell_kernels.runtime import ceil_div
 from mixwell_kernels.runtime.loaded import LoadedWriter
 
 _MAX_FIXED_IN_SCAN = 4096  # in a scan's step, a size up to this is of its state and not of the data
@@ -411,7 +412,7 @@ class _Writer:
                 turns = f"int first = {whole}; first < {end}; first += {team}"
                 self._tiles(loop, turns, 1, "1", f" if (first + Team::lane() < {end})")
         self._unsynced.update(result.region for result in loop.results if result.op is Kind.STORE)
-        self._finish_totals(totals, one_warp=fixed and extent <= 32)
+        self._finish_totals(totals, busy=min(extent, team) if fixed else team)
         if self._grouping:
             self._sync()
             bounds = self._tables.bounds(self._grouping)
@@ -467,7 +468,9 @@ class _Writer:
                     for name in grouped:
                         self._line(f"{name}.add(slot, {name}_tile[t]);")
 
-    def _finish_totals(self, totals: list[Expr], one_warp: bool) -> None:
+    def _finish_totals(self, totals: list[Expr], busy: int) -> None:
+        """Only the first `busy` members have terms."""
+        warps = f"<{ceil_div(busy, 32)}>" if 0 < busy <= self._team - 32 else ""
         sums = [t for t in totals if t not in self._doubles.totals and t.detail is Op.ADD]
         for kind, combine, names in (
             ("double", "Add", [f"w{t.number}" for t in totals if t in self._doubles.totals]),
@@ -477,9 +480,7 @@ class _Writer:
             if names and self._team > 1:
                 with self._block(""):
                     self._line(f"{kind} all[] = {{{', '.join(names)}}};")
-                    self._line(
-                        f"Team::reduce{'<1>' * (one_warp and self._team > 32)}(all, Team::{combine}{{}});"
-                    )
+                    self._line(f"Team::reduce{warps}(all, Team::{combine}{{}});")
                     self._line(" ".join(f"{name} = all[{i}];" for i, name in enumerate(names)))
         for total in totals:
             if total in self._doubles.totals:

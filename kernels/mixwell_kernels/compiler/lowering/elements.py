@@ -77,6 +77,11 @@ def in_shared_loop(element: Element) -> bool:
     return any(variable.shared for variable in free(*element))
 
 
+def long_axes(shape: Shape) -> list[int]:
+    """The lengths other than 1."""
+    return [n for n in shape if n > 1]
+
+
 def unviewed(node: Node) -> Node:
     while node.op in VIEWS:
         node = node.inputs[0]
@@ -180,6 +185,8 @@ class Lowering:
         return self.load((yield from self.buffer(node)), self.scalars.flatten(at, node.shape))
 
     def buffer(self, node: Node) -> Requests[Expr]:
+        if node.op is Op.RESHAPE and long_axes(node.shape) == long_axes(node.inputs[0].shape):
+            node = node.inputs[0]  # a vector has one copy, as a row and as a column
         if node not in self._buffers:
             self._buffers[node] = yield from self.filled(node, Region(node.size))
         return self._buffers[node]

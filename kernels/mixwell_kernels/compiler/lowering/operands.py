@@ -27,6 +27,11 @@ def operand(lowering: Lowering, node: Node) -> Requests[Located]:
     """With the strides that BLAS can take. If it does not lie so already, it is copied."""
     if found := (yield from _in_place(lowering, node if lowering.is_in_memory(node) else stored(node))):
         return found
+    return (yield from copied(lowering, node))
+
+
+def copied(lowering: Lowering, node: Node) -> Requests[Located]:
+    """In scratch memory, in row-major order."""
     copy, (rows, columns) = (yield from lowering.buffer(node)), node.shape[-2:]
     return Located(Operand(copy.region, 0, rows * columns, columns, 1), [copy])
 

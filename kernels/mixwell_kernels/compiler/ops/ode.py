@@ -11,6 +11,7 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -137,10 +138,16 @@ def program(system: System, with_slopes: bool, gpu: bool) -> Program:
     )
 
 
+def prepare_solver(system: System, backend: Backend) -> None:
+    """Start compiling the kernel with which the interpreter solves it."""
+    backend.kernel_in_background(program(system, False, backend.gpu), "solve")
+
+
 def _solved(system: System, inputs: list[Tensor], with_slopes: bool) -> Tensor:
     """(points, ..., times, states, columns), with the values in column 0."""
-    batch, home = torch.broadcast_shapes(*(x.shape[:-1] for x in inputs)), inputs[0].device
-    length = inputs[0].shape[-1]
+    # Not torch's broadcast_shapes, whose first call takes seconds to import SymPy.
+    batch = torch.Size(np.broadcast_shapes(*(x.shape[:-1] for x in inputs)))
+    home, length = inputs[0].device, inputs[0].shape[-1]
     shape = 1 + system.columns * with_slopes, len(system.states), length
     result = inputs[0].new_empty(batch.numel(), length, shape[1], shape[0])
     if result.numel():

@@ -14,7 +14,7 @@ from mixwell_kernels.compiler.graph.nodes import Attributes, Fold, Node, Parts, 
 from mixwell_kernels.compiler.graph.op import VIEWS, Op
 from mixwell_kernels.compiler.lowering import elements
 from mixwell_kernels.compiler.lowering.elements import TINY, Element, Lowering, Requests, TensorOperation
-from mixwell_kernels.compiler.lowering.operands import operand, stored
+from mixwell_kernels.compiler.lowering.operands import Located, copied, operand, stored
 from mixwell_kernels.compiler.lowering.scalars import Expr, Kind, Region, Routine, Spare
 from mixwell_kernels.compiler.ops.reductions import MAX_TOTALS, MAX_UNROLLED_TERMS
 
@@ -75,7 +75,7 @@ class MatMul(TensorOperation, op=Op.MATMUL):
         ]
 
     def is_stored(self, lowering: Lowering, node: Node) -> bool:
-        if not node.varies or lowering.is_private(node):
+        if not node.varies or lowering.is_private(node) or _picks_from_states(lowering, node):
             return False
         (a, b), count = node.inputs, math.prod(node.shape[:-2])
         least, middle, most = sorted([*a.shape[-2:], b.shape[-1]])
@@ -97,6 +97,8 @@ class MatMul(TensorOperation, op=Op.MATMUL):
             return lowering.load(lowering.results[node], lowering.scalars.flatten(at, node.shape))
         a, b = node.inputs
         if lowering.is_private(node) and elements.is_fixed(at) and any(map(_is_sparse, node.inputs)):
+            return (yield from _without_zeros(lowering, node, at))
+        if _picks_from_states(lowering, node):
             return (yield from _without_zeros(lowering, node, at))
         sides = *a.shape[-2:], b.shape[-1]
         small_stack = len(node.shape) > 2 and max(sides) <= _SHORT_SIDE
@@ -125,14 +127,20 @@ def _is_sparse(node: Node) -> bool:
     return small and not source.per_set and bool(_entries(node).ne(0).double().mean() <= _SPARSE_SHARE)
 
 
+def _picks_from_states(lowering: Lowering, node: Node) -> bool:
+    """Whether it is a shared scan's states times a vector with a few nonzeros, such as a filter's design."""
+    a, b = node.inputs
+    vectors = [x for x, side in ((a, a.shape[-2]), (b, b.shape[-1])) if side == 1 and _is_sparse(x)]
+    few = any(_entries(x).count_nonzero() <= elements.FEW_TERMS for x in vectors)
+    return few and lowering.is_of_states(node) and not lowering.is_private(node)
+
+
 def _without_zeros(lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
     """The zeros and ones of a sparse factor become part of the code."""
     scalars, total = lowering.scalars, lowering.scalars.zero
     for k in range(node.inputs[0].shape[-1]):
         places = list(zip(node.inputs, [(*at[:-1], k), (*at[:-2], k, at[-1])], strict=True))
-        values = [
-            lowering.fold(x)[cast(Shape, place)].item() if _is_sparse(x) else None for x, place in places
-        ]
+        values = [_sparse_entry(lowering, *place) for place in places]
         if 0 in values:
             continue
         term = scalars.one
@@ -142,12 +150,30 @@ def _without_zeros(lowering: Lowering, node: Node, at: Element) -> Requests[Expr
     return total
 
 
+def _sparse_entry(lowering: Lowering, node: Node, at: Element) -> float | None:
+    """Its value, if the position decides it. Along an axis that repeats the entries, any position does."""
+    if not _is_sparse(node):
+        return None
+    entries = lowering.fold(node)
+    axes = zip(at, entries.shape, entries.stride(), strict=True)
+    at = tuple(position if length > 1 and stride else 0 for position, length, stride in axes)
+    return entries[cast(Shape, at)].item() if elements.is_fixed(at) else None
+
+
+def _factor(lowering: Lowering, node: Node, other: Node) -> Requests[Located]:
+    """A small constant that multiplies a scan's state at every step is read from a copy in quick memory."""
+    small = len(node.shape) == 2 and max(node.shape) <= SMALL_ORDER
+    if small and not node.varies and lowering.is_of_states(other):
+        return (yield from copied(lowering, node))
+    return (yield from operand(lowering, node))
+
+
 def _by_routine(lowering: Lowering, a: Node, b: Node) -> Requests[Expr]:
     if a.shape[-2] == 1:
         a, b = b.transposed(), a.transposed()
     (*batch, m, k), n = a.shape, b.shape[-1]
-    left, left_after = yield from operand(lowering, a)
-    right, right_after = yield from operand(lowering, b)
+    left, left_after = yield from _factor(lowering, a, b)
+    right, right_after = yield from _factor(lowering, b, a)
     count, out = math.prod(batch), Region(math.prod(batch) * m * n)
     if n == 1:
         name, template = "times_vector", [int(left.column == 1)]

@@ -22,6 +22,7 @@ from mixwell_kernels.compiler.lowering.scalars import Expr, Index, Kind, Region,
 # One member runs a scan alone, from its registers, if a step is within these sizes.
 _PRIVATE_ELEMENTS = 64
 _PRIVATE_WORK = 600
+_OUTER_NODES = 16  # of a sequence that a shared step computes in place
 
 
 class _States:
@@ -223,6 +224,26 @@ class Argument(TensorOperation, op=Op.ARGUMENT):
                 return carry.registers[at]
             return carry.states.load(lowering.scalars, carry.row, at, carry.started)
         sequence, turn = arguments.entries[node]
-        if lowering.is_in_memory(sequence):
+        in_place = node.size > _PRIVATE_ELEMENTS and not lowering.is_worth_storing(node, at)
+        if lowering.is_in_memory(sequence) or (in_place and _is_of_outer_products(sequence)):
             return (yield sequence, (turn, *at))
         return (yield from lowering.from_memory(sequence, (turn, *at)))
+
+
+def _is_of_outer_products(sequence: Node) -> bool:
+    """Whether an element takes only a few sums and products of much smaller tensors.
+
+    Those fit in quick memory, where the whole sequence would be written to slow memory and waited for.
+    """
+    pending, size = [sequence], sequence.size
+    for _ in range(_OUTER_NODES):
+        node = pending.pop()
+        if node.op in (Op.ADD, Op.MUL, Op.RESHAPE, Op.TRANSPOSE):
+            pending += node.inputs
+        else:
+            is_outer = node.op is Op.MATMUL and node.inputs[0].shape[-1] == 1
+            if any(x.core.size * elements.TINY > size for x in (node.inputs if is_outer else [node])):
+                return False
+        if not pending:
+            return True
+    return False

@@ -25,7 +25,7 @@ def before_transpose(at: tuple[Any, ...], order: Attributes) -> tuple[Any, ...]:
 
 def before_squeeze(at: tuple[Any, ...], shape: Shape, original: Shape) -> tuple[Any, ...] | None:
     """None if the reshape does more than add and remove axes of length 1."""
-    if [n for n in shape if n > 1] != [n for n in original if n > 1]:
+    if elements.long_axes(shape) != elements.long_axes(original):
         return None
     positions = (position for position, n in zip(at, shape, strict=True) if n > 1)
     return tuple(next(positions) if n > 1 else 0 for n in original)
