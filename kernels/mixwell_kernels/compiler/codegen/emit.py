@@ -10,7 +10,7 @@ from mixwell_kernels.compiler.codegen import pieces as long_code
 from mixwell_kernels.compiler.codegen.doubles import Doubles
 from mixwell_kernels.compiler.codegen.layout import Memory, Sizes
 from mixwell_kernels.compiler.codegen.pieces import Piece, cut, is_declared, is_long
-from mixwell_kernels.compiler.codegen.schedule import Loop, Statement, instructions
+from mixwell_kernels.compiler.codegen.schedule import Loop, Statement, instructions, stores_last
 from mixwell_kernels.compiler.codegen.tables import CPU_TILE, Tables
 from mixwell_kernels.compiler.graph.deadline import CHECK_PERIOD, check_deadline, with_deadline
 from mixwell_kernels.compiler.graph.op import Op
@@ -228,7 +228,7 @@ class _Writer:
         fetch(read_afterwards)
 
     def _in_order(self, statements: list[Statement], calling: bool) -> None:
-        for statement in statements:
+        for statement in stores_last(statements) if self._alone else statements:
             self._calling = calling
             if isinstance(statement, Expr):
                 self._statement(statement)

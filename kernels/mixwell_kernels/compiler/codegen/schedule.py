@@ -138,6 +138,19 @@ def _reachable(roots: Iterable[Expr], known: set[Expr]) -> list[Expr]:
     return sorted(found)
 
 
+def stores_last(statements: list[Statement]) -> list[Statement]:
+    """Each store moved down to what may read it. A C++ compiler starts no load before an earlier store."""
+    ordered: list[Statement] = []
+    stores: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Loop) or statement.op in (Kind.BUFFER, Kind.ROUTINE):
+            ordered += [*stores, statement]
+            stores = []
+        else:
+            (stores if statement.op is Kind.STORE else ordered).append(statement)
+    return ordered + stores
+
+
 def is_stepwise(statements: list[Statement]) -> bool:
     """Whether they have a scan or a routine, which take many steps in turn."""
     return any(x.serial if isinstance(x, Loop) else x.op is Kind.ROUTINE for x in statements)
