@@ -4,7 +4,7 @@ name: mixwell
 
 services:
   mixwell:
-    image: localhost/mixwell:0.1.0
+    image: localhost/mixwell:0.2.0
     build: ../..
     restart: unless-stopped
     stop_grace_period: 35s

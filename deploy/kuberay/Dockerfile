@@ -1,5 +1,5 @@
 # Mixwell's image with Ray. The head, the workers and the server must all run the same one.
-ARG MIXWELL_IMAGE=localhost/mixwell:0.1.0
+ARG MIXWELL_IMAGE=localhost/mixwell:0.2.0
 FROM ${MIXWELL_IMAGE}
 USER root
 # KubeRay may start Ray from a login shell, which resets PATH.

@@ -41,7 +41,7 @@ spec:
           seccompProfile: {type: RuntimeDefault}
         containers:
           - name: ray-head
-            image: &image mixwell-ray:0.1.0
+            image: &image mixwell-ray:0.2.0
             envFrom: &quiet
               - configMapRef: {name: mixwell-ray-environment}
             # Each worker's wait-gcs-ready container needs these. KubeRay gives it `env`, and not `envFrom`.
@@ -133,7 +133,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: mixwell
-          image: mixwell-ray:0.1.0
+          image: mixwell-ray:0.2.0
           # The pod joins as a node that takes no units, and keeps its GPU for the calls that are not spread.
           command: [tini, --, sh, -c]
           args:

@@ -15,6 +15,12 @@ import mixwell_kernels as mk
 
 ROWS = np.array([[0.1, 0.2], [0.3, 0.1], [0.2, 0.4], [0.0, 0.3], [0.9, 0.8], [0.7, 0.9], [0.8, 0.6], [1, 1]])
 TABLE = pd.DataFrame(ROWS, columns=["a", "b"])
+STAN = """
+data { vector[2] y; }
+parameters { real mu; }
+model { mu ~ normal(0, 1); y ~ normal(mu, 1); }
+generated quantities { real again = normal_rng(mu, 1); }
+"""
 
 
 def log_prob(mu, y):
@@ -23,14 +29,17 @@ def log_prob(mu, y):
 
 
 def record(mw, folder):
-    """Writes NAME.pickle for each object, and all their contents as pickles.json."""
+    """Pickles each object, saves those that have a file form, and writes their contents as pickles.json."""
     with warnings.catch_warnings(action="ignore"):
         objects = _targets() | _results(mw) | _errors() | _kernel_results()
     (folder / "pickles").mkdir(parents=True)
+    (folder / "files").mkdir()
     lines = []
     for name, value in sorted(objects.items()):
         stored = pickle.dumps(value)
         (folder / f"pickles/{name}.pickle").write_bytes(stored)
+        if hasattr(value, "save"):
+            value.save(folder / f"files/{name}.mixwell")
         lines.append(f"{json.dumps(name)}: {json.dumps(contents(pickle.loads(stored)))}")
     (folder / "pickles.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -86,6 +95,10 @@ def _targets():
     return {
         "hmc": mx.HMC(0.2, 7, 0.9),
         "nuts": mx.NUTS(0.9, 7, 0.2),
+        "adaptive_nuts": mx.AdaptiveNUTS(0.9, 7, 0.2),
+        "smc": mx.SMC(32, 0.9, 2, 0.7),
+        "mixture_prior": mx.MixturePrior("dirichlet_distribution", 0.1, mean=[1.0, 2.0]),
+        "stan": mx.from_stan(STAN, {"y": ROWS[0]}),
         "tls": mx.Tls("ca.pem", server_name="mixwell"),
         "supports": [*supports, mx.ordered(2), mx.positive_ordered(2), mx.corr_cholesky(2)],
         "gaussian": mx.Gaussian([1.0, 2.0], [0.5, 3.0]),
@@ -112,16 +125,26 @@ def _results(mw):
         "posterior": mw.sample(normal_graph(), 2, 8, 50, seed=1),
         "posterior_with_labels": mw.sample(_labelled_model(), 2, 8, 50, seed=1),
         "posterior_of_a_fit": mw.fit_vi(gaussian, seed=1).sample(8, seed=1),
+        "posterior_of_particles": mw.sample(gaussian, 2, 8, sampler=mx.SMC(32), seed=1),
+        "posterior_of_stan": mw.sample(mx.from_stan(STAN, {"y": ROWS[0]}), 2, 8, 50, seed=1),
     }
     for posterior in posteriors.values():
         posterior.log_likelihood()
     chains, vae = mw.create_chains(gaussian, 2, seed=1), mw.create_vae(2, 3, 1, seed=1)
     job = mw.submit_gmm_batch([ROWS], 1, seed=1)
     job.result()
+    bayesian = mx.BayesianGaussianMixture(n_components=2, random_state=1, server=mw)
     return posteriors | {
         "step": chains.step(),
         "draws": next(chains.stream(3)),
         "estimator": mx.GaussianMixture(2, random_state=1, server=mw).fit(TABLE).set_params(server=None),
+        "bayesian_estimator": bayesian.fit(TABLE).set_params(server=None),
+        "gmm": mw.fit_gmm(TABLE, [1, 2], "diag", seed=1),
+        "bayesian_gmm": mw.fit_gmm(TABLE, 2, prior=mx.MixturePrior(), seed=1),
+        "vi_fit": mw.fit_vi(gaussian, seed=1),
+        "loo": posteriors["posterior"].loo(),
+        "simulation": mw.sample_prior(_labelled_model(), 4, seed=1),
+        "calibration": mw.calibrate(_labelled_model(), 20, seed=1, draws=100, warmup=100),
         "seeded_array": mw.fit_gmm(ROWS, 1, seed=1).sample(3, seed=2),
         "job_status": job.status(),
         "importance": mw.importance(gaussian, wide, n=30, resample=3, return_weights=True, seed=1),

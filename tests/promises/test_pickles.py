@@ -21,7 +21,7 @@ each_release = pytest.mark.parametrize("release", FOLDERS, ids=lambda folder: fo
 
 
 def opened(release, name):
-    if name == "estimator":
+    if name.endswith("estimator"):
         pytest.importorskip("sklearn")
     return pickle.loads((release / f"pickles/{name}.pickle").read_bytes())
 
@@ -52,6 +52,14 @@ def test_a_pickle_opens_whole_and_can_be_stored_again(release, name):
     assert repr(value)
     for copy in value, pickle.loads(pickle.dumps(value)):
         assert lost(expected, pickles.contents(copy)) == []
+
+
+@pytest.mark.parametrize(
+    "path", sorted(RELEASES.glob("*/files/*")), ids=lambda path: f"{path.parents[1].name}-{path.stem}"
+)
+def test_a_saved_file_opens_whole(path):
+    expected = json.loads((path.parents[1] / "pickles.json").read_text())[path.stem]
+    assert lost(expected, pickles.contents(mx.load(path))) == []
 
 
 def test_a_lost_or_changed_attribute_is_noticed():
@@ -90,6 +98,13 @@ def test_a_graph_can_be_extended_and_sent(release, servers):
         for each in graph, fresh:
             each.derived("twice", 2 * each.value([1.5, 2.5]))
         np.testing.assert_equal(mw.log_density(graph, point), mw.log_density(fresh, point))
+
+
+@pytest.mark.parametrize("release", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_a_stan_target_keeps_its_density(release, servers):
+    with mx.connect(servers("cpu").address) as mw:
+        _, slope = mw.log_density(opened(release, "stan"), [0.4])
+    assert slope == pytest.approx(pickles.ROWS[0].sum() - 3 * 0.4)
 
 
 @each_release
