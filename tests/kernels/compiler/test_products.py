@@ -179,6 +179,22 @@ def test_sparse_vectors_times_a_shared_state(device, team):
     check(sparse_designs, device, team)
 
 
+def test_sparse_designs_do_not_multiply_the_code_of_updates_in_turn():
+    def lines(design):
+        def log_prob(x):
+            def step(cov, y):
+                for row in range(4):
+                    gain = cov @ design.roll(row)
+                    cov = cov - gain[:, None] * gain / (design.roll(row) @ cov @ design.roll(row) + y**2)
+                return cov, None
+
+            return mx.scan(step, filled(x, 16, 16), noise(50))[0].sum()
+
+        return density_of(mx.Model(log_prob, {"x": mx.real(DIM)})).code(256, True).text.count("\n")
+
+    assert lines(noise(16) * (torch.arange(16) < 4)) < 1.5 * lines(noise(16))
+
+
 def nested_from_one_start(x):
     """Every outer step runs an inner loop of matrices from the same first state."""
     start = filled(x, 9, 9)

@@ -128,11 +128,19 @@ def _is_sparse(node: Node) -> bool:
 
 
 def _picks_from_states(lowering: Lowering, node: Node) -> bool:
-    """Whether it is a shared scan's states times a vector with a few nonzeros, such as a filter's design."""
+    """Whether it is a shared scan's states times a vector with a few nonzeros, such as a filter's design.
+
+    The other factor's code is repeated for each nonzero, so that must be a read from memory, or another pick.
+    """
     a, b = node.inputs
     vectors = [x for x, side in ((a, a.shape[-2]), (b, b.shape[-1])) if side == 1 and _is_sparse(x)]
-    few = any(_entries(x).count_nonzero() <= elements.FEW_TERMS for x in vectors)
-    return few and lowering.is_of_states(node) and not lowering.is_private(node)
+    few = any(_entries(x).count_nonzero() <= TINY for x in vectors)
+    if not (few and lowering.is_of_states(node)) or lowering.is_private(node):
+        return False
+    return all(
+        lowering.is_in_memory(x) or (x.op is Op.MATMUL and _picks_from_states(lowering, x))
+        for x in map(elements.unviewed, node.inputs)
+    )
 
 
 def _without_zeros(lowering: Lowering, node: Node, at: Element) -> Requests[Expr]:
