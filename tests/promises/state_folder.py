@@ -1,12 +1,10 @@
 """A state folder with what `tests/server/format_1` is too old to hold, and what each resource gives."""
 
-import json
-import shutil
-
 import numpy as np
 
 import mixwell as mx
 from mixwell_server.jobs.kinds.sample_batch import SampleBatch
+from tests.server.folders import copy_in_mid_job
 from tests.server.restarts import restartable
 from tests.server.workloads import GAUSSIAN, positions, regressions, table
 
@@ -47,8 +45,4 @@ def record(folder):
         ids = {name: handle.id for name, handle in made.items()}
         expected = {name: np.asarray(READERS[name](mw, id)).tolist() for name, id in ids.items()}
         job = mw.submit_sample_batch(**UNFINISHED)
-        status = next(status for status in job.watch() if status.done)
-        server.stop()
-        assert not status.ended
-        shutil.copytree(server.state, folder, ignore=shutil.ignore_patterns("lock", "reserve", "*-journal"))
-    (folder / "expected.json").write_text(json.dumps([ids | {"unfinished job": job.id}, expected]) + "\n")
+        copy_in_mid_job(server, job, folder, ids | {"unfinished job": job.id}, expected)

@@ -21,6 +21,7 @@ from mixwell_server.resources.resource import Resource
 from mixwell_server.rpc import dispatch  # noqa: F401 (defines every kind of resource)
 from mixwell_server.store.index import Index
 from mixwell_server.store.snapshot import FORMAT_VERSION, joined, read_snapshot
+from tests.server.folders import copy_in_mid_job, reopened
 from tests.server.restarts import restartable
 from tests.server.saving import on
 from tests.server.workloads import GAUSSIAN, job_results, pixels, positions, table
@@ -49,21 +50,15 @@ def step_request(chains_id):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_saved_folder_opens_and_its_work_goes_on(version):
     folder = Path(__file__).with_name(f"format_{version}")
-    ids, expected = json.loads((folder / "expected.json").read_text())
-    with restartable() as server:
-        shutil.copytree(folder, server.state)
-        with server.start().connect() as mw:
-            assert {resource.id for resource in mw.resources()} == set(ids.values())
-            for name, values in expected.items():
-                np.testing.assert_allclose(READERS[name](mw, ids[name]), values, rtol=1e-12, err_msg=name)
-            chains, vae, fit = mw.chains(ids["chains"]), mw.vae(ids["vae"]), mw.vi_fit(ids["vi"])
-            assert mw._transport.call(step_request(chains.id)).iteration == chains.iteration == 39
-            assert chains.step().iteration == 40 and vae.fit(pixels(0), 1) and vae.epochs == 3
-            assert fit.resume().converged and mw.gmm(ids["gmm"]).partial_fit(table(1)).n_components == 2
-            assert isinstance(mw.job(ids["job"]).result()[2], mx.InvalidArgumentError)
-            resumed, fresh = ids["job, unfinished"], mw.submit_gmm_batch(UNFINISHED, 3, "diag", seed=0).id
-            for (found, _), (exact, _) in zip(job_results(mw, resumed), job_results(mw, fresh), strict=True):
-                assert found == pytest.approx(exact, rel=0.05)
+    with reopened(folder, READERS, rtol=1e-12) as (mw, ids, expected):
+        chains, vae, fit = mw.chains(ids["chains"]), mw.vae(ids["vae"]), mw.vi_fit(ids["vi"])
+        assert mw._transport.call(step_request(chains.id)).iteration == chains.iteration == 39
+        assert chains.step().iteration == 40 and vae.fit(pixels(0), 1) and vae.epochs == 3
+        assert fit.resume().converged and mw.gmm(ids["gmm"]).partial_fit(table(1)).n_components == 2
+        assert isinstance(mw.job(ids["job"]).result()[2], mx.InvalidArgumentError)
+        resumed, fresh = ids["job, unfinished"], mw.submit_gmm_batch(UNFINISHED, 3, "diag", seed=0).id
+        for (found, _), (exact, _) in zip(job_results(mw, resumed), job_results(mw, fresh), strict=True):
+            assert found == pytest.approx(exact, rel=0.05)
     if version == FORMAT_VERSION:
         assert {name.split()[0] for name in expected} == {kind.kind for kind in Resource.__subclasses__()}
 
@@ -125,12 +120,7 @@ def make(folder):
         ids = {name: handle.id for name, handle in made.items()}
         expected = {name: np.asarray(READERS[name](mw, id)).tolist() for name, id in ids.items()}
         job = mw.submit_gmm_batch(UNFINISHED, 3, "diag", seed=0)
-        status = next(status for status in job.watch() if status.done)
-        server.stop()
-        assert not status.ended
-        ignored = shutil.ignore_patterns("lock", "reserve", "*-journal")
-        shutil.copytree(server.state, folder, ignore=ignored)
-    (folder / "expected.json").write_text(json.dumps([ids | {"job, unfinished": job.id}, expected]) + "\n")
+        copy_in_mid_job(server, job, folder, ids | {"job, unfinished": job.id}, expected)
 
 
 if __name__ == "__main__":

@@ -153,7 +153,7 @@ def test_a_filter_with_a_sparse_transition(device, period):
     check(structural_series(period), device, 64)
 
 
-def test_a_filter_reads_only_the_states_in_its_design_and_keeps_no_outer_products():
+def test_a_filter_keeps_no_outer_products_of_its_steps():
     steps, k = 500, 13
     target = density_of(mx.Model(structural_series(k - 1, steps), {"x": mx.real(DIM)}))
     # The covariances, their adjoints, and those moved by the transition on one side and on both.
