@@ -149,7 +149,7 @@ def batch(device: torch.device, peer_fits: int = 48) -> Iterator[Row | str]:
     fits = 4096 if device.type == "cuda" else peer_fits
     sets = list(clusters(fits, 2048, 8, 5, device).cpu().numpy())
     with mx.connect(device=str(device)) as mw:
-        mw.submit_gmm_batch(sets[:16], 5).result()  # compiles
+        mw.submit_gmm_batch(sets, 5, seed=0).result()  # compiles, for the few fits in float64 too
         for label, ours, theirs in (
             ("one start, tol 1e-6", {"n_init": 1, "tol": 1e-6}, {"tol": 1e-6, "max_iter": 1000}),
             ("each side's defaults", {}, {}),
