@@ -69,16 +69,22 @@ def test_two_groups_sample_the_target_in_any_pieces(spread, kind):
     assert whole.device.startswith(kind) and whole.device.endswith("on Ray x 2")
 
 
-def test_a_job_survives_a_killed_worker(cluster, head, spread, alone, kind):
+def test_a_job_survives_a_killed_worker(cluster, head, spread, alone):
     tables = [table(seed, 2000 + seed) for seed in range(4)]
-    options = {"seed": 1, "tol": 0, "n_init": 1, "max_iter": 30_000 if kind == "cuda" else 10_000}
+    options = {"seed": 1, "tol": 0, "n_init": 1, "max_iter": 30_000}
     starts = head.metric("mixwell_ray_worker_starts_total")
     job = spread.submit_gmm_batch(tables, 2, **options)
     busy_workers(cluster)[0].kill()
     assert not job.status().ended
     exact = alone.submit_gmm_batch(tables, 2, **options).result(120)
     assert_same_bits(job.result(120), exact)
-    assert head.metric("mixwell_ray_worker_starts_total") > starts
+
+    def has_a_new_worker():
+        """The survivor can end the first job alone, and a new worker counts only once it has answered."""
+        spread.submit_gmm_batch(tables, 2, **options).result(120)
+        return head.metric("mixwell_ray_worker_starts_total") > starts
+
+    eventually(has_a_new_worker, 60)
 
 
 @pytest.mark.long
